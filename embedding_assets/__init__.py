@@ -1,0 +1,36 @@
+"""Embeddings, encoder caches and filtered shards that recompute only the rows that changed.
+
+The public Python surface is the names in `__all__`, and `embedding_assets.definitions` for Dagster
+to load. Every other module is private and may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+
+if TYPE_CHECKING:
+    from embedding_assets.dataset import open_dataset
+    from embedding_assets.encoder import load_encoder
+    from embedding_assets.orchestration.build import build_definitions
+
+__all__ = [
+    "EmbeddingAssetsError",
+    "PipelineError",
+    "build_definitions",
+    "load_encoder",
+    "open_dataset",
+]
+
+_HOMES = {
+    "build_definitions": "orchestration.build",
+    "load_encoder": "encoder",
+    "open_dataset": "dataset",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that reading results does not pay for importing Dagster."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,29 @@
+"""Content digests. They are stored, so their algorithm and encoding are part of the format."""
+
+import os
+
+import msgspec
+import xxhash
+
+_canonical = msgspec.json.Encoder(order="sorted")
+
+
+def digest_bytes(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest_text(text: str) -> str:
+    return digest_bytes(text.encode())
+
+
+def digest_of(*values: object) -> str:
+    """The digest of JSON-like values. The order of a mapping's keys does not count."""
+    return digest_bytes(_canonical.encode(values))
+
+
+def digest_file(path: str | os.PathLike[str]) -> str:
+    hasher = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()

@@ -1,0 +1,82 @@
+"""The errors that every layer shares. Each message names a cause and a remedy."""
+
+import difflib
+import errno
+from collections.abc import Iterable
+
+
+class EmbeddingAssetsError(Exception):
+    """Something the user can mend. It is shown as one message, with no traceback."""
+
+
+class PipelineError(EmbeddingAssetsError):
+    """The call or the pipeline file is wrong, so trying again cannot help."""
+
+
+class DamagedFileError(EmbeddingAssetsError):
+    """A stored file is not what was written."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            f"{path} is missing or damaged. Run `embedding-assets verify` on the pipeline file, "
+            "then run the pipeline to rebuild it."
+        )
+
+
+class SourceChangedError(EmbeddingAssetsError):
+    """An image is no longer the one that the manifest describes."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            f"{path} changed after the source was scanned. Run the pipeline again to take it in."
+        )
+
+
+class SampleError(EmbeddingAssetsError):
+    """One sample cannot be used. The message, `code: detail`, becomes that sample's reason."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(f"{code}: {detail}")
+
+
+def reason_code(reason: str) -> str:
+    """The part of a reason by which samples are grouped."""
+    return reason.partition(":")[0]
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> str:
+    """A message for a name that is not among `choices`, with the nearest of them."""
+    valid = list(choices)
+    near = difflib.get_close_matches(str(name), valid, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return f"unknown {what} {name!r}.{hint} Valid choices: {', '.join(valid) or 'none'}."
+
+
+def install_hint(extra: str) -> str:
+    return f"install the `{extra}` extra: pip install '.[{extra}]' in a clone of embedding-assets"
+
+
+def is_passing(error: OSError) -> bool:
+    """Whether the same call may succeed in a moment."""
+    return isinstance(error, ConnectionError | TimeoutError) or error.errno in {
+        errno.EAGAIN,
+        errno.EBUSY,
+        errno.EIO,
+        errno.EMFILE,
+        errno.ENFILE,
+        errno.ESTALE,
+    }
+
+
+def explain(error: OSError) -> EmbeddingAssetsError:
+    """An operating system error as a message for the user."""
+    place = f" at {error.filename}" if error.filename else ""
+    if error.errno in {errno.ENOSPC, errno.EDQUOT}:
+        return EmbeddingAssetsError(
+            f"The disk is full{place}. Free some space (`embedding-assets gc` may help) and run "
+            "again; finished shards are kept."
+        )
+    return EmbeddingAssetsError(
+        f"{error.strerror or error}{place}. Check the path and its permissions, then run again; "
+        "finished shards are kept."
+    )

@@ -1,0 +1,57 @@
+"""A sample as every layer sees it."""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Arrays: TypeAlias = dict[str, Array]
+"""An item's named arrays. The first is its main array."""
+
+Status: TypeAlias = Literal["kept", "filtered", "failed"]
+
+
+class ImageRef(msgspec.Struct, frozen=True, gc=False):
+    """Where an image is, and what is known of it without decoding it."""
+
+    path: str
+    """The file that is, or holds, the image; relative to the source's root."""
+    size: int = 0
+    stamp: str = ""
+    """Changes whenever the file may have. Empty when `digest` comes from the scan."""
+    offset: int = -1
+    """Where the bytes start in a tar; -1 otherwise."""
+    member: str = ""
+    """The name inside a tar or an HDF5 file."""
+    digest: str = ""
+    problem: str = ""
+    """Why the bytes cannot be had, as a reason."""
+
+
+class Sample(msgspec.Struct, gc=False):
+    """One row of the source. It has every field of its pipeline, even when it failed."""
+
+    key: str
+    texts: dict[str, list[str]]
+    """Per field, the candidates that are not blank."""
+    images: dict[str, ImageRef]
+    row_json: str = "{}"
+    status: Status = "kept"
+    """What the scan alone can tell: a bad row has failed, and a gate has filtered."""
+    reason: str = ""
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """The source row, as strict JSON values."""
+        return msgspec.json.decode(self.row_json, type=dict[str, Any])
+
+    def reject(self, status: Status, reason: str) -> None:
+        """Keep the sample from being encoded. The first reason given stands."""
+        if self.status == "kept":
+            self.status, self.reason = status, reason
+
+    def content(self) -> tuple[object, ...]:
+        """All that a data version may depend on: no location, stamp or source position."""
+        images = {field: ref.digest or ref.problem for field, ref in self.images.items()}
+        return self.key, self.texts, images, self.row_json, self.status, self.reason

@@ -1,0 +1,53 @@
+"""What became of each sample, as `selection` stores it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from embedding_assets.sample import Status
+from embedding_assets.store import tables
+
+
+class Decision(msgspec.Struct, gc=False):
+    key: str
+    captions: dict[str, list[int]]
+    """Per text field, the numbers of the candidates that survive."""
+    status: Status = "kept"
+    reason: str = ""
+    scores: dict[str, list[float]] = {}
+    """Under `filter/field`, for each filter that reached the sample: a score for each item."""
+
+    def reject(self, status: Status, reason: str) -> None:
+        """The first reason given stands."""
+        if self.status == "kept":
+            self.status, self.reason = status, reason
+
+    def best_scores(self) -> dict[str, float]:
+        """Per filter, the sample's score: that of its best item."""
+        return {name.partition("/")[0]: max(scores) for name, scores in self.scores.items()}
+
+
+def decisions_table(decisions: Sequence[Decision]) -> pa.Table:
+    columns = {
+        name: pa.array([getattr(decision, name) for decision in decisions], pa.string())
+        for name in ("key", "status", "reason")
+    }
+    for part, kind in (("captions", pa.int32()), ("scores", pa.float64())):
+        values = [getattr(decision, part) for decision in decisions]
+        for name in dict.fromkeys(name for value in values for name in value):
+            columns[f"{part}:{name}"] = pa.array([v.get(name) for v in values], pa.list_(kind))
+    return pa.table(columns)
+
+
+def read_decisions(path: Path) -> tuple[list[Decision], tables.Header]:
+    table, header = tables.read_table(path)
+    basics = (table[name].to_pylist() for name in ("key", "status", "reason"))
+    decisions = [Decision(key, {}, *rest) for key, *rest in zip(*basics, strict=True)]
+    for column in table.column_names[3:]:
+        part, _, name = column.partition(":")
+        for decision, value in zip(decisions, table[column].to_pylist(), strict=True):
+            if value is not None:
+                getattr(decision, part)[name] = value
+    return decisions, header

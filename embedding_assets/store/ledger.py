@@ -1,0 +1,43 @@
+"""Ledgers: the files that an export wrote, which are the only ones it may replace or remove."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from embedding_assets.errors import DamagedFileError
+from embedding_assets.store import tables
+
+
+class Entry(msgspec.Struct, frozen=True):
+    path: str
+    """From the export's folder."""
+    content: str = ""
+    """The digest of what the file was made from. Empty while it is only claimed, or damaged."""
+    size: int = -1
+    digest: str = ""
+    samples: int = 0
+    basis: str = ""
+    """While this stays the same, a rewrite may carry over what the old file holds."""
+    parts: list[str] = []
+    """What is ours inside the file: datasets of a shared file, or the keys of a repacked tar."""
+
+
+_SCHEMA = pa.schema(
+    (field.name, {int: pa.int64(), str: pa.string()}.get(field.type, pa.list_(pa.string())))
+    for field in msgspec.structs.fields(Entry)
+)
+
+
+def ledger_table(entries: Iterable[Entry]) -> pa.Table:
+    return pa.Table.from_pylist([msgspec.structs.asdict(entry) for entry in entries], _SCHEMA)
+
+
+def read_ledger(path: Path) -> dict[str, Entry]:
+    """The entries by path; none if the ledger is missing or damaged."""
+    try:
+        table, _ = tables.read_table(path)
+    except DamagedFileError:
+        return {}
+    return {row["path"]: Entry(**row) for row in table.to_pylist()}

@@ -1,0 +1,56 @@
+"""Samples as a Parquet table. A scan's listings and the manifests share this shape."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from embedding_assets.errors import DamagedFileError
+from embedding_assets.sample import ImageRef, Sample
+from embedding_assets.store import tables
+
+_IMAGE = pa.struct(
+    (field.name, pa.int64() if field.type is int else pa.string())
+    for field in msgspec.structs.fields(ImageRef)
+)
+
+
+def samples_table(samples: Sequence[Sample]) -> pa.Table:
+    columns = {
+        "key": pa.array([sample.key for sample in samples], pa.string()),
+        "row": pa.array([sample.row_json for sample in samples], pa.large_string()),
+        "status": pa.array([sample.status for sample in samples], pa.string()),
+        "reason": pa.array([sample.reason for sample in samples], pa.string()),
+    }
+    for field in samples[0].texts if samples else ():
+        texts = [sample.texts[field] for sample in samples]
+        columns[f"text:{field}"] = pa.array(texts, pa.list_(pa.string()))
+    for field in samples[0].images if samples else ():
+        refs = [msgspec.structs.astuple(sample.images[field]) for sample in samples]
+        columns[f"image:{field}"] = pa.array(refs, _IMAGE)
+    return pa.table(columns)
+
+
+def read_samples(path: Path) -> tuple[list[Sample], tables.Header]:
+    table, header = tables.read_table(path)
+    basics = (table[name].to_pylist() for name in ("key", "row", "status", "reason"))
+    samples = [Sample(key, {}, {}, *rest) for key, *rest in zip(*basics, strict=True)]
+    for name in table.column_names:
+        kind, _, field = name.partition(":")
+        if kind == "text":
+            for sample, texts in zip(samples, table[name].to_pylist(), strict=True):
+                sample.texts[field] = texts
+        elif kind == "image":
+            parts = (part.to_pylist() for part in table[name].flatten())
+            for sample, *values in zip(samples, *parts, strict=True):
+                sample.images[field] = ImageRef(*values)
+    return samples, header
+
+
+def samples_if_any(path: Path) -> list[Sample]:
+    """The samples of an earlier run, or none if their file is missing or damaged."""
+    try:
+        return read_samples(path)[0]
+    except DamagedFileError:
+        return []

@@ -1,0 +1,150 @@
+"""Segments: immutable HDF5 files that hold the arrays of many items.
+
+Each array name is a group of three datasets. `values` holds every item's elements end to end, row
+`i` is `values[offsets[i]:offsets[i + 1]]`, and `shapes[i]` is its shape (-1s if it has none).
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+import xxhash
+
+from embedding_assets.errors import DamagedFileError
+from embedding_assets.sample import Array, Arrays
+from embedding_assets.store import files
+
+_BUFFER_BYTES = 8 << 20
+_CHUNK_BYTES = 1 << 20
+
+
+def checksum(arrays: Arrays) -> str:
+    hasher = xxhash.xxh3_64()
+    for name in sorted(arrays):
+        array = arrays[name]
+        hasher.update(f"{name}:{array.dtype.str}:{array.shape}".encode())
+        hasher.update(np.ascontiguousarray(array).reshape(-1).data)
+    return hasher.hexdigest()
+
+
+class _Ragged:
+    """One array name, across the rows of a segment that is being written."""
+
+    def __init__(self, group: h5py.Group, first: Array) -> None:
+        self._group = group
+        self._kind = first.dtype, first.ndim
+        self._shapes: dict[int, tuple[int, ...]] = {}
+        self._pending: list[Array] = []
+
+    def add(self, row: int, array: Array) -> None:
+        if (array.dtype, array.ndim) != self._kind:
+            raise ValueError(f"{self._group.name} changed its dtype or rank within a segment.")
+        self._shapes[row] = array.shape
+        self._pending.append(array.reshape(-1))
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        block = np.concatenate(self._pending)
+        self._pending.clear()
+        if "values" not in self._group:
+            # A chunk takes its full size on disk, so a small segment gets small chunks.
+            chunk = max(1, min(block.size, _CHUNK_BYTES // block.itemsize))
+            self._group.create_dataset(
+                "values", (0,), block.dtype, maxshape=(None,), chunks=(chunk,)
+            )
+        values = self._group["values"]
+        start = len(values)
+        values.resize((start + block.size,))
+        values[start:] = block
+
+    def finish(self, rows: int) -> None:
+        self.flush()
+        shapes = np.full((rows, self._kind[1]), -1, np.int64)
+        sizes = np.zeros(rows + 1, np.int64)
+        present = np.fromiter(self._shapes, np.int64)
+        shapes[present] = list(self._shapes.values())
+        sizes[present + 1] = shapes[present].prod(axis=1)
+        self._group["shapes"] = shapes
+        self._group["offsets"] = sizes.cumsum()
+
+
+class SegmentWriter:
+    """Appends items to a segment, holding only a few megabytes at a time."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self._file = file
+        self._arrays: dict[str, _Ragged] = {}
+        self.rows = 0
+        self._buffered = 0
+
+    @classmethod
+    @contextmanager
+    def create(cls, path: Path, info: dict[str, Any]) -> Iterator[Self]:
+        """`info` records how the arrays were really made, such as the device and precision."""
+        with files.create(path) as raw, files.hdf5_writer(raw) as file:
+            writer = cls(file)
+            yield writer
+            for ragged in writer._arrays.values():
+                ragged.finish(writer.rows)
+            # Fixed-length strings keep HDF5's global heap, which has no checksum, out of the file.
+            file.attrs["arrays"] = np.bytes_(json.dumps(list(writer._arrays)))
+            file.attrs["info"] = np.bytes_(json.dumps(info))
+
+    def add(self, arrays: Arrays) -> int:
+        """Append one item, and return its row."""
+        for name, array in arrays.items():
+            if name not in self._arrays:
+                self._arrays[name] = _Ragged(self._file.create_group(name), array)
+            self._arrays[name].add(self.rows, array)
+            self._buffered += array.nbytes
+        if self._buffered >= _BUFFER_BYTES:
+            for ragged in self._arrays.values():
+                ragged.flush()
+            self._buffered = 0
+        self.rows += 1
+        return self.rows - 1
+
+
+_UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError)
+
+
+class Segment:
+    """An open segment. Every item read is checked against its checksum."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._reading():
+            self._file = files.hdf5_reader(path)
+            self._arrays = {
+                name: (group["values"], group["offsets"][:], group["shapes"][:])
+                for name in json.loads(self._file.attrs["arrays"])
+                for group in [self._file[name]]
+            }
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except _UNREADABLE as error:
+            if isinstance(error, OSError) and error.errno and self._path.exists():
+                raise
+            raise DamagedFileError(self._path) from error
+
+    def read(self, row: int, expected_checksum: str) -> Arrays:
+        with self._reading():
+            arrays = {
+                name: values[offsets[row] : offsets[row + 1]].reshape(shape)
+                for name, (values, offsets, shapes) in self._arrays.items()
+                if -1 not in (shape := shapes[row].tolist())
+            }
+        if checksum(arrays) != expected_checksum:
+            raise DamagedFileError(self._path)
+        return arrays
+
+    def close(self) -> None:
+        self._file.close()

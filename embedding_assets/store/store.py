@@ -1,0 +1,155 @@
+"""A store's layout, and the only way to write into it."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.store import files, locks, tables
+
+FORMAT = 1
+MARKER = "embedding-assets.json"
+
+_TABLE = r"[0-9]{5,}\.parquet"
+_COLUMN = r"(embeddings/[^/]+|preprocessed/(texts|headers|pixels))/[^/]+"
+_OWN_FILES = re.compile(
+    rf"(scan|manifest|selection)/{_TABLE}"
+    r"|scan/order\.parquet|scan/parts/[0-9a-f]{32}\.parquet"
+    r"|models/(pin|folder|fact)-[0-9a-f]{32}\.json"
+    rf"|ledgers/[^/]+-[0-9a-f]{{16}}/({_TABLE}|all\.parquet)"
+    rf"|{_COLUMN}/current\.json"
+    rf"|{_COLUMN}/([0-9a-f]{{16}}|v[0-9]+)/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
+)
+
+
+def shard_name(number: int) -> str:
+    return f"{number:05d}"
+
+
+def shards_in(folder: Path) -> list[str]:
+    """The shards that have a table in `folder`, in order."""
+    names = (path.stem for path in folder.glob("*.parquet"))
+    return sorted((name for name in names if re.fullmatch(r"[0-9]{5,}", name)), key=int)
+
+
+class Store:
+    """One pipeline's store. Reading needs no set-up; writing needs `open` first."""
+
+    def __init__(self, root: Path, pipeline: str) -> None:
+        self.root = root
+        self.pipeline = pipeline
+        self.listings = root / "scan"
+        self.order = root / "scan" / "order.parquet"
+        self.parts = root / "scan" / "parts"
+        self.manifests = root / "manifest"
+        self.preprocessed = root / "preprocessed"
+        self.embeddings = root / "embeddings"
+        self.selections = root / "selection"
+        self.ledgers = root / "ledgers"
+        self.models = root / "models"
+        self._job: locks.Job | None = None
+
+    def listing(self, shard: str) -> Path:
+        return self.listings / f"{shard}.parquet"
+
+    def manifest(self, shard: str) -> Path:
+        return self.manifests / f"{shard}.parquet"
+
+    def selection(self, shard: str) -> Path:
+        return self.selections / f"{shard}.parquet"
+
+    def shards(self) -> list[str]:
+        """Every shard so far. Shards are numbered without gaps and are never removed."""
+        known = shards_in(self.listings) + shards_in(self.manifests)
+        return [shard_name(number) for number in range(max(map(int, known), default=-1) + 1)]
+
+    def own_files(self) -> list[Path]:
+        """The data files that we wrote, told by their place and name. No other is ever removed."""
+        found = (Path(folder, name) for folder, _, names in os.walk(self.root) for name in names)
+        return sorted(p for p in found if _OWN_FILES.fullmatch(p.relative_to(self.root).as_posix()))
+
+    def check(self) -> bool:
+        """Whether the store has been made. Refuses one that this pipeline must not touch."""
+        try:
+            marker = json.loads((self.root / MARKER).read_bytes())
+            version, owner = int(marker["format"]), marker["pipeline"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return False
+        except NotADirectoryError:
+            raise PipelineError(f"{self.root} is a file. Point `store:` at a folder.") from None
+        if version > FORMAT:
+            raise PipelineError(
+                f"The store {self.root} has format {version}, and this release reads up to format "
+                f"{FORMAT}. Upgrade embedding-assets."
+            )
+        if owner != self.pipeline:
+            raise PipelineError(
+                f"The store {self.root} belongs to the pipeline {owner!r}, not {self.pipeline!r}. "
+                f"Give this pipeline its own `store:`, or, if you renamed it, change the name in "
+                f"{MARKER} too."
+            )
+        return True
+
+    @property
+    def writable(self) -> bool:
+        return self._job is not None
+
+    def open(self) -> None:
+        """Start a job, making the store if need be and clearing up after dead jobs."""
+        if self._job is not None:
+            return
+        self.check()
+        with self.lock("jobs"):
+            locks.sweep_jobs(self.root / "jobs")
+            self._job = locks.Job(self.root / "jobs")
+            if not self.check():
+                marker = {"format": FORMAT, "pipeline": self.pipeline}
+                self.write(self.root / MARKER, json.dumps(marker).encode() + b"\n")
+
+    def close(self) -> None:
+        if self._job is not None:
+            self._job.close()
+            self._job = None
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keep every other job out, or refuse if one is running."""
+        self.open()
+        with self.lock("jobs"):
+            living = locks.sweep_jobs(self.root / "jobs")
+            if len(living) > 1:
+                raise EmbeddingAssetsError(
+                    f"Another job is using {self.root} (running: {', '.join(living)}). "
+                    "Try again when it has ended."
+                )
+            yield
+
+    def lock(
+        self, name: str, on_wait: Callable[[], None] = lambda: None
+    ) -> AbstractContextManager[None]:
+        return locks.hold(self.root / "locks" / name, on_wait)
+
+    @property
+    def scratch(self) -> Path:
+        """This job's folder. Whatever is left in it goes when the job ends or is found dead."""
+        if self._job is None:
+            raise RuntimeError("The store is not open for writing.")
+        return self._job.folder
+
+    def temporary(self) -> Path:
+        return self.scratch / f"{uuid.uuid4().hex}.tmp"
+
+    def write(self, path: Path, data: bytes) -> None:
+        files.replace(path, data, self.temporary())
+
+    def write_table(self, path: Path, table: pa.Table, header: tables.Header) -> None:
+        self.write(path, tables.encode_table(table, header))
+
+    def write_note(self, path: Path, value: object) -> None:
+        self.write(path, tables.encode_note(value))

@@ -1,0 +1,97 @@
+"""The store's small files: Parquet tables with a header, and JSON notes. Both carry a checksum.
+
+A header says what the table was made from, so freshness is judged from the footer alone.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from embedding_assets.digests import digest_bytes
+from embedding_assets.errors import DamagedFileError
+
+_HEADER_KEY = b"embedding_assets"
+_MARK = b'"checksum":"'
+_BLANK = b"0" * 32
+
+
+class Header(msgspec.Struct, frozen=True):
+    inputs: str
+    """The digest of all that the table was made from."""
+    version: str
+    """The digest of its content, which is the data version."""
+    facts: dict[str, Any] = {}
+    """Counts and the like, for summaries that must not read every row."""
+    checksum: str = _BLANK.decode()
+
+
+def _with_checksum(data: bytes) -> bytes:
+    """`data` with its last checksum field set to the digest of the file with that field blank."""
+    start = data.rfind(_MARK) + len(_MARK)
+    before, after = data[:start], data[start + len(_BLANK) :]
+    return before + digest_bytes(before + _BLANK + after).encode() + after
+
+
+def _checked_bytes(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise DamagedFileError(path) from None
+    if data != _with_checksum(data):
+        raise DamagedFileError(path)
+    return data
+
+
+def is_intact(path: Path) -> bool:
+    try:
+        _checked_bytes(path)
+    except DamagedFileError:
+        return False
+    return True
+
+
+def encode_table(table: pa.Table, header: Header) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(
+        sink, table.schema, compression="zstd", write_statistics=False, store_schema=False
+    ) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({_HEADER_KEY: msgspec.json.encode(header)})
+    return _with_checksum(sink.getvalue().to_pybytes())
+
+
+def _header(metadata: pq.FileMetaData) -> Header:
+    return msgspec.json.decode((metadata.metadata or {})[_HEADER_KEY], type=Header)
+
+
+def read_header(path: Path) -> Header | None:
+    """The header, or None if the file is missing or cut short."""
+    try:
+        return _header(pq.read_metadata(path))
+    except (FileNotFoundError, KeyError, ValueError, msgspec.DecodeError):
+        return None
+    except OSError as error:
+        if error.errno is None:  # Arrow reports a malformed footer this way.
+            return None
+        raise
+
+
+def read_table(path: Path, columns: list[str] | None = None) -> tuple[pa.Table, Header]:
+    """The table, after checking every byte of its file."""
+    file = pq.ParquetFile(pa.BufferReader(_checked_bytes(path)))
+    return file.read(columns, use_threads=False), _header(file.metadata)
+
+
+def encode_note(value: object) -> bytes:
+    return _with_checksum(msgspec.json.encode({"value": value, "checksum": _BLANK.decode()}))
+
+
+def read_note(path: Path) -> Any:
+    """The note's value, or None if it is missing or damaged. Every note can be made again."""
+    try:
+        return msgspec.json.decode(_checked_bytes(path))["value"]
+    except DamagedFileError:
+        return None
