@@ -1,0 +1,50 @@
+"""Batches filled by token count."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Prepared(NamedTuple):
+    """One input, ready to be put in a batch."""
+
+    inputs: Any
+    tokens: int
+    """What it costs: its tokens, or an image's patches."""
+    shape: Hashable = None
+    """Only inputs of one shape share a batch."""
+    note: str = ""
+
+
+class BatchLimit:
+    """How large a batch may be. It shrinks for good when the device runs out of memory."""
+
+    def __init__(self, tokens: int, items: int | None) -> None:
+        self._tokens: float = tokens if items is None else float("inf")
+        self._items: float = items or float("inf")
+
+    def allows(self, items: int, longest: int) -> bool:
+        return items <= self._items and items * longest <= self._tokens
+
+    def halve(self, items: int, longest: int) -> None:
+        self._tokens = min(self._tokens, items * longest // 2)
+
+
+def batches(
+    inputs: Iterable[tuple[T, Prepared]], limit: BatchLimit
+) -> Iterator[list[tuple[T, Prepared]]]:
+    """Cut `inputs` into batches in the order given; the caller sorts them by length or shape."""
+    batch: list[tuple[T, Prepared]] = []
+    longest = 0
+    for entry in inputs:
+        prepared = entry[1]
+        longest = max(longest, prepared.tokens)
+        if batch and not (
+            prepared.shape == batch[0][1].shape and limit.allows(len(batch) + 1, longest)
+        ):
+            yield batch
+            batch, longest = [], prepared.tokens
+        batch.append(entry)
+    if batch:
+        yield batch

@@ -1,0 +1,187 @@
+"""The one loop that feeds every model: prepare ahead, run, and write behind."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from embedding_assets.compute.batching import BatchLimit, Prepared, batches
+from embedding_assets.compute.clock import Clock
+from embedding_assets.compute.device import Device
+from embedding_assets.compute.threads import in_order, read_ahead
+from embedding_assets.errors import EmbeddingAssetsError, SampleError
+from embedding_assets.sample import Arrays
+
+T = TypeVar("T")
+Tensors: TypeAlias = dict[str, Any]
+Batch: TypeAlias = list[tuple[T, Prepared]]
+
+
+class Model(ABC):
+    """A loaded model. Looping, batching, copying and checking are not its concern."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.info: dict[str, Any] = device.describe()
+        """Recorded in each segment, and read by exports."""
+
+    @abstractmethod
+    def prepare(self, inputs: Sequence[Any]) -> list[Prepared]:
+        """Texts, or the arrays of an image's preparation, made ready for `collate`."""
+
+    @abstractmethod
+    def collate(self, batch: Sequence[Prepared]) -> Tensors:
+        """One batch, on the CPU."""
+
+    @abstractmethod
+    def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        """Floating-point outputs, batch first. The first is the main array."""
+
+    def finish(self, prepared: Prepared, outputs: Arrays) -> Arrays:
+        """One item's arrays, from its row of the outputs."""
+        return outputs
+
+    def move(self, batch: Tensors) -> Tensors:
+        return _each_tensor(batch, lambda t: t.to(self.device.place, non_blocking=t.is_pinned()))
+
+
+def _each_tensor(batch: Tensors, change: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
+    return {
+        name: change(value) if isinstance(value, torch.Tensor) else value
+        for name, value in batch.items()
+    }
+
+
+class _Result(NamedTuple):
+    """A batch's outputs. On CUDA they are valid only once `end` has passed."""
+
+    batch: Batch[Any]
+    outputs: dict[str, torch.Tensor]
+    overflowed: torch.Tensor
+    start: Any = None
+    end: Any = None
+
+
+class Inference:
+    """Runs one model, for as many shards as it is kept."""
+
+    def __init__(self, model: Model, dtype: str, batch_size: int | None) -> None:
+        self.model = model
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._limit = BatchLimit(model.device.batch_tokens, batch_size)
+        self._collating = threading.Lock()  # Tokenizers must not be entered by two threads.
+
+    def run(
+        self,
+        inputs: Iterable[tuple[T, Prepared]],
+        deliver: Callable[[T, Arrays | SampleError, str], None],
+        clock: Clock,
+    ) -> Generator[int, None, None]:
+        """Encode `inputs`, yielding the size of each batch once it has been delivered.
+
+        `inputs` is advanced on one thread and `deliver` is called on another, with each input's
+        label, its arrays (or why there are none) and its note.
+        """
+        collated = ((batch, self._collate(batch, clock)) for batch in batches(inputs, self._limit))
+
+        def write(result: _Result) -> int:
+            self._deliver(result, deliver, clock)
+            return len(result.batch)
+
+        with closing(read_ahead(collated, 2)) as ready:
+            yield from in_order(write, self._results(ready, clock), threads=1, ahead=2)
+
+    def _collate(self, batch: Batch[T], clock: Clock) -> Tensors:
+        with clock.timing("decode"), self._collating:
+            tensors = self.model.collate([prepared for _, prepared in batch])
+            if self.model.device.is_cuda:
+                tensors = _each_tensor(tensors, lambda tensor: tensor.pin_memory())
+        return tensors
+
+    def _results(
+        self, ready: Iterator[tuple[Batch[T], Tensors]], clock: Clock
+    ) -> Iterator[_Result]:
+        while True:
+            with clock.timing("starved"):
+                upcoming = next(ready, None)
+            if upcoming is None:
+                return
+            yield from self._fitting(*upcoming, clock)
+
+    def _fitting(self, batch: Batch[T], tensors: Tensors, clock: Clock) -> Iterator[_Result]:
+        """Run a batch, in halves if the device has no room for it."""
+        longest = max(prepared.tokens for _, prepared in batch)
+        if len(batch) == 1 or self._limit.allows(len(batch), longest):
+            try:
+                result = self._forward(batch, tensors, clock)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise EmbeddingAssetsError(
+                        "The device has no room for even one input. Free its memory, or lower "
+                        "`precision`, `max_length` or the image size."
+                    ) from None
+                self._limit.halve(len(batch), longest)
+            else:
+                yield result
+                return
+            torch.cuda.empty_cache()  # Only here has the failed call let go of its tensors.
+        middle = len(batch) // 2
+        for half in (batch[:middle], batch[middle:]):
+            yield from self._fitting(half, self._collate(half, clock), clock)
+
+    @torch.inference_mode()
+    def _forward(self, batch: Batch[T], tensors: Tensors, clock: Clock) -> _Result:
+        device = self.model.device
+        start = self._mark()
+        with nullcontext() if device.is_cuda else clock.timing("model"):
+            outputs = self.model.forward(self.model.move(tensors))
+            # Told apart here, because after the cast an overflow looks like the model's fault.
+            overflowed = torch.zeros(len(batch), dtype=torch.bool, device=device.place)
+            if self._dtype == torch.float16:
+                for output in outputs.values():
+                    largest = output.flatten(1).abs().amax(1)
+                    overflowed |= largest.isfinite() & (largest > torch.finfo(self._dtype).max)
+            # On CUDA a non-blocking copy lands in pinned memory while the next batch runs.
+            outputs = {
+                name: output.to(self._dtype).to("cpu", non_blocking=device.is_cuda)
+                for name, output in outputs.items()
+            }
+            overflowed = overflowed.to("cpu", non_blocking=device.is_cuda)
+        return _Result(batch, outputs, overflowed, start, self._mark())
+
+    def _mark(self) -> Any:
+        if not self.model.device.is_cuda:
+            return None
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.model.device.place))
+        return event
+
+    def _deliver(
+        self, result: _Result, deliver: Callable[[T, Arrays | SampleError, str], None], clock: Clock
+    ) -> None:
+        if result.end is not None:
+            result.end.synchronize()
+            clock.add("model", result.start.elapsed_time(result.end) / 1000)
+        with clock.timing("write"):
+            outputs = {name: output.numpy() for name, output in result.outputs.items()}
+            for row, (label, prepared) in enumerate(result.batch):
+                arrays = self.model.finish(prepared, {n: o[row] for n, o in outputs.items()})
+                if all(np.isfinite(arrays[name]).all() for name in outputs):
+                    deliver(label, arrays, prepared.note)
+                else:
+                    deliver(label, self._not_finite(bool(result.overflowed[row])), "")
+
+    def _not_finite(self, overflowed: bool) -> SampleError:
+        if overflowed:
+            return SampleError("not_finite", "a value overflows float16; set `dtype: float32`")
+        precision = self.model.info["precision"]
+        remedy = (
+            "set `model` to sound weights, or check the input and `transform`"
+            if precision == "float32"
+            else "set `precision: float32`"
+        )
+        return SampleError("not_finite", f"the model gave NaN or infinity in {precision}; {remedy}")

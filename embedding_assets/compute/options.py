@@ -1,0 +1,45 @@
+"""Where and how fast the work runs. None of it is part of a fingerprint."""
+
+import os
+import re
+
+from pydantic import PositiveInt, ValidationError, field_validator
+
+from embedding_assets.errors import PipelineError
+from embedding_assets.options import Options, invalid
+
+
+class Compute(Options):
+    device: str = "auto"
+    batch_size: PositiveInt | None = None
+    """Items per batch. Unset, batches are filled to a number of tokens that suits the device."""
+    workers: PositiveInt | None = None
+    """Threads that read and decode. Unset, one per core."""
+    shards_per_run: PositiveInt = 100
+    """The most shards that one Dagster run covers."""
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise invalid(
+                f"unknown device {device!r}. Valid choices: auto, cpu, cuda, cuda:N, mps."
+            )
+        return device
+
+    def overridden(self, **choices: object) -> "Compute":
+        """These options, but for the `choices` that are not None."""
+        given = {name: value for name, value in choices.items() if value is not None}
+        try:
+            return Compute.model_validate(self.settings() | given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise PipelineError(f"{first['loc'][0]}: {first['msg']}") from None
+
+    @property
+    def threads(self) -> int:
+        if self.workers is not None:
+            return self.workers
+        if hasattr(os, "sched_getaffinity"):
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Private. From an image's bytes to the pixels that a model takes."""

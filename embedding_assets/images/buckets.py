@@ -1,0 +1,169 @@
+"""Aspect-ratio buckets, with the arithmetic of kohya-ss/sd-scripts. Sizes are (width, height)."""
+
+import math
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from PIL import Image
+from pydantic import PositiveInt, model_validator
+
+from embedding_assets.digests import digest_of
+from embedding_assets.errors import SampleError
+from embedding_assets.images.decode import Picture, on_white, upright_size
+from embedding_assets.images.transform import Reading
+from embedding_assets.options import Options, invalid
+from embedding_assets.sample import Array, Arrays
+
+_CODE_VERSION = 1
+
+
+class Fit(NamedTuple):
+    bucket: tuple[int, int]
+    resized: tuple[int, int]
+    """The image is scaled to this, then cropped to the bucket."""
+
+
+def _nearest(value: float) -> int:
+    return int(value + 0.5)
+
+
+class Buckets(Options):
+    resolution: PositiveInt = 1024
+    min: PositiveInt = 256
+    max: PositiveInt = 2048
+    step: PositiveInt = 64
+    upscale: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.step % 8:
+            raise invalid("must be a multiple of 8, as latents are an eighth the size.", "step")
+        if self.upscale and (self.min % self.step or self.max % self.step):
+            raise invalid(f"`min` and `max` must be multiples of `step` ({self.step}).")
+        if self.resolution < self.step or (self.upscale and self.min > self.max):
+            raise invalid("`resolution` must be at least `step`, and `max` at least `min`.")
+        return self
+
+    def _floor(self, side: int) -> int:
+        return side - side % self.step
+
+    @cached_property
+    def sizes(self) -> list[tuple[int, int]]:
+        square = self._floor(self.resolution)
+        sizes = {(square, square)}
+        for width in range(self.min, self.max + 1, self.step):
+            height = min(self.max, self._floor(self.resolution**2 // width))
+            if height >= self.min:
+                sizes |= {(width, height), (height, width)}
+        return sorted(sizes)
+
+    def fit(self, width: int, height: int) -> Fit:
+        ratio = width / height
+        if not self.upscale:
+            resized = (
+                self._shrunk(ratio) if width * height > self.resolution**2 else (width, height)
+            )
+            if min(resized) < self.step:
+                raise self._too_small(f"{width}x{height}")
+            return Fit((self._floor(resized[0]), self._floor(resized[1])), resized)
+        bucket = (width, height)
+        if bucket not in self.sizes:
+            bucket = min(self.sizes, key=lambda size: abs(size[0] / size[1] - ratio))
+        scale = bucket[1] / height if ratio > bucket[0] / bucket[1] else bucket[0] / width
+        return Fit(bucket, (_nearest(width * scale), _nearest(height * scale)))
+
+    def _too_small(self, what: str) -> SampleError:
+        return SampleError("image_too_small", f"{what} leaves a side under buckets.step")
+
+    def _shrunk(self, ratio: float) -> tuple[int, int]:
+        """The size within the area limit whose bucket keeps the aspect ratio best."""
+
+        def snap(side: float) -> int:
+            return self._floor(_nearest(side))
+
+        full_width = math.sqrt(self.resolution**2 * ratio)
+        width, height = snap(full_width), snap(self.resolution**2 / full_width)
+        if not width or not height:
+            raise self._too_small(f"the aspect ratio {ratio:.3g}")
+        by_width = width / snap(width / ratio) if snap(width / ratio) else math.inf
+        by_height = snap(height * ratio) / height
+        if abs(by_width - ratio) < abs(by_height - ratio):
+            return width, _nearest(width / ratio)
+        return _nearest(height * ratio), height
+
+
+def crop_ltrb(bucket: tuple[int, int], size: tuple[int, int]) -> Array:
+    """Where the whole image would lie if fitted inside the bucket. This is not the crop."""
+    ratio = size[0] / size[1]
+    if bucket[0] / bucket[1] > ratio:
+        width, height = bucket[1] * ratio, float(bucket[1])
+    else:
+        width, height = float(bucket[0]), bucket[0] / ratio
+    left, top = (bucket[0] - width) // 2, (bucket[1] - height) // 2
+    return np.array([left, top, left + width, top + height], np.float64)
+
+
+@dataclass(frozen=True)
+class Bucketing:
+    """Scales a picture to cover its bucket, and crops the excess."""
+
+    buckets: Buckets
+    reading: Reading
+    alpha_mask: bool
+    random_crop: bool
+
+    @property
+    def fingerprint(self) -> str:
+        options = self.buckets.settings(), self.reading.settings()
+        return digest_of("buckets", _CODE_VERSION, options, self.alpha_mask, self.random_crop)
+
+    @property
+    def nbytes(self) -> int:
+        return self.buckets.resolution**2 * (4 if self.alpha_mask else 3)
+
+    def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
+        try:
+            return self.buckets.fit(*upright_size(width, height, orientation, self.reading.exif))[0]
+        except SampleError:
+            return ()
+
+    def __call__(self, picture: Picture, digest: str) -> Arrays:
+        """`pixels` uint8 (height, width, 3), `bucket`, `original_size`, `crop_ltrb`, `alpha`."""
+        image = picture.pixels(self.reading.exif, None if self.alpha_mask else self.reading.alpha)
+        if image.mode == "RGBA" and self.reading.alpha == "white":
+            image = Image.merge("RGBA", (*on_white(image).split(), image.getchannel("A")))
+        fit = self.buckets.fit(*image.size)
+        slack = [resized - side for resized, side in zip(fit.resized, fit.bucket, strict=True)]
+        chance = random.Random(digest)
+        left, top = (int(chance.random() * (s + 1)) if self.random_crop else s // 2 for s in slack)
+        pixels = _scale_and_crop(image, fit, left, top)
+        arrays = {
+            "pixels": pixels[..., :3],
+            "bucket": np.array(fit.bucket, np.int64),
+            "original_size": np.array(image.size, np.int64),
+            "crop_ltrb": crop_ltrb(fit.bucket, image.size),
+        }
+        if self.alpha_mask:
+            opaque = np.full(pixels.shape[:2], 255, np.uint8)
+            arrays["alpha"] = pixels[..., 3] if image.mode == "RGBA" else opaque
+        return arrays
+
+
+def _scale_and_crop(image: Image.Image, fit: Fit, left: int, top: int) -> Array:
+    import cv2
+
+    (width, height), resized = fit
+    if resized[0] * resized[1] > 16 * width * height:
+        # A thin strip scaled whole would take gigabytes, so scale only the part that is kept.
+        x, y = image.width / resized[0], image.height / resized[1]
+        right, bottom = min((left + width) * x, image.width), min((top + height) * y, image.height)
+        box = left * x, top * y, right, bottom
+        return np.asarray(image.resize(fit.bucket, Image.Resampling.LANCZOS, box=box))
+    if resized[0] > image.width or resized[1] > image.height:
+        pixels = np.asarray(image.resize(resized, Image.Resampling.LANCZOS))
+    else:
+        pixels = cv2.resize(np.asarray(image), resized, interpolation=cv2.INTER_AREA)
+    return pixels[top : top + height, left : left + width]

@@ -1,0 +1,175 @@
+"""Decoding, by content and never by file name. A bad image is an error, never a grey fill."""
+
+import importlib.util
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Literal, TypeAlias
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from embedding_assets.errors import SampleError, install_hint
+from embedding_assets.sample import Array, Arrays
+
+Exif: TypeAlias = Literal["apply", "ignore"]
+Alpha: TypeAlias = Literal["white", "drop"]
+
+EXTENSIONS = frozenset(
+    "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png ppm tif tiff webp".split()  # noqa: SIM905
+)
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "HEIF")
+_EXTENSION_OF = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2", "HEIF": "heic"}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class DecodeError(SampleError):
+    """The image itself is at fault, whatever is asked of it."""
+
+
+def reads_heic() -> bool:
+    return importlib.util.find_spec("pillow_heif") is not None
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    if reads_heic():
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    # Pillow's own guard would refuse images that `limits.max_image_pixels` allows.
+    Image.MAX_IMAGE_PIXELS = None
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def upright_size(width: int, height: int, orientation: int, exif: Exif) -> tuple[int, int]:
+    return (height, width) if exif == "apply" and orientation >= 5 else (width, height)
+
+
+class Picture:
+    """An opened image. Its header is read at once, its pixels once and only when asked for."""
+
+    def __init__(self, data: bytes, max_pixels: int) -> None:
+        self._data = data
+        self.tensor: Array | None = None
+        """Set for ready model input: float32, (channels, height, width), already normalised."""
+        self.orientation = 1
+        with self._decoding():
+            self._open()
+        if self.width * self.height > max_pixels:
+            raise DecodeError(
+                "image_too_large",
+                f"{self.width}x{self.height} is over limits.max_image_pixels ({max_pixels})",
+            )
+
+    def _open(self) -> None:
+        if self._data.startswith(b"\x93NUMPY"):
+            self.extension = "npy"
+            array = np.load(io.BytesIO(self._data), allow_pickle=False)
+            if array.dtype.kind == "f" and array.ndim == 3 and array.shape[0] in (1, 3):
+                self.tensor = array.astype(np.float32)
+                self.height, self.width = array.shape[1:]
+                return
+            if array.dtype != np.uint8 or (array.ndim == 3 and array.shape[2] not in (3, 4)):
+                raise ValueError(
+                    f"a {array.dtype} array of shape {array.shape} is neither a float tensor "
+                    "(channels, height, width) nor uint8 pixels (height, width, channels)"
+                )
+            self._image = Image.fromarray(array)
+        else:
+            self._image = Image.open(io.BytesIO(self._data), formats=_formats())
+            kind = self._image.format or ""
+            self.extension = _EXTENSION_OF.get(kind, kind.lower())
+            self.orientation = self._orientation()
+        self.width, self.height = self._image.size
+
+    def _orientation(self) -> int:
+        if self._image.format == "TIFF":  # Pillow turns these itself.
+            return 1
+        # A PNG is decoded in full when asked for EXIF data that it may keep after its pixels.
+        early = self._image.format == "PNG" and b"eXIf" not in self._data
+        try:
+            exif = Image.Image.getexif(self._image) if early else self._image.getexif()
+            value = exif.get(ExifTags.Base.Orientation)
+        except Exception:  # Broken metadata says nothing about the pixels.
+            return 1
+        return int(value) if value in _UPRIGHT else 1
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except UnidentifiedImageError:
+            raise DecodeError("not_an_image", self._what_it_is()) from None
+        except Exception as error:  # Pillow's decoders raise many kinds on bad bytes.
+            cut = "truncated" in str(error).lower()
+            raise DecodeError("image_truncated" if cut else "image_corrupt", str(error)) from None
+
+    def _what_it_is(self) -> str:
+        start = self._data[:64].lstrip().lower()
+        if start.startswith(b"<"):
+            return "it holds HTML or XML, as a failed download does"
+        if start[4:8] == b"ftyp" and start[8:11] in (b"hei", b"mif") and not reads_heic():
+            return f"it is HEIC; {install_hint('heic')}"
+        return "its bytes match no supported image format"
+
+    def header(self) -> Arrays:
+        return {
+            "geometry": np.array([self.width, self.height, self.orientation], np.int32),
+            "extension": np.frombuffer(self.extension.encode(), np.uint8),
+        }
+
+    def load(self, draft: int | None = None) -> Image.Image:
+        """Decode. With `draft`, a JPEG may come out smaller, but no side under `draft`."""
+        if self.tensor is not None:
+            raise SampleError("image_is_tensor", "this encoder needs pixels, not a ready tensor")
+        ImageFile.LOAD_TRUNCATED_IMAGES = False  # Other libraries switch this on as they load.
+        with self._decoding():
+            image = self._image
+            if draft is not None and self.extension == "jpg":
+                image = Image.open(io.BytesIO(self._data))
+                image.draft(None, (draft, draft))
+            image.load()
+            return image
+
+    def pixels(self, exif: Exif, alpha: Alpha | None, draft: int | None = None) -> Image.Image:
+        """8-bit RGB; or RGBA, when `alpha` is None and the image has transparency."""
+        image = self.load(draft)
+        with self._decoding():
+            image = _eight_bit(image)
+            if image.has_transparency_data and alpha != "drop":
+                image = image.convert("RGBA")
+                if alpha == "white":
+                    image = on_white(image)
+            elif image.mode != "RGB":
+                image = image.convert("RGB")
+            if exif == "apply" and self.orientation != 1:
+                image = image.transpose(_UPRIGHT[self.orientation])
+        return image
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Scale deep grey images, which Pillow's own conversion would clip to white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image).astype(np.float32)
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    return Image.fromarray(np.rint(np.nan_to_num(values) * (255 / white)).clip(0, 255).astype("u1"))

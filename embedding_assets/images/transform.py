@@ -1,0 +1,108 @@
+"""Resizing and cropping to one fixed size. Pixels stay uint8; the device normalises them."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+from PIL import Image
+from pydantic import PositiveFloat, PositiveInt
+
+from embedding_assets.digests import digest_of
+from embedding_assets.images.decode import Alpha, Exif, Picture
+from embedding_assets.options import Options
+from embedding_assets.sample import Arrays
+
+Size: TypeAlias = PositiveInt | tuple[PositiveInt, PositiveInt]
+Interpolation: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+
+_CODE_VERSION = 1
+_STRIP = 16
+"""An image this many times its crop's area is resized only where the crop falls."""
+
+
+class Reading(Options):
+    """How stored pixels become an RGB image."""
+
+    exif: Exif = "apply"
+    alpha: Alpha = "white"
+
+
+class Transform(Reading):
+    """As configured, an unset option stands for the model's own processor setting."""
+
+    resize: Size | None = None
+    """The short side, or (height, width)."""
+    crop: Size | Literal["square", "none"] | None = None
+    """A centre crop after the resize; `square` takes the largest square before it."""
+    crop_rounding: Literal["floor", "half_even"] = "floor"
+    interpolation: Interpolation | None = None
+    mean: float | tuple[float, float, float] | None = None
+    std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    draft: bool = False
+    """Let the JPEG decoder shrink the image, to no less than twice the resize."""
+
+    def unset(self) -> list[str]:
+        names = ("resize", "crop", "interpolation", "mean", "std")
+        return [name for name in names if getattr(self, name) is None]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest_of("transform", _CODE_VERSION, self.settings("mean", "std"))
+
+    @property
+    def nbytes(self) -> int:
+        height, width = _pair(self._window() or self._resize())
+        return height * width * 3
+
+    def _resize(self) -> Size:
+        if self.resize is None:
+            raise RuntimeError("The transform has not been completed from the model's processor.")
+        return self.resize
+
+    def _window(self) -> tuple[int, int] | None:
+        return None if self.crop is None or isinstance(self.crop, str) else _pair(self.crop)
+
+    def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
+        keeps_shape = self.crop == "none" and isinstance(self.resize, int)
+        return (width / height,) if keeps_shape else ()
+
+    def __call__(self, picture: Picture, digest: str) -> Arrays:
+        """`pixels`: uint8 (height, width, 3). A ready tensor passes through as `tensor`."""
+        if picture.tensor is not None:
+            return {"tensor": picture.tensor}
+        draft = 2 * max(_pair(self._resize())) if self.draft else None
+        return {"pixels": np.asarray(self.apply(picture.pixels(self.exif, self.alpha, draft)))}
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        if self.crop == "square":
+            image = image.crop(self._centre(image.size, _pair(min(image.size))))
+        size = self._resized(*image.size)
+        resample = Image.Resampling[(self.interpolation or "bicubic").upper()]
+        window = self._window()
+        if window is None:
+            return image.resize(size, resample)
+        box = left, top, right, bottom = self._centre(size, window)
+        if size[0] * size[1] > _STRIP * window[0] * window[1] and min(left, top) >= 0:
+            x, y = image.width / size[0], image.height / size[1]
+            area = left * x, top * y, min(right * x, image.width), min(bottom * y, image.height)
+            return image.resize(window[::-1], resample, box=area)
+        return image.resize(size, resample).crop(box)
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        target = self._resize()
+        if not isinstance(target, int):
+            return target[1], target[0]
+        if width <= height:
+            return target, int(target * height / width)
+        return int(target * width / height), target
+
+    def _centre(self, size: tuple[int, int], window: tuple[int, int]) -> tuple[int, int, int, int]:
+        height, width = window
+        left, top = (
+            slack // 2 if self.crop_rounding == "floor" else round(slack / 2)
+            for slack in (size[0] - width, size[1] - height)
+        )
+        return left, top, left + width, top + height
+
+
+def _pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
