@@ -1,0 +1,120 @@
+"""What every encoder shares: its model, its precision, and the fingerprint of its values."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from embedding_assets.compute.options import Compute
+from embedding_assets.digests import digest_of
+from embedding_assets.encoders import checkpoints
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.errors import PipelineError
+from embedding_assets.images.preparation import Preparation
+from embedding_assets.options import OneOrMore, Options, PathText, invalid
+from embedding_assets.store.store import Store
+
+if TYPE_CHECKING:
+    from embedding_assets.compute.device import Device
+    from embedding_assets.compute.inference import Inference, Model
+
+
+class Encoder(Options):
+    modality: ClassVar[Literal["text", "image"]]
+    code_version: ClassVar[int] = 1
+    """Raised by hand when a change to the code changes the values."""
+
+    kind: str
+    model: str
+    revision: str | None = None
+    subfolder: PathText | None = None
+    fields: OneOrMore[str] | None = None
+    """Unset, every field of the encoder's modality."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Literal["float32", "float16"] = "float32"
+    trust_remote_code: bool = False
+
+    @property
+    @abstractmethod
+    def array_names(self) -> tuple[str, ...]:
+        """The arrays of each item, the main one first."""
+
+    @abstractmethod
+    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
+        """About how many numbers one item has, without loading the model."""
+
+    @abstractmethod
+    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model": ...
+
+    def folders(self) -> list[str]:
+        """The folders of the repository that this encoder reads."""
+        return [self.subfolder or ""]
+
+    def resolve(self, base: Path, store: Store | None) -> Checkpoint:
+        checkpoint = checkpoints.resolve(self.model, self.revision, self.folders(), base, store)
+        if not any(
+            checkpoint.has(self.subfolder or "", n) for n in ("config.json", "modules.json")
+        ):
+            place = f"its subfolder {self.subfolder!r}" if self.subfolder else "its top folder"
+            raise PipelineError(
+                f"The model {self.model!r} has no config.json in {place}. Check `model:` and "
+                "`subfolder:`; in a diffusers repository that is `text_encoder` or `vae`."
+            )
+        return checkpoint
+
+    def fingerprint(self, checkpoint: Checkpoint) -> str:
+        outside = "model", "revision", "fields", "trust_remote_code", "empty_text"
+        values = self.modality, self.code_version, checkpoint.identity, self.settings(*outside)
+        return digest_of(*values)[:16]
+
+    def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
+        from embedding_assets.compute.device import Device
+        from embedding_assets.compute.inference import Inference
+        from embedding_assets.encoders.models.loading import explained
+
+        with explained(checkpoint):
+            model = self._load(checkpoint, Device.choose(compute.device, self.precision))
+        model.info |= {"model": self.model, "commit": checkpoint.identity}
+        return Inference(model, self.dtype, compute.batch_size)
+
+
+class ImageEncoder(Encoder):
+    modality = "image"
+
+    @abstractmethod
+    def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation | None:
+        """None only without `may_import`, while finding out would mean importing torch."""
+
+
+class Output(Options):
+    """What to take from a transformer."""
+
+    output: Literal["pooled", "tokens"] = "pooled"
+    pooling: Literal["model", "cls", "mean", "last"] = "model"
+    """`model` is the model's own vector. The others are for a model that has none."""
+    layer: int = -1
+    normalize: bool = False
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        if self.output == "tokens" and self.pooling != "model":
+            raise invalid("applies only with `output: pooled`.", "pooling")
+        if self.wants_own_vector and self.layer != -1:
+            raise invalid("applies only with `output: tokens`, or with `pooling`.", "layer")
+        return self
+
+    @property
+    def wants_own_vector(self) -> bool:
+        return self.output == "pooled" and self.pooling == "model"
+
+
+def tower_settings(checkpoint: Checkpoint, subfolder: str | None, tower: str) -> dict[str, Any]:
+    """The config as saved, which leaves out the architecture's defaults. It serves estimates."""
+    config = checkpoint.read_json(checkpoint.backbone(subfolder), "config.json")
+    return dict(config.get(f"{tower}_config") or config)
+
+
+def width_of(settings: dict[str, Any]) -> int:
+    names = ("hidden_size", "d_model", "dim", "n_embd")
+    return int(next((settings[name] for name in names if name in settings), 768))

@@ -1,0 +1,201 @@
+"""Which exact files a `model:` stands for. A hub model is pinned; a local folder is hashed."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from embedding_assets.digests import digest_file, digest_of
+from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.options import locate
+from embedding_assets.store import files, tables
+from embedding_assets.store.store import Store
+
+_SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")
+_WEIGHTS = re.compile(
+    r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)"
+)
+_NOT_THE_MODEL = re.compile(r"\..*|onnx|openvino|coreml|original|runs|eval|checkpoint-\d+")
+
+
+def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
+    """Of a repository's files, those that loading from `folders` can read."""
+    tops = {"" if folder == "." else folder for folder in folders}
+    paths = [
+        path
+        for path in map(PurePosixPath, names)
+        if ("" in tops or len(path.parts) == 1 or any(map(path.is_relative_to, tops)))
+        and not any(_NOT_THE_MODEL.fullmatch(part) for part in path.parts)
+    ]
+    weights = [
+        path
+        for path in paths
+        if _WEIGHTS.fullmatch(path.name) and ("" in tops or len(path.parts) > 1)
+    ]
+    safe = {path.parent for path in weights if path.suffix == ".safetensors"}
+    weights = [path for path in weights if path.suffix == ".safetensors" or path.parent not in safe]
+    return sorted(str(path) for path in (*weights, *(p for p in paths if p.suffix in _SETTINGS)))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """As the pipeline file gives it."""
+    identity: str
+    """The hub commit, or the digest of a folder's files."""
+    names: tuple[str, ...]
+    local: Path | None
+    store: Store | None
+
+    def _fetch(self, name: str) -> Path:
+        if self.local is not None:
+            return self.local / name
+        from huggingface_hub import hf_hub_download
+
+        try:  # A commit's file that is in the cache is found with no network.
+            return Path(hf_hub_download(self.name, name, revision=self.identity))
+        except Exception as error:
+            raise _unavailable(self.name, error) from None
+
+    def folder(self, *, weights: bool = True) -> Path:
+        """The model on the local disk, downloaded if need be."""
+        names = [name for name in self.names if weights or name.endswith((".json", ".py"))]
+        paths = [self._fetch(name) for name in names]
+        return paths[0].parents[len(PurePosixPath(names[0]).parts) - 1]
+
+    def has(self, folder: str, name: str) -> bool:
+        return str(PurePosixPath(folder, name)) in self.names
+
+    def read_json(self, folder: str, name: str) -> Any:
+        """A settings file, or an empty mapping if the model has none of that name."""
+        if not self.has(folder, name):
+            return {}
+        try:
+            return json.loads(self._fetch(str(PurePosixPath(folder, name))).read_bytes())
+        except ValueError as error:
+            raise PipelineError(
+                f"{name} of the model {self.name!r} is not JSON ({error}). Copy the model again."
+            ) from None
+
+    def backbone(self, subfolder: str | None) -> str:
+        """The folder with the transformer's config, which sentence-transformers may put lower."""
+        folder = subfolder or ""
+        modules = self.read_json(folder, "modules.json")
+        return str(PurePosixPath(folder, modules[0]["path"] if modules else ""))
+
+    def fact(self, question: object, find_out: Callable[[], Any] | None) -> Any:
+        """An answer that takes torch to work out, kept so that later runs need not import it.
+
+        Without `find_out`, None if it is not known yet.
+        """
+        name = f"fact-{digest_of(self.identity, question)}.json"
+        if self._facts.get(name) is None and self.store is not None:
+            self._facts[name] = tables.read_note(self.store.models / name)
+        if self._facts.get(name) is None and find_out is not None:
+            self._facts[name] = find_out()
+            if self.store is not None and self.store.writable:
+                self.store.write_note(self.store.models / name, self._facts[name])
+        return self._facts.get(name)
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        return {}
+
+
+def resolve(
+    model: str, revision: str | None, folders: Iterable[str], base: Path, store: Store | None
+) -> Checkpoint:
+    """Find `model`. It is pinned in `store` if that is open for writing."""
+    folder = locate(base, model.replace("\\", "/"))
+    if folder.is_dir():
+        return _local(model, folder, list(folders), store)
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        commit, names = _pinned(model, revision, store)
+        return Checkpoint(model, commit, tuple(model_files(names, folders)), None, store)
+    raise PipelineError(
+        f"The model {model!r} is not a hub name, and there is no folder {folder}. Correct "
+        "`model:`; a folder is relative to the pipeline file."
+    )
+
+
+def _local(model: str, folder: Path, folders: list[str], store: Store | None) -> Checkpoint:
+    everything = (
+        Path(parent, name).relative_to(folder).as_posix()
+        for parent, _, names in os.walk(folder, followlinks=True)
+        for name in names
+    )
+    names = model_files(everything, folders)
+    note = store and store.models / f"folder-{digest_of(model, folders)}.json"
+    before = (note and tables.read_note(note)) or {}
+    now = {}
+    for name in names:
+        stamp = files.stamp((folder / name).stat())
+        known = before.get(name)
+        now[name] = known if known and known[0] == stamp else [stamp, digest_file(folder / name)]
+    if store and note and store.writable and now != before:
+        store.write_note(note, now)
+    identity = digest_of({name: digest for name, (_, digest) in now.items()})
+    return Checkpoint(model, identity, tuple(names), folder, store)
+
+
+def _pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:
+    if store is None:
+        return _ask_the_hub(model, revision)
+    note = store.models / f"pin-{digest_of(model, revision)}.json"
+    pin = tables.read_note(note)
+    if pin is None:
+        commit, names = _ask_the_hub(model, revision)
+        pin = {"model": model, "revision": revision, "commit": commit, "files": names}
+        if store.writable:
+            with store.lock("models"):  # Of two first runs, the second takes the first's commit.
+                pin = tables.read_note(note) or pin
+                store.write_note(note, pin)
+    return pin["commit"], pin["files"]
+
+
+def _ask_the_hub(model: str, revision: str | None) -> tuple[str, list[str]]:
+    """The commit and its files; from the download cache when the hub cannot be reached."""
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        info = HfApi().model_info(model, revision=revision, timeout=30)
+        return str(info.sha), [file.rfilename for file in info.siblings or ()]
+    except Exception as error:
+        if _status(error) not in (401, 403, 404):
+            for name in ("config.json", "modules.json", "model_index.json"):
+                if isinstance(found := try_to_load_from_cache(model, name, revision=revision), str):
+                    snapshot = Path(found).parent
+                    cached = (path for path in snapshot.rglob("*") if path.is_file())
+                    return snapshot.name, [p.relative_to(snapshot).as_posix() for p in cached]
+        raise _unavailable(model, error) from None
+
+
+def _status(error: BaseException | None) -> int | None:
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return int(response.status_code)
+        error = error.__cause__
+    return None
+
+
+def _unavailable(model: str, error: Exception) -> Exception:
+    if isinstance(error, OSError) and error.filename:
+        return error
+    status = _status(error)
+    if status in (401, 403, 404):
+        return PipelineError(
+            f"The model {model!r} is not a local folder, and the hub refused it (HTTP {status}). "
+            f"Check `model:` and `revision:`. If it is gated or private, accept its terms at "
+            f"https://huggingface.co/{model} and run `hf auth login`."
+        )
+    return EmbeddingAssetsError(
+        f"The model {model!r} is not in the download cache, and the hub cannot be reached "
+        f"({type(error).__name__}). Check the network and HF_HUB_OFFLINE, or point `model:` at a "
+        "local folder."
+    )

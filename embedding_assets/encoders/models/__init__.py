@@ -1,0 +1,1 @@
+"""Private. Loaded models. Importing any module here imports torch."""

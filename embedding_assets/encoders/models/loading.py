@@ -1,0 +1,126 @@
+"""Loading only the part of a checkpoint that is needed, and never a part with random weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+import transformers
+
+from embedding_assets.compute.device import Device
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+
+Modality = Literal["text", "vision"]
+
+_TOWERS = {
+    ("clip", "text"): "CLIPTextModelWithProjection",
+    ("clip", "vision"): "CLIPVisionModelWithProjection",
+    ("siglip", "text"): "SiglipTextModel",
+    ("siglip", "vision"): "SiglipVisionModel",
+    ("siglip2", "text"): "Siglip2TextModel",
+    ("siglip2", "vision"): "Siglip2VisionModel",
+}
+
+
+@contextmanager
+def explained(checkpoint: Checkpoint) -> Iterator[None]:
+    """Load quietly, and turn the libraries' many errors into one message."""
+    verbosity = transformers.logging.get_verbosity()
+    bars = transformers.logging.is_progress_bar_enabled()
+    checkpoint.folder(weights=False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (EmbeddingAssetsError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise PipelineError(
+            f"The model {checkpoint.name!r} could not be loaded: {str(error).strip()[:600]}\n"
+            "Check `model:` and `subfolder:`, and that it is listed under the right one of "
+            "`text_embeddings` and `image_embeddings`."
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+class Tower(NamedTuple):
+    module: Any
+    """Gives hidden states."""
+    own_vector: Any
+    """Called with a batch, gives the model's own vector, or None if it has none."""
+    config: Any
+
+
+def refuse_missing_weights(name: str, missing: list[str]) -> None:
+    if missing:
+        raise PipelineError(
+            f"The checkpoint {name!r} lacks {len(missing)} of its model's weights, such as "
+            f"{min(missing)}, so they would be random. Use a complete checkpoint."
+        )
+
+
+def load_tower(
+    name: str, folder: Path, modality: Modality, device: Device, trust_remote_code: bool
+) -> Tower:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    loader, config = _loader(config, modality)
+    # The dtype is always given: a checkpoint saved in bfloat16 would crawl on most CPUs.
+    model, report = loader.from_pretrained(
+        folder,
+        config=config,
+        dtype=device.dtype,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+    )
+    # Classifiers are saved without the pooler, and masked models without their mask token.
+    no_pooler = any("pooler." in key for key in report["missing_keys"])
+    unused = ("pooler.", "mask_token", "decoder.")
+    refuse_missing_weights(
+        name, [key for key in report["missing_keys"] if not any(part in key for part in unused)]
+    )
+    features = getattr(
+        model, "get_text_features" if modality == "text" else "get_image_features", None
+    )
+    if features is not None and hasattr(model, "text_model") and hasattr(model, "vision_model"):
+        # These have no class for one tower, so the other is dropped after loading.
+        setattr(model, "vision_model" if modality == "text" else "text_model", None)
+        module, call = getattr(model, f"{modality}_model"), features
+    elif getattr(config, "is_encoder_decoder", False):
+        model = module = call = model.get_encoder()
+    else:
+        module = call = model
+    model.eval().requires_grad_(False).to(device.place)
+    if hasattr(module.config, "use_cache"):
+        module.config.use_cache = False
+
+    def own_vector(batch: dict[str, Any]) -> torch.Tensor | None:
+        if no_pooler:
+            return None
+        outputs = call(**batch)
+        if isinstance(outputs, torch.Tensor):
+            return outputs
+        names = ("text_embeds", "image_embeds", "pooler_output")
+        return next((outputs[name].flatten(1) for name in names if name in outputs), None)
+
+    return Tower(module, own_vector, module.config)
+
+
+def _loader(config: Any, modality: Modality) -> tuple[Any, Any]:
+    """The class to load, and its config."""
+    if tower := _TOWERS.get((config.model_type, modality)):
+        part = getattr(config, f"{modality}_config")
+        if hasattr(config, "projection_dim"):  # The tower's own copy is often left at its default.
+            part.projection_dim = config.projection_dim
+        return getattr(transformers, tower), part
+    for saved in config.architectures or ():
+        is_part = saved in _TOWERS.values() or saved.endswith("EncoderModel")
+        if is_part and hasattr(transformers, saved):
+            return getattr(transformers, saved), config
+    return transformers.AutoModel, config

@@ -1,0 +1,107 @@
+"""Taking a vector or a layer's states from a transformer, running no more of it than that needs."""
+
+from typing import Any
+
+import torch
+
+from embedding_assets.compute.inference import Tensors
+from embedding_assets.encoders.base import Output
+from embedding_assets.encoders.models.loading import Tower
+from embedding_assets.errors import PipelineError
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the layer asked for."""
+
+    def __init__(self, states: Any) -> None:
+        self.states: torch.Tensor = states
+
+
+def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether two outputs differ by no more than rounding in `dtype` explains."""
+    if first.shape != second.shape:
+        return False
+    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    return bool((first.float() - second.float()).norm() <= tolerance * first.float().norm())
+
+
+class Readout:
+    """Calls a tower and returns the output that the options ask for, in float32."""
+
+    def __init__(self, name: str, tower: Tower, options: Output, probe: Tensors) -> None:
+        """`probe` is a small batch, on which what the model can do is found out."""
+        self._tower, self._options = tower, options
+        self._stops_early = False
+        self.array_name = "embedding" if options.output == "pooled" else "hidden_state"
+        with torch.inference_mode():
+            if options.wants_own_vector and tower.own_vector(probe) is None:
+                raise PipelineError(
+                    f"The model {name!r} has no trained pooled output of its own. Set `pooling:` "
+                    "to cls, mean or last, or set `output: tokens`."
+                )
+            if options.layer != -1:
+                self._stop_at_layer(name, probe)
+
+    def _stop_at_layer(self, name: str, probe: Tensors) -> None:
+        """`hidden_states[k]` is usually what enters block k; where it is, stop there."""
+        module, layer = self._tower.module, self._options.layer
+        states = module(**probe, output_hidden_states=True).hidden_states
+        if not -len(states) <= layer < len(states):
+            raise PipelineError(
+                f"The model {name!r} has no layer {layer}. Set `layer` between {-len(states)} "
+                f"and {len(states) - 1}."
+            )
+        depth, index = len(states) - 1, layer % len(states)
+        stacks = (m for m in module.modules() if isinstance(m, torch.nn.ModuleList))
+        blocks = next((stack for stack in stacks if len(stack) == depth), None)
+        if blocks is None or index == depth:
+            return
+
+        def stop(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+            raise _Reached(
+                arguments[0] if arguments else named.get("hidden_states", named.get("x"))
+            )
+
+        hook = blocks[index].register_forward_pre_hook(stop, with_kwargs=True)
+        self._stops_early = True
+        reached = self._states(probe)
+        if not isinstance(reached, torch.Tensor) or not agree(
+            states[layer], reached, reached.dtype
+        ):
+            hook.remove()
+            self._stops_early = False
+
+    def _states(self, batch: Tensors) -> torch.Tensor:
+        module, layer = self._tower.module, self._options.layer
+        states: torch.Tensor
+        try:
+            if layer == -1 or self._stops_early:
+                states = module(**batch).last_hidden_state
+            else:
+                states = module(**batch, output_hidden_states=True).hidden_states[layer]
+        except _Reached as reached:
+            states = reached.states
+        return states
+
+    def __call__(self, batch: Tensors, mask: torch.Tensor | None = None) -> torch.Tensor:
+        """`mask` marks the real tokens of a right-padded batch."""
+        options = self._options
+        if options.wants_own_vector:
+            output: torch.Tensor = self._tower.own_vector(batch).float()
+        else:
+            output = self._states(batch).float()
+            if options.output == "pooled":
+                output = _pool(output, options.pooling, mask)
+        return torch.nn.functional.normalize(output, dim=-1) if options.normalize else output
+
+
+def _pool(states: torch.Tensor, pooling: str, mask: torch.Tensor | None) -> torch.Tensor:
+    if states.ndim == 4:  # A convolutional map, whose places are its tokens.
+        states = states.flatten(2).transpose(1, 2)
+    if pooling == "cls":
+        return states[:, 0]
+    if mask is None:
+        return states.mean(1) if pooling == "mean" else states[:, -1]
+    if pooling == "last":
+        return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
+    return states.masked_fill(mask[..., None] == 0, 0).sum(1) / mask.sum(1, keepdim=True)

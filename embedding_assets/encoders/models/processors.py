@@ -1,0 +1,79 @@
+"""Reading a model's image processor as a `Transform`, and proving that the two agree."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.models.loading import explained
+from embedding_assets.errors import PipelineError
+from embedding_assets.images.transform import Transform
+
+if TYPE_CHECKING:
+    from embedding_assets.encoders.vision import VisionEncoder
+
+_PROBE_SIZES = ((403, 301), (211, 467), (61, 58))
+
+
+def load_processor(options: "VisionEncoder", checkpoint: Checkpoint) -> Any:
+    names = ("preprocessor_config.json", "processor_config.json")
+    for folder in (checkpoint.backbone(options.subfolder), ""):
+        if any(checkpoint.has(folder, name) for name in names):
+            with explained(checkpoint):
+                # Always Pillow, so that values do not depend on whether torchvision is installed.
+                return transformers.AutoImageProcessor.from_pretrained(
+                    checkpoint.folder(weights=False) / folder,
+                    backend="pil",
+                    trust_remote_code=options.trust_remote_code,
+                )
+    raise PipelineError(
+        f"The model {options.model!r} has no image processor. Under `transform`, set: "
+        f"{', '.join(options.transform.unset())}; or, if it is a text model, list it under "
+        "`text_embeddings`."
+    )
+
+
+def as_transform(processor: Any) -> dict[str, Any]:
+    """Transform options that give this processor's pixels; none if there are no such options."""
+    try:
+        options = _read_settings(processor)
+        transform = Transform.model_validate(options)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return {}
+    return options if all(_agree(processor, transform, size) for size in _PROBE_SIZES) else {}
+
+
+def _read_settings(processor: Any) -> dict[str, Any]:
+    settings = processor.to_dict()
+    size = settings["size"]
+    resize = size.get("shortest_edge") or [size["height"], size["width"]]
+    crop: object = "none"
+    if settings.get("do_center_crop"):
+        crop = [settings["crop_size"]["height"], settings["crop_size"]["width"]]
+    elif settings.get("crop_pct") and isinstance(resize, int):  # ConvNeXt and ResNet.
+        if resize < 384:
+            resize, crop = int(resize / settings["crop_pct"]), resize
+        else:
+            resize = [resize, resize]
+    normalises = settings.get("do_normalize")
+    return {
+        "resize": resize,
+        "crop": crop,
+        "interpolation": Image.Resampling(settings["resample"]).name.lower(),
+        "mean": settings["image_mean"] if normalises else 0.0,
+        "std": settings["image_std"] if normalises else 1.0,
+    }
+
+
+def _agree(processor: Any, transform: Transform, size: tuple[int, int]) -> bool:
+    noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    image = Image.fromarray(noise)
+    theirs = processor(image, return_tensors="np")
+    ours = (np.asarray(transform.apply(image)) / 255 - np.array(transform.mean)) / transform.std
+    return (
+        list(theirs) == ["pixel_values"]
+        and theirs["pixel_values"].shape[1:] == (3, *ours.shape[:2])
+        and np.allclose(theirs["pixel_values"][0], ours.transpose(2, 0, 1), atol=1e-4)
+    )

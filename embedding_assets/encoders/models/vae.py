@@ -1,0 +1,67 @@
+"""The encoding half of a diffusers AutoencoderKL."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import diffusers
+import numpy as np
+import torch
+
+from embedding_assets.compute.batching import Prepared
+from embedding_assets.compute.device import Device
+from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.models.loading import refuse_missing_weights
+from embedding_assets.encoders.models.vision import channels_first
+from embedding_assets.errors import PipelineError
+from embedding_assets.sample import Arrays
+
+if TYPE_CHECKING:
+    from embedding_assets.encoders.vae import VaeEncoder
+
+
+class VaeModel(Model):
+    def __init__(self, options: "VaeEncoder", checkpoint: Checkpoint, device: Device) -> None:
+        super().__init__(device)
+        self._flip = options.flip
+        saved = checkpoint.read_json(options.subfolder or "", "config.json").get("_class_name")
+        if saved != "AutoencoderKL":
+            raise PipelineError(
+                f"`kind: vae` takes a diffusers AutoencoderKL, and {options.model!r} is "
+                f"{saved or 'not a diffusers model'}. Check `model:` and `subfolder:`."
+            )
+        diffusers.logging.set_verbosity_error()
+        vae, report = diffusers.AutoencoderKL.from_pretrained(
+            checkpoint.folder() / (options.subfolder or ""),
+            torch_dtype=device.dtype,
+            output_loading_info=True,
+        )
+        refuse_missing_weights(options.model, list(report["missing_keys"]))
+        vae.decoder = None
+        self._vae: Any = vae.eval().requires_grad_(False).to(device.place)
+        self.info |= {
+            "scaling_factor": vae.config.scaling_factor,
+            "shift_factor": vae.config.shift_factor or 0.0,
+        }
+
+    def prepare(self, inputs: Sequence[Arrays]) -> list[Prepared]:
+        shapes = [arrays["pixels"].shape for arrays in inputs]
+        return [
+            Prepared(arrays, shape[0] * shape[1] // 64, shape)
+            for arrays, shape in zip(inputs, shapes, strict=True)
+        ]
+
+    def collate(self, batch: Sequence[Prepared]) -> Tensors:
+        return {"pixels": torch.from_numpy(np.stack([entry.inputs["pixels"] for entry in batch]))}
+
+    def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        pixels = channels_first(batch["pixels"]).sub_(0.5).div_(0.5).to(self.device.dtype)
+        views = {"": pixels, "_flipped": pixels.flip(3)} if self._flip else {"": pixels}
+        outputs: dict[str, torch.Tensor] = {}
+        for suffix, view in views.items():
+            latent = self._vae.encode(view).latent_dist
+            outputs |= {f"mean{suffix}": latent.mean.float(), f"std{suffix}": latent.std.float()}
+        return outputs
+
+    def finish(self, prepared: Prepared, outputs: Arrays) -> Arrays:
+        return outputs | {name: a for name, a in prepared.inputs.items() if name != "pixels"}

@@ -1,0 +1,83 @@
+"""A transformers image model. Pixels travel as uint8 and are normalised on the device."""
+
+import inspect
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from PIL import Image
+
+from embedding_assets.compute.batching import Prepared
+from embedding_assets.compute.device import Device
+from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.models.loading import load_tower
+from embedding_assets.encoders.models.outputs import Readout
+from embedding_assets.images.decode import Picture
+from embedding_assets.images.transform import Transform
+from embedding_assets.sample import Arrays
+
+if TYPE_CHECKING:
+    from embedding_assets.encoders.vision import VisionEncoder
+
+
+def channels_first(pixels: torch.Tensor) -> torch.Tensor:
+    """uint8 (batch, height, width, 3) as float32 (batch, 3, height, width), from 0 to 1."""
+    return pixels.permute(0, 3, 1, 2).contiguous().float().div_(255)
+
+
+class VisionModel(Model):
+    def __init__(self, options: "VisionEncoder", checkpoint: Checkpoint, device: Device) -> None:
+        super().__init__(device)
+        preparation = options.preparation(checkpoint)
+        assert preparation is not None
+        folder = checkpoint.folder() / checkpoint.backbone(options.subfolder)
+        tower = load_tower(options.model, folder, "vision", device, options.trust_remote_code)
+        if isinstance(preparation, Transform):
+            self._mean, self._std = (
+                torch.tensor(value, dtype=torch.float32, device=device.place).reshape(-1, 1, 1)
+                for value in (preparation.mean, preparation.std)
+            )
+        patch = getattr(tower.config, "patch_size", None)
+        self._patch_area = max(patch, 14) ** 2 if isinstance(patch, int) else 256
+        self._trained_size = getattr(tower.config, "image_size", None)
+        parameters = inspect.signature(tower.module.forward).parameters
+        self._can_interpolate = "interpolate_pos_encoding" in parameters
+
+        file = io.BytesIO()
+        Image.radial_gradient("L").save(file, "BMP")
+        probe = self.prepare([preparation(Picture(file.getvalue(), 256 * 256), "")])
+        inputs = self._inputs(self.move(self.collate(probe)))
+        self._readout = Readout(options.model, tower, options, inputs)
+
+    def prepare(self, inputs: Sequence[Arrays]) -> list[Prepared]:
+        return [
+            Prepared(
+                arrays,
+                max(1, max(array.size for array in arrays.values()) // (3 * self._patch_area)),
+                tuple((name, array.shape) for name, array in arrays.items()),
+            )
+            for arrays in inputs
+        ]
+
+    def collate(self, batch: Sequence[Prepared]) -> Tensors:
+        return {
+            name: torch.from_numpy(np.stack([prepared.inputs[name] for prepared in batch]))
+            for name in batch[0].inputs
+        }
+
+    def _inputs(self, batch: Tensors) -> Tensors:
+        if "pixels" in batch:
+            values = channels_first(batch["pixels"]).sub_(self._mean).div_(self._std)
+        else:
+            values = batch["tensor" if "tensor" in batch else "pixel_values"]
+        inputs = {name: value for name, value in batch.items() if name not in ("pixels", "tensor")}
+        inputs["pixel_values"] = values.to(self.device.dtype)
+        if self._can_interpolate and values.shape[-2:] != (self._trained_size,) * 2:
+            inputs["interpolate_pos_encoding"] = True
+        return inputs
+
+    def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        return {self._readout.array_name: self._readout(self._inputs(batch))}

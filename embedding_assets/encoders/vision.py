@@ -1,0 +1,85 @@
+"""Images through a transformers model."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from embedding_assets.encoders.base import ImageEncoder, Output, tower_settings, width_of
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.errors import PipelineError
+from embedding_assets.images.decode import Picture
+from embedding_assets.images.preparation import Preparation
+from embedding_assets.images.transform import Transform
+from embedding_assets.sample import Arrays
+
+if TYPE_CHECKING:
+    from embedding_assets.compute.device import Device
+    from embedding_assets.compute.inference import Model
+
+
+class VisionEncoder(ImageEncoder, Output):
+    transform: Transform = Transform()
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("embedding",) if self.output == "pooled" else ("hidden_state",)
+
+    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
+        settings = tower_settings(checkpoint, self.subfolder, "vision")
+        if self.output == "pooled":
+            return width_of(settings)
+        stride = 32 if "depths" in settings else int(settings.get("patch_size", 16))
+        return width_of(settings) * (224 // stride) ** 2
+
+    def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation | None:
+        if not self.transform.unset():
+            return self.transform
+        folder = checkpoint.backbone(self.subfolder)
+
+        def ask_processor() -> dict[str, Any]:
+            from embedding_assets.encoders.models import processors
+
+            return processors.as_transform(processors.load_processor(self, checkpoint))
+
+        own = checkpoint.fact(("transform", folder), ask_processor if may_import else None)
+        if own is None:
+            return None
+        if own:
+            return Transform.model_validate(own | self.transform.settings())
+        if self.transform.settings("exif", "alpha"):
+            raise PipelineError(
+                f"The processor of {self.model!r} does more than resize, crop and normalise, so "
+                "it cannot be changed in part. Under `transform`, set only `exif` and `alpha`, or "
+                f"also set: {', '.join(self.transform.unset())}."
+            )
+        return _OwnProcessor(self, checkpoint)
+
+    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        from embedding_assets.encoders.models.vision import VisionModel
+
+        return VisionModel(self, checkpoint, device)
+
+
+class _OwnProcessor:
+    """The model's processor itself, for one that a `Transform` cannot reproduce."""
+
+    fingerprint = ""
+    nbytes = None
+
+    def __init__(self, encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
+        self._encoder, self._checkpoint = encoder, checkpoint
+
+    @cached_property
+    def _processor(self) -> Any:
+        from embedding_assets.encoders.models.processors import load_processor
+
+        return load_processor(self._encoder, self._checkpoint)
+
+    def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
+        return (width / height,)
+
+    def __call__(self, picture: Picture, digest: str) -> Arrays:
+        if picture.tensor is not None:
+            return {"tensor": picture.tensor}
+        reading = self._encoder.transform
+        inputs = self._processor(picture.pixels(reading.exif, reading.alpha), return_tensors="np")
+        return {name: value[0] for name, value in inputs.items()}

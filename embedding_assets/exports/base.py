@@ -1,0 +1,121 @@
+"""What every export shares. Ledgers, clashes and crashes are dealt with in `destination`."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, ClassVar, Literal, NamedTuple
+
+from embedding_assets.digests import digest_file, digest_of
+from embedding_assets.options import ArrayRef, Options, Reference
+from embedding_assets.sample import Sample
+from embedding_assets.store.ledger import Entry
+from embedding_assets.store.view import DatasetView, ShardView
+
+
+class Existing(NamedTuple):
+    """The file that is about to be replaced. `entry` is None if we did not write it."""
+
+    path: Path
+    entry: Entry | None
+
+
+class Output(NamedTuple):
+    """A file that should exist. It is written only if `content` differs from the ledger's."""
+
+    path: str
+    content: str
+    write: Callable[[BinaryIO, Existing | None], None]
+    samples: int = 1
+    basis: str = ""
+    parts: Sequence[str] = ()
+    rivals: Sequence[str] = ()
+    """Other files that a trainer could take for this one. They clash as if they had its name."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What an export is asked to write: one shard, or with `spans_shards` the whole dataset."""
+
+    dataset: DatasetView
+    shard: str
+    folder: Path
+    ledger: Mapping[str, Entry]
+
+    @property
+    def view(self) -> ShardView:
+        return self.dataset.shard(self.shard)
+
+
+class Export(Options):
+    code_version: ClassVar[int] = 1
+    """Raised by hand when a change to the code changes the files."""
+    summary: ClassVar[str]
+    """What the files are, for the asset's description."""
+    file_format: ClassVar[str]
+    holds_images: ClassVar[bool] = False
+    index: ClassVar[str | None] = None
+    """A JSON file to keep in the folder, with each file's number of samples."""
+
+    kind: str
+    existing: Literal["refuse", "replace"] = "refuse"
+
+    @property
+    @abstractmethod
+    def folder(self) -> str | None:
+        """Where the files go, from the pipeline file. None puts them beside the images."""
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Names the ledgers, so that renaming an export or changing its options keeps them."""
+        return self.kind, self.folder
+
+    @property
+    def spans_shards(self) -> bool:
+        return False
+
+    @property
+    def path_columns(self) -> tuple[str, ...]:
+        """The source's columns that paths are made from."""
+        return ()
+
+    @abstractmethod
+    def references(self) -> list[Reference]: ...
+
+    @abstractmethod
+    def outputs(self, scope: Scope) -> Iterable[Output]: ...
+
+    def content(self, *values: object) -> str:
+        """The digest of a file that these options make from `values`."""
+        return digest_of(self.code_version, self.settings("existing", "path", "repack"), values)
+
+    def claim(self, sample: Sample) -> str | None:
+        """For an export with files per sample: a name that no other sample may have.
+
+        Asked during the scan. A `SampleError` fails the sample before it is encoded.
+        """
+        return None
+
+    def review(self, claims: Mapping[str, str]) -> list[str]:
+        """Warnings about the claims of the whole dataset, given with their keys."""
+        return []
+
+    def digest(self, path: Path, parts: Sequence[str]) -> str:
+        """The digest of what is ours in a file."""
+        return digest_file(path)
+
+    def clashes(self, existing: Existing, output: Output) -> bool:
+        """Whether writing would destroy something that we did not write."""
+        return existing.entry is None
+
+    def leftover(self, existing: Existing) -> Callable[[BinaryIO], None] | None:
+        """How to write what remains of a file without our part; None if nothing does."""
+        return None
+
+
+def array_references(arrays: Mapping[str, str], needs: tuple[str, ...] = ()) -> list[Reference]:
+    return [Reference(("arrays", name), target, None, needs) for name, target in arrays.items()]
+
+
+def array_refs(arrays: Mapping[str, str]) -> dict[str, ArrayRef]:
+    return {name: ArrayRef.parse(target) for name, target in arrays.items()}

@@ -1,0 +1,272 @@
+"""Making an export's folder hold what it should, and touching nothing that we did not write.
+
+A path is claimed in the ledger before its file is written, so a crash never leaves a file of ours
+that looks like someone else's. Files are written under temporary names and renamed together.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from embedding_assets.digests import digest_file, digest_of
+from embedding_assets.errors import PipelineError
+from embedding_assets.exports.base import Existing, Export, Output
+from embedding_assets.store import files, tables
+from embedding_assets.store.ledger import Entry, ledger_table, read_ledger
+from embedding_assets.store.store import Store
+from embedding_assets.store.tables import Header
+
+_STAGED_BYTES = 4 << 30
+"""Past this, finished files are renamed, so that a long export can be resumed."""
+
+
+def _temporary(path: Path) -> Path:
+    """Hidden, on the same file system, and the same each time so that a rerun clears it."""
+    return path.with_name(f".{digest_of(path.name)[:16]}.embedding-assets.tmp")
+
+
+class Destination:
+    """One export's folder, and its ledgers: one for each shard, or one for all."""
+
+    def __init__(self, export: Export, folder: Path, store: Store) -> None:
+        self.export, self.folder, self._store = export, folder, store
+        self._ledgers = store.ledgers / f"{export.kind}-{digest_of(export.identity)[:16]}"
+        self._claims: dict[str, dict[str, Entry]] | None = None
+        self._index: tuple[str, dict[str, Any] | None] = "", None
+
+    def ledger(self, unit: str) -> Path:
+        return self._ledgers / f"{unit}.parquet"
+
+    def units(self) -> list[str]:
+        return sorted(path.stem for path in self._ledgers.glob("*.parquet"))
+
+    def fresh(self, unit: str, inputs: str) -> Header | None:
+        """The ledger's header, if it was made from `inputs` and its files are there in full."""
+        header = tables.read_header(self.ledger(unit))
+        if header is None or header.inputs != inputs:
+            return None
+        entries = read_ledger(self.ledger(unit)).values()
+        whole = len(entries) == header.facts["files"] and all(map(self._has_its_size, entries))
+        if whole and self.export.index:
+            counts = self._read_index() or {}
+            whole = all(counts.get(entry.path) == entry.samples for entry in entries)
+        return header if whole else None
+
+    def _has_its_size(self, entry: Entry) -> bool:
+        return files.size_of(f"{self.folder}/{entry.path}") == entry.size
+
+    def check(self, unit: str) -> dict[str, bool]:
+        """Read a unit's files. Those that are not what we wrote are marked for rewriting."""
+        entries = read_ledger(self.ledger(unit))
+        sound = {path: self._holds(entry) for path, entry in entries.items() if entry.content}
+        if not all(sound.values()):
+            for path in (path for path in sound if not sound[path]):
+                entries[path] = msgspec.structs.replace(entries[path], content="", basis="")
+            self._save(unit, entries)
+        return sound
+
+    def _holds(self, entry: Entry) -> bool:
+        path = self.folder / entry.path
+        return path.is_file() and self.export.digest(path, entry.parts) == entry.digest
+
+    def update(
+        self,
+        unit: str,
+        outputs: Iterable[Output],
+        inputs: str,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> int:
+        """Write the outputs that changed and remove the files that have gone. Returns how many."""
+        entries = read_ledger(self.ledger(unit))
+        for entry in entries.values():
+            if not entry.content:
+                _temporary(self.folder / entry.path).unlink(missing_ok=True)
+        wanted = {output.path: output for output in outputs}
+        changed = [output for output in wanted.values() if not self._is_current(output, entries)]
+        self._claim(unit, changed, entries)
+        gone = [path for path in entries if path not in wanted]
+        for path in gone:
+            entries[path] = msgspec.structs.replace(entries[path], content="")
+        self._save(unit, entries)
+        for done, _ in enumerate(self._write(unit, changed, entries), start=1):
+            progress(done, len(changed))
+        for path in gone:
+            self._remove(unit, entries.pop(path))
+        if self.export.index:
+            self._write_index(entries, gone)
+        self._save(unit, entries, inputs)
+        return len(changed) + len(gone)
+
+    def retire(self, unit: str) -> int:
+        """Remove all of a unit's files. Its empty ledger stays, to show that the index is ours."""
+        return self.update(unit, (), "") if read_ledger(self.ledger(unit)) else 0
+
+    def _is_current(self, output: Output, entries: dict[str, Entry]) -> bool:
+        entry = entries.get(output.path)
+        if entry is None or entry.content != output.content:
+            return False
+        if not self._has_its_size(entry):
+            if not self._holds(entry):
+                return False
+            size = (self.folder / entry.path).stat().st_size  # Another tool added its own data.
+            entries[output.path] = msgspec.structs.replace(entry, size=size)
+        return True
+
+    def _claim(self, unit: str, changed: list[Output], entries: dict[str, Entry]) -> None:
+        """Refuse any clash, before a single file is touched; then mark the paths as pending."""
+        by_digest = {entry.digest: entry for entry in entries.values()}
+        adopted: dict[str, int] = {}
+        for output in changed:
+            path, entry = self.folder / output.path, entries.get(output.path)
+            if os.path.lexists(path):
+                entry = entry or self._recognise(unit, output.path, by_digest)
+                if self.export.clashes(Existing(path, entry), output):
+                    if self._would_be_the_same(path, output):
+                        adopted[output.path] = output.samples
+                    else:
+                        self._refuse(path)
+            for rival in output.rivals:
+                if rival not in entries:
+                    if self._recognise(unit, rival, by_digest) is None:
+                        self._refuse(self.folder / rival)
+                    entries[rival] = Entry(rival)
+            basis = output.basis if entry and entry.basis == output.basis else ""
+            parts = list(dict.fromkeys([*(entry.parts if entry else ()), *output.parts]))
+            entries[output.path] = Entry(output.path, basis=basis, parts=parts)
+        index = self.export.index
+        if index and (self.folder / index).exists() and not self.units():
+            counts = self._read_index() or {}
+            if not adopted or any(counts.get(path) != count for path, count in adopted.items()):
+                self._refuse(self.folder / index)
+            if not adopted:
+                (self.folder / index).unlink()
+
+    def _recognise(self, unit: str, path: str, by_digest: dict[str, Entry]) -> Entry | None:
+        """Our entry for a file that another shard wrote, or that moved with its folder."""
+        if elsewhere := self._claimed_elsewhere(unit, path):
+            return elsewhere
+        file = self.folder / path
+        return by_digest.get(digest_file(file)) if by_digest and file.is_file() else None
+
+    def _claimed_elsewhere(self, unit: str, path: str) -> Entry | None:
+        if self._claims is None:
+            self._claims = {other: read_ledger(self.ledger(other)) for other in self.units()}
+        others = (claims for other, claims in self._claims.items() if other != unit)
+        return next((claims[path] for claims in others if path in claims), None)
+
+    def _would_be_the_same(self, path: Path, output: Output) -> bool:
+        """Nothing can be lost by taking such a file over, which mends a lost ledger."""
+        if self.export.existing == "replace" or not path.is_file():
+            return False
+        trial = self._store.temporary()
+        try:
+            with files.create(trial) as file:
+                output.write(file, None)
+            return self.export.digest(trial, output.parts) == self.export.digest(path, output.parts)
+        finally:
+            trial.unlink(missing_ok=True)
+
+    def _refuse(self, path: Path) -> None:
+        if self.export.existing != "replace":
+            raise PipelineError(
+                f"{path} is in the way of the {self.export.kind} export, and this pipeline did not "
+                "write it. Move it, or set `existing: replace` on the export to replace such files."
+            )
+
+    def _write(self, unit: str, changed: list[Output], entries: dict[str, Entry]) -> Iterator[None]:
+        staged: list[Entry] = []
+        size = 0
+        try:
+            for number, output in enumerate(changed, start=1):
+                staged.append(self._stage(output, entries[output.path]))
+                size += staged[-1].size
+                if size >= _STAGED_BYTES or number == len(changed):
+                    for entry in staged:
+                        files.publish(
+                            _temporary(self.folder / entry.path), self.folder / entry.path
+                        )
+                        entries[entry.path] = entry
+                    staged, size = [], 0
+                    if number < len(changed):
+                        self._save(unit, entries)
+                yield
+        finally:
+            for entry in staged:
+                _temporary(self.folder / entry.path).unlink(missing_ok=True)
+
+    def _stage(self, output: Output, claim: Entry) -> Entry:
+        path = self.folder / output.path
+        temporary = _temporary(path)
+        with files.create(temporary) as file:
+            output.write(file, Existing(path, claim) if path.exists() else None)
+        size, digest = temporary.stat().st_size, self.export.digest(temporary, output.parts)
+        facts = output.samples, output.basis, list(output.parts)
+        return Entry(output.path, output.content, size, digest, *facts)
+
+    def _remove(self, unit: str, entry: Entry) -> None:
+        path = self.folder / entry.path
+        if not path.is_file() or self._claimed_elsewhere(unit, entry.path):
+            return
+        if write := self.export.leftover(Existing(path, entry)):
+            with files.create(_temporary(path)) as file:
+                write(file)
+            files.publish(_temporary(path), path)
+            return
+        path.unlink()
+        if self.export.folder is not None:
+            with suppress(OSError):
+                for parent in Path(entry.path).parents[:-1]:
+                    (self.folder / parent).rmdir()
+
+    def _save(self, unit: str, entries: dict[str, Entry], inputs: str = "") -> None:
+        """Without `inputs`, the ledger is stale until an update completes."""
+        ordered = [entries[path] for path in sorted(entries)]
+        facts = {"files": len(ordered), "bytes": sum(max(entry.size, 0) for entry in ordered)}
+        version = digest_of([(entry.path, entry.content) for entry in ordered])
+        header = Header(inputs, version, facts)
+        self._store.write_table(self.ledger(unit), ledger_table(ordered), header)
+        if self._claims is not None:
+            self._claims[unit] = dict(entries)
+
+    def _read_index(self) -> dict[str, Any] | None:
+        path = self.folder / str(self.export.index)
+        try:
+            if (stamp := files.stamp(path.stat())) != self._index[0]:
+                counts = json.loads(path.read_bytes())
+                self._index = stamp, counts if isinstance(counts, dict) else None
+        except (FileNotFoundError, ValueError):
+            return None
+        return self._index[1]
+
+    def _write_index(self, entries: dict[str, Entry], gone: list[str]) -> None:
+        path = self.folder / str(self.export.index)
+        with self._store.lock("index"):
+            self._index = "", None
+            before = self._read_index()
+            known = self._counts_from_ledgers() if before is None else before
+            counts = {name: count for name, count in known.items() if name not in gone}
+            counts |= {name: entry.samples for name, entry in entries.items()}
+            if counts != before:
+                data = json.dumps(dict(sorted(counts.items())), indent=1).encode() + b"\n"
+                files.replace(path, data, _temporary(path))
+            self._index = "", None
+
+    def _counts_from_ledgers(self) -> dict[str, int]:
+        ledgers = (read_ledger(self.ledger(unit)).values() for unit in self.units())
+        return {
+            entry.path: entry.samples for ledger in ledgers for entry in ledger if entry.content
+        }
+
+    def damaged_index(self) -> bool:
+        """Remove an index that does not say what the ledgers do, so that a run writes it again."""
+        if not self.export.index or not self.units():
+            return False
+        if self._read_index() == self._counts_from_ledgers():
+            return False
+        (self.folder / self.export.index).unlink(missing_ok=True)
+        return True

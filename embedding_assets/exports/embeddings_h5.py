@@ -1,0 +1,94 @@
+"""One HDF5 file for the whole dataset, with groups "0" to "N-1" in source order."""
+
+import posixpath
+from collections.abc import Iterator
+from functools import partial
+from typing import BinaryIO, Literal
+
+import numpy as np
+
+from embedding_assets.digests import digest_of
+from embedding_assets.errors import PipelineError
+from embedding_assets.exports.base import (
+    Existing,
+    Export,
+    Output,
+    Scope,
+    array_references,
+    array_refs,
+)
+from embedding_assets.options import Name, PathText, Reference
+from embedding_assets.sample import Arrays
+from embedding_assets.store.files import hdf5_writer
+from embedding_assets.store.view import KeptSample
+
+
+class EmbeddingsH5(Export):
+    summary = "One HDF5 file with a numbered group for each kept sample, in source order."
+    file_format = "hdf5"
+
+    path: PathText
+    arrays: dict[Name, str] = {}
+    """Per dataset, its column."""
+    columns: dict[Name, Literal["int64", "int32", "float32", "float64"]] = {}
+    """Columns of the source row, such as labels, to write as arrays of this dtype."""
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.path) or "."
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.kind, self.path
+
+    @property
+    def spans_shards(self) -> bool:
+        return True
+
+    def references(self) -> list[Reference]:
+        return array_references(self.arrays)
+
+    def outputs(self, scope: Scope) -> Iterator[Output]:
+        digests = {kept.key: self._digest(kept) for kept in scope.dataset.kept()}
+        keys = [key for key in scope.dataset.order() if key in digests]
+        write = partial(self._write, scope, {key: number for number, key in enumerate(keys)})
+        content = self.content([digests[key] for key in keys])
+        yield Output(posixpath.basename(self.path), content, write, len(keys))
+
+    def _digest(self, kept: KeptSample) -> str:
+        arrays = [kept.checksums(ref)[0] for ref in array_refs(self.arrays).values()]
+        values = [array.tolist() for array in self._row_arrays(kept).values()]
+        return digest_of(kept.key, arrays, values)
+
+    def _row_arrays(self, kept: KeptSample) -> Arrays:
+        row, arrays = kept.sample.row, {}
+        for name, dtype in self.columns.items():
+            try:
+                exact = np.array(row[name], np.float64)
+                arrays[name] = np.array(row[name], dtype)
+                if np.isnan(exact).any() or (dtype.startswith("int") and (exact % 1).any()):
+                    raise ValueError
+            except (KeyError, TypeError, ValueError, OverflowError):
+                raise PipelineError(
+                    f"The sample {kept.key!r} has {row.get(name)!r} in the column {name!r}, which "
+                    f"is not {dtype}. Map the column with `source.values`, or filter blank rows "
+                    "with `source.require`."
+                ) from None
+        return arrays
+
+    def _write(
+        self, scope: Scope, numbers: dict[str, int], file: BinaryIO, _: Existing | None
+    ) -> None:
+        refs = array_refs(self.arrays)
+        # Readers count the root's entries, so keys and provenance go in attributes.
+        with hdf5_writer(file) as hdf5:
+            for kept in scope.dataset.kept():
+                group = hdf5.create_group(str(numbers[kept.key]))
+                group.attrs["key"] = kept.key
+                for name, array in self._row_arrays(kept).items():
+                    group[name] = array
+                for name, ref in refs.items():
+                    group[name] = kept.array(ref)
+                    if name not in hdf5.attrs:
+                        made = kept.arrays(ref)[1]
+                        hdf5.attrs[name] = f"{ref.column} from {made['commit']}"

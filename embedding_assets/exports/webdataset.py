@@ -1,0 +1,147 @@
+"""WebDataset tars: one for each shard, or repacked to a number of samples."""
+
+import io
+import json
+import re
+import tarfile
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Annotated, BinaryIO, Self
+from urllib.parse import quote
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+
+from embedding_assets.digests import digest_of
+from embedding_assets.exports.base import (
+    Existing,
+    Export,
+    Output,
+    Scope,
+    array_references,
+    array_refs,
+)
+from embedding_assets.options import PathText, Reference, invalid
+from embedding_assets.store.ledger import Entry
+from embedding_assets.store.view import KeptSample
+
+
+def escape_key(key: str) -> str:
+    """A key with no dot or slash. `urllib.parse.unquote` reverses it."""
+    return quote(key, safe="").replace(".", "%2E")
+
+
+class WebDatasetExport(Export):
+    summary = "WebDataset tars of the kept samples, with sizes.json."
+    file_format = "file"
+    holds_images = True
+    index = "sizes.json"
+
+    path: PathText
+    arrays: dict[str, str] = {}
+    """Per member, such as `dino.npy`, its column."""
+    image_extension: Annotated[str, Field(pattern=r"^[a-z0-9]+$")] | None = None
+    """Unset, each image's true format. The bytes are the originals either way."""
+    scores: bool = False
+    """Add every caption's score to the JSON."""
+    digits: PositiveInt = 5
+    repack: PositiveInt | None = None
+    """Fill tars with up to this many samples, whatever their shards. A sample keeps its tar."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.arrays:
+            if not re.fullmatch(r"[a-z0-9_.-]+\.npy", name):
+                hint = "must be in lower case and end in .npy, so that webdataset decodes it."
+                raise invalid(hint, "arrays", name)
+        return self
+
+    @property
+    def folder(self) -> str:
+        return self.path
+
+    @property
+    def spans_shards(self) -> bool:
+        return self.repack is not None
+
+    def references(self) -> list[Reference]:
+        return array_references(self.arrays)
+
+    def outputs(self, scope: Scope) -> Iterator[Output]:
+        if self.repack is None:
+            members = {kept.key: (scope.shard, self._digest(kept)) for kept in scope.view.kept()}
+            yield self._tar(scope, int(scope.shard), members)
+            return
+        members = {kept.key: (kept.view.shard, self._digest(kept)) for kept in scope.dataset.kept()}
+        earlier = [entry.parts for entry in sorted(scope.ledger.values(), key=_tar_number)]
+        for number, keys in enumerate(_pack(members, earlier, self.repack)):
+            tar = self._tar(scope, number, {key: members[key] for key in keys})
+            yield tar._replace(parts=keys)
+
+    def _tar(self, scope: Scope, number: int, members: dict[str, tuple[str, str]]) -> Output:
+        """`members` gives each key's shard and digest."""
+        places = sorted((int(shard), key, shard) for key, (shard, _) in members.items())
+        content = self.content([members[key][1] for _, key, _ in places])
+        write = partial(self._write, scope, [(shard, key) for _, key, shard in places])
+        return Output(f"{number:0{self.digits}d}.tar", content, write, len(members))
+
+    def _digest(self, kept: KeptSample) -> str:
+        arrays = [kept.checksums(ref)[0] for ref in array_refs(self.arrays).values()]
+        images = [(field, ref.digest) for field, ref in kept.sample.images.items()]
+        captions = [(field, kept.captions(field)) for field in kept.sample.texts]
+        scores = (kept.decision.scores, kept.sample.texts) if self.scores else None
+        return digest_of(kept.key, images, captions, kept.sample.row_json, scores, arrays)
+
+    def _write(
+        self, scope: Scope, places: list[tuple[str, str]], file: BinaryIO, _: Existing | None
+    ) -> None:
+        with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
+            for shard, key in places:
+                for extension, data in self._members(scope.dataset.sample(shard, key)):
+                    member = tarfile.TarInfo(f"{escape_key(key)}.{extension}")
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
+
+    def _members(self, kept: KeptSample) -> Iterator[tuple[str, bytes]]:
+        """The first image and text field get bare extensions, and later ones their field's name."""
+        sample = kept.sample
+        for position, (field, ref) in enumerate(sample.images.items()):
+            extension = self.image_extension or kept.view.image_header(kept.key, field).extension
+            yield f"{field}.{extension}" if position else extension, kept.view.read_image(ref)
+        for position, field in enumerate(sample.texts):
+            lines = dict.fromkeys(" ".join(text.splitlines()) for text in kept.captions(field))
+            yield f"{field}.txt" if position else "txt", "\n".join(lines).encode()
+        row = sample.row | {"source_key": kept.key}
+        if self.scores:
+            row["scores"] = {
+                name: dict(zip(sample.texts[field], scores, strict=True))
+                for judged, scores in kept.decision.scores.items()
+                for name, field in [judged.split("/")]
+                if field in sample.texts
+            }
+        yield "json", json.dumps(row, ensure_ascii=False, allow_nan=False).encode()
+        for name, array in array_refs(self.arrays).items():
+            buffer = io.BytesIO()
+            np.save(buffer, kept.array(array), allow_pickle=False)
+            yield name, buffer.getvalue()
+
+
+def _tar_number(entry: Entry) -> int:
+    return int(entry.path.removesuffix(".tar"))
+
+
+def _pack(keys: Iterable[str], earlier: list[list[str]], size: int) -> list[list[str]]:
+    """Keys stay in their tar. New ones fill the last tar and then open new ones."""
+    waiting = dict.fromkeys(keys)
+    tars = []
+    for before in earlier:
+        tars.append([key for key in before if key in waiting][:size])
+        for key in tars[-1]:
+            del waiting[key]
+    while tars and not tars[-1]:
+        tars.pop()
+    for key in waiting:
+        if not tars or len(tars[-1]) >= size:
+            tars.append([])
+        tars[-1].append(key)
+    return tars

@@ -1,0 +1,256 @@
+"""What every source shares: its common options, and the rules by which a row becomes a sample."""
+
+import json
+import os
+import stat
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from embedding_assets.digests import digest_file, digest_of
+from embedding_assets.errors import DamagedFileError
+from embedding_assets.options import Limits, Name, OneOrMore, Options, PathText, locate
+from embedding_assets.sample import ImageRef, Sample
+from embedding_assets.sources import listing
+from embedding_assets.store import files, tables
+from embedding_assets.store.samples import read_samples, samples_table
+from embedding_assets.store.store import Store
+
+_encode = msgspec.json.Encoder(
+    enc_hook=lambda value: float(value) if isinstance(value, float) else str(value),
+    decimal_format="number",
+).encode
+
+
+class Found(NamedTuple):
+    sample: Sample
+    place: str
+    """Where it stands, for messages: `photos.csv line 12`."""
+    part: str = ""
+    """Samples of one part share a shard, unless `shard_size` is set."""
+
+
+class Part(NamedTuple):
+    """What one container file holds."""
+
+    samples: list[Sample]
+    warnings: list[str]
+
+
+@dataclass
+class ScanContext:
+    base: Path
+    """The pipeline file's folder."""
+    limits: Limits = field(default_factory=Limits)
+    ignored: frozenset[Path] = frozenset()
+    """Our own store and exports, which may lie inside the source."""
+    store: Store | None = None
+    path_columns: tuple[str, ...] = ()
+    """Columns from which exports make paths. A table must have them, and keeps them as text."""
+    warnings: list[str] = field(default_factory=list)
+    parts_used: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        if (message := printable(message)) not in self.warnings:
+            self.warnings.append(message)
+
+    def part(self, source: "Source", path: Path, name: str, read: Callable[[], Part]) -> Part:
+        """`read()`, remembered for as long as the file's stamp and the options stay the same."""
+        if self.store is None:
+            return read()
+        cache = self.store.parts / f"{digest_of(name)}.parquet"
+        self.parts_used.append(cache.name)
+        options = source.settings("path", "on_duplicate"), self.limits.settings()
+        inputs = digest_of(options, files.stamp(path.stat()))
+        try:
+            samples, header = read_samples(cache)
+            if header.inputs == inputs:
+                return Part(samples, header.facts["warnings"])
+        except DamagedFileError:
+            pass
+        part = read()
+        if self.store.writable:
+            header = tables.Header(
+                inputs, inputs, {"warnings": list(map(printable, part.warnings))}
+            )
+            self.store.write_table(cache, samples_table(part.samples), header)
+        return part
+
+
+class ImageReader:
+    """Reads the bytes that an `ImageRef` points to. It is called on many threads."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def read(self, ref: ImageRef) -> bytes:
+        with open(os.path.join(self.root, ref.path), "rb", buffering=0) as file:
+            return file.read()
+
+    def digest(self, ref: ImageRef) -> str:
+        return ref.digest or digest_file(os.path.join(self.root, ref.path))
+
+    def close(self) -> None:
+        """Let go of open files. Reading may go on afterwards."""
+
+
+class ValueMap(Options):
+    """A column made by looking up another, such as label vectors from category names."""
+
+    column: str
+    map: dict[str, Any]
+    default: Any = None
+
+
+class Source(Options):
+    kind: str
+    path: PathText
+    require: OneOrMore[str] | None = None
+    """A gate: rows in which one of these columns is blank are filtered."""
+    values: dict[str, ValueMap] = {}
+    on_duplicate: Literal["refuse", "first", "merge"] = "refuse"
+
+    @property
+    @abstractmethod
+    def text_columns(self) -> Mapping[str, tuple[str, ...]]:
+        """For each text field, where its candidates come from."""
+
+    @property
+    @abstractmethod
+    def image_fields(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def samples(self, scan: ScanContext) -> Iterator[Found]:
+        """Every sample, in source order, without decoding an image."""
+
+    def has_candidates(self, text_field: str) -> bool:
+        return self.on_duplicate == "merge" or len(self.text_columns[text_field]) > 1
+
+    def root(self, base: Path) -> Path:
+        """The folder that image locations are relative to."""
+        return listing.root_of(locate(base, self.path))
+
+    def reader(self, base: Path) -> ImageReader:
+        return ImageReader(self.root(base))
+
+    def sample(
+        self,
+        key: str,
+        texts: Mapping[str, Iterable[str]],
+        images: Mapping[str, ImageRef],
+        row: dict[str, Any],
+        limits: Limits,
+        problem: str = "",
+    ) -> Sample:
+        """A sample that can be stored whatever was read, failed or filtered if it has to be."""
+        for name, lookup in self.values.items():
+            value = row.get(lookup.column)
+            row[name] = lookup.map.get("" if value is None else str(value), lookup.default)
+        kept = {
+            name: [text for text in texts.get(name, ()) if text and not text.isspace()]
+            for name in self.text_columns
+        }
+        refs = {name: images.get(name, _ABSENT) for name in self.image_fields}
+        for name, candidates in kept.items():
+            if any(_over(text, limits.max_text_bytes) for text in candidates):
+                problem = problem or text_too_long(name, limits)
+                candidates.clear()
+                row = {}
+        try:
+            sample = Sample(key, kept, refs, _encode(row).decode())
+            _encode((key, kept, refs, problem))
+        except UnicodeEncodeError:
+            sample, problem = _salvage(key, kept, refs, row, problem)
+        if "\0" in key:
+            sample.key, problem = key.replace("\0", "\\0"), problem or "bad_key: it holds a NUL"
+        if problem:
+            sample.reject("failed", problem)
+        for column in self.require or ():
+            if _is_blank(row.get(column)):
+                sample.reject("filtered", f"require: {column} is blank")
+        return sample
+
+
+TextColumns = dict[Name, OneOrMore[str]]
+_ABSENT = ImageRef("", problem="image_missing: the sample has no image")
+
+
+def _over(text: str, limit: int) -> bool:
+    return len(text) * 4 > limit and len(text.encode(errors="replace")) > limit
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def text_too_long(what: str, limits: Limits) -> str:
+    return f"text_too_long: {what} is over limits.max_text_bytes ({limits.max_text_bytes})"
+
+
+def file_too_large(what: str, limits: Limits) -> str:
+    return f"file_too_large: {what} is over limits.max_file_bytes ({limits.max_file_bytes})"
+
+
+def printable(text: str) -> str:
+    """`text` with lone surrogates, which UTF-8 cannot hold, spelt out."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _printable_values(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {printable(name): _printable_values(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_printable_values(inner) for inner in value]
+    return printable(value) if isinstance(value, str) else value
+
+
+def _salvage(
+    key: str, texts: dict[str, list[str]], images: dict[str, ImageRef], row: Any, problem: str
+) -> tuple[Sample, str]:
+    """A failed sample for a row that is not valid Unicode."""
+    sample = Sample(
+        printable(key),
+        {name: [printable(text) for text in found] for name, found in texts.items()},
+        dict.fromkeys(images, _ABSENT),
+        _encode(_printable_values(row)).decode(),
+    )
+    return sample, printable(problem) or "bad_text: a value or file name is not valid Unicode"
+
+
+def as_texts(value: object) -> list[str]:
+    """A cell as candidates: a list gives one each, and a number is text as it was written."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, list):
+        return [text for element in value for text in as_texts(element)]
+    if value is None or value != value:
+        return []
+    if isinstance(value, bytes):
+        return [value.decode(errors="surrogateescape")]
+    return [json.dumps(value, default=str) if isinstance(value, bool | dict) else str(value)]
+
+
+def image_file(root: str, path: str, limits: Limits) -> ImageRef:
+    """An image that is a file of its own, from one `stat`."""
+    try:
+        status = os.stat(path if os.path.isabs(path) else f"{root}/{path}")
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return ImageRef(path, problem=f"image_missing: {path}")
+    except OSError as error:
+        if error.errno not in listing.LASTING:
+            raise
+        return ImageRef(path, problem=f"image_unreadable: {error.strerror}")
+    if not stat.S_ISREG(status.st_mode):
+        return ImageRef(path, problem=f"image_missing: {path} is not a file")
+    problem = size_problem(status.st_size, limits)
+    return ImageRef(path, status.st_size, files.stamp(status), problem=problem)
+
+
+def size_problem(size: int, limits: Limits) -> str:
+    if size > limits.max_file_bytes:
+        return file_too_large("the image", limits)
+    return "" if size else "image_empty: it has no bytes"

@@ -1,0 +1,168 @@
+"""HDF5 files with a group per sample, holding texts and either ready tensors or encoded images."""
+
+import io
+import threading
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+from pydantic import model_validator
+
+from embedding_assets.digests import digest_bytes
+from embedding_assets.errors import PipelineError, unknown
+from embedding_assets.options import Limits, Name, invalid, locate
+from embedding_assets.sample import ImageRef, Sample
+from embedding_assets.sources import listing
+from embedding_assets.sources.base import (
+    Found,
+    ImageReader,
+    Part,
+    ScanContext,
+    Source,
+    TextColumns,
+    as_texts,
+    size_problem,
+)
+from embedding_assets.store.files import hdf5_reader
+
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5py")
+_ROW_VALUES = 256
+"""Datasets of up to this many elements, such as labels, go into the source row."""
+
+
+class Hdf5Source(Source):
+    images: dict[Name, str] = {}
+    """Per field, the dataset's name inside each group."""
+    texts: TextColumns = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.images and not self.texts:
+            raise invalid("name the groups' datasets under `texts`, `images` or both.")
+        return self
+
+    @property
+    def text_columns(self) -> Mapping[str, tuple[str, ...]]:
+        return self.texts
+
+    @property
+    def image_fields(self) -> tuple[str, ...]:
+        return tuple(self.images)
+
+    def reader(self, base: Path) -> ImageReader:
+        return _Hdf5Reader(self.root(base))
+
+    def samples(self, scan: ScanContext) -> Iterator[Found]:
+        root, location = self.root(scan.base), locate(scan.base, self.path)
+        for path in listing.find_files(location, SUFFIXES, scan.ignored):
+            name = path.relative_to(root).as_posix()
+            part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
+            for sample in part.samples:
+                place = f"{name} group {sample.key}"
+                if path != location:  # Every file numbers its groups from 0.
+                    sample.key = f"{name}/{sample.key}"
+                yield Found(sample, place)
+
+    def _read(self, path: Path, name: str, limits: Limits) -> Part:
+        samples = []
+        datasets: dict[str, None] = {}
+        with open_source_file(path) as file:
+            for key in sorted(file, key=listing.natural):
+                if isinstance(group := file.get(key), h5py.Group):
+                    datasets.update(dict.fromkeys(group))
+                    samples.append(self._sample(key, group, name, limits))
+        if not samples:
+            raise PipelineError(f"{name} has no groups. An hdf5 source needs one group per sample.")
+        for dataset in (*self.images.values(), *(n for ns in self.texts.values() for n in ns)):
+            if dataset not in datasets:
+                raise PipelineError(
+                    f"{name}: {unknown('dataset', dataset, datasets)} Correct the name under "
+                    "`source:` in the pipeline file."
+                )
+        return Part(samples, [])
+
+    def _sample(self, key: str, group: h5py.Group, name: str, limits: Limits) -> Sample:
+        row = {name: _plain(value) for name, value in group.attrs.items()}
+        images: dict[str, ImageRef] = {}
+        problem = ""
+        try:
+            for member, dataset in group.items():
+                if not isinstance(dataset, h5py.Dataset):
+                    continue
+                fields = [field for field, wanted in self.images.items() if wanted == member]
+                if fields:
+                    images |= dict.fromkeys(fields, _image_ref(dataset, name, limits))
+                elif dataset.size is not None and dataset.size <= _ROW_VALUES:
+                    row[member] = _plain(dataset[()])
+        except OSError as error:
+            if error.errno:
+                raise
+            problem = f"bad_row: {name} group {key} cannot be read ({error})"
+        texts = {
+            field: [text for dataset in names for text in as_texts(row.get(dataset))]
+            for field, names in self.texts.items()
+        }
+        return self.sample(key, texts, images, row, limits, problem)
+
+
+def open_source_file(path: Path) -> h5py.File:
+    try:
+        return hdf5_reader(path)
+    except OSError as error:
+        if error.errno:
+            raise
+        raise PipelineError(
+            f"{path} is not a whole HDF5 file ({error}). Copy it again, or check `source.kind`."
+        ) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(element) for element in value]
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+def image_bytes(dataset: h5py.Dataset) -> bytes:
+    """An encoded image as it is; pixels or a tensor in NumPy's file format."""
+    value = dataset[()]
+    if isinstance(value, np.ndarray) and value.dtype == object and value.size == 1:
+        value = value.item()
+    if isinstance(value, np.ndarray) and value.ndim > 1:
+        buffer = io.BytesIO()
+        np.save(buffer, value, allow_pickle=False)
+        return buffer.getvalue()
+    return value if isinstance(value, bytes) else bytes(np.asarray(value).tobytes())
+
+
+def _image_ref(dataset: h5py.Dataset, name: str, limits: Limits) -> ImageRef:
+    problem = size_problem(dataset.nbytes, limits)
+    data = b"" if problem else image_bytes(dataset)
+    digest = "" if problem else digest_bytes(data)
+    return ImageRef(name, len(data), member=dataset.name, digest=digest, problem=problem)
+
+
+class _Hdf5Reader(ImageReader):
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self._name = ""
+        self._file: h5py.File | None = None
+        self._lock = threading.RLock()
+
+    def read(self, ref: ImageRef) -> bytes:
+        with self._lock:
+            if self._file is None or self._name != ref.path:
+                self.close()
+                self._name, self._file = ref.path, open_source_file(self.root / ref.path)
+            dataset = self._file.get(ref.member)
+            return b"" if dataset is None else image_bytes(dataset)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._file is not None:
+                self._file.close()
+                self._file = None

@@ -1,0 +1,102 @@
+"""Finding a source's files: one file, a folder, a glob or a brace pattern."""
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from braceexpand import braceexpand
+
+from embedding_assets.errors import PipelineError
+from embedding_assets.store.store import MARKER
+
+LASTING = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
+"""Errors that are a fact about one file, so that trying again would not help."""
+
+_PATTERN = re.compile(r"[*?\[{]")
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """A sort key under which `2.csv` comes before `10.csv`."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+
+def is_clutter(name: str) -> bool:
+    """What operating systems and editors leave about."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def root_of(path: Path) -> Path:
+    """The folder itself, a file's folder, or the folder above a pattern's first wildcard."""
+    if path.is_dir():
+        return path
+    root = path.parent
+    while not root.exists() and _PATTERN.search(str(root)):
+        root = root.parent
+    return root
+
+
+def missing_source(path: Path) -> PipelineError:
+    return PipelineError(
+        f"The source {path} was not found. Check `source.path`, which is relative to the pipeline "
+        "file, and that its disk is mounted."
+    )
+
+
+def walk(root: Path, ignored: Collection[Path]) -> Iterator[tuple[str, list[str]]]:
+    """Each folder's path from `root` (empty, or ending in `/`) and its files' names, in order."""
+    skipped = {os.path.realpath(path) for path in ignored}
+
+    def visit(prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+        real = os.path.realpath(root / prefix)
+        if real in above or (prefix and real in skipped):
+            return
+        names: list[str] = []
+        folders: list[str] = []
+        with os.scandir(real) as entries:
+            for entry in entries:
+                if not is_clutter(entry.name) and entry.path not in skipped:
+                    (folders if entry.is_dir() else names).append(entry.name)
+        if prefix and MARKER in names:
+            return
+        yield prefix, sorted(names)
+        for folder in sorted(folders):
+            yield from visit(f"{prefix}{folder}/", (*above, real))
+
+    return visit("", ())
+
+
+def find_files(path: Path, suffixes: tuple[str, ...], ignored: Collection[Path]) -> list[Path]:
+    """The files that `path` names. In a folder, those whose names end in one of `suffixes`."""
+    if path.is_file():
+        return [path]
+    root = root_of(path)
+    if path.is_dir():
+        names = [
+            prefix + name
+            for prefix, names in walk(path, ignored)
+            for name in names
+            if name.lower().endswith(suffixes)
+        ]
+        if not names:
+            raise PipelineError(
+                f"The folder {path} holds no file ending in {', '.join(suffixes)}. Check "
+                "`source.kind` and `source.path`."
+            )
+    else:
+        names = [
+            name
+            for pattern in braceexpand(path.relative_to(root).as_posix(), escape=False)
+            for name in glob.glob(pattern, root_dir=root, recursive=True)
+            if (root / name).is_file()
+            and not any(map(is_clutter, Path(name).parts))
+            and not any(
+                (root / name).is_relative_to(folder) for folder in ignored if folder != root
+            )
+        ]
+        if not names:
+            raise missing_source(path)
+    return [root / name for name in sorted(set(names), key=natural)]

@@ -1,0 +1,156 @@
+"""A table of texts and image paths."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import model_validator
+
+from embedding_assets.digests import digest_bytes
+from embedding_assets.errors import PipelineError
+from embedding_assets.options import Name, PathText, invalid, locate
+from embedding_assets.sample import ImageRef
+from embedding_assets.sources import tabular
+from embedding_assets.sources.base import (
+    Found,
+    ScanContext,
+    Source,
+    TextColumns,
+    as_texts,
+    image_file,
+)
+from embedding_assets.sources.listing import find_files
+from embedding_assets.sources.tabular.rows import COMMA_DECIMAL, Dialect, Request, Row, typed
+from embedding_assets.templates import BlankValueError, names_a_column, template
+
+WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
+_ROUNDED_BY_A_SPREADSHEET = re.compile(r"[1-9]([.,][0-9]+)?E\+[0-9]{2}")
+
+
+class TableSource(Source, Dialect):
+    key: str | None = None
+    """Unset, the key is the first image's path, or else the digest of the texts."""
+    images: dict[Name, Annotated[PathText, names_a_column]] = {}
+    image_root: PathText | None = None
+    """Where image paths start. Unset, the table's folder."""
+    texts: TextColumns = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.images and not self.texts:
+            raise invalid(
+                "a table needs `texts`, `images` or both, such as `texts: {caption: text}`."
+            )
+        return self
+
+    @property
+    def text_columns(self) -> Mapping[str, tuple[str, ...]]:
+        return self.texts
+
+    @property
+    def image_fields(self) -> tuple[str, ...]:
+        return tuple(self.images)
+
+    def root(self, base: Path) -> Path:
+        return super().root(base) if self.image_root is None else locate(base, self.image_root)
+
+    def samples(self, scan: ScanContext) -> Iterator[Found]:
+        tables_root = super().root(scan.base)
+        for path in find_files(locate(scan.base, self.path), tabular.SUFFIXES, scan.ignored):
+            table = _Table(self, scan, path.relative_to(tables_root).as_posix())
+            yield from map(table.found, tabular.read_rows(path, table.request))
+
+
+class _Table:
+    """Turns one file's rows into samples."""
+
+    def __init__(self, source: TableSource, scan: ScanContext, name: str) -> None:
+        self._source, self._scan, self._name = source, scan, name
+        self._root = str(source.root(scan.base))
+        self._templates = {field: template(text) for field, text in source.images.items()}
+        as_text = [
+            *([source.key] if source.key else []),
+            *(column for columns in source.texts.values() for column in columns),
+            *(column for path in self._templates.values() for column in path.columns),
+            *(lookup.column for lookup in source.values.values()),
+            *scan.path_columns,
+        ]
+        self._as_text = set(as_text)
+        gates = [column for column in source.require or () if column not in source.values]
+        wanted = list(dict.fromkeys([*as_text, *gates]))
+        self.request = Request(name, wanted, source, scan.limits, scan.warn)
+        self._comma_decimals_seen = source.decimal == ","
+
+    def found(self, row: Row) -> Found:
+        source, problem = self._source, row.problem
+        place = f"{self._name} line {row.line}"
+        values = self._typed(row) if row.untyped else row.values
+        texts = {
+            field: [text for column in columns for text in as_texts(values.get(column))]
+            for field, columns in source.texts.items()
+        }
+        paths = {} if problem else self._image_paths(values, place)
+        key = self._key(values, texts, paths, place)
+        if not key:
+            key, problem = place, problem or f"blank_key: {place}"
+        # A row that a gate filters costs no look at the disk.
+        gated = any(values.get(column, True) is None for column in source.require or ())
+        images = {} if gated else {field: self._image(path) for field, path in paths.items()}
+        return Found(source.sample(key, texts, images, values, self._scan.limits, problem), place)
+
+    def _typed(self, row: Row) -> dict[str, Any]:
+        values, decimal = {}, self._source.decimal
+        for name, cell in row.values.items():
+            if name in self._as_text:
+                values[name] = cell or None
+                continue
+            values[name] = typed(cell, decimal)
+            if "," in cell and not self._comma_decimals_seen and COMMA_DECIMAL.fullmatch(cell):
+                self._comma_decimals_seen = True
+                self._scan.warn(
+                    f"{self._name} line {row.line}: {cell!r} in the column {name!r} is kept as "
+                    "text. If the comma is a decimal point, set `source.decimal: ','`."
+                )
+        return values
+
+    def _image_paths(self, values: Mapping[str, Any], place: str) -> dict[str, str]:
+        paths = {}
+        for field, path in self._templates.items():
+            try:
+                paths[field] = filled = path.fill(values)
+            except BlankValueError:
+                continue
+            if "://" in filled and WEB_ADDRESS.search(filled):
+                raise PipelineError(
+                    f"{place}: the image {filled!r} is a web address. Download the images first "
+                    "(img2dataset does this), then point the pipeline at its tars or folders."
+                )
+        return paths
+
+    def _image(self, path: str) -> ImageRef:
+        ref = image_file(self._root, path, self._scan.limits)
+        if ref.problem and os.sep == "/" and (tidy := path.strip().replace("\\", "/")) != path:
+            return image_file(self._root, tidy, self._scan.limits)
+        return ref
+
+    def _key(
+        self,
+        values: Mapping[str, Any],
+        texts: Mapping[str, list[str]],
+        paths: Mapping[str, str],
+        place: str,
+    ) -> str:
+        if self._source.key is not None:
+            key = "".join(as_texts(values.get(self._source.key))).strip()
+            if "E+" in key and _ROUNDED_BY_A_SPREADSHEET.fullmatch(key):
+                raise PipelineError(
+                    f"{place}: the key {key!r} is a long number that a spreadsheet has rounded. "
+                    "Export the table again with that column formatted as text."
+                )
+            return key
+        if self._templates:
+            return paths.get(next(iter(self._templates)), "").strip().replace("\\", "/")
+        joined = "\x1e".join("\x1f".join(candidates) for candidates in texts.values())
+        return digest_bytes(joined.encode(errors="surrogatepass"))

@@ -1,0 +1,86 @@
+"""Private. Reading a table as people really save it. The format is told by content."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from embedding_assets.errors import PipelineError
+from embedding_assets.sources.encodings import Encoding, sniff_encoding
+from embedding_assets.sources.tabular import delimited, structured
+from embedding_assets.sources.tabular.rows import Request, Row
+
+SUFFIXES = tuple(
+    f".{name}{packing}"
+    for name in ("csv", "tsv", "tab", "jsonl", "ndjson", "json", "parquet")
+    for packing in ("", ".gz")
+)
+_DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowInvalid)
+
+
+def _open_bytes(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        packed = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
+
+
+def count_rows(path: Path) -> int:
+    """About how many rows a table has, from its footer or the lines in its first megabytes."""
+    with path.open("rb") as raw:
+        magic = raw.read(4)
+        raw.seek(0)
+        try:
+            if magic == b"PAR1":
+                return int(pq.read_metadata(raw).num_rows)
+            start = (gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw).read(
+                4 << 20
+            )
+        except _DAMAGED:
+            return 0
+        return start.count(b"\n") * path.stat().st_size // max(raw.tell(), 1)
+
+
+def read_rows(path: Path, request: Request) -> Iterator[Row]:
+    """The rows of one table, with the wanted columns spelt as the request spells them."""
+    try:
+        yield from _read_rows(path, request)
+    except UnicodeError as error:
+        raise PipelineError(
+            f"{request.name} cannot be decoded: {error}. Set `source.encoding`, or save the file "
+            "as UTF-8."
+        ) from None
+    except _DAMAGED as error:
+        raise PipelineError(
+            f"{request.name} is cut short or damaged ({error}). Copy or download it again."
+        ) from None
+
+
+def _read_rows(path: Path, request: Request) -> Iterator[Row]:
+    with _open_bytes(path) as file:
+        magic = file.read(4)
+        file.seek(0)
+        if magic == b"PAR1":
+            yield from structured.parquet_rows(file, request)
+            return
+        if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise PipelineError(
+                f"{request.name} is a spreadsheet workbook or a zip file. Save it as CSV UTF-8."
+            )
+        named = request.dialect.encoding
+        encoding = (
+            Encoding(named) if named else sniff_encoding(iter(lambda: file.read(1 << 20), b""))
+        )
+        if encoding.guessed:
+            request.warn(
+                f"{request.name} is not UTF-8 and was read as {encoding.name}. If that is wrong, "
+                "set `source.encoding`."
+            )
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding.name, encoding.errors, newline="")
+        is_json = structured.looks_like_json(text.read(4096))
+        yield from (structured.json_rows if is_json else delimited.delimited_rows)(text, request)

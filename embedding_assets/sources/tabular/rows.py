@@ -1,0 +1,119 @@
+"""What the table readers share: the request, a row, and matching columns by name."""
+
+import codecs
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, Literal, NamedTuple
+
+from pydantic import Field, field_validator
+
+from embedding_assets.errors import PipelineError, unknown
+from embedding_assets.options import Limits, Options, invalid
+
+
+class Dialect(Options):
+    """What is found out from the file unless the pipeline says."""
+
+    encoding: str | None = None
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    quoting: bool | None = None
+    """False reads `"` as an ordinary character."""
+    decimal: Literal[".", ","] = "."
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except LookupError:
+            raise invalid(f"unknown encoding {name!r}. Try utf-8, utf-16 or cp1252.") from None
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    """The table's name in messages."""
+    wanted: Sequence[str]
+    """Columns that it must have."""
+    dialect: Dialect
+    limits: Limits
+    warn: Callable[[str], None]
+
+    @property
+    def longest_row(self) -> int:
+        """In characters. It bounds memory, and leaves room for several texts at their limit."""
+        return max(8 * self.limits.max_text_bytes, 1 << 20)
+
+    def too_long(self, line: int) -> str:
+        return (
+            f"text_too_long: {self.name} line {line} is over {self.longest_row} characters; raise "
+            "limits.max_text_bytes to allow it"
+        )
+
+
+class Row(NamedTuple):
+    line: int
+    values: dict[str, Any]
+    problem: str = ""
+    untyped: bool = False
+    """Its values are all text, as in a CSV file."""
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def spell(columns: Iterable[str], wanted: Sequence[str]) -> list[str]:
+    """`columns` without spaces round them, and in the letter case that the pipeline uses."""
+    names = [name.strip() for name in columns]
+    spelling = {fold(name): name for name in wanted if name not in names}
+    return [name if name in wanted else spelling.get(fold(name), name) for name in names]
+
+
+def require_columns(columns: Sequence[str], request: Request) -> None:
+    for name in request.wanted:
+        if name not in columns:
+            raise PipelineError(
+                f"{request.name}: {unknown('column', name, columns)} Correct the name under "
+                "`source:` in the pipeline file."
+            )
+        if columns.count(name) > 1:
+            raise PipelineError(f"{request.name} has two columns named {name!r}. Rename one.")
+
+
+def bounded_lines(text: IO[str], longest: int) -> Iterator[str]:
+    """The file's lines from its start. One over `longest` comes cut to `longest + 1` characters."""
+    text.seek(0)
+    if text.read(1) != "\ufeff":
+        text.seek(0)
+    while line := text.readline(longest + 1):
+        rest = line
+        while len(rest) > longest and rest[-1] not in "\r\n":
+            rest = text.readline(longest + 1)
+        yield line
+
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+# `12e45` is more often a piece of a hash than a number, so an exponent needs a sign or a point.
+_DECIMAL = re.compile(
+    r"-?(?:(?:0|[1-9][0-9]*)?\.[0-9]{1,20}(?:[eE][-+]?[0-9]+)?|[1-9][0-9]*[eE][-+][0-9]+)"
+)
+COMMA_DECIMAL = re.compile(r"-?[0-9]+,[0-9]+")
+
+
+def typed(cell: str, decimal: str) -> str | int | float | None:
+    """A cell's value. It is judged alone, so that editing one row never changes another."""
+    number = cell.strip()
+    if not number:
+        return None
+    if number[-1] > "9":
+        return cell
+    if _INTEGER.fullmatch(number):
+        return int(number)
+    if decimal == ",":
+        number = "" if "." in number else number.replace(",", ".")
+    if _DECIMAL.fullmatch(number) and math.isfinite(value := float(number)):
+        return value
+    return cell

@@ -1,0 +1,142 @@
+"""Tables that carry their own types: JSON Lines, JSON and Parquet."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import IO, Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from embedding_assets.errors import PipelineError
+from embedding_assets.sources.tabular.rows import (
+    Request,
+    Row,
+    bounded_lines,
+    require_columns,
+    spell,
+)
+
+
+class _Written(float):
+    """A JSON number that remembers its spelling, so that the id `1e3` is not `1000.0`."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+parse_json = json.JSONDecoder(parse_float=_Written, strict=False).decode
+
+
+def looks_like_json(start: str) -> bool:
+    return re.match(r'\ufeff?\s*(\{\s*["}]|\[\s*[{\]])', start) is not None
+
+
+def json_rows(text: IO[str], request: Request) -> Iterator[Row]:
+    lines = (
+        (number, line)
+        for number, line in enumerate(bounded_lines(text, request.longest_row), start=1)
+        if line.strip()
+    )
+    first = next(lines)
+    second = next(lines, None)
+    start = [first, second] if second else [first]
+    alone = [_parse_line(*entry, request) for entry in start]
+    if second is None:
+        one_a_line = not alone[0].problem and _only_list(alone[0].values) is None
+    else:
+        one_a_line = first[1].lstrip().startswith("{") and not all(row.problem for row in alone)
+    if one_a_line:
+        rows: Iterable[Row] = (_parse_line(*entry, request) for entry in chain(start, lines))
+    else:
+        rows = _document_rows(text, request)
+    return _with_wanted_columns(rows, request)
+
+
+def _row(number: int, value: object, where: str) -> Row:
+    if isinstance(value, dict):
+        return Row(number, value)
+    return Row(number, {}, f"bad_row: {where} {number} is not a JSON object")
+
+
+def _parse_line(number: int, line: str, request: Request) -> Row:
+    if len(line) > request.longest_row:
+        return Row(number, {}, request.too_long(number))
+    try:
+        return _row(number, parse_json(line.lstrip("\ufeff")), f"{request.name} line")
+    except (ValueError, RecursionError) as error:
+        return Row(number, {}, f"bad_row: {request.name} line {number} is not JSON ({error})")
+
+
+def _only_list(document: dict[str, Any]) -> list[Any] | None:
+    """The rows of `{"data": [{...}, ...]}`."""
+    lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _document_rows(text: IO[str], request: Request) -> Iterator[Row]:
+    """The rows of one JSON document, numbered from 1. It is read whole."""
+    text.seek(0)
+    try:
+        document = parse_json(text.read().lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise PipelineError(f"{request.name} is not valid JSON: {error}. Mend it there.") from None
+    values = _only_list(document) if isinstance(document, dict) else document
+    if values is None:
+        raise PipelineError(
+            f"{request.name} does not hold one list of rows. Save it as a list of objects, or as "
+            "JSON Lines."
+        )
+    return (_row(n, value, f"{request.name} entry") for n, value in enumerate(values, start=1))
+
+
+def _with_wanted_columns(rows: Iterable[Row], request: Request) -> Iterator[Row]:
+    """A JSON row may leave a column out, so a column is unknown only if no row has it."""
+    seen: dict[str, None] = {}
+
+    @lru_cache(256)
+    def names_for(keys: tuple[str, ...]) -> list[str]:
+        names = spell(keys, request.wanted)
+        seen.update(dict.fromkeys(names))
+        return names
+
+    for row in rows:
+        names = names_for(tuple(row.values))
+        yield row._replace(values=dict(zip(names, row.values.values(), strict=True)))
+    if seen:
+        require_columns(list(seen), request)
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    inner = (kind.field(index).type for index in range(kind.num_fields))
+    return kind in (pa.binary(), pa.large_binary()) or any(map(_holds_bytes, inner))
+
+
+def parquet_rows(file: IO[bytes], request: Request) -> Iterator[Row]:
+    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    schema = table.schema_arrow
+    names = dict(zip(schema.names, spell(schema.names, request.wanted), strict=True))
+    require_columns(list(names.values()), request)
+    for column in schema:
+        if _holds_bytes(column.type):
+            if names[column.name] in request.wanted:
+                raise PipelineError(
+                    f"The column {column.name!r} of {request.name} holds bytes. A table gives "
+                    "texts and image paths; write the images out as files or WebDataset tars."
+                )
+            request.warn(f"{request.name}: the binary column {column.name!r} is left out.")
+            del names[column.name]
+    number = 0
+    for batch in table.iter_batches(2048, columns=list(names), use_threads=False):
+        for values in batch.rename_columns(list(names.values())).to_pylist():
+            number += 1
+            yield Row(number, values)
