@@ -1,0 +1,78 @@
+"""A stage: one asset's worth of work, judged and done one unit at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from embedding_assets.compute.clock import Clock
+from embedding_assets.digests import digest_of
+from embedding_assets.errors import DamagedFileError
+from embedding_assets.stages.workspace import Workspace
+from embedding_assets.store import tables
+from embedding_assets.store.columns import Rows
+from embedding_assets.store.tables import Header
+
+WHOLE = "all"
+"""The one unit of a stage that spans shards. Other stages have a unit for each shard."""
+
+
+@dataclass
+class Work:
+    """What a stage reports while it builds one unit."""
+
+    progress: Callable[[int, int], None] = lambda done, total: None
+    clock: Clock = field(default_factory=Clock)
+    rows: dict[str, Rows] = field(default_factory=dict)
+    """Per column of an encoder."""
+    done: int = 0
+    """Images hashed or decoded, samples judged, or files written and removed."""
+
+
+class Stage(ABC):
+    uses_model: ClassVar[bool] = False
+    formats: tuple[str, ...]
+    """What it stores or runs on, as Dagster's kinds."""
+    spans_shards = False
+
+    def __init__(self, workspace: Workspace, name: str, upstream: Sequence["Stage"]) -> None:
+        self.workspace, self.store, self.spec = workspace, workspace.store, workspace.spec
+        self.name = name
+        """The asset's key, without the pipeline's name."""
+        self.upstream = tuple(upstream)
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @abstractmethod
+    def settings(self) -> object:
+        """All in the pipeline file that shapes the output. It touches no file."""
+
+    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str | None:
+        """The digest of what the output must be made from; None if the scan has not given it."""
+        return digest_of(self.settings(), upstream_versions)
+
+    @abstractmethod
+    def version(self, unit: str, inputs: str) -> str | None:
+        """The stored output's data version, if it is whole and was made from `inputs`."""
+
+    @abstractmethod
+    def build(self, unit: str, inputs: str, work: Work) -> None: ...
+
+    @abstractmethod
+    def facts(self, unit: str) -> dict[str, Any]:
+        """Counts and names that describe a unit that is up to date."""
+
+
+def version_of(path: Path, inputs: str) -> str | None:
+    header = tables.read_header(path)
+    return header.version if header is not None and header.inputs == inputs else None
+
+
+def header_of(path: Path) -> Header:
+    header = tables.read_header(path)
+    if header is None:
+        raise DamagedFileError(path)
+    return header

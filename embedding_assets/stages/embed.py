@@ -1,0 +1,199 @@
+"""text_embeddings/<name> and image_embeddings/<name>: one encoder, on each of its fields."""
+
+from collections import Counter
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+from embedding_assets.compute.batching import Prepared
+from embedding_assets.compute.threads import in_order
+from embedding_assets.digests import digest_of, digest_text
+from embedding_assets.encoders.base import ImageEncoder
+from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.errors import SampleError
+from embedding_assets.images.decode import Picture
+from embedding_assets.sample import Arrays, Sample
+from embedding_assets.stages.base import Stage, Work, header_of
+from embedding_assets.stages.preprocess import (
+    FieldColumns,
+    PreprocessStage,
+    stored_bytes,
+    wants_of,
+    without_failures,
+)
+from embedding_assets.stages.workspace import Workspace
+from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, Want
+from embedding_assets.store.samples import read_samples
+from embedding_assets.store.view import ImageHeader
+
+if TYPE_CHECKING:
+    from embedding_assets.compute.inference import Model
+
+_EMPTY_TEXT = digest_text("")
+_TEXTS_SORTED_AT_ONCE = 2048
+
+Inputs = Generator[tuple[str, Prepared], None, None]
+"""What the model is fed: each input under its digest."""
+
+
+class EmbedStage(Stage):
+    uses_model = True
+    formats = ("pytorch", "hdf5")
+
+    def __init__(self, workspace: Workspace, encoder: str, preprocess: PreprocessStage) -> None:
+        self.encoder, self.options = encoder, workspace.spec.encoders[encoder]
+        self.fields = workspace.spec.fields_of(self.options)
+        self._preprocess = preprocess
+        super().__init__(workspace, f"{self.options.modality}_embeddings/{encoder}", [preprocess])
+
+    @property
+    def description(self) -> str:
+        each = "candidate text" if self.options.modality == "text" else "image"
+        return (
+            f"`{self.options.model}` on {', '.join(f'`{field}`' for field in self.fields)}. One "
+            f"item for each {each}, holding {', '.join(self.options.array_names)}. Only items "
+            "whose input changed are computed."
+        )
+
+    def settings(self) -> object:
+        return self.options.settings()
+
+    @property
+    def skips_empty_text(self) -> bool:
+        return isinstance(self.options, TextEncoder) and self.options.empty_text == "skip"
+
+    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str:
+        return digest_of(self.skips_empty_text, upstream_versions)
+
+    def column(self, field: str) -> Column:
+        fingerprint = self.options.fingerprint(self.workspace.checkpoint(self.encoder))
+        return Column(self.store.embeddings / self.encoder / field, fingerprint)
+
+    def version(self, unit: str, inputs: str) -> str | None:
+        versions = {}
+        for field in self.fields:
+            column = self.column(field)
+            if (header := column.fresh(unit, inputs)) is None or not column.is_current():
+                return None
+            versions[field] = header.version
+        return digest_of(versions)
+
+    def update(
+        self, shard: str, samples: Sequence[Sample], field: str, preprocessed: Column | None
+    ) -> ColumnUpdate:
+        wants = wants_of(samples, field)
+        if self.skips_empty_text:
+            wants = (want._replace(skip=want.skip or want.digest == _EMPTY_TEXT) for want in wants)
+        elif preprocessed is not None and self.options.modality == "image":
+            wants = without_failures(wants, ColumnUpdate(self.store, preprocessed, shard, ()))
+        return ColumnUpdate(self.store, self.column(field), shard, wants)
+
+    def build(self, unit: str, inputs: str, work: Work) -> None:
+        samples, _ = read_samples(self.store.manifest(unit))
+        layout = self._preprocess.full_layout()
+        for field in self.fields:
+            with self.update(unit, samples, field, layout[field].main) as update:
+                if update.missing:
+                    self._compute(_Feed(self, unit, layout[field], update, work), samples, field)
+                with work.clock.timing("write"):
+                    update.commit(inputs)
+            self.column(field).make_current(self.store)
+            work.rows[f"{self.encoder}/{field}"] = update.rows()
+
+    def _compute(self, feed: "_Feed", samples: Sequence[Sample], field: str) -> None:
+        update, work = feed.update, feed.work
+        with work.clock.timing("load"):
+            inference = self.workspace.model(self.encoder)
+        update.info.update(inference.model.info)
+        if isinstance(self.options, ImageEncoder):
+            inputs = feed.images(inference.model, self.options, {s.key: s for s in samples}, field)
+        else:
+            inputs = feed.texts(inference.model)
+
+        def deliver(digest: str, result: Arrays | SampleError, note: str) -> None:
+            if isinstance(result, SampleError):
+                update.fail(digest, str(result))
+            else:
+                update.add(digest, result, note)
+
+        done = 0
+        with closing(inputs), closing(inference.run(inputs, deliver, work.clock)) as batches:
+            for size in batches:
+                done += size
+                work.progress(done, len(update.missing))
+
+    def facts(self, unit: str) -> dict[str, Any]:
+        counts: Counter[str] = Counter(bytes=0, samples=0)
+        facts: dict[str, Any] = {}
+        for field in self.fields:
+            stored = header_of(self.column(field).receipt(unit)).facts
+            counts.update(stored["notes"], samples=stored["samples"], bytes=stored_bytes(stored))
+            for name in ("device", "precision"):
+                if used := {segment["info"][name] for segment in stored["segments"].values()}:
+                    facts[name] = ", ".join(sorted(used))
+        commit = self.workspace.checkpoint(self.encoder).identity
+        path = self.store.embeddings / self.encoder
+        return {**counts, **facts, "model": self.options.model, "commit": commit, "path": path}
+
+
+class _Feed:
+    """The missing items of one column and shard, in an order that batches well."""
+
+    def __init__(
+        self, stage: EmbedStage, shard: str, columns: FieldColumns, update: ColumnUpdate, work: Work
+    ) -> None:
+        self._stage, self._shard, self._columns = stage, shard, columns
+        self.update, self.work = update, work
+
+    def texts(self, model: "Model") -> Inputs:
+        wants, clock = list(self.update.missing.values()), self.work.clock
+        with closing(ColumnReader(self._columns.main, self._shard)) as stored:
+            for start in range(0, len(wants), _TEXTS_SORTED_AT_ONCE):
+                window = wants[start : start + _TEXTS_SORTED_AT_ONCE]
+                with clock.timing("read"):
+                    items = (stored.by_key[want.key][want.number] for want in window)
+                    texts = [stored.read(item)["text"].tobytes().decode() for item in items]
+                with clock.timing("decode"):
+                    prepared = zip((w.digest for w in window), model.prepare(texts), strict=True)
+                yield from sorted(prepared, key=lambda entry: -entry[1].tokens)
+
+    def images(
+        self, model: "Model", options: ImageEncoder, samples: dict[str, Sample], field: str
+    ) -> Inputs:
+        workspace, clock = self._stage.workspace, self.work.clock
+        preparation = options.preparation(workspace.checkpoint(self._stage.encoder))
+        assert preparation is not None
+        with ExitStack() as stack:
+            headers = stack.enter_context(closing(ColumnReader(self._columns.main, self._shard)))
+            cache = None
+            for column, cached in self._columns.pixels.items():
+                if cached.fingerprint == preparation.fingerprint:
+                    cache = stack.enter_context(closing(ColumnReader(column, self._shard)))
+
+            def order(want: Want) -> tuple[object, ...]:
+                header = ImageHeader.of(headers.read(headers.by_key[want.key][0]))
+                ref = samples[want.key].images[field]
+                return preparation.batch_order(*header[:3]), ref.path, ref.offset
+
+            def pixels(want: Want) -> Arrays | str:
+                """The model's input, or the reason why there is none."""
+                with clock.timing("read"):
+                    if cache is not None and (item := cache.by_key[want.key][0]).state != "skipped":
+                        return cache.read(item) if item.state == "done" else item.note
+                    data = workspace.read_image(samples[want.key].images[field])
+                with clock.timing("decode"):
+                    try:
+                        picture = Picture(data, workspace.spec.limits.max_image_pixels)
+                        return preparation(picture, want.digest)
+                    except SampleError as error:
+                        return str(error)
+
+            wants = sorted(self.update.missing.values(), key=order)
+            results = stack.enter_context(
+                closing(in_order(pixels, wants, workspace.compute.threads))
+            )
+            for want, result in zip(wants, results, strict=True):
+                if isinstance(result, str):
+                    self.update.fail(want.digest, result)
+                else:
+                    yield want.digest, model.prepare([result])[0]

@@ -1,0 +1,194 @@
+"""A whole pipeline file, validated: every option known and every reference sound."""
+
+import re
+import zoneinfo
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import PlainValidator, PositiveInt, field_validator, model_validator
+
+from embedding_assets.compute.options import Compute
+from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
+from embedding_assets.encoders.base import Encoder, ImageEncoder
+from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.errors import unknown
+from embedding_assets.exports import EXPORT_KINDS
+from embedding_assets.exports.base import Export
+from embedding_assets.filters import FILTER_KINDS
+from embedding_assets.filters.base import Filter
+from embedding_assets.options import (
+    ArrayRef,
+    Limits,
+    Name,
+    Options,
+    PathText,
+    Reference,
+    invalid,
+    parse_kind,
+)
+from embedding_assets.sources import SOURCE_KINDS
+from embedding_assets.sources.base import Source
+
+_OWN_ASSETS = (
+    "source_scan",
+    "refresh",
+    "raw_manifest",
+    "preprocessed_hdf5",
+    "selection",
+    "text_embeddings",
+    "image_embeddings",
+)
+_TABLE_COLUMNS = ("key", "shard", "status", "reason")
+
+
+class Preprocess(Options):
+    cache_pixels: bool | Literal["auto"] = "auto"
+
+
+class Automation(Options):
+    attempts: PositiveInt = 3
+    """How often a shard is tried while its source and the pipeline file stay the same."""
+    max_runs: PositiveInt = 10
+    """The most runs that one tick requests."""
+    scan_seconds: PositiveInt = 30
+    """A tick whose scan takes longer hands the work to a run."""
+
+
+class Schedule(Automation):
+    cron: str
+    timezone: str = "UTC"
+
+    @field_validator("timezone")
+    @classmethod
+    def _check_timezone(cls, name: str) -> str:
+        try:
+            zoneinfo.ZoneInfo(name)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise invalid(f"unknown time zone {name!r}. Use a name such as Europe/Paris.") from None
+        return name
+
+    @field_validator("cron")
+    @classmethod
+    def _check_cron(cls, cron: str) -> str:
+        if not re.fullmatch(r"@\w+|\S+( +\S+){4}", cron):
+            raise invalid(f"{cron!r} is not a cron line. It has five fields, as in '0 3 * * *'.")
+        return cron
+
+
+class Sensor(Automation):
+    every_seconds: PositiveInt = 300
+
+
+def _kind(kinds: Any, default: str | None = None) -> PlainValidator:
+    return PlainValidator(lambda data: parse_kind(kinds, data, default))
+
+
+class Spec(Options):
+    name: Name
+    source: Annotated[Source, _kind(SOURCE_KINDS)]
+    store: PathText
+    shard_size: PositiveInt | None = None
+    """Unset, 1000; but a webdataset source gives one shard for each tar."""
+    preprocess: Preprocess = Preprocess()
+    text_embeddings: dict[Name, Annotated[TextEncoder, _kind(TEXT_KINDS, "transformers")]] = {}
+    image_embeddings: dict[Name, Annotated[ImageEncoder, _kind(IMAGE_KINDS, "transformers")]] = {}
+    filters: list[Annotated[Filter, _kind(FILTER_KINDS)]] = []
+    exports: dict[Name, Annotated[Export, _kind(EXPORT_KINDS)]] = {}
+    limits: Limits = Limits()
+    compute: Compute = Compute()
+    schedule: Schedule | None = None
+    sensor: Sensor | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_sections(cls, data: Any) -> Any:
+        """A section whose entries are all commented out reads as null."""
+        if not isinstance(data, dict):
+            return data
+        switches: dict[str, Any] = {"sensor": {}} if data.get("sensor") is True else {}
+        kept = {k: v for k, v in data.items() if v is not None and (k, v) != ("sensor", False)}
+        return kept | switches
+
+    @property
+    def encoders(self) -> dict[str, Encoder]:
+        return {**self.text_embeddings, **self.image_embeddings}
+
+    def fields_of(self, encoder: Encoder) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(encoder.fields or self._fields(encoder.modality)))
+
+    def _fields(self, modality: str) -> tuple[str, ...]:
+        return tuple(self.source.text_columns) if modality == "text" else self.source.image_fields
+
+    @property
+    def columns(self) -> dict[str, Encoder]:
+        """Each `encoder/field`, with its encoder."""
+        return {
+            f"{name}/{field}": encoder
+            for name, encoder in self.encoders.items()
+            for field in self.fields_of(encoder)
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_names()
+        for name, encoder in self.encoders.items():
+            valid, place = self._fields(encoder.modality), (f"{encoder.modality}_embeddings", name)
+            if not valid:
+                raise invalid(f"the source has no {encoder.modality} field to encode.", *place)
+            for field in self.fields_of(encoder):
+                if field not in valid:
+                    raise invalid(
+                        unknown(f"{encoder.modality} field", field, valid), *place, "fields"
+                    )
+        for owner, reference in self._references():
+            self._check_reference(reference, *owner, *reference.place)
+        return self
+
+    def _check_names(self) -> None:
+        texts = self.source.text_columns
+        for field in texts:
+            if field in (*self.source.image_fields, *_TABLE_COLUMNS):
+                raise invalid(
+                    f"the field name {field!r} is taken. Choose another.", "source", "texts"
+                )
+        for name in self.text_embeddings.keys() & self.image_embeddings.keys():
+            raise invalid("a text encoder has this name. Choose another.", "image_embeddings", name)
+        taken = {*texts, *_TABLE_COLUMNS}
+        for number, entry in enumerate(self.filters):
+            if entry.label in taken:
+                raise invalid(f"the name {entry.label!r} is taken. Set `name:`.", "filters", number)
+            taken.add(entry.label)
+        seen: dict[tuple[object, ...], str] = {}
+        for name, export in self.exports.items():
+            if name in _OWN_ASSETS:
+                raise invalid("an asset has this name. Choose another.", "exports", name)
+            if export.folder is None and not self.source.image_fields:
+                raise invalid("it writes beside images, and the source has none.", "exports", name)
+            if (other := seen.setdefault(export.identity, name)) != name:
+                raise invalid(f"it writes where {other!r} does. Change its path.", "exports", name)
+
+    def _references(self) -> Iterator[tuple[tuple[str | int, ...], Reference]]:
+        for number, entry in enumerate(self.filters):
+            yield from ((("filters", number), reference) for reference in entry.references())
+        for name, export in self.exports.items():
+            yield from ((("exports", name), reference) for reference in export.references())
+
+    def _check_reference(self, reference: Reference, *place: str | int) -> None:
+        ref = ArrayRef.parse(reference.target)
+        valid = {
+            column: encoder
+            for column, encoder in self.columns.items()
+            if reference.modality in (None, encoder.modality)
+        }
+        if ref.column not in valid:
+            what = f"{reference.modality or 'stored'} column"
+            raise invalid(unknown(what, ref.column, valid), *place)
+        arrays = valid[ref.column].array_names
+        if ref.array is not None and ref.array not in arrays:
+            raise invalid(unknown("array", ref.array, arrays), *place)
+        if not set(reference.needs) <= set(arrays):
+            raise invalid(
+                f"needs a column with {' and '.join(reference.needs)}, and {ref.column} has "
+                f"{', '.join(arrays)}. Change that encoder's `output` or `kind`.",
+                *place,
+            )

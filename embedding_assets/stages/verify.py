@@ -1,0 +1,78 @@
+"""Reading every stored and exported byte, and marking what is damaged for the next run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from embedding_assets.digests import digest_file
+from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.stages.graph import Graph
+from embedding_assets.store import tables
+from embedding_assets.store.columns import Column
+from embedding_assets.store.store import Store
+from embedding_assets.store.view import HEADERS
+
+
+@dataclass
+class Verification:
+    checked: int = 0
+    damaged: list[Path] = field(default_factory=list)
+
+    def record(self, path: Path, sound: bool) -> bool:
+        self.checked += 1
+        if not sound:
+            self.damaged.append(path)
+        return sound
+
+
+def require_store(store: Store) -> None:
+    if not store.check() and not store.shards():
+        raise EmbeddingAssetsError(
+            f"There is no store at {store.root} yet. Run the pipeline first."
+        )
+
+
+def verify(graph: Graph) -> Verification:
+    """A damaged file of the store is removed. A damaged export is only marked in its ledger."""
+    store, result = graph.store, Verification()
+    require_store(store)
+    with store.alone():
+        segments: dict[Path, str] = {}
+        for path in [path for path in store.own_files() if path.suffix != ".h5"]:
+            if not result.record(path, tables.is_intact(path)):
+                path.unlink()
+            elif path.suffix == ".parquet" and (header := tables.read_header(path)):
+                for name, facts in header.facts.get("segments", {}).items():
+                    segments[path.with_name(name)] = facts["digest"]
+        for path, digest in segments.items():
+            if not result.record(path, path.exists() and digest_file(path) == digest):
+                path.unlink(missing_ok=True)
+        for path in _expected_files(graph):
+            if not path.exists() and path not in result.damaged:
+                result.record(path, False)
+        for stage in graph.exports:
+            destination = stage.destination
+            if destination.damaged_index():
+                result.record(destination.folder / str(stage.export.index), False)
+            for unit in destination.units():
+                for name, sound in destination.check(unit).items():
+                    result.record(destination.folder / name, sound)
+    return result
+
+
+def _expected_files(graph: Graph) -> Iterator[Path]:
+    """What a shard must have had, since it once reached `selection` or an export."""
+    store, spec = graph.store, graph.workspace.spec
+    homes = [
+        *(store.preprocessed / "texts" / name for name in spec.source.text_columns),
+        *(store.preprocessed / HEADERS / name for name in spec.source.image_fields),
+        *(store.embeddings / name for name in spec.columns),
+    ]
+    columns = [column for home in homes if (column := Column.current(home))]
+    yield store.order
+    for shard in store.shards():
+        yield store.listing(shard)
+        exported = any(stage.destination.ledger(shard).exists() for stage in graph.exports)
+        if exported or store.selection(shard).exists():
+            yield from (store.manifest(shard), store.selection(shard))
+            yield from (column.receipt(shard) for column in columns)
