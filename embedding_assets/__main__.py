@@ -1,0 +1,3 @@
+from embedding_assets.cli import main
+
+main()

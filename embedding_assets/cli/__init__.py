@@ -1,0 +1,19 @@
+"""Private. The command line: it parses, calls and prints."""
+
+import os
+import sys
+
+from embedding_assets.errors import EmbeddingAssetsError, PipelineError, explain
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 the run failed, 2 the call or the pipeline file is wrong."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from embedding_assets.cli.commands import app
+    from embedding_assets.cli.terminal import complain
+
+    try:
+        app(prog_name="embedding-assets")
+    except (EmbeddingAssetsError, OSError) as error:
+        complain(explain(error) if isinstance(error, OSError) else error)
+        sys.exit(2 if isinstance(error, PipelineError) else 1)

@@ -1,0 +1,196 @@
+"""The commands. Each imports what it needs, so that `--help` and mistakes are answered at once."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from embedding_assets.cli.terminal import counted, remark, say, say_json, size
+from embedding_assets.errors import PipelineError
+
+if TYPE_CHECKING:
+    from embedding_assets.stages.graph import Graph
+
+app = typer.Typer(
+    help="Embeddings, encoder caches and filtered shards that recompute only what changed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[Path, typer.Argument(help="The pipeline file.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def _graph(file: Path) -> "Graph":
+    from embedding_assets.pipeline import load_pipeline
+    from embedding_assets.stages.graph import Graph
+    from embedding_assets.stages.workspace import Workspace
+
+    return Graph(Workspace(load_pipeline(file)))
+
+
+@app.command()
+def demo(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path("demo")) -> None:
+    """Make a small real dataset and its pipeline file, and run it."""
+    from embedding_assets.cli.results import shown
+    from embedding_assets.demo import write_demo
+
+    file = write_demo(folder)
+    remark(f"The demo is in {shown(file.parent)}. Its first run downloads SigLIP (780 MB).")
+    run(file)
+    quoted = shlex.quote(shown(file))
+    say("\nNext:")
+    say(f"  embedding-assets ui {quoted}    # the graph, in Dagster")
+    say(f"  embedding-assets run {quoted}   # after editing captions.csv: only that row")
+
+
+@app.command()
+def init(
+    source: Annotated[Path, typer.Argument(help="A folder of images, a table, tars or HDF5.")],
+    recipe: Annotated[
+        str | None, typer.Option(help="clip_text, factify, lumina, wit or yfcc.")
+    ] = None,
+    images: Annotated[Path | None, typer.Option(help="The folder of a table's images.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
+        "pipeline.yaml"
+    ),
+    key: Annotated[str | None, typer.Option(help="A table's key column.")] = None,
+    image: Annotated[
+        str | None, typer.Option(help="Its image column, a template, or `none`.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="A caption column, or `none`. Repeatable.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Inspect a source, and write a commented pipeline file that runs as it is."""
+    from embedding_assets.starter.draft import draft
+    from embedding_assets.starter.survey import Flags
+
+    def absolute(path: Path) -> Path:
+        return Path(os.path.abspath(path.expanduser()))
+
+    file = absolute(output)
+    if file.exists() and not force:
+        raise PipelineError(f"{output} exists. Name another file with `-o`, or pass `--force`.")
+    flags = Flags(key, image, tuple(text or ()), images and absolute(images))
+    made = draft(absolute(source), file, recipe, flags)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(made.text, "utf-8")
+    for note in made.notes:
+        say(note)
+    say(f"Wrote {output}. Next: embedding-assets run {shlex.quote(str(output))}")
+
+
+@app.command()
+def plan(file: File, json: Json = False) -> None:
+    """Show what a run would compute and why. It loads no model and changes nothing."""
+    from embedding_assets.cli import results
+    from embedding_assets.stages.plan import make_plan
+
+    with _graph(file) as graph:
+        made = make_plan(graph)
+        for warning in made.warnings:
+            remark(f"warning: {warning}")
+        if json:
+            say_json(results.plan_object(graph, made))
+        else:
+            say("\n".join(results.plan_lines(graph, made)))
+
+
+@app.command()
+def run(
+    file: File,
+    shards: Annotated[str | None, typer.Option(help="Only these shards, as 3 or 0...9.")] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Items per batch.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Threads that read and decode.")] = None,
+    json: Json = False,
+) -> None:
+    """Bring everything up to date, through Dagster."""
+    from embedding_assets.cli import results
+    from embedding_assets.cli.progress import RunProgress
+    from embedding_assets.pipeline import load_pipeline
+
+    pipeline = load_pipeline(file)
+    compute = pipeline.spec.compute.overridden(
+        device=device, batch_size=batch_size, workers=workers
+    )
+    from embedding_assets.orchestration.launch import refresh
+
+    with RunProgress() as progress:
+        refresh(pipeline, compute, shards, progress)
+    (remark if json else say)("\n".join(results.run_lines(pipeline, progress)))
+    if json:
+        say_json(results.run_object(pipeline, progress))
+
+
+@app.command()
+def ui(
+    file: File,
+    port: Annotated[int, typer.Option(help="The port to listen on, on loopback.")] = 3000,
+) -> None:
+    """Open the Dagster UI on the pipeline, with its schedule and sensor running."""
+    from embedding_assets.orchestration.home import prepare_home
+    from embedding_assets.pipeline import PIPELINES_VARIABLE, load_pipeline
+
+    pipeline = load_pipeline(file)
+    home = prepare_home(pipeline)
+    environment = {
+        **os.environ,
+        "DAGSTER_HOME": str(home),
+        PIPELINES_VARIABLE: str(pipeline.file),
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")]),
+    }
+    remark(
+        f"Open http://127.0.0.1:{port} and materialise {pipeline.spec.name}/refresh. Ctrl-C stops."
+    )
+    os.chdir(home)  # Dagster would let a .env in the working folder override DAGSTER_HOME.
+    arguments = ["dev", "-m", "embedding_assets.definitions", "-h", "127.0.0.1", "-p", str(port)]
+    os.execve(sys.executable, [sys.executable, "-m", "dagster", *arguments], environment)
+
+
+@app.command()
+def verify(file: File) -> None:
+    """Read every stored and exported byte, and mark what is damaged for the next run to mend."""
+    from embedding_assets.cli.results import shown
+    from embedding_assets.stages import verify as stage
+
+    with _graph(file) as graph:
+        result = stage.verify(graph)
+    for path in result.damaged:
+        say(f"missing or damaged: {shown(path)}")
+    say(f"{counted(result.checked, 'file')} checked, {len(result.damaged):,} missing or damaged.")
+    if result.damaged:
+        say(f"To rebuild them: embedding-assets run {shlex.quote(str(file))}")
+        raise typer.Exit(1)
+
+
+@app.command()
+def gc(
+    file: File,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be done.")
+    ] = False,
+) -> None:
+    """Remove stored files that no current option uses, and compact worn segments."""
+    from embedding_assets.cli.results import shown
+    from embedding_assets.stages.gc import collect
+
+    with _graph(file) as graph:
+        result = collect(graph, dry_run=dry_run)
+    for verb, paths in (
+        (("remove", result.removed), ("compact", result.compacted)) if dry_run else ()
+    ):
+        for path in paths:
+            say(f"would {verb} {shown(path)}")
+    say(
+        f"{'Would remove' if dry_run else 'Removed'} {counted(len(result.removed), 'file')} and "
+        f"{'compact' if dry_run else 'compacted'} {counted(len(result.compacted), 'receipt')}, "
+        f"freeing {size(result.freed_bytes)}."
+    )

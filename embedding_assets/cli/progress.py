@@ -1,0 +1,83 @@
+"""Following a run: progress on standard error, and the totals for its closing summary."""
+
+import time
+from collections import Counter, defaultdict
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+
+from embedding_assets.cli.terminal import remark
+from embedding_assets.stages.graph import Observer, Outcome
+from embedding_assets.stages.summary import Summary
+
+_LINE_SECONDS = 30
+
+
+class RunProgress(Observer):
+    """Bars on a terminal; elsewhere, a line now and then."""
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self.computed: Counter[str] = Counter()
+        self.written: Counter[str] = Counter()
+        """Per stage, its own count of work done."""
+        self.seconds: defaultdict[str, defaultdict[str, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
+        """Per stage, the time that passed (`total`) and where it went."""
+        console = Console(stderr=True)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=console,
+            disable=not console.is_terminal,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._finished: Counter[str] = Counter()
+        self._spoke = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
+
+    def planned(self, stages: list[str], units: int) -> None:
+        for stage in stages:
+            self._tasks[stage] = self._bars.add_task(stage, total=units, detail="")
+
+    def progress(self, stage: str, unit: str, done: int, total: int) -> None:
+        detail = f"shard {unit}: {done:,} of {total:,}"
+        if stage in self._tasks:
+            completed = self._finished[stage] + min(done / max(total, 1), 0.99)
+            self._bars.update(self._tasks[stage], completed=completed, detail=detail)
+        if self._bars.disable and time.monotonic() - self._spoke > _LINE_SECONDS:
+            self._spoke = time.monotonic()
+            remark(f"{stage}, {detail}")
+
+    def waiting(self, message: str) -> None:
+        remark(message)
+
+    def warning(self, message: str) -> None:
+        remark(f"warning: {message}")
+
+    def finished(self, outcome: Outcome) -> None:
+        stage = outcome.stage.name
+        self._finished[stage] += 1
+        if stage in self._tasks:
+            self._bars.update(self._tasks[stage], completed=self._finished[stage], detail="")
+        if (work := outcome.work) is not None:
+            self.computed.update({column: rows.computed for column, rows in work.rows.items()})
+            self.written[stage] += work.done
+            for activity, seconds in {"total": outcome.seconds, **work.clock.seconds}.items():
+                self.seconds[stage][activity] += seconds
+
+    def summarised(self, summary: Summary) -> None:
+        self.summary = summary

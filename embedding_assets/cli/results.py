@@ -1,0 +1,149 @@
+"""What `run` and `plan` report, as an object and as lines."""
+
+import os
+from typing import Any
+
+from embedding_assets.cli.progress import RunProgress
+from embedding_assets.cli.terminal import aligned, counted, size
+from embedding_assets.stages.graph import Graph
+from embedding_assets.stages.plan import Plan
+from embedding_assets.stages.summary import Summary, summarise
+from embedding_assets.stages.workspace import Pipeline
+
+_STATUSES = ("kept", "filtered", "failed")
+_ACTIVITIES = {
+    "load": "loading",
+    "read": "read",
+    "decode": "decode",
+    "model": "model",
+    "starved": "model idle",
+    "write": "write",
+}
+
+
+def shown(path: os.PathLike[str]) -> str:
+    relative = os.path.relpath(path)
+    return os.fspath(path) if relative.startswith("..") else relative
+
+
+def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
+    summary = run.summary
+    return {
+        **{name: summary.counts[name] for name in ("samples", *_STATUSES)},
+        "shards": summary.shards,
+        "columns": {
+            name: {
+                "computed": run.computed[name],
+                "reused": summary.stored[name] - run.computed[name],
+            }
+            for name in pipeline.spec.columns
+        },
+        "reasons": {code: reason.count for code, reason in summary.reasons.items()},
+        "seconds": {
+            stage: {activity: round(seconds, 3) for activity, seconds in spent.items()}
+            for stage, spent in run.seconds.items()
+        },
+    }
+
+
+def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
+    summary, spec = run.summary, pipeline.spec
+    outcomes = ", ".join(f"{summary.counts[status]:,} {status}" for status in _STATUSES)
+    where = f"{counted(summary.counts['samples'], 'sample')} in {counted(summary.shards, 'shard')}"
+    rows = [
+        [name, f"{rows['computed']:,} computed, {rows['reused']:,} reused"]
+        for name, rows in run_object(pipeline, run)["columns"].items()
+    ]
+    rows += [
+        [
+            name,
+            f"{counted(run.written[name], 'file')} changed in {shown(pipeline.folder_of(export))}",
+        ]
+        for name, export in spec.exports.items()
+    ]
+    lines = [f"{spec.name}: {where}: {outcomes}.", *aligned(rows)]
+    return lines + _reasons(pipeline, summary) + _remarks(pipeline, summary) + _times(run)
+
+
+def _reasons(pipeline: Pipeline, summary: Summary) -> list[str]:
+    if not summary.reasons:
+        return []
+    rows = []
+    for code, found in sorted(summary.reasons.items(), key=lambda e: (e[1].status, -e[1].count)):
+        detail = " ".join(found.reason.partition(":")[2].split())[:200]
+        example = f"such as {found.key!r}" + (f": {detail}" if detail else "")
+        rows.append([f"{found.count:,} {found.status}", code, example])
+    table = f"embedding_assets.open_dataset({shown(pipeline.file)!r}).table()"
+    return ["Not kept:", *aligned(rows), f"  To list them all: {table}.query(\"status != 'kept'\")"]
+
+
+def _remarks(pipeline: Pipeline, summary: Summary) -> list[str]:
+    lines = [
+        f"{name}: {counted(count, 'text')} truncated to the encoder's `max_length`."
+        for name, count in summary.truncated.items()
+        if count
+    ]
+    if summary.rotated:
+        lines.append(
+            f"{counted(summary.rotated, 'image')} carried an EXIF rotation, which an encoder "
+            "applies unless its transform has `exif: ignore`."
+        )
+    limit = pipeline.spec.limits.max_failed_share
+    if summary.counts["failed"] > limit * summary.counts["samples"]:
+        lines.append(f"warning: over {limit:.0%} of the samples failed (limits.max_failed_share).")
+    if summary.pending:
+        lines.append(f"{counted(len(summary.pending), 'shard')} not up to date, and not counted.")
+    return lines
+
+
+def _times(run: RunProgress) -> list[str]:
+    rows = [
+        [
+            stage,
+            f"{spent['total']:.1f} s",
+            ", ".join(
+                f"{word} {spent[name]:.1f}" for name, word in _ACTIVITIES.items() if name in spent
+            ),
+        ]
+        for stage, spent in run.seconds.items()
+        if spent["total"] >= 0.5
+    ]
+    return ["Time (activities overlap):", *aligned(rows)] if rows else []
+
+
+def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
+    """Outcomes are known only while every shard's selection is up to date."""
+    summary = summarise(graph, plan.shards, plan.freshness)
+    return {
+        "samples": plan.samples,
+        **{status: None if summary.pending else summary.counts[status] for status in _STATUSES},
+        "shards": len(plan.shards),
+        "stale_shards": plan.stale,
+        "columns": {
+            name: {"computed": c.computed, "reused": c.reused, "why": c.why, "bytes": c.bytes}
+            for name, c in plan.columns.items()
+        },
+        "store_bytes": plan.store_bytes,
+        "export_bytes": {stage.name: plan.export_bytes[stage.name] for stage in graph.exports},
+    }
+
+
+def plan_lines(graph: Graph, plan: Plan) -> list[str]:
+    where = f"{counted(plan.samples, 'sample')} in {counted(len(plan.shards), 'shard')}"
+    rows = [
+        [name, f"{c.computed:,} to compute, {c.reused:,} to reuse", c.why]
+        for name, c in plan.columns.items()
+    ]
+    for stage in graph.exports:
+        units = graph.units(stage) if stage.spans_shards else plan.shards
+        behind = any(plan.freshness.version(stage, unit) is None for unit in units)
+        written = (
+            f", up to {size(plan.export_bytes[stage.name])}"
+            if plan.export_bytes[stage.name]
+            else ""
+        )
+        rows.append([stage.name, f"to update{written}" if behind else "up to date", ""])
+    lines = [f"{graph.workspace.spec.name}: {where}, {len(plan.stale):,} stale.", *aligned(rows)]
+    if plan.store_bytes:
+        lines.append(f"The store would grow by about {size(plan.store_bytes)}.")
+    return lines

@@ -1,0 +1,48 @@
+"""Printing. Keys, captions and reasons come from data, so nothing here reads markup or escapes."""
+
+import json
+import re
+import sys
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str, encoding: str | None = None) -> str:
+    """`text` with control characters, and those that the stream cannot hold, spelt out."""
+    plain = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return plain.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+
+
+def say(text: str = "") -> None:
+    print(harmless(text, sys.stdout.encoding))
+
+
+def remark(text: str = "") -> None:
+    """On standard error, which leaves standard output to the result."""
+    print(harmless(text, sys.stderr.encoding), file=sys.stderr)
+
+
+def complain(error: object) -> None:
+    remark(f"error: {error}")
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(count) < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """Rows as lines, with their cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

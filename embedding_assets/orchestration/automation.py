@@ -1,0 +1,143 @@
+"""The schedule and the sensor. A tick scans, and requests the stale ranges that nobody is on."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import dagster as dg
+
+from embedding_assets.errors import PipelineError
+from embedding_assets.orchestration import names, recovery
+from embedding_assets.orchestration.jobs import StageJobs
+from embedding_assets.orchestration.planner import Planner
+from embedding_assets.orchestration.provenance import key_of
+from embedding_assets.pipeline import load_pipeline
+from embedding_assets.stages.base import WHOLE
+from embedding_assets.stages.graph import Freshness, Graph
+from embedding_assets.stages.spec import Automation
+from embedding_assets.stages.workspace import Workspace
+
+Answer = list[dg.RunRequest] | dg.SkipReason
+
+_DESCRIPTION = "Scans the source, adds new shards, and requests the ranges that are stale."
+
+
+class _Tick:
+    def __init__(self, jobs: StageJobs, options: Automation, instance: dg.DagsterInstance) -> None:
+        self._jobs, self._options, self._instance = jobs, options, instance
+        # The code server lives long, and each run loads the file anew, so plan from the file too.
+        self._graph = Graph(Workspace(load_pipeline(jobs.pipeline.file)))
+        self._planner = Planner(self._graph, instance)
+
+    def answer(self) -> Answer:
+        if _shape(self._graph) != _shape(self._jobs.graph):
+            raise PipelineError(
+                f"{self._jobs.pipeline.file} has gained or lost assets. Reload the code location."
+            )
+        recovery.clear_dead_runs(self._instance)
+        if self._planner.is_refreshing():
+            return dg.SkipReason("A refresh of this pipeline is queued or running.")
+        stop = threading.Event()
+        try:
+            return _on_a_thread(lambda: self._plan(stop)).result(self._options.scan_seconds)
+        except TimeoutError:
+            stop.set()
+            return self._by_refresh()
+
+    def _plan(self, stop: threading.Event) -> Answer:
+        with self._graph as graph:
+            self._planner.scan(stop)
+            state, (per_shard, *later) = Freshness(graph), graph.phases()
+            stale = self._planner.stale(per_shard, graph.store.shards(), state)
+            if not stale and later:
+                stale = self._planner.stale(later[0], [WHOLE], state)
+            if not stale:
+                return dg.SkipReason(f"All {len(graph.store.shards())} shards are up to date.")
+            ranges, busy, given_up = self._planner.select(stale, self._options.attempts)
+            if not ranges:
+                return dg.SkipReason(self._why_not(busy, given_up))
+            if later:  # One run must then follow the others, which only `refresh` can arrange.
+                return self._by_refresh()
+            keys = [key_of(stage) for stage in per_shard]
+            return [
+                dg.RunRequest(asset_selection=keys, tags=self._planner.tags(units))
+                for units in ranges[: self._options.max_runs]
+            ]
+
+    def _why_not(self, busy: list[str], given_up: list[str]) -> str:
+        reasons = [f"{len(busy)} stale shard(s) are already queued or running."] if busy else []
+        if given_up:
+            reasons.append(
+                f"{len(given_up)} shard(s), from {given_up[0]}, failed {self._options.attempts} "
+                "times. They are tried again when their source or the pipeline file changes, or "
+                "when you materialise them."
+            )
+        return " ".join(reasons)
+
+    def _by_refresh(self) -> Answer:
+        if self._planner.active_runs():
+            return dg.SkipReason("Runs of this pipeline are queued or running.")
+        refresh = names.asset_key(self._jobs.pipeline, "refresh")
+        tags = {names.AUTOMATIC_TAG: str(self._options.attempts)}
+        return [dg.RunRequest(asset_selection=[refresh], tags=tags)]
+
+
+def schedules(jobs: StageJobs, job: Any) -> list[dg.ScheduleDefinition]:
+    if (options := jobs.pipeline.spec.schedule) is None:
+        return []
+
+    def tick(context: dg.ScheduleEvaluationContext) -> Answer:
+        return _Tick(jobs, options, context.instance).answer()
+
+    try:
+        schedule = dg.ScheduleDefinition(
+            name=names.identifier(jobs.pipeline, "schedule"),
+            description=_DESCRIPTION,
+            job=job,
+            cron_schedule=options.cron,
+            execution_timezone=options.timezone,
+            execution_fn=tick,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+        )
+    except dg.DagsterInvalidDefinitionError:
+        raise PipelineError(
+            f"{jobs.pipeline.file}, schedule.cron: {options.cron!r} is not a cron line. Write "
+            "minute, hour, day, month and weekday, as in '0 3 * * *'."
+        ) from None
+    return [schedule]
+
+
+def sensors(jobs: StageJobs, job: Any) -> list[dg.SensorDefinition]:
+    if (options := jobs.pipeline.spec.sensor) is None:
+        return []
+
+    @dg.sensor(
+        name=names.identifier(jobs.pipeline, "sensor"),
+        description=_DESCRIPTION,
+        job=job,
+        minimum_interval_seconds=options.every_seconds,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    def tick(context: dg.SensorEvaluationContext) -> Answer:
+        return _Tick(jobs, options, context.instance).answer()
+
+    return [tick]
+
+
+def _shape(graph: Graph) -> list[tuple[str, bool]]:
+    return [(f"{graph.workspace.spec.name}/{s.name}", s.spans_shards) for s in graph.stages]
+
+
+def _on_a_thread(work: Callable[[], Answer]) -> Future[Answer]:
+    """A daemon thread, since a scan that hangs on a dead mount cannot be joined."""
+    future: Future[Answer] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="embedding-assets-tick", daemon=True).start()
+    return future

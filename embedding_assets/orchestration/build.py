@@ -1,0 +1,101 @@
+"""A pipeline file, or several, as Dagster definitions."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+
+from embedding_assets.errors import EmbeddingAssetsError, PipelineError, explain
+from embedding_assets.orchestration import automation, names
+from embedding_assets.orchestration.jobs import StageJobs, asset_job
+from embedding_assets.orchestration.provenance import key_of
+from embedding_assets.orchestration.refresh import refresh_asset, source_scan_asset
+from embedding_assets.orchestration.resources import DEFAULT_RESOURCES
+from embedding_assets.pipeline import load_pipeline
+from embedding_assets.stages.workspace import Pipeline
+
+
+def build_definitions(pipeline_file: str | os.PathLike[str]) -> dg.Definitions:
+    """The pipeline's assets, checks, jobs and automation, to merge into your own definitions.
+
+    It reads only the pipeline file. It uses the resource keys `compute` and
+    `embedding_assets_worker`.
+    """
+    return _definitions(load_pipeline(pipeline_file))
+
+
+def refresh_job(pipeline: Pipeline) -> Any:
+    selection = dg.AssetSelection.assets(names.asset_key(pipeline, "refresh"))
+    return asset_job(pipeline, "refresh", selection, "Scans, then materialises whatever is stale.")
+
+
+def _definitions(pipeline: Pipeline) -> dg.Definitions:
+    stages = StageJobs(pipeline)
+    phases = stages.graph.phases()
+    jobs = [refresh_job(pipeline), *map(stages.phase_job, range(len(phases))), stages.checks_job()]
+    # A schedule has one job, and a tick asks either for shards or for a refresh.
+    either = [names.asset_key(pipeline, "refresh"), *map(key_of, phases[0])]
+    automatic = asset_job(
+        pipeline,
+        "automatic",
+        dg.AssetSelection.assets(*either),
+        "What the schedule and the sensor launch parts of. By hand, launch the refresh job.",
+    )
+    return dg.Definitions(
+        assets=[source_scan_asset(pipeline), refresh_asset(stages), *stages.assets],
+        asset_checks=stages.checks,
+        jobs=jobs,
+        schedules=automation.schedules(stages, automatic),
+        sensors=automation.sensors(stages, automatic),
+        resources=DEFAULT_RESOURCES,
+    )
+
+
+def code_location(files: Iterable[Path]) -> dg.Definitions:
+    """Several pipelines. A broken file becomes an asset that says what is wrong with it."""
+    parts, broken = [], []
+    owners: dict[object, Path] = {}
+    for file in files:
+        try:
+            pipeline = load_pipeline(file)
+            _refuse_a_second_owner(pipeline, owners)
+            parts.append(_definitions(pipeline))
+        except (EmbeddingAssetsError, OSError) as error:
+            broken.append((file, str(explain(error) if isinstance(error, OSError) else error)))
+    if broken and not parts:
+        raise PipelineError("\n".join(problem for _, problem in broken))
+    notices: dict[str, dg.AssetsDefinition] = {}
+    for file, problem in broken:
+        logging.getLogger("embedding_assets").error("A pipeline was left out. %s", problem)
+        name = re.sub(r"[^A-Za-z0-9]", "_", file.name)
+        name += f"_{len(notices)}" if name in notices else ""
+        notices[name] = _notice(name, file, problem)
+    own = dg.Definitions(assets=list(notices.values()), executor=dg.in_process_executor)
+    return dg.Definitions.merge(*parts, own)
+
+
+def _refuse_a_second_owner(pipeline: Pipeline, owners: dict[object, Path]) -> None:
+    claims = {"name": names.identifier(pipeline), "store": pipeline.store().root}
+    for option, claim in claims.items():
+        if claim in owners:
+            raise PipelineError(
+                f"{pipeline.file} has the same `{option}` as {owners[claim]}. Change one of them."
+            )
+    owners.update(dict.fromkeys(claims.values(), pipeline.file))
+
+
+def _notice(name: str, file: Path, problem: str) -> dg.AssetsDefinition:
+    @dg.asset(
+        key=["broken_pipelines", name],
+        group_name="broken_pipelines",
+        description=f"{file.name} could not be loaded. Mend it, then reload the definitions."
+        f"\n\n```\n{problem.replace('```', '` ` `')}\n```",
+    )
+    def notice() -> None:
+        raise dg.Failure(problem, allow_retries=False)
+
+    return notice

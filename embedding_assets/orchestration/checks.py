@@ -1,0 +1,99 @@
+"""Checks over the whole dataset. They read headers only, and are not partitioned."""
+
+from collections.abc import Callable
+from functools import partial
+
+import dagster as dg
+
+from embedding_assets.orchestration.provenance import key_of
+from embedding_assets.orchestration.resources import RESOURCE_KEYS
+from embedding_assets.orchestration.steps import working_on
+from embedding_assets.stages.base import Stage, header_of
+from embedding_assets.stages.graph import Freshness, Graph
+from embedding_assets.stages.summary import summarise
+
+_WARN, _ERROR = dg.AssetCheckSeverity.WARN, dg.AssetCheckSeverity.ERROR
+
+
+def _some(units: list[str]) -> str:
+    return ", ".join(units[:5]) + (f" and {len(units) - 5} more" if len(units) > 5 else "")
+
+
+def _every_row_accounted_for(graph: Graph) -> dg.AssetCheckResult:
+    summary, scanned = summarise(graph), header_of(graph.store.order).facts["samples"]
+    counts = {status: summary.counts[status] for status in ("kept", "filtered", "failed")}
+    behind = f" Not up to date: {_some(summary.pending)}." if summary.pending else ""
+    return dg.AssetCheckResult(
+        passed=sum(counts.values()) == scanned and not summary.pending,
+        severity=_WARN if summary.pending else _ERROR,
+        description=f"{sum(counts.values()):,} of {scanned:,} samples have an outcome.{behind}",
+        metadata={"samples": scanned, **counts, "shards not up to date": len(summary.pending)},
+    )
+
+
+def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
+    summary, limit = summarise(graph), graph.workspace.spec.limits.max_failed_share
+    share = summary.counts["failed"] / max(summary.counts["samples"], 1)
+    failures = {code: r.count for code, r in summary.reasons.items() if r.status == "failed"}
+    return dg.AssetCheckResult(
+        passed=share <= limit,
+        severity=_ERROR,
+        description=f"{share:.1%} failed; `limits.max_failed_share` allows {limit:.1%}.",
+        metadata={"failed share": share, **{f"failed: {code}": n for code, n in failures.items()}},
+    )
+
+
+def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
+    stage, state = graph.stage(name), Freshness(graph)
+    units = graph.units(stage)
+    behind = [unit for unit in units if state.version(stage, unit) is None]
+    return dg.AssetCheckResult(
+        passed=not behind,
+        severity=_WARN,  # As it is while other runs of a backfill are still at work.
+        description=f"Missing or stale: {_some(behind)}." if behind else "Every file is there.",
+        metadata={"complete": len(units) - len(behind), "missing or stale": len(behind)},
+    )
+
+
+def _check(
+    stage: Stage, name: str, description: str, evaluate: Callable[[Graph], dg.AssetCheckResult]
+) -> dg.AssetChecksDefinition:
+    pipeline = stage.workspace.pipeline
+
+    @dg.asset_check(
+        asset=key_of(stage),
+        name=name,
+        description=description,
+        required_resource_keys=RESOURCE_KEYS,
+    )
+    def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
+        with working_on(context.op_execution_context, pipeline) as graph:
+            return evaluate(graph)
+
+    return check
+
+
+def dataset_checks(graph: Graph) -> list[dg.AssetChecksDefinition]:
+    return [
+        _check(
+            graph.selection,
+            "every_row_accounted_for",
+            "Kept, filtered and failed samples add up to those that the scan found.",
+            _every_row_accounted_for,
+        ),
+        _check(
+            graph.selection,
+            "failure_share_within_limit",
+            "No more samples failed than `limits.max_failed_share` allows.",
+            _failure_share_within_limit,
+        ),
+        *(
+            _check(
+                stage,
+                "export_complete",
+                "Every file is up to date and there at its full size.",
+                partial(_export_complete, stage.name),
+            )
+            for stage in graph.exports
+        ),
+    ]

@@ -1,0 +1,65 @@
+"""A pipeline's stage assets, checks and the jobs over them."""
+
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+
+from embedding_assets.orchestration import names
+from embedding_assets.orchestration.assets import stage_asset
+from embedding_assets.orchestration.checks import dataset_checks
+from embedding_assets.orchestration.provenance import key_of
+from embedding_assets.stages.graph import Graph
+from embedding_assets.stages.workspace import Pipeline, Workspace
+
+
+def asset_job(pipeline: Pipeline, name: str, selection: dg.AssetSelection, description: str) -> Any:
+    """In one process, a step costs a tenth of a second and a model is loaded once."""
+    return dg.define_asset_job(
+        names.identifier(pipeline, name),
+        selection,
+        description=description,
+        executor_def=dg.in_process_executor,
+        run_tags={names.PIPELINE_TAG: pipeline.spec.name},
+    )
+
+
+class StageJobs:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.graph = Graph(Workspace(pipeline))
+        """For its shape only. A run makes its own."""
+
+    @cached_property
+    def assets(self) -> list[dg.AssetsDefinition]:
+        return [stage_asset(self.graph, stage) for stage in self.graph.stages]
+
+    @cached_property
+    def checks(self) -> list[dg.AssetChecksDefinition]:
+        return dataset_checks(self.graph)
+
+    def phase_job(self, number: int, *, with_checks: bool = True) -> Any:
+        phase = self.graph.phases()[number]
+        selection = dg.AssetSelection.assets(*map(key_of, phase))
+        name, about = (
+            ("whole_dataset", "The exports that span all shards.")
+            if number
+            else (
+                "shards",
+                "Every per-shard stage, over a range of shards.",
+            )
+        )
+        return asset_job(
+            self.pipeline, name, selection if with_checks else selection.without_checks(), about
+        )
+
+    def checks_job(self) -> Any:
+        selection = dg.AssetSelection.checks(*self.checks)
+        return asset_job(self.pipeline, "checks", selection, "The checks over the whole dataset.")
+
+    def resolved(self, job: Any, resources: dict[str, Any]) -> dg.JobDefinition:
+        """One of these jobs, ready to execute in this process."""
+        definitions = dg.Definitions(
+            self.assets, asset_checks=self.checks, jobs=[job], resources=resources
+        )
+        return definitions.resolve_job_def(job.name)

@@ -1,0 +1,29 @@
+"""What a pipeline's things are called in Dagster. Asset keys are public and must not change."""
+
+import dagster as dg
+
+from embedding_assets.stages.workspace import Pipeline
+
+GPU_POOL = "gpu"
+
+PIPELINE_TAG = "embedding_assets/pipeline"
+SCANNED_TAG = "embedding_assets/scanned"
+"""The planner has just scanned the source, so the run need not."""
+AUTOMATIC_TAG = "embedding_assets/automatic"
+"""A tick asked for the run, so failed shards are tried only a limited number of times."""
+WORK_TAG = "embedding_assets/work"
+"""The digest of the pipeline file and of the listings of the run's shards."""
+PROCESS_TAG = "embedding_assets/process"
+
+
+def asset_key(pipeline: Pipeline, stage: str) -> dg.AssetKey:
+    return dg.AssetKey([pipeline.spec.name, *stage.split("/")])
+
+
+def identifier(pipeline: Pipeline, *parts: str) -> str:
+    """A name for a job, op or group: unique among pipelines, and only of word characters."""
+    return "_".join([pipeline.spec.name, *parts]).replace("-", "__").replace("/", "_")
+
+
+def partitions(pipeline: Pipeline) -> dg.DynamicPartitionsDefinition:
+    return dg.DynamicPartitionsDefinition(name=identifier(pipeline, "shards"))

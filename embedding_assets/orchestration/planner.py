@@ -1,0 +1,136 @@
+"""The one planner behind `refresh`, the schedule and the sensor: scan, register, find the stale."""
+
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import dagster as dg
+
+from embedding_assets.digests import digest_of
+from embedding_assets.orchestration import names, provenance
+from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.stages.graph import Freshness, Graph
+from embedding_assets.stages.scan import scan_source
+from embedding_assets.store.store import shard_name
+from embedding_assets.store.tables import Header
+
+_ACTIVE = [
+    dg.DagsterRunStatus.QUEUED,
+    dg.DagsterRunStatus.NOT_STARTED,
+    dg.DagsterRunStatus.STARTING,
+    dg.DagsterRunStatus.STARTED,
+    dg.DagsterRunStatus.CANCELING,
+]
+_RUNS_REMEMBERED = 2000
+
+
+class Selection(NamedTuple):
+    ranges: list[list[str]]
+    busy: list[str]
+    """Stale, but queued or running."""
+    given_up: list[str]
+    """Stale, but out of attempts."""
+
+
+class Planner:
+    def __init__(self, graph: Graph, instance: dg.DagsterInstance) -> None:
+        self._graph, self._instance = graph, instance
+        self._pipeline = graph.workspace.pipeline
+
+    def scan(self, stop: threading.Event | None = None) -> Header:
+        """Scan, and register the new shards in ascending order, which ranges follow."""
+        summary = scan_source(self._graph.workspace, stop)
+        name = str(names.partitions(self._pipeline).name)
+        known = set(self._instance.get_dynamic_partitions(name))
+        if new := [shard for shard in self._graph.store.shards() if shard not in known]:
+            self._instance.add_dynamic_partitions(name, new)
+        return summary
+
+    def stale(self, phase: list[Stage], units: Iterable[str], state: Freshness) -> list[str]:
+        """Units that the core must build, or that Dagster has not recorded as they are."""
+        recorded = {s.name: provenance.recorded_versions(self._instance, s) for s in phase}
+        return [
+            unit
+            for unit in units
+            if any(
+                (version := state.version(stage, unit)) is None
+                or version != recorded[stage.name].get(unit)
+                for stage in phase
+            )
+        ]
+
+    def ranges(self, units: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
+        """Consecutive shards, no more in a range than one run may take."""
+        most = self._graph.workspace.compute.shards_per_run
+        ranges: list[list[str]] = []
+        for unit in units:
+            last = ranges[-1][-1] if ranges else None
+            follows = last is not None and int(unit) == int(last) + 1 and len(ranges[-1]) < most
+            if follows and unit not in alone and last not in alone:
+                ranges[-1].append(unit)
+            else:
+                ranges.append([unit])
+        return ranges
+
+    def tags(self, units: list[str]) -> dict[str, str]:
+        tags = {names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"}
+        partitioned = provenance.range_tags(units) if units != [WHOLE] else {}
+        return tags | partitioned | {names.WORK_TAG: self._work(units)}
+
+    def _work(self, units: list[str]) -> str:
+        shards = self._graph.store.shards() if units == [WHOLE] else units
+        listings = [self._graph.manifest.inputs(shard, ()) for shard in shards]
+        return digest_of(self._pipeline.digest, listings)[:16]
+
+    def select(self, stale: list[str], attempts: int) -> Selection:
+        """What may be launched without a person asking for it."""
+        busy, failures = self._busy(), self._failures()
+        given_up = {unit for unit in stale if failures[unit] >= attempts}
+        # On its last attempt a shard runs alone, so that one bad shard does not sink its range.
+        alone = {unit for unit in stale if 0 < failures[unit] == attempts - 1}
+        free = [unit for unit in stale if unit not in busy and unit not in given_up]
+        return Selection(
+            self.ranges(free, alone), [u for u in stale if u in busy], sorted(given_up)
+        )
+
+    def active_runs(self) -> list[dg.DagsterRun]:
+        """This pipeline's queued and running runs, whoever launched them."""
+        name = self._pipeline.spec.name
+        return [
+            run
+            for run in self._instance.get_runs(dg.RunsFilter(statuses=_ACTIVE))
+            if run.tags.get(names.PIPELINE_TAG) == name
+            or any(key.path[0] == name for key in run.asset_selection or ())
+        ]
+
+    def is_refreshing(self) -> bool:
+        key, job = (
+            names.asset_key(self._pipeline, "refresh"),
+            names.identifier(self._pipeline, "refresh"),
+        )
+        return any(
+            r.job_name == job or key in (r.asset_selection or ()) for r in self.active_runs()
+        )
+
+    def _busy(self) -> set[str]:
+        return {
+            shard_name(n) for run in self.active_runs() for n in provenance.shards_of(run) or ()
+        }
+
+    def _failures(self) -> Mapping[str, int]:
+        """Per unit, the planned runs that failed on today's inputs since the last success."""
+        ours = dg.RunsFilter(
+            tags={names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"},
+            statuses=[dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE],
+        )
+        failures: Counter[str] = Counter()
+        settled: set[str] = set()
+        for run in self._instance.get_runs(ours, limit=_RUNS_REMEMBERED):
+            numbers = provenance.shards_of(run)
+            units = [WHOLE] if numbers is None else [shard_name(number) for number in numbers]
+            if run.is_success:
+                settled.update(units)
+            elif not settled.issuperset(units) and run.tags[names.WORK_TAG] == self._work(units):
+                failures.update(unit for unit in units if unit not in settled)
+        return failures

@@ -1,0 +1,89 @@
+"""Markdown that shows what a shard's selection did: score histograms, and a few thumbnails."""
+
+import base64
+import io
+import re
+from contextlib import closing
+
+import numpy as np
+
+from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.images.decode import Picture
+from embedding_assets.stages.workspace import Workspace
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.view import ShardView
+
+_EXAMPLES = 3
+_THUMBNAIL = 96
+_BINS = 10
+_BAR = 24
+
+
+def of_selection(workspace: Workspace, shard: str) -> dict[str, str]:
+    previews = {}
+    with closing(workspace.view()) as dataset:
+        view = dataset.shard(shard)
+        decisions = list(view.decisions.values())
+        for entry in workspace.spec.filters:
+            best = (decision.best_scores().get(entry.label) for decision in decisions)
+            if scores := [score for score in best if score is not None]:
+                previews[f"histogram: {entry.label}"] = _histogram(scores, entry.cut)
+        # Those nearest the threshold say most about it.
+        decisions.sort(key=lambda decision: min(decision.best_scores().values(), default=-np.inf))
+        kept = [decision for decision in decisions if decision.status == "kept"]
+        dropped = [decision for decision in reversed(decisions) if decision.status != "kept"]
+        for title, some in (("examples: kept", kept), ("examples: dropped", dropped)):
+            if some:
+                rows = [
+                    _row(view, d, workspace.spec.limits.max_image_pixels) for d in some[:_EXAMPLES]
+                ]
+                previews[title] = "\n".join(
+                    ["| image | key | text | outcome |", "|-|-|-|-|", *rows]
+                )
+    return previews
+
+
+def _histogram(scores: list[float], cut: float | None) -> str:
+    """The threshold falls on the edge of a bin, so that no bar mixes kept and dropped."""
+    low, high = min(scores), max(scores)
+    width, origin = (high - low) / _BINS or 0.01, low if cut is None else cut
+    bins = np.ceil((np.array(scores) - origin) / width).astype(int)
+    counts = np.bincount(bins - bins.min())
+    lines = ["| score | samples | |", "|-|-:|-|"]
+    for number, count in enumerate(counts.tolist(), start=int(bins.min())):
+        span = f"{origin + (number - 1) * width:.3f} to {origin + number * width:.3f}"
+        bar = ("░" if cut is not None and number <= 0 else "█") * -(
+            -count * _BAR // int(counts.max())
+        )
+        lines.append(f"| {span} | {count} | {bar} |")
+    return "\n".join(lines) + ("" if cut is None else f"\n\n█ above the threshold, {cut:g}; ░ not.")
+
+
+def _literal(text: str) -> str:
+    """Text that no Markdown reader takes for markup, a link or the end of a cell."""
+    line = re.sub(r"[\s\x00-\x1f]+", " ", text).strip()
+    line = line[:100] + "…" if len(line) > 100 else line
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return line and f"{fence} {line.replace('|', '¦')} {fence}"
+
+
+def _row(view: ShardView, decision: Decision, max_pixels: int) -> str:
+    sample = view.samples[decision.key]
+    image = ""
+    for ref in list(sample.images.values())[:1] if decision.status != "failed" else ():
+        try:
+            pixels = Picture(view.read_image(ref), max_pixels).pixels("apply", "white", _THUMBNAIL)
+        except (EmbeddingAssetsError, OSError):  # A preview is not worth a failed run.
+            break
+        pixels.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        file = io.BytesIO()
+        pixels.save(file, "JPEG", quality=70)
+        image = f"![](data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()})"
+    texts = (
+        candidates[(decision.captions[field] or [0])[0]]
+        for field, candidates in sample.texts.items()
+        if candidates
+    )
+    scores = [f"{score:.3f}" for score in decision.best_scores().values()]
+    outcome = " ".join([_literal(decision.reason), *scores])
+    return f"| {image} | {_literal(sample.key)} | {_literal(next(texts, ''))} | {outcome} |"

@@ -1,0 +1,92 @@
+"""Dagster's internal tags for ranges and data versions. Tests hold what we rely on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import dagster as dg
+
+from embedding_assets.digests import digest_of
+from embedding_assets.orchestration.names import asset_key
+from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.stages.graph import Outcome
+
+_RANGE_START = "dagster/asset_partition_range_start"
+_RANGE_END = "dagster/asset_partition_range_end"
+_PARTITION = "dagster/partition"
+_DATA_VERSION = "dagster/data_version"
+_CODE_VERSION = "dagster/code_version"
+
+
+def range_tags(shards: list[str]) -> dict[str, str]:
+    return {_RANGE_START: shards[0], _RANGE_END: shards[-1]}
+
+
+def shards_of(run: dg.DagsterRun) -> range | None:
+    """The shard numbers that a run covers; None if it is not partitioned."""
+    first, last = (
+        run.tags.get(tag, run.tags.get(_PARTITION)) for tag in (_RANGE_START, _RANGE_END)
+    )
+    if first is None or last is None or not (first + last).isdigit():
+        return None
+    return range(int(first), int(last) + 1)
+
+
+def key_of(stage: Stage) -> dg.AssetKey:
+    return asset_key(stage.workspace.pipeline, stage.name)
+
+
+def code_version(stage: Stage) -> str:
+    """Changes with the stage's options, so that the UI shows it unsynced after a reload."""
+    return digest_of(stage.settings())[:12]
+
+
+def _latest(
+    instance: dg.DagsterInstance, stage: Stage, shard: str | None = None
+) -> tuple[int, Mapping[str, str]] | None:
+    wanted = dg.AssetRecordsFilter(key_of(stage), asset_partitions=[shard] if shard else None)
+    for record in instance.fetch_materializations(wanted, limit=1).records:
+        if record.asset_materialization is not None:
+            return record.storage_id, record.asset_materialization.tags or {}
+    return None
+
+
+def materialization(
+    context: dg.OpExecutionContext, outcome: Outcome, metadata: Mapping[str, Any]
+) -> dg.AssetMaterialization:
+    """One unit's event. Without its tags, Dagster would judge staleness by time, not content."""
+    stage = outcome.stage
+    shard = None if stage.spans_shards else outcome.unit
+    tags = {
+        _DATA_VERSION: outcome.version,
+        _CODE_VERSION: code_version(stage),
+        "dagster/data_version_is_user_provided": "true",
+    }
+    for parent in stage.upstream:
+        theirs = _latest(context.instance, parent, None if parent.spans_shards else shard)
+        pointer, their_tags = theirs or ("NULL", {})
+        name = key_of(parent).to_user_string()
+        tags[f"dagster/input_event_pointer/{name}"] = str(pointer)
+        tags[f"dagster/input_data_version/{name}"] = their_tags.get(_DATA_VERSION, "INITIAL")
+    return dg.AssetMaterialization(key_of(stage), metadata=metadata, partition=shard, tags=tags)
+
+
+def unrecorded_result(key: dg.AssetKey) -> dg.MaterializeResult[None]:
+    """Lets downstream steps run, and adds no event.
+
+    With no result Dagster would skip them, and for a plain one it would record the whole range
+    again under one data version. This mark says that the step has logged its own events.
+    """
+    return dg.MaterializeResult(asset_key=key, metadata={"__source_asset_observation__": True})
+
+
+def recorded_versions(instance: dg.DagsterInstance, stage: Stage) -> dict[str, str | None]:
+    """Each unit's data version in Dagster's history; none if that has other options."""
+    _, latest = _latest(instance, stage) or (0, {})
+    if latest.get(_CODE_VERSION) != code_version(stage):
+        return {}
+    if stage.spans_shards:
+        return {WHOLE: latest.get(_DATA_VERSION)}
+    tags = instance.event_log_storage.get_latest_tags_by_partition(
+        key_of(stage), dg.DagsterEventType.ASSET_MATERIALIZATION, [_DATA_VERSION]
+    )
+    return {shard: found.get(_DATA_VERSION) for shard, found in tags.items()}

@@ -1,0 +1,62 @@
+"""What every op does round the core: turn its errors into Dagster's, and log its progress."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import dagster as dg
+
+from embedding_assets.errors import EmbeddingAssetsError, explain, is_passing
+from embedding_assets.orchestration.resources import WORKER, Worker
+from embedding_assets.stages.graph import Graph, Observer, Outcome
+from embedding_assets.stages.workspace import Pipeline
+
+_RETRIES = 3
+_LOG_SECONDS = 15.0
+
+
+def worker_of(context: dg.OpExecutionContext) -> Worker:
+    worker: Worker = getattr(context.resources, WORKER)
+    return worker
+
+
+@contextmanager
+def working_on(context: dg.OpExecutionContext, pipeline: Pipeline) -> Iterator[Graph]:
+    """A passing fault is tried again. A fault that the user must mend fails at once."""
+    worker = worker_of(context)
+    try:
+        yield worker.graph(pipeline, context.resources.compute)
+    except OSError as error:
+        if is_passing(error) and context.retry_number < _RETRIES:
+            context.log.warning("A passing fault, to be tried again: %s", error)
+            raise dg.RetryRequested(_RETRIES, seconds_to_wait=2**context.retry_number) from error
+        worker.error = explain(error)
+        raise dg.Failure(str(worker.error), allow_retries=False) from error
+    except EmbeddingAssetsError as error:
+        worker.error = error
+        raise dg.Failure(str(error), allow_retries=False) from None
+    except Exception as error:
+        worker.error = error
+        raise
+
+
+class LoggingObserver(Observer):
+    """Writes a line to the run's log now and then, and passes everything on."""
+
+    def __init__(self, context: dg.OpExecutionContext) -> None:
+        self._log, self._next = context.log, worker_of(context).observer
+        self._logged = time.monotonic()
+
+    def progress(self, stage: str, unit: str, done: int, total: int) -> None:
+        self._next.progress(stage, unit, done, total)
+        if time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self._log.info(f"{stage}, shard {unit}: {done:,} of {total:,} done.")
+
+    def waiting(self, message: str) -> None:
+        self._next.waiting(message)
+        self._log.info(message)
+
+    def finished(self, outcome: Outcome) -> None:
+        self._next.finished(outcome)
+        self._logged = time.monotonic()
