@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+
+.PHONY: install demo ui test test-slow lint constraints
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/embedding-assets demo
+
+ui: install
+	PATH="$(abspath $(BIN)):$$PATH" dagster dev
+
+test: install
+	$(PYTEST) -m 'not slow and not services'
+
+# Daemons, a browser, killed processes, large models and installs from scratch. Needs Chromium.
+test-slow: install
+	$(PYTEST) -m slow
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what is installed, but for torch's own CUDA libraries, which differ by platform.
+constraints:
+	echo '# The versions that `make` installs and CI tests. `make constraints` rewrites this file.' > constraints.txt
+	$(BIN)/python -m pip list --format freeze --exclude-editable \
+		| grep -viE '^(nvidia-|cuda-|triton=|pip=|uv=|py-spy=)' >> constraints.txt

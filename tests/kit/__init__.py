@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, small datasets, and a pipeline to drive."""
