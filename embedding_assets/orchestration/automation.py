@@ -1,7 +1,7 @@
 """The schedule and the sensor. A tick scans, and requests the stale ranges that nobody is on."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -87,8 +87,9 @@ def schedules(jobs: StageJobs, job: Any) -> list[dg.ScheduleDefinition]:
     if (options := jobs.pipeline.spec.schedule) is None:
         return []
 
-    def tick(context: dg.ScheduleEvaluationContext) -> Answer:
-        return _Tick(jobs, options, context.instance).answer()
+    def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
+        answer = _Tick(jobs, options, context.instance).answer()
+        yield from answer if isinstance(answer, list) else [answer]
 
     try:
         schedule = dg.ScheduleDefinition(

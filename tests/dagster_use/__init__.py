@@ -1,0 +1,1 @@
+"""The pipeline as Dagster runs and shows it."""
