@@ -34,6 +34,12 @@ class Encoder(Options):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     dtype: Literal["float32", "float16"] = "float32"
     trust_remote_code: bool = False
+    only: Literal["all", "kept"] = "all"
+    """`kept` runs it after the filters, on what they kept."""
+
+    @property
+    def skips_empty_text(self) -> bool:
+        return getattr(self, "empty_text", None) == "skip"
 
     @property
     @abstractmethod
@@ -64,7 +70,7 @@ class Encoder(Options):
         return checkpoint
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
-        outside = "model", "revision", "fields", "trust_remote_code", "empty_text"
+        outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
         values = self.modality, self.code_version, checkpoint.identity, self.settings(*outside)
         return digest_of(*values)[:16]
 

@@ -1,6 +1,14 @@
-"""Private. The kinds of filter. They read stored arrays and never load a model."""
+"""Private. The kinds of filter. They read stored arrays, and never run an image model."""
 
 from embedding_assets.filters.base import Filter
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
+from embedding_assets.filters.image_size import ImageSize
+from embedding_assets.filters.text_length import TextLength
+from embedding_assets.filters.top_fraction import TopFraction
 
-FILTER_KINDS: dict[str, type[Filter]] = {"caption_similarity": CaptionSimilarity}
+FILTER_KINDS: dict[str, type[Filter]] = {
+    "caption_similarity": CaptionSimilarity,
+    "image_size": ImageSize,
+    "text_length": TextLength,
+    "top_fraction": TopFraction,
+}

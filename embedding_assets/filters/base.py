@@ -1,10 +1,38 @@
-"""What every filter shares."""
+"""The three kinds of filter. Gates run first, then sample filters, then dataset filters."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from embedding_assets.options import Name, Options, Reference
+from embedding_assets.sample import Array, Sample
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ShardView
+from embedding_assets.store.view import ImageHeader, KeptSample, ShardView
+
+Judge: TypeAlias = Callable[[Decision], None]
+"""Scores one sample that is kept so far, and may reject it or some of its captions."""
+
+
+class Mention(NamedTuple):
+    """An option that names a field or an earlier filter. None asks that there be any."""
+
+    option: str
+    what: Literal["text field", "image field", "score"]
+    name: str | None
+
+
+class Surroundings(Protocol):
+    """What a filter may use besides stored arrays."""
+
+    @property
+    def base(self) -> Path:
+        """The pipeline file's folder."""
+
+    def text_vectors(self, column: str, texts: Sequence[str]) -> Array:
+        """(texts, width), in the space of `column`. A model loads only for a text not seen yet."""
 
 
 class Filter(Options):
@@ -21,9 +49,45 @@ class Filter(Options):
         """The score that parts kept from filtered, to mark on a histogram."""
         return None
 
-    @abstractmethod
-    def references(self) -> list[Reference]: ...
+    @property
+    def keeps_above(self) -> bool:
+        """Which side of `cut` is kept."""
+        return True
+
+    def references(self) -> list[Reference]:
+        return []
+
+    def mentions(self) -> list[Mention]:
+        return []
+
+    def outside_inputs(self, base: Path) -> object:
+        """The digest of what shapes its decisions and is not an option or a stored array."""
+        return None
+
+
+class Gate(Filter):
+    """Decides from sizes alone, before any encoder runs."""
 
     @abstractmethod
-    def judge(self, view: ShardView, decision: Decision) -> None:
-        """Score one sample that is kept so far, and reject it or some of its captions."""
+    def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
+        """`headers` has the image fields whose size is known."""
+
+
+class SampleFilter(Filter):
+    """Decides from a sample's own arrays."""
+
+    @abstractmethod
+    def judge_of(self, view: ShardView, surroundings: Surroundings) -> Judge: ...
+
+
+class DatasetFilter(Filter):
+    """Decides only after seeing every shard."""
+
+    @abstractmethod
+    def survey(self, samples: Iterable[KeptSample]) -> Judge:
+        """Go once through the samples that are kept so far. The order of shards must not count."""
+
+
+def unit_length(vectors: Array) -> Array:
+    wide = vectors.astype(np.float64)
+    return np.asarray(wide / np.maximum(np.linalg.norm(wide, axis=-1, keepdims=True), 1e-30))

@@ -13,7 +13,6 @@ from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.pipeline import load_pipeline
-from embedding_assets.stages.base import WHOLE
 from embedding_assets.stages.graph import Freshness, Graph
 from embedding_assets.stages.spec import Automation
 from embedding_assets.stages.workspace import Workspace
@@ -50,8 +49,8 @@ class _Tick:
             self._planner.scan(stop)
             state, (per_shard, *later) = Freshness(graph), graph.phases()
             stale = self._planner.stale(per_shard, graph.store.shards(), state)
-            if not stale and later:
-                stale = self._planner.stale(later[0], [WHOLE], state)
+            for phase in later:
+                stale = stale or self._planner.stale(phase, graph.units(phase[0]), state)
             if not stale:
                 return dg.SkipReason(f"All {len(graph.store.shards())} shards are up to date.")
             ranges, busy, given_up = self._planner.select(stale, self._options.attempts)
@@ -89,7 +88,10 @@ def schedules(jobs: StageJobs, job: Any) -> list[dg.ScheduleDefinition]:
 
     def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
         answer = _Tick(jobs, options, context.instance).answer()
-        yield from answer if isinstance(answer, list) else [answer]
+        if isinstance(answer, dg.SkipReason):
+            yield answer
+        else:  # A schedule's keys need only differ within a tick. A sensor's would bar a retry.
+            yield from (run.with_replaced_attrs(run_key=str(n)) for n, run in enumerate(answer))
 
     try:
         schedule = dg.ScheduleDefinition(

@@ -76,13 +76,13 @@ def _check(
 def dataset_checks(graph: Graph) -> list[dg.AssetChecksDefinition]:
     return [
         _check(
-            graph.selection,
+            graph.decided,
             "every_row_accounted_for",
             "Kept, filtered and failed samples add up to those that the scan found.",
             _every_row_accounted_for,
         ),
         _check(
-            graph.selection,
+            graph.decided,
             "failure_share_within_limit",
             "No more samples failed than `limits.max_failed_share` allows.",
             _failure_share_within_limit,

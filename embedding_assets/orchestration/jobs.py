@@ -41,14 +41,10 @@ class StageJobs:
     def phase_job(self, number: int, *, with_checks: bool = True) -> Any:
         phase = self.graph.phases()[number]
         selection = dg.AssetSelection.assets(*map(key_of, phase))
-        name, about = (
-            ("whole_dataset", "The exports that span all shards.")
-            if number
-            else (
-                "shards",
-                "Every per-shard stage, over a range of shards.",
-            )
-        )
+        # The first phase is the whole graph unless a step spans shards.
+        name = f"from_{phase[0].name}" if number else "shards"
+        about = ", ".join(stage.name for stage in phase)
+        about += "." if phase[0].spans_shards else ", over a range of shards."
         return asset_job(
             self.pipeline, name, selection if with_checks else selection.without_checks(), about
         )

@@ -91,7 +91,7 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
         "status": ("string", "kept, filtered or failed.", []),
         "reason": ("string", "Why it was not kept.", []),
     }
-    for entry in spec.filters:
+    for entry in graph.selection.filters:
         read = (reference.target.partition(":")[0].split("/") for reference in entry.references())
         parents: list[tuple[Stage, str]] = [(graph.encoders[name], field) for name, field in read]
         columns[entry.label] = "list<float64>", "A score for each candidate.", parents

@@ -8,6 +8,7 @@ from contextlib import closing
 import numpy as np
 
 from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store.decisions import Decision
@@ -23,11 +24,11 @@ def of_selection(workspace: Workspace, shard: str) -> dict[str, str]:
     previews = {}
     with closing(workspace.view()) as dataset:
         view = dataset.shard(shard)
-        decisions = list(view.decisions.values())
-        for entry in workspace.spec.filters:
+        decisions = list(view.selected.values())
+        for entry in (*workspace.spec.gates, *workspace.spec.sample_filters):
             best = (decision.best_scores().get(entry.label) for decision in decisions)
             if scores := [score for score in best if score is not None]:
-                previews[f"histogram: {entry.label}"] = _histogram(scores, entry.cut)
+                previews[f"histogram: {entry.label}"] = _histogram(scores, entry)
         # Those nearest the threshold say most about it.
         decisions.sort(key=lambda decision: min(decision.best_scores().values(), default=-np.inf))
         kept = [decision for decision in decisions if decision.status == "kept"]
@@ -43,20 +44,22 @@ def of_selection(workspace: Workspace, shard: str) -> dict[str, str]:
     return previews
 
 
-def _histogram(scores: list[float], cut: float | None) -> str:
+def _histogram(scores: list[float], entry: Filter) -> str:
     """The threshold falls on the edge of a bin, so that no bar mixes kept and dropped."""
-    low, high = min(scores), max(scores)
+    low, high, cut = min(scores), max(scores), entry.cut
     width, origin = (high - low) / _BINS or 0.01, low if cut is None else cut
     bins = np.ceil((np.array(scores) - origin) / width).astype(int)
     counts = np.bincount(bins - bins.min())
     lines = ["| score | samples | |", "|-|-:|-|"]
     for number, count in enumerate(counts.tolist(), start=int(bins.min())):
         span = f"{origin + (number - 1) * width:.3f} to {origin + number * width:.3f}"
-        bar = ("░" if cut is not None and number <= 0 else "█") * -(
+        bar = ("░" if cut is not None and (number <= 0) == entry.keeps_above else "█") * -(
             -count * _BAR // int(counts.max())
         )
         lines.append(f"| {span} | {count} | {bar} |")
-    return "\n".join(lines) + ("" if cut is None else f"\n\n█ above the threshold, {cut:g}; ░ not.")
+    return "\n".join(lines) + (
+        "" if cut is None else f"\n\n█ kept and ░ dropped by the threshold, {cut:g}."
+    )
 
 
 def _literal(text: str) -> str:

@@ -12,6 +12,7 @@ from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.resources import RESOURCE_KEYS, WORKER
 from embedding_assets.orchestration.steps import worker_of, working_on
+from embedding_assets.stages.base import WHOLE
 from embedding_assets.stages.graph import Freshness, Graph
 from embedding_assets.stages.plan import refuse_if_no_room
 from embedding_assets.stages.summary import Summary, summarise
@@ -97,11 +98,14 @@ class _Refresh:
         shards = pick_shards(wanted, graph.store.shards())
         graph.check_models()
         state = Freshness(graph)
+        stale: list[str] = []
         for number, phase in enumerate(graph.phases()):
-            if number and summarise(graph, state=state).pending:
-                context.log.info("Exports that span shards wait until every shard is up to date.")
+            if phase[0].spans_shards and state.inputs(phase[0], WHOLE) is None:
+                context.log.info("Steps that span shards wait until every shard is up to date.")
                 break
-            stale = self._planner.stale(phase, graph.units(phase[0]) if number else shards, state)
+            units = [WHOLE] if phase[0].spans_shards else shards
+            # Dagster shows every shard as unsynced once the asset before them has changed.
+            stale = units if stale == [WHOLE] else self._planner.stale(phase, units, state)
             if stale:
                 refuse_if_no_room(graph, [] if number else stale)
                 self._run_phase(number, stale)

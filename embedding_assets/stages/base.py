@@ -58,6 +58,10 @@ class Stage(ABC):
     def version(self, unit: str, inputs: str) -> str | None:
         """The stored output's data version, if it is whole and was made from `inputs`."""
 
+    def part_version(self, shard: str) -> str | None:
+        """Of a stage that spans shards and feeds per-shard ones: the version of a shard's part."""
+        return None
+
     @abstractmethod
     def build(self, unit: str, inputs: str, work: Work) -> None: ...
 

@@ -1,7 +1,7 @@
 """text_embeddings/<name> and image_embeddings/<name>: one encoder, on each of its fields."""
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +9,11 @@ from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.threads import in_order
 from embedding_assets.digests import digest_of, digest_text
 from embedding_assets.encoders.base import ImageEncoder
-from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.errors import SampleError
 from embedding_assets.images.decode import Picture
 from embedding_assets.sample import Arrays, Sample
 from embedding_assets.stages.base import Stage, Work, header_of
+from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.preprocess import (
     FieldColumns,
     PreprocessStage,
@@ -23,8 +23,9 @@ from embedding_assets.stages.preprocess import (
 )
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, Want
+from embedding_assets.store.decisions import Decision
 from embedding_assets.store.samples import read_samples
-from embedding_assets.store.view import ImageHeader
+from embedding_assets.store.view import ImageHeader, ShardView
 
 if TYPE_CHECKING:
     from embedding_assets.compute.inference import Model
@@ -40,11 +41,14 @@ class EmbedStage(Stage):
     uses_model = True
     formats = ("pytorch", "hdf5")
 
-    def __init__(self, workspace: Workspace, encoder: str, preprocess: PreprocessStage) -> None:
+    def __init__(
+        self, workspace: Workspace, encoder: str, preprocess: PreprocessStage, *after: Stage
+    ) -> None:
         self.encoder, self.options = encoder, workspace.spec.encoders[encoder]
         self.fields = workspace.spec.fields_of(self.options)
         self._preprocess = preprocess
-        super().__init__(workspace, f"{self.options.modality}_embeddings/{encoder}", [preprocess])
+        name = f"{self.options.modality}_embeddings/{encoder}"
+        super().__init__(workspace, name, [preprocess, *after])
 
     @property
     def description(self) -> str:
@@ -58,12 +62,9 @@ class EmbedStage(Stage):
     def settings(self) -> object:
         return self.options.settings()
 
-    @property
-    def skips_empty_text(self) -> bool:
-        return isinstance(self.options, TextEncoder) and self.options.empty_text == "skip"
-
     def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str:
-        return digest_of(self.skips_empty_text, upstream_versions)
+        gates = [gate.settings() for gate in self.spec.gates]
+        return digest_of(self.options.skips_empty_text, gates, upstream_versions)
 
     def column(self, field: str) -> Column:
         fingerprint = self.options.fingerprint(self.workspace.checkpoint(self.encoder))
@@ -78,21 +79,48 @@ class EmbedStage(Stage):
             versions[field] = header.version
         return digest_of(versions)
 
+    def admitted(
+        self, shard: str, samples: Sequence[Sample], *, planning: bool = False
+    ) -> Mapping[str, Decision] | None:
+        """The decisions that are made before any encoder runs. None if there are no gates."""
+        if not self.spec.gates:
+            return None
+        judged = [(sample, Decision.of(sample)) for sample in samples]
+        apply_gates(self.spec.gates, judged, shard, self._preprocess.headers(), planning=planning)
+        return {sample.key: decision for sample, decision in judged}
+
+    def judged(self, shard: str) -> Mapping[str, Decision]:
+        return ShardView(self.store, shard, self.workspace.read_image).judged
+
     def update(
-        self, shard: str, samples: Sequence[Sample], field: str, preprocessed: Column | None
+        self,
+        shard: str,
+        samples: Sequence[Sample],
+        field: str,
+        decisions: Mapping[str, Decision] | None,
     ) -> ColumnUpdate:
         wants = wants_of(samples, field)
-        if self.skips_empty_text:
-            wants = (want._replace(skip=want.skip or want.digest == _EMPTY_TEXT) for want in wants)
-        elif preprocessed is not None and self.options.modality == "image":
-            wants = without_failures(wants, ColumnUpdate(self.store, preprocessed, shard, ()))
+        if decisions is not None:
+            wants = (
+                want if _survives(want, decisions[want.key], field) else want._replace(skip=True)
+                for want in wants
+            )
+        if self.options.skips_empty_text:
+            wants = (
+                want._replace(skip=True) if want.digest == _EMPTY_TEXT else want for want in wants
+            )
+        elif self.options.modality == "image" and (headers := self._preprocess.headers()[field]):
+            wants = without_failures(wants, ColumnUpdate(self.store, headers, shard, ()))
         return ColumnUpdate(self.store, self.column(field), shard, wants)
 
     def build(self, unit: str, inputs: str, work: Work) -> None:
         samples, _ = read_samples(self.store.manifest(unit))
         layout = self._preprocess.full_layout()
+        decisions = (
+            self.judged(unit) if self.options.only == "kept" else self.admitted(unit, samples)
+        )
         for field in self.fields:
-            with self.update(unit, samples, field, layout[field].main) as update:
+            with self.update(unit, samples, field, decisions) as update:
                 if update.missing:
                     self._compute(_Feed(self, unit, layout[field], update, work), samples, field)
                 with work.clock.timing("write"):
@@ -134,6 +162,10 @@ class EmbedStage(Stage):
         commit = self.workspace.checkpoint(self.encoder).identity
         path = self.store.embeddings / self.encoder
         return {**counts, **facts, "model": self.options.model, "commit": commit, "path": path}
+
+
+def _survives(want: Want, decision: Decision, field: str) -> bool:
+    return decision.status == "kept" and want.number in (decision.captions.get(field) or [0])
 
 
 class _Feed:

@@ -1,19 +1,21 @@
 """A pipeline's stages in order: which units are fresh, and bringing one up to date."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Self
 
 from embedding_assets.errors import EmbeddingAssetsError, SourceChangedError
-from embedding_assets.options import ArrayRef
+from embedding_assets.exports.base import Export
+from embedding_assets.filters.base import Filter
 from embedding_assets.stages.base import WHOLE, Stage, Work
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.manifest import ManifestStage
 from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.select import SelectStage
+from embedding_assets.stages.select_dataset import DatasetSelectStage
 from embedding_assets.stages.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -57,26 +59,40 @@ class Graph:
         self.manifest = ManifestStage(workspace, "raw_manifest", [])
         self.preprocess = PreprocessStage(workspace, "preprocessed_hdf5", [self.manifest])
         self.encoders = {
-            name: EmbedStage(workspace, name, self.preprocess) for name in spec.encoders
+            name: EmbedStage(workspace, name, self.preprocess)
+            for name, encoder in spec.encoders.items()
+            if encoder.only == "all"
         }
-        self.selection = SelectStage(
-            workspace, "selection", [self.manifest, self.preprocess, *self.encoders.values()]
-        )
+        self.stages: list[Stage] = [self.manifest, self.preprocess, *self.encoders.values()]
+        self.selection = SelectStage(workspace, "selection", self.stages)
+        self.stages.append(self.selection)
+        self.decided: SelectStage | DatasetSelectStage = self.selection
+        """The stage after which no filter runs."""
+        if spec.dataset_filters:
+            read = self._encoders_of(spec.dataset_filters)
+            upstream = [self.manifest, self.preprocess, *read, self.selection]
+            self.decided = DatasetSelectStage(workspace, "dataset_selection", upstream)
+            self.stages.append(self.decided)
+        self.late_encoders = [
+            EmbedStage(workspace, name, self.preprocess, self.decided)
+            for name in spec.encoders
+            if name not in self.encoders
+        ]
+        self.encoders |= {stage.encoder: stage for stage in self.late_encoders}
         self.exports = []
         for name, export in spec.exports.items():
-            read = {ArrayRef.parse(r.target).column.partition("/")[0] for r in export.references()}
-            encoders = [stage for encoder, stage in self.encoders.items() if encoder in read]
-            self.exports.append(
-                ExportStage(workspace, name, [self.manifest, *encoders, self.selection])
-            )
+            # A late encoder can still fail a sample, so every export follows it.
+            read = list(dict.fromkeys([*self._encoders_of([export]), *self.late_encoders]))
+            upstream = [self.manifest, *read, self.decided]
+            self.exports.append(ExportStage(workspace, name, upstream))
         self.exports.sort(key=lambda stage: stage.spans_shards)
-        self.stages: list[Stage] = [
-            self.manifest,
-            self.preprocess,
-            *self.encoders.values(),
-            self.selection,
-            *self.exports,
-        ]
+        self.stages += [*self.late_encoders, *self.exports]
+        self._settled: dict[tuple[str, str], str | None] = {}
+        """`dataset_selection`'s version, so that each shard after it need not judge all shards."""
+
+    def _encoders_of(self, readers: Sequence[Filter | Export]) -> list[EmbedStage]:
+        read = {r.target.partition("/")[0] for reader in readers for r in reader.references()}
+        return [stage for name, stage in self.encoders.items() if name in read]
 
     def __enter__(self) -> Self:
         return self
@@ -107,10 +123,14 @@ class Graph:
         self.store.open()
         message = f"Waiting for another job that holds shard {unit} of {self.store.root}."
         with self.store.lock(unit, lambda: watcher.waiting(message)):
-            start, state, work = time.perf_counter(), Freshness(self), None
+            start, state, work = time.perf_counter(), Freshness(self, self._settled), None
             inputs = state.inputs(stage, unit)
             if inputs is None:
                 raise self._stale_inputs(stage, unit, state)
+            if stage in self.phases()[0] or stage is self.decided:
+                self._settled = {}
+            elif self.decided.spans_shards:
+                self._settled = {(self.decided.name, WHOLE): state.version(self.decided, WHOLE)}
             if (version := state.version(stage, unit)) is None:
                 work = Work(lambda done, total: watcher.progress(stage.name, unit, done, total))
                 self._build(stage, unit, inputs, work)
@@ -139,14 +159,17 @@ class Graph:
             earlier: shard
             for earlier in self.stages
             if earlier in set(_ancestors(stage))
-            for shard in reversed(self.units(earlier) if unit == WHOLE else [unit])
+            for shard in reversed(
+                self.units(earlier) if unit == WHOLE or earlier.spans_shards else [unit]
+            )
             if state.version(earlier, shard) is None
         }
         first = ", ".join(f"{name}/{earlier.name}" for earlier in behind) or f"{name}/source_scan"
         shard = next(iter(behind.values()), unit)
+        where = "" if shard == WHOLE else f" in shard {shard}"
         return StaleInputsError(
-            f"{name}/{stage.name} cannot be built, because its inputs are missing or stale in "
-            f"shard {shard}. Materialise {first} first, or {name}/refresh for everything."
+            f"{name}/{stage.name} cannot be built, because its inputs are missing or stale"
+            f"{where}. Materialise {first} first, or {name}/refresh for everything."
         )
 
 
@@ -159,15 +182,17 @@ def _ancestors(stage: Stage) -> Iterator[Stage]:
 class Freshness:
     """Which units are fresh at one moment. A unit is fresh only if all that it reads is."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(
+        self, graph: Graph, known: Mapping[tuple[str, str], str | None] | None = None
+    ) -> None:
         self._graph = graph
-        self._versions: dict[tuple[str, str], str | None] = {}
+        self._versions = dict(known or {})
 
     def inputs(self, stage: Stage, unit: str) -> str | None:
         versions = []
         for shard in self._graph.store.shards() if unit == WHOLE else [unit]:
             for parent in stage.upstream:
-                if (version := self.version(parent, shard)) is None:
+                if (version := self.shard_version(parent, shard)) is None:
                     return None
                 versions.append(version)
         return stage.inputs(unit, versions)
@@ -177,6 +202,12 @@ class Freshness:
             inputs = self.inputs(stage, unit)
             self._versions[stage.name, unit] = inputs and stage.version(unit, inputs)
         return self._versions[stage.name, unit]
+
+    def shard_version(self, stage: Stage, shard: str) -> str | None:
+        """A shard's version, also in a stage that spans shards."""
+        if not stage.spans_shards:
+            return self.version(stage, shard)
+        return self.version(stage, WHOLE) and stage.part_version(shard)
 
     def mark_stale(self, stage: Stage, unit: str) -> None:
         """For a scan that has not been stored."""

@@ -36,7 +36,8 @@ class ColumnPlan:
 
 
 class Plan:
-    """Row counts are exact, but for images that will prove undecodable. Bytes are estimates."""
+    """Bytes are estimates. Row counts are exact, but for the images that will prove undecodable or
+    too small, and the samples that filters will keep from an `only: kept` encoder."""
 
     def __init__(self, graph: Graph, hashed: Callable[[ImageRef], ImageRef]) -> None:
         self._graph, self._hashed = graph, hashed
@@ -55,10 +56,16 @@ class Plan:
     def store_bytes(self) -> int:
         return self.pixel_bytes + sum(column.bytes for column in self.columns.values())
 
+    @property
+    def certain_bytes(self) -> int:
+        """`store_bytes`, but for the encoders that a filter may spare most of their work."""
+        late = (name for name, e in self._graph.workspace.spec.columns.items() if e.only == "kept")
+        return self.store_bytes - sum(self.columns[name].bytes for name in late)
+
     def add(self, shard: str, samples: Callable[[], list[Sample]]) -> None:
         graph, state = self._graph, self.freshness
         self.shards.append(shard)
-        if all(state.version(stage, shard) for stage in graph.phases()[0]):
+        if all(state.version(s, shard) for s in graph.stages if not s.spans_shards):
             for stage in graph.encoders.values():
                 for name in stage.fields:
                     stored = header_of(stage.column(name).receipt(shard)).facts
@@ -73,9 +80,13 @@ class Plan:
                 for update, make in graph.preprocess.updates(shard, listed, name, columns)[1]:
                     self.pixel_bytes += len(update.missing) * (make.nbytes or 0)
         for stage in graph.encoders.values():
+            # Until the filters have run, all that they may keep is counted.
+            known = stage.options.only == "kept" and state.shard_version(graph.decided, shard)
+            decisions = (
+                stage.judged(shard) if known else stage.admitted(shard, listed, planning=True)
+            )
             for name in stage.fields:
-                earlier = layout[name].main if layout else graph.preprocess.current_headers(name)
-                self._add_column(stage, name, listed, stage.update(shard, listed, name, earlier))
+                self._add_column(stage, name, listed, stage.update(shard, listed, name, decisions))
         for export in graph.exports:
             if export.spans_shards or not state.version(export, shard):
                 self._add_export(export, shard, listed)
@@ -136,6 +147,9 @@ def make_plan(graph: Graph) -> Plan:
         for shard in scan.shards:
             if scan.version(shard) != graph.manifest.inputs(shard, ()):
                 plan.freshness.mark_stale(graph.manifest, shard)
+        if len(scan.shards) != len(graph.store.shards()):
+            plan.freshness.mark_stale(graph.decided, WHOLE)
+        for shard in scan.shards:
             plan.add(shard, partial(scan.samples, shard))
         order = tables.read_header(graph.store.order)
         if order is None or order.version != scan.order_version():
@@ -156,7 +170,7 @@ def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
         plan = Plan(graph, hashed)
         for shard in stale:
             plan.add(shard, partial(samples_if_any, store.listing(shard)))
-        needs = [(store.root, plan.store_bytes)]
+        needs = [(store.root, plan.certain_bytes)]
         if not graph.workspace.spec.filters:  # How much a filter will keep cannot be known.
             needs += [(s.destination.folder, plan.export_growth[s.name]) for s in graph.exports]
         if not (shortage := _shortage(needs)):

@@ -69,7 +69,7 @@ class PreprocessStage(Stage):
             field: FieldColumns(Column(home / "texts" / field, f"v{_CODE_VERSION}"), {}, False)
             for field in self.spec.source.text_columns
         }
-        encoded = {column.partition("/")[2] for column in self.spec.columns}
+        encoded = {c.partition("/")[2] for c, e in self.spec.columns.items() if e.only == "all"}
         for field, preparations in wanted.items():
             decodes = bool(preparations) or field not in encoded
             rules = _CODE_VERSION, decodes, self.spec.limits.max_image_pixels, reads_heic()
@@ -83,6 +83,8 @@ class PreprocessStage(Stage):
         mode = self.spec.preprocess.cache_pixels
         found: dict[str, dict[str, Preparation]] = {f: {} for f in self.spec.source.image_fields}
         for name, encoder in self.spec.image_embeddings.items() if mode else ():
+            if encoder.only == "kept":  # Most of its pixels might never be used.
+                continue
             preparation = encoder.preparation(
                 self.workspace.checkpoint(name), may_import=may_import
             )
@@ -96,8 +98,13 @@ class PreprocessStage(Stage):
             field: list(distinct.values()) if cache else [] for field, distinct in found.items()
         }
 
-    def current_headers(self, field: str) -> Column | None:
-        return Column.current(self.store.preprocessed / HEADERS / field)
+    def headers(self) -> dict[str, Column | None]:
+        """Each image field's column of headers, found without importing torch."""
+        layout, home = self.layout(may_import=False), self.store.preprocessed / HEADERS
+        return {
+            field: layout[field].main if layout else Column.current(home / field)
+            for field in self.spec.source.image_fields
+        }
 
     def full_layout(self) -> dict[str, FieldColumns]:
         layout = self.layout()

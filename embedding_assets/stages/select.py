@@ -1,15 +1,18 @@
 """selection: every sample ends kept, filtered or failed, with a reason."""
 
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from embedding_assets.digests import digest_of
-from embedding_assets.errors import reason_code
+from embedding_assets.filters.base import Filter
 from embedding_assets.sample import Sample
 from embedding_assets.stages.base import Stage, Work, header_of, version_of
-from embedding_assets.stages.embed import EmbedStage
-from embedding_assets.store.decisions import Decision, decisions_table
+from embedding_assets.stages.gates import apply_gates
+from embedding_assets.stages.queries import Queries
+from embedding_assets.store.columns import Column
+from embedding_assets.store.decisions import Decision, decisions_table, tally
 from embedding_assets.store.tables import Header
 from embedding_assets.store.view import HEADERS, ShardView
 
@@ -20,73 +23,76 @@ class SelectStage(Stage):
     formats = ("parquet",)
     description = (
         "One row for each sample of the shard: kept, filtered or failed, with the reason, its "
-        "scores and the captions that survive. It reads stored arrays and loads no model."
+        "scores and the captions that survive. It reads stored arrays and runs no image model."
     )
 
+    @property
+    def filters(self) -> Sequence[Filter]:
+        return [*self.spec.gates, *self.spec.sample_filters]
+
+    def _later_steps(self) -> dict[str, Any]:
+        """What readers must add to a selection before it is final."""
+        late = [name for name, encoder in self.spec.columns.items() if encoder.only == "kept"]
+        return {"dataset_filters": bool(self.spec.dataset_filters), "late_columns": late}
+
     def settings(self) -> object:
-        return _CODE_VERSION, [entry.settings() for entry in self.spec.filters]
+        return _CODE_VERSION, [entry.settings() for entry in self.filters], self._later_steps()
+
+    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str:
+        outside = [entry.outside_inputs(self.workspace.pipeline.base) for entry in self.filters]
+        return digest_of(self.settings(), outside, upstream_versions)
+
+    def table(self, shard: str) -> Path:
+        return self.store.selection(shard)
 
     def version(self, unit: str, inputs: str) -> str | None:
-        return version_of(self.store.selection(unit), inputs)
+        return version_of(self.table(unit), inputs)
 
     def build(self, unit: str, inputs: str, work: Work) -> None:
-        encoders = [stage for stage in self.upstream if isinstance(stage, EmbedStage)]
-        needed = {field for stage in encoders if stage.skips_empty_text for field in stage.fields}
+        spec = self.spec
+        early = {name: encoder for name, encoder in spec.columns.items() if encoder.only == "all"}
+        needed = {name.partition("/")[2] for name, e in spec.columns.items() if e.skips_empty_text}
         with closing(self.workspace.view()) as dataset, work.clock.timing("read"):
             view = dataset.shard(unit)
-            failures = self._failures(view)
-            decisions = [_decide(s, failures.get(s.key), needed) for s in view.samples.values()]
+            failures, samples = self._failures(view, list(early)), view.samples.values()
+            decisions = [_decide(sample, failures.get(sample.key), needed) for sample in samples]
             usable = sum(decision.status == "kept" for decision in decisions)
-            for entry in self.spec.filters:
+            home = self.store.preprocessed / HEADERS
+            headers = {field: Column.current(home / field) for field in spec.source.image_fields}
+            apply_gates(spec.gates, zip(samples, decisions, strict=True), unit, headers)
+            for entry in spec.sample_filters:
+                judge = entry.judge_of(view, Queries(self.workspace))
                 for decision in decisions:
                     if decision.status == "kept":
-                        entry.judge(view, decision)
+                        judge(decision)
         work.done = len(decisions)
-        reasons: dict[str, dict[str, Any]] = {}
-        for decision in decisions:
-            if decision.reason:
-                first = {"status": decision.status, "key": decision.key, "reason": decision.reason}
-                reasons.setdefault(reason_code(decision.reason), first | {"count": 0})["count"] += 1
-        statuses = Counter(decision.status for decision in decisions)
-        facts = {
-            "samples": len(decisions),
-            **{status: statuses[status] for status in ("kept", "filtered", "failed")},
-            "usable": usable,
-            "reasons": reasons,
-            "manifest": header_of(self.store.manifest(unit)).version,
-        }
+        facts = tally(decisions) | self._later_steps()
+        facts |= {"usable": usable, "manifest": header_of(self.store.manifest(unit)).version}
         header = Header(inputs, digest_of(decisions), facts)
         with work.clock.timing("write"):
-            self.store.write_table(self.store.selection(unit), decisions_table(decisions), header)
+            self.store.write_table(self.table(unit), decisions_table(decisions), header)
 
-    def _failures(self, view: ShardView) -> dict[str, str]:
+    def _failures(self, view: ShardView, columns: list[str]) -> dict[str, str]:
         """For each sample that failed in a column, the earliest reason."""
-        readers = [
-            *(
-                view.reader(f"{HEADERS}/{f}", preprocessed=True)
-                for f in self.spec.source.image_fields
-            ),
-            *(view.reader(column) for column in self.spec.columns),
-        ]
         failures: dict[str, str] = {}
-        for reader in readers:
-            for key, items in reader.by_key.items():
-                for item in items:
-                    if item.state == "failed":
-                        failures.setdefault(key, item.note)
+        for field in self.spec.source.image_fields:
+            failures = view.failures(f"{HEADERS}/{field}", preprocessed=True) | failures
+        for column in columns:
+            failures = view.failures(column) | failures
         return failures
 
     def facts(self, unit: str) -> dict[str, Any]:
-        path = self.store.selection(unit)
-        stored = header_of(path).facts
-        counts = {name: stored[name] for name in ("samples", "kept", "filtered", "failed")}
-        by_reason = {f"{r['status']}: {code}": r["count"] for code, r in stored["reasons"].items()}
-        return {**counts, **by_reason, "bytes": path.stat().st_size, "path": path}
+        path = self.table(unit)
+        return {**outcome_counts(header_of(path).facts), "bytes": path.stat().st_size, "path": path}
+
+
+def outcome_counts(facts: dict[str, Any]) -> dict[str, int]:
+    counts = {name: facts[name] for name in ("samples", "kept", "filtered", "failed")}
+    return counts | {f"{r['status']}: {code}": r["count"] for code, r in facts["reasons"].items()}
 
 
 def _decide(sample: Sample, failure: str | None, needed_texts: set[str]) -> Decision:
-    captions = {field: list(range(len(texts))) for field, texts in sample.texts.items()}
-    decision = Decision(sample.key, captions, sample.status, sample.reason)
+    decision = Decision.of(sample)
     for reason in (*(ref.problem for ref in sample.images.values()), failure):
         if reason:
             decision.reject("failed", reason)

@@ -15,7 +15,7 @@ from embedding_assets.errors import unknown
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export
 from embedding_assets.filters import FILTER_KINDS
-from embedding_assets.filters.base import Filter
+from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
 from embedding_assets.options import (
     ArrayRef,
     Limits,
@@ -35,6 +35,7 @@ _OWN_ASSETS = (
     "raw_manifest",
     "preprocessed_hdf5",
     "selection",
+    "dataset_selection",
     "text_embeddings",
     "image_embeddings",
 )
@@ -113,6 +114,23 @@ class Spec(Options):
     def encoders(self) -> dict[str, Encoder]:
         return {**self.text_embeddings, **self.image_embeddings}
 
+    @property
+    def gates(self) -> list[Gate]:
+        return [entry for entry in self.filters if isinstance(entry, Gate)]
+
+    @property
+    def sample_filters(self) -> list[SampleFilter]:
+        return [entry for entry in self.filters if isinstance(entry, SampleFilter)]
+
+    @property
+    def dataset_filters(self) -> list[DatasetFilter]:
+        return [entry for entry in self.filters if isinstance(entry, DatasetFilter)]
+
+    @property
+    def filters_in_order(self) -> list[Filter]:
+        """As they run."""
+        return [*self.gates, *self.sample_filters, *self.dataset_filters]
+
     def fields_of(self, encoder: Encoder) -> tuple[str, ...]:
         return tuple(dict.fromkeys(encoder.fields or self._fields(encoder.modality)))
 
@@ -142,7 +160,22 @@ class Spec(Options):
                     )
         for owner, reference in self._references():
             self._check_reference(reference, *owner, *reference.place)
+        self._check_mentions()
         return self
+
+    def _check_mentions(self) -> None:
+        valid = {
+            f"{modality} field": list(self._fields(modality)) for modality in ("text", "image")
+        }
+        valid["score"] = []
+        for entry in self.filters_in_order:
+            place = "filters", self.filters.index(entry)
+            for option, what, name in entry.mentions():
+                if name is None and not valid[what]:
+                    raise invalid(f"the source has no {what}.", *place)
+                if name is not None and name not in valid[what]:
+                    raise invalid(unknown(what, name, valid[what]), *place, option)
+            valid["score"].append(entry.label)
 
     def _check_names(self) -> None:
         texts = self.source.text_columns
@@ -183,6 +216,12 @@ class Spec(Options):
         if ref.column not in valid:
             what = f"{reference.modality or 'stored'} column"
             raise invalid(unknown(what, ref.column, valid), *place)
+        if place[0] == "filters" and valid[ref.column].only == "kept":
+            raise invalid(
+                f"{ref.column} has `only: kept`, so it is computed after the filters. Remove that "
+                "option, or filter on another column.",
+                *place,
+            )
         arrays = valid[ref.column].array_names
         if ref.array is not None and ref.array not in arrays:
             raise invalid(unknown("array", ref.array, arrays), *place)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from embedding_assets.errors import EmbeddingAssetsError
 from embedding_assets.stages.base import header_of
 from embedding_assets.stages.graph import Freshness, Graph
+from embedding_assets.store.decisions import tally
 
 
 @dataclass
@@ -47,10 +48,15 @@ def summarise(
     summary, state = Summary(), state or Freshness(graph)
     for shard in graph.store.shards() if shards is None else shards:
         summary.shards += 1
-        if state.version(graph.selection, shard) is None:
+        if not all(state.shard_version(s, shard) for s in (graph.decided, *graph.late_encoders)):
             summary.pending.append(shard)
             continue
-        facts = header_of(graph.store.selection(shard)).facts
+        facts = header_of(graph.decided.table(shard)).facts
+        if graph.late_encoders:
+            final = tally(graph.workspace.view().shard(shard).decisions.values())
+            # A late failure of every sample that was left is no success either.
+            spoilt = final["failed"] > facts["failed"] and not final["kept"]
+            facts = final | {"usable": 0 if spoilt else facts["usable"]}
         summary.counts.update(
             {n: facts[n] for n in ("samples", "kept", "filtered", "failed", "usable")}
         )

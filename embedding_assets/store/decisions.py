@@ -1,12 +1,15 @@
 """What became of each sample, as `selection` stores it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any, get_args
 
 import msgspec
 import pyarrow as pa
 
-from embedding_assets.sample import Status
+from embedding_assets.errors import reason_code
+from embedding_assets.sample import Sample, Status
 from embedding_assets.store import tables
 
 
@@ -16,8 +19,15 @@ class Decision(msgspec.Struct, gc=False):
     """Per text field, the numbers of the candidates that survive."""
     status: Status = "kept"
     reason: str = ""
-    scores: dict[str, list[float]] = {}
-    """Under `filter/field`, for each filter that reached the sample: a score for each item."""
+    scores: dict[str, list[float | None]] = {}
+    """Under `filter/field`, for each filter that reached the sample: a score for each item,
+    or None for a candidate that was dropped earlier."""
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Decision":
+        """What the scan alone has decided."""
+        captions = {field: list(range(len(texts))) for field, texts in sample.texts.items()}
+        return cls(sample.key, captions, sample.status, sample.reason)
 
     def reject(self, status: Status, reason: str) -> None:
         """The first reason given stands."""
@@ -26,7 +36,22 @@ class Decision(msgspec.Struct, gc=False):
 
     def best_scores(self) -> dict[str, float]:
         """Per filter, the sample's score: that of its best item."""
-        return {name.partition("/")[0]: max(scores) for name, scores in self.scores.items()}
+        return {
+            name.partition("/")[0]: max(s for s in scores if s is not None)
+            for name, scores in self.scores.items()
+        }
+
+
+def tally(decisions: Collection[Decision]) -> dict[str, Any]:
+    """Counts by status, and by reason with the first example of each."""
+    reasons: dict[str, dict[str, Any]] = {}
+    for decision in decisions:
+        if decision.reason:
+            first = {"status": decision.status, "key": decision.key, "reason": decision.reason}
+            reasons.setdefault(reason_code(decision.reason), first | {"count": 0})["count"] += 1
+    statuses = Counter(decision.status for decision in decisions)
+    counts = {status: statuses[status] for status in get_args(Status)}
+    return {"samples": len(decisions), **counts, "reasons": reasons}
 
 
 def decisions_table(decisions: Sequence[Decision]) -> pa.Table:

@@ -20,6 +20,7 @@ _TABLE = r"[0-9]{5,}\.parquet"
 _COLUMN = r"(embeddings/[^/]+|preprocessed/(texts|headers|pixels))/[^/]+"
 _OWN_FILES = re.compile(
     rf"(scan|manifest|selection)/{_TABLE}"
+    rf"|selection/dataset/({_TABLE}|all\.parquet)"
     r"|scan/order\.parquet|scan/parts/[0-9a-f]{32}\.parquet"
     r"|models/(pin|folder|fact)-[0-9a-f]{32}\.json"
     rf"|ledgers/[^/]+-[0-9a-f]{{16}}/({_TABLE}|all\.parquet)"
@@ -63,6 +64,9 @@ class Store:
 
     def selection(self, shard: str) -> Path:
         return self.selections / f"{shard}.parquet"
+
+    def dataset_selection(self, shard: str) -> Path:
+        return self.selections / "dataset" / f"{shard}.parquet"
 
     def shards(self) -> list[str]:
         """Every shard so far. Shards are numbered without gaps and are never removed."""

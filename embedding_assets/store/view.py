@@ -2,8 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from embedding_assets.digests import digest_text
 from embedding_assets.errors import EmbeddingAssetsError
@@ -51,14 +54,59 @@ class ShardView:
         self._readers: dict[str, ColumnReader] = {}
 
     @cached_property
-    def decisions(self) -> dict[str, Decision]:
-        """Empty while `selection` is behind the manifest."""
+    def _selection(self) -> tuple[dict[str, Decision], tables.Header | None]:
         path = self._store.selection(self.shard)
         if path.exists():
             decisions, header = read_decisions(path)
             if header.facts["manifest"] == self._manifest.version:
-                return {decision.key: decision for decision in decisions}
+                return {decision.key: decision for decision in decisions}, header
+        return {}, None
+
+    @property
+    def selected(self) -> dict[str, Decision]:
+        """The shard's own decisions. Empty while `selection` is behind the manifest."""
+        return self._selection[0]
+
+    @cached_property
+    def judged(self) -> dict[str, Decision]:
+        """After every filter. Empty while one is behind."""
+        decisions, selection = self._selection
+        if selection is None or not selection.facts["dataset_filters"]:
+            return decisions
+        path = self._store.dataset_selection(self.shard)
+        if path.exists():
+            final, header = read_decisions(path)
+            if header.inputs == selection.version:
+                return {decision.key: decision for decision in final}
         return {}
+
+    @cached_property
+    def decisions(self) -> dict[str, Decision]:
+        """The outcome: `judged`, less the samples on which an `only: kept` encoder then failed."""
+        decisions, selection = dict(self.judged), self._selection[1]
+        for column in selection.facts["late_columns"] if selection and decisions else ():
+            with suppress(NotStoredError):
+                for key, reason in self.failures(column).items():
+                    if decisions[key].status == "kept":
+                        decisions[key] = replace(decisions[key], status="failed", reason=reason)
+        return decisions
+
+    def failures(self, column: str, *, preprocessed: bool = False) -> dict[str, str]:
+        """The reason of each sample whose present input failed in the column."""
+        field = column.partition("/")[2]
+        return {
+            key: item.note
+            for key, items in self.reader(column, preprocessed=preprocessed).by_key.items()
+            for item in reversed(items)
+            if item.state == "failed" and key in self.samples and self._is_current(item, field)
+        }
+
+    def _is_current(self, item: Item, field: str) -> bool:
+        sample = self.samples[item.key]
+        if field in sample.images:
+            return item.digest == sample.images[field].digest
+        texts = sample.texts.get(field) or [""]
+        return item.number < len(texts) and item.digest == digest_text(texts[item.number])
 
     def kept(self) -> list["KeptSample"]:
         """The kept samples, in the order of their keys."""
@@ -85,17 +133,12 @@ class ShardView:
 
     def item(self, key: str, column: str, number: int = 0, *, preprocessed: bool = False) -> Item:
         """A done item of `encoder/field`."""
-        sample, field = self.samples[key], column.partition("/")[2]
         items = self.reader(column, preprocessed=preprocessed).by_key.get(key, [])
         if not 0 <= number < len(items) or items[number].state != "done":
             decision = self.decisions.get(key)
             why = f" ({decision.reason})" if decision and decision.reason else ""
             raise NotStoredError(f"{key!r} has no item {number} in {column}{why}.")
-        if field in sample.images:
-            digests = [sample.images[field].digest]
-        else:
-            digests = [digest_text(text) for text in sample.texts.get(field) or [""]]
-        if digests[number : number + 1] != [items[number].digest]:
+        if not self._is_current(items[number], column.partition("/")[2]):
             raise self._behind(column)
         return items[number]
 

@@ -37,7 +37,7 @@ def test_dagster_dev_in_the_checkout_shows_the_demo_and_a_click_builds_it(tmp_pa
     url, command = f"http://127.0.0.1:{port}", [PROGRAMS / "dagster", "dev", "-p", port]
     with (
         started(command, tmp_path / "dev.log", cwd=checkout, env=environment),
-        browser_page() as page,
+        browser_page(2400, 1000) as page,
     ):
         wait_for(lambda: assets_at(url), "the UI")
         demo = Project(checkout / "demo")
@@ -57,7 +57,7 @@ def test_dagster_dev_in_the_checkout_shows_the_demo_and_a_click_builds_it(tmp_pa
         assert history.shards("filtered_shards") == ["00000", "00001", "00002"]
 
         page.goto(f"{url}/asset-groups")
-        page.get_by_text("3 partitions").first.wait_for()
+        page.get_by_text("refresh", exact=True).first.wait_for()
         page.wait_for_timeout(3000)
         screenshot(page, "lineage")
         page.goto(f"{url}/assets/demo/selection?view=partitions&partition=00002")

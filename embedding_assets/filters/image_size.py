@@ -1,0 +1,47 @@
+"""A gate on the size and shape of images."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from embedding_assets.filters.base import Gate, Mention
+from embedding_assets.options import invalid
+from embedding_assets.sample import Sample
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.view import ImageHeader
+
+
+class ImageSize(Gate):
+    """Its score is the short side, in pixels."""
+
+    min_side: PositiveInt | None = None
+    max_aspect: float | None = Field(None, ge=1)
+    """The long side over the short."""
+    field: str | None = None
+    """Unset, every image of the sample must pass."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_side is None and self.max_aspect is None:
+            raise invalid("set `min_side`, `max_aspect` or both.")
+        return self
+
+    @property
+    def cut(self) -> float | None:
+        return None if self.min_side is None else self.min_side - 0.5
+
+    def mentions(self) -> list[Mention]:
+        return [Mention("field", "image field", self.field)]
+
+    def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
+        sizes = {f: header[:2] for f, header in headers.items() if self.field in (None, f)}
+        if sizes:
+            smallest = min(sizes, key=lambda field: min(sizes[field]))
+            decision.scores[f"{self.label}/{smallest}"] = [float(min(sizes[smallest]))]
+        for width, height in sizes.values():
+            short, long = sorted((width, height))
+            if short < (self.min_side or 0):
+                decision.reject("filtered", f"{self.label}: {width}x{height} is under min_side")
+            elif self.max_aspect is not None and long > self.max_aspect * short:
+                decision.reject("filtered", f"{self.label}: {width}x{height} is over max_aspect")

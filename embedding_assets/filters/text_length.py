@@ -1,0 +1,50 @@
+"""A gate on the length of texts."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from embedding_assets.filters.base import Gate, Mention
+from embedding_assets.options import invalid
+from embedding_assets.sample import Sample
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.view import ImageHeader
+
+
+class TextLength(Gate):
+    """Drops the candidates of another length, and a sample that has none left."""
+
+    min: NonNegativeInt = 0
+    max: PositiveInt | None = None
+    unit: Literal["characters", "words"] = "characters"
+    field: str | None = None
+    """Unset, the first text field."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.min and self.max is None:
+            raise invalid("set `min`, `max` or both.")
+        if self.max is not None and self.max < self.min:
+            raise invalid("must be at least `min`.", "max")
+        return self
+
+    @property
+    def cut(self) -> float | None:
+        return self.min - 0.5 if self.max is None else None
+
+    def mentions(self) -> list[Mention]:
+        return [Mention("field", "text field", self.field)]
+
+    def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
+        field = self.field or next(iter(sample.texts))
+        texts = sample.texts[field] or [""]
+        lengths = [len(text.split() if self.unit == "words" else text.strip()) for text in texts]
+        if sample.texts[field]:
+            decision.scores[f"{self.label}/{field}"] = [float(length) for length in lengths]
+        candidates = decision.captions[field] or [0]
+        fitting = [n for n in candidates if self.min <= lengths[n] <= (self.max or math.inf)]
+        decision.captions[field] = [n for n in decision.captions[field] if n in fitting]
+        if not fitting:
+            decision.reject("filtered", f"{self.label}: {lengths[candidates[0]]} {self.unit}")

@@ -1,0 +1,1 @@
+"""Filters, the report and search."""
