@@ -47,8 +47,9 @@ def reason_code(reason: str) -> str:
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
     """A message for a name that is not among `choices`, with the nearest of them."""
     valid = list(choices)
-    near = difflib.get_close_matches(str(name), valid, n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
+    folded = {choice.casefold(): choice for choice in valid}
+    near = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
     return f"unknown {what} {name!r}.{hint} Valid choices: {', '.join(valid) or 'none'}."
 
 

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from embedding_assets.digests import digest_bytes
 from embedding_assets.errors import PipelineError
 from embedding_assets.sources.encodings import decode_text
+from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.stages.spec import Spec
 from embedding_assets.stages.workspace import Pipeline
 
@@ -40,8 +41,16 @@ class _Loader(yaml.SafeLoader):
         text = str(node.value)
         return text if text.startswith("0") and text != "0" else super().construct_yaml_int(node)
 
+    def construct_yaml_float(self, node: yaml.ScalarNode) -> float:
+        """Where text is wanted, the folder `2024.10` is not `2024.1`."""
+        try:
+            return WrittenFloat(str(node.value))
+        except ValueError:
+            return super().construct_yaml_float(node)
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_yaml_float)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
@@ -102,6 +111,9 @@ def _syntax_message(error: yaml.YAMLError, name: str, text: str) -> str:
         hint = " Inside double quotes a backslash starts an escape: use single quotes or slashes."
     elif "\t" in line:
         hint = " Indent with spaces, not tabs."
+    elif "\xa0" in text:
+        number = text[: text.index("\xa0")].count("\n") + 1
+        hint = f" Line {number} holds a no-break space: type an ordinary one."
     elif "{" in line:
         hint = " Put quotes round a path template."
     return f"{name}, line {mark.line + 1}: {problem}.{hint}"

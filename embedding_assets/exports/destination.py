@@ -63,7 +63,7 @@ class Destination:
     def check(self, unit: str) -> dict[str, bool]:
         """Read a unit's files. Those that are not what we wrote are marked for rewriting."""
         entries = read_ledger(self.ledger(unit))
-        sound = {path: self._holds(entry) for path, entry in entries.items() if entry.content}
+        sound = {path: self._holds(entry) for path, entry in entries.items() if entry.digest}
         if not all(sound.values()):
             for path in (path for path in sound if not sound[path]):
                 entries[path] = msgspec.structs.replace(entries[path], content="", basis="")
@@ -210,15 +210,14 @@ class Destination:
 
     def _remove(self, unit: str, entry: Entry) -> None:
         path = self.folder / entry.path
-        if not path.is_file() or self._claimed_elsewhere(unit, entry.path):
-            return
-        if write := self.export.leftover(Existing(path, entry)):
-            with files.create(_temporary(path)) as file:
-                write(file)
-            files.publish(_temporary(path), path)
-            return
-        path.unlink()
-        if self.export.folder is not None:
+        if path.is_file() and not self._claimed_elsewhere(unit, entry.path):
+            if write := self.export.leftover(Existing(path, entry)):
+                with files.create(_temporary(path)) as file:
+                    write(file)
+                files.publish(_temporary(path), path)
+            else:
+                path.unlink()
+        if self.export.folder is not None:  # Also when a killed run removed the file.
             with suppress(OSError):
                 for parent in Path(entry.path).parents[:-1]:
                     (self.folder / parent).rmdir()
@@ -258,9 +257,7 @@ class Destination:
 
     def _counts_from_ledgers(self) -> dict[str, int]:
         ledgers = (read_ledger(self.ledger(unit)).values() for unit in self.units())
-        return {
-            entry.path: entry.samples for ledger in ledgers for entry in ledger if entry.content
-        }
+        return {entry.path: entry.samples for ledger in ledgers for entry in ledger if entry.digest}
 
     def damaged_index(self) -> bool:
         """Remove an index that does not say what the ledgers do, so that a run writes it again."""

@@ -73,6 +73,8 @@ class Picture:
                 "image_too_large",
                 f"{self.width}x{self.height} is over limits.max_image_pixels ({max_pixels})",
             )
+        if self.extension != "npy":
+            self.orientation = self._orientation()
 
     def _open(self) -> None:
         if self._data.startswith(b"\x93NUMPY"):
@@ -92,16 +94,16 @@ class Picture:
             self._image = Image.open(io.BytesIO(self._data), formats=_formats())
             kind = self._image.format or ""
             self.extension = _EXTENSION_OF.get(kind, kind.lower())
-            self.orientation = self._orientation()
         self.width, self.height = self._image.size
 
     def _orientation(self) -> int:
         if self._image.format == "TIFF":  # Pillow turns these itself.
             return 1
-        # A PNG is decoded in full when asked for EXIF data that it may keep after its pixels.
-        early = self._image.format == "PNG" and b"eXIf" not in self._data
-        try:
-            exif = Image.Image.getexif(self._image) if early else self._image.getexif()
+        is_png = self._image.format == "PNG"
+        if is_png and "exif" not in self._image.info and b"eXIf" in self._data:
+            self.load()  # A PNG may keep its EXIF data after its pixels.
+        try:  # A PNG's own method would decode every one in full.
+            exif = Image.Image.getexif(self._image) if is_png else self._image.getexif()
             value = exif.get(ExifTags.Base.Orientation)
         except Exception:  # Broken metadata says nothing about the pixels.
             return 1
@@ -172,4 +174,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         return image
     values = np.asarray(image).astype(np.float32)
     white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-    return Image.fromarray(np.rint(np.nan_to_num(values) * (255 / white)).clip(0, 255).astype("u1"))
+    grey = np.rint(np.nan_to_num(values) * (255 / white)).clip(0, 255).astype("u1")
+    if "transparency" in image.info:
+        opaque = values != image.info["transparency"]
+        return Image.fromarray(np.dstack([grey, opaque * np.uint8(255)]))
+    return Image.fromarray(grey)

@@ -4,7 +4,7 @@ import errno
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -46,6 +46,15 @@ def missing_source(path: Path) -> PipelineError:
     )
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        if error.errno not in LASTING:
+            raise
+        return False  # A link that cannot be followed fails alone, when it is read.
+
+
 def walk(root: Path, ignored: Collection[Path]) -> Iterator[tuple[str, list[str]]]:
     """Each folder's path from `root` (empty, or ending in `/`) and its files' names, in order."""
     skipped = {os.path.realpath(path) for path in ignored}
@@ -59,7 +68,7 @@ def walk(root: Path, ignored: Collection[Path]) -> Iterator[tuple[str, list[str]
         with os.scandir(real) as entries:
             for entry in entries:
                 if not is_clutter(entry.name) and entry.path not in skipped:
-                    (folders if entry.is_dir() else names).append(entry.name)
+                    (folders if _is_folder(entry) else names).append(entry.name)
         if prefix and MARKER in names:
             return
         yield prefix, sorted(names)
@@ -69,7 +78,12 @@ def walk(root: Path, ignored: Collection[Path]) -> Iterator[tuple[str, list[str]
     return visit("", ())
 
 
-def find_files(path: Path, suffixes: tuple[str, ...], ignored: Collection[Path]) -> list[Path]:
+def find_files(
+    path: Path,
+    suffixes: tuple[str, ...],
+    ignored: Collection[Path],
+    warn: Callable[[str], None] = lambda message: None,
+) -> list[Path]:
     """The files that `path` names. In a folder, those whose names end in one of `suffixes`."""
     if path.is_file():
         return [path]
@@ -87,9 +101,10 @@ def find_files(path: Path, suffixes: tuple[str, ...], ignored: Collection[Path])
                 "`source.kind` and `source.path`."
             )
     else:
+        patterns = list(braceexpand(path.relative_to(root).as_posix(), escape=False))
         names = [
             name
-            for pattern in braceexpand(path.relative_to(root).as_posix(), escape=False)
+            for pattern in patterns
             for name in glob.glob(pattern, root_dir=root, recursive=True)
             if (root / name).is_file()
             and not any(map(is_clutter, Path(name).parts))
@@ -99,4 +114,8 @@ def find_files(path: Path, suffixes: tuple[str, ...], ignored: Collection[Path])
         ]
         if not names:
             raise missing_source(path)
+        if absent := [p for p in patterns if not _PATTERN.search(p) and not (root / p).exists()]:
+            warn(
+                f"{len(absent)} file(s) that `source.path` names are missing, such as {absent[0]}."
+            )
     return [root / name for name in sorted(set(names), key=natural)]

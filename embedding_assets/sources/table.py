@@ -23,6 +23,7 @@ from embedding_assets.sources.base import (
 )
 from embedding_assets.sources.listing import find_files
 from embedding_assets.sources.tabular.rows import COMMA_DECIMAL, Dialect, Request, Row, typed
+from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.templates import BlankValueError, names_a_column, template
 
 WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
@@ -58,7 +59,8 @@ class TableSource(Source, Dialect):
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         tables_root = super().root(scan.base)
-        for path in find_files(locate(scan.base, self.path), tabular.SUFFIXES, scan.ignored):
+        location = locate(scan.base, self.path)
+        for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn):
             table = _Table(self, scan, path.relative_to(tables_root).as_posix())
             yield from map(table.found, tabular.read_rows(path, table.request))
 
@@ -81,12 +83,12 @@ class _Table:
         gates = [column for column in source.require or () if column not in source.values]
         wanted = list(dict.fromkeys([*as_text, *gates]))
         self.request = Request(name, wanted, source, scan.limits, scan.warn)
-        self._comma_decimals_seen = source.decimal == ","
+        self._comma_decimals_seen = "decimal" in source.model_fields_set
 
     def found(self, row: Row) -> Found:
         source, problem = self._source, row.problem
         place = f"{self._name} line {row.line}"
-        values = self._typed(row) if row.untyped else row.values
+        values = self._typed(row) if row.untyped else self._as_written(row.values)
         texts = {
             field: [text for column in columns for text in as_texts(values.get(column))]
             for field, columns in source.texts.items()
@@ -99,6 +101,13 @@ class _Table:
         gated = any(values.get(column, True) is None for column in source.require or ())
         images = {} if gated else {field: self._image(path) for field, path in paths.items()}
         return Found(source.sample(key, texts, images, values, self._scan.limits, problem), place)
+
+    def _as_written(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The id `1e3` must not become `1000.0` when its row is stored."""
+        for name in self._as_text:
+            if isinstance(values.get(name), WrittenFloat):
+                values[name] = str(values[name])
+        return values
 
     def _typed(self, row: Row) -> dict[str, Any]:
         values, decimal = {}, self._source.decimal

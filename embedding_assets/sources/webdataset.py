@@ -65,7 +65,8 @@ class WebDatasetSource(Source):
         root = self.root(scan.base)
         first_tar: dict[str, str] = {}
         renamed, example = 0, ""
-        for path in listing.find_files(locate(scan.base, self.path), SUFFIXES, scan.ignored):
+        location = locate(scan.base, self.path)
+        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
             name = path.relative_to(root).as_posix()
             part = scan.part(self, path, name, partial(_read_tar, self, path, name, scan.limits))
             for warning in part.warnings:
@@ -121,10 +122,12 @@ class _Grouping:
                     in_hand = self._group_of(member)
                     if in_hand is not None:
                         self._take(tar, member, *in_hand)
-                    # Passing over a member does not notice that it was cut.
-                    tar.fileobj.seek(member.offset_data + member.size - 1)
-                    if not tar.fileobj.read(1):
-                        raise EOFError
+                    # Passing over a member does not notice that it was cut. Never seek back: a
+                    # compressed tar would be unpacked again from its start.
+                    if tar.fileobj.tell() < (end := member.offset_data + member.size):
+                        tar.fileobj.seek(end - 1)
+                        if not tar.fileobj.read(1):
+                            raise EOFError
                     in_hand = None
                 tar.fileobj.seek(tar.offset)
                 if tar.fileobj.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE):
@@ -177,7 +180,9 @@ class _Grouping:
         """Fail the sample that the cut went through, and those whose other members lay past it."""
         fullest: set[str] = max((group.kinds() for group in self.groups), key=len, default=set())
         for group in self.groups[-1:] if self._in_order else self.groups:
-            if group.kinds() < fullest:
+            # A lone sample has no other to show what a whole one holds.
+            lone = len(self.groups) == 1 and not (group.images and group.small)
+            if lone or group.kinds() < fullest:
                 group.problem = f"tar_cut_short: {self._name}"
         if in_hand is not None:
             in_hand.problem = f"tar_cut_short: {self._name}"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from embedding_assets.digests import digest_of
+from embedding_assets.errors import EmbeddingAssetsError
 from embedding_assets.stages.graph import Graph
-from embedding_assets.stages.verify import require_store
 from embedding_assets.store import files, tables
 from embedding_assets.store.columns import (
     Column,
@@ -31,11 +31,18 @@ class Collection:
     freed_bytes: int = 0
 
 
+def require_store(store: Store) -> None:
+    if not store.check() and not store.shards():
+        raise EmbeddingAssetsError(
+            f"There is no store at {store.root} yet. Run the pipeline first."
+        )
+
+
 def collect(graph: Graph, *, dry_run: bool) -> Collection:
     store, result = graph.store, Collection()
     require_store(store)
     with nullcontext() if dry_run else store.alone():
-        columns = _columns_in_use(graph)
+        columns = columns_in_use(graph)
         needed = set()
         for column in columns:
             needed.add(column.home / "current.json")
@@ -53,7 +60,7 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
     return result
 
 
-def _columns_in_use(graph: Graph) -> set[Column]:
+def columns_in_use(graph: Graph) -> set[Column]:
     """Those of the pipeline file's options, and those that readers follow until the next run."""
     columns = {stage.column(name) for stage in graph.encoders.values() for name in stage.fields}
     layout = graph.preprocess.full_layout().values()

@@ -70,25 +70,43 @@ class Scan:
                 if found.part != part:
                     part = found.part
                     part_starts.append(len(placed))
-                placed.append(earlier.pop(found.sample.key, sharding.UNPLACED))
+                placed.append(earlier.pop(next(reversed(self._positions)), sharding.UNPLACED))
         self._finish_reading()
         self._place(np.array(placed, np.int32), earlier, part_starts)
         workspace.scanned_samples = len(spool)
 
     def _take(self, found: Found) -> bool:
         """Returns whether it is a sample of its own, and not a repeat of an earlier key."""
-        sample, position = found.sample, len(self._spool)
-        if sample.status == "failed" and sample.key in self._positions:
-            sample.key = printable(found.place)
+        position = len(self._spool)
+        if found.sample.key in self._positions:
+            found = self._without_a_failed_rival(found)
+        sample = found.sample
         if (first := self._positions.setdefault(sample.key, position)) != position:
             self._take_repeat(found, first)
             return False
+        self._admit(sample, position)
+        self._spool.append(sample, found.place)
+        return True
+
+    def _admit(self, sample: Sample, position: int) -> None:
         if sample.status == "kept":
             self._claim_paths(sample)
         if trouble := _trouble(sample):
             self._troubled[position] = reason_code(trouble)
-        self._spool.append(sample, found.place)
-        return True
+
+    def _without_a_failed_rival(self, found: Found) -> Found:
+        """Of two rows with one key, a failed row gives way, and is known by its place instead."""
+        first = self._positions[found.sample.key]
+        if found.sample.status != "failed":
+            if first not in self._troubled or self._spool.sample(first).status != "failed":
+                return found
+            rival = Found(self._spool.sample(first), self._spool.place(first), found.part)
+            del self._troubled[first]
+            self._admit(found.sample, first)
+            self._spool.replace(first, found.sample, found.place)
+            found = rival
+        found.sample.key = printable(found.place)
+        return found
 
     def _take_repeat(self, found: Found, first: int) -> None:
         policy = self._workspace.spec.source.on_duplicate
@@ -106,7 +124,7 @@ class Scan:
                 sample.texts[field] += [text for text in texts if text not in sample.texts[field]]
             if sample.status == "kept":
                 self._claim_paths(sample)
-            self._spool.replace(first, sample)
+            self._spool.replace(first, sample, self._spool.place(first))
 
     def _claim_paths(self, sample: Sample) -> None:
         for name, export in self._workspace.spec.exports.items():

@@ -38,8 +38,8 @@ class Spool:
         self.digests.append(xxhash.xxh3_64_intdigest(data))
         self._end += len(data) + len(where)
 
-    def replace(self, position: int, sample: Sample) -> None:
-        self.append(sample, self.place(position))
+    def replace(self, position: int, sample: Sample, place: str) -> None:
+        self.append(sample, place)
         for values in (self._starts, self._sizes, self._place_sizes, self.digests):
             values[position] = values.pop()
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from embedding_assets.digests import digest_file
-from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.stages.gc import columns_in_use, require_store
 from embedding_assets.stages.graph import Graph
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column
-from embedding_assets.store.store import Store
 from embedding_assets.store.view import HEADERS
 
 
@@ -25,28 +24,27 @@ class Verification:
         return sound
 
 
-def require_store(store: Store) -> None:
-    if not store.check() and not store.shards():
-        raise EmbeddingAssetsError(
-            f"There is no store at {store.root} yet. Run the pipeline first."
-        )
-
-
 def verify(graph: Graph) -> Verification:
     """A damaged file of the store is removed. A damaged export is only marked in its ledger."""
     store, result = graph.store, Verification()
     require_store(store)
     with store.alone():
-        segments: dict[Path, str] = {}
+        segments: dict[Path, tuple[str, Path]] = {}
         for path in [path for path in store.own_files() if path.suffix != ".h5"]:
             if not result.record(path, tables.is_intact(path)):
                 path.unlink()
             elif path.suffix == ".parquet" and (header := tables.read_header(path)):
                 for name, facts in header.facts.get("segments", {}).items():
-                    segments[path.with_name(name)] = facts["digest"]
-        for path, digest in segments.items():
+                    segments[path.with_name(name)] = facts["digest"], path
+        broken = set()
+        for path, (digest, receipt) in segments.items():
             if not result.record(path, path.exists() and digest_file(path) == digest):
                 path.unlink(missing_ok=True)
+                broken.add(receipt)
+        in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
+        for receipt in broken:
+            if receipt.parent not in in_use:  # No run would mend it.
+                receipt.unlink()
         for path in _expected_files(graph):
             if not path.exists() and path not in result.damaged:
                 result.record(path, False)

@@ -16,6 +16,7 @@ from embedding_assets.sources.tabular.rows import fold
 
 _KEY_NAME = re.compile(r"id|key|uid|uuid|(.+_|image|photo|video)(id|key)")
 _TEXT_NAME = re.compile(r"(.+_)?(caption|text|prompt|title|description|sentence|alt)s?(_.+|\d+)?")
+_LINK_NAME = re.compile(r"url|(image|img|photo)_?(url|link)?")
 _USUAL_FOLDERS = ("", "images", "img", "imgs", "photos", "data")
 
 
@@ -93,7 +94,8 @@ class Columns:
 
     def _refuse_images_elsewhere(self, column: str, root: Path, *, insist: bool) -> None:
         cells = self._filled(column)
-        if cells and (insist or 2 * sum(map(_is_image_name, cells)) > len(cells)):
+        linked = cells and _LINK_NAME.fullmatch(fold(column)) and WEB_ADDRESS.search(cells[0])
+        if cells and (insist or linked or 2 * sum(map(_is_image_name, cells)) > len(cells)):
             if WEB_ADDRESS.search(cells[0]):
                 raise PipelineError(
                     f"The column {column!r} of {self._table} holds web addresses. Download the "

@@ -22,6 +22,8 @@ _SIGLIP = "google/siglip-base-patch16-224"
 _SAMPLES_TRIED = 200
 _SHARD_SIZES = (1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 _MOST_SHARDS = 5000
+_CAPTIONS_FOUND = "caption: each image's text file or metadata (--text)"
+_NO_CAPTIONS = "caption: none (--text). If a table holds the captions, run `init` on that table."
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ def draft(source: Path, file: Path, recipe: str | None, flags: Flags) -> Draft:
         header = _header(source, kind, found, base)
         trial = _first_samples(parse_spec(header, file.name), base, ignored)
         found.has_texts &= any(any(sample.texts.values()) for sample in trial)
+        if kind in ("folder", "webdataset"):
+            found.notes.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
         text, notes = header + _body(found, kind), found.notes
     else:
         text, kind = _from_recipe(recipe, source, kind, flags, base)

@@ -1,10 +1,12 @@
 """Segments: immutable HDF5 files that hold the arrays of many items.
 
 Each array name is a group of three datasets. `values` holds every item's elements end to end, row
-`i` is `values[offsets[i]:offsets[i + 1]]`, and `shapes[i]` is its shape (-1s if it has none).
+`i` is `values[offsets[i]:offsets[i + 1]]`, and `shapes[i]` is its shape. An item without that array
+has no elements, and -1s for a shape.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -140,7 +142,7 @@ class Segment:
             arrays = {
                 name: values[offsets[row] : offsets[row + 1]].reshape(shape)
                 for name, (values, offsets, shapes) in self._arrays.items()
-                if -1 not in (shape := shapes[row].tolist())
+                if math.prod(shape := shapes[row].tolist()) == offsets[row + 1] - offsets[row]
             }
         if checksum(arrays) != expected_checksum:
             raise DamagedFileError(self._path)

@@ -1,6 +1,7 @@
 """Comma, tab, semicolon and bar separated tables."""
 
 import csv
+import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
@@ -18,6 +19,7 @@ from embedding_assets.sources.tabular.rows import (
 
 _DELIMITERS = ",\t;|"
 _RECORDS_TO_SNIFF = 60
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
 class _Record(NamedTuple):
@@ -63,20 +65,20 @@ class _Lines:
 
 
 def _records(text: IO[str], delimiter: str, quoting: bool, longest: int) -> Iterator[_Record]:
-    """Every record that has a cell with something in it."""
+    """Every record that has a cell with something in it. `delimiter` may end in a space."""
+    delimiter, spaced = delimiter[0], len(delimiter) > 1
     csv.field_size_limit(max(csv.field_size_limit(), min(longest, 2**31 - 1)))
     lines = _Lines(text, longest)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     number = 1
     while line := lines.first():
-        record = _Record(number, line.rstrip("\r\n").split(delimiter), line)
+        cells = line.rstrip("\r\n").split(delimiter)
+        record = _Record(number, [cell.lstrip(" ") for cell in cells] if spaced else cells, line)
         number += 1
         if quoting and '"' in line:
             lines.begin(line)
             try:
                 cells = next(reader)
-                if delimiter == "\t" and _are_whole_rows(lines.taken):
-                    raise csv.Error("two stray quotes happen to pair up")
                 record = _Record(record.line, cells, "".join(lines.taken))
                 number += len(lines.taken) - 1
             except csv.Error:
@@ -86,16 +88,20 @@ def _records(text: IO[str], delimiter: str, quoting: bool, longest: int) -> Iter
             yield record
 
 
-def _are_whole_rows(lines: list[str]) -> bool:
-    tabs = {line.count("\t") for line in lines if line.strip()}
-    return len(lines) > 1 and len(tabs) == 1 and tabs != {0}
-
-
 class _Layout(NamedTuple):
     merit: tuple[float, ...]
     delimiter: str
     header: _Record
     width: int
+
+
+def _may_be_stray_quotes(record: _Record, layout: _Layout) -> bool:
+    """Whether quotes joined lines or cells that fit the header just as well without them."""
+    if '"' not in record.raw or layout.width == 1:
+        return False
+    lines = [line for line in re.split(r"[\r\n]", record.raw) if line.strip()]
+    fit = all(line.count(layout.delimiter[0]) == layout.width - 1 for line in lines)
+    return fit and (len(lines) > 1 or len(record.cells) != layout.width)
 
 
 def _filled(cells: list[str]) -> int:
@@ -125,10 +131,18 @@ def _layout(records: list[_Record], delimiter: str, request: Request) -> _Layout
 
 
 def _sniff(text: IO[str], request: Request) -> _Layout | None:
+    def first_records(delimiter: str) -> list[_Record]:
+        found = _records(text, delimiter, request.dialect.quoting is not False, request.longest_row)
+        return list(islice(found, _RECORDS_TO_SNIFF))
+
     layouts = []
     for delimiter in request.dialect.delimiter or _DELIMITERS:
-        found = _records(text, delimiter, request.dialect.quoting is not False, request.longest_row)
-        if records := list(islice(found, _RECORDS_TO_SNIFF)):
+        records = first_records(delimiter)
+        seconds = [record.cells[1] for record in records if any(record.cells[1:2])]
+        if delimiter != "\t" and seconds and all(cell.startswith(" ") for cell in seconds):
+            delimiter += " "  # Typed by hand: `id, caption`.
+            records = first_records(delimiter)
+        if records:
             layouts.append(_layout(records, delimiter, request))
     return max(layouts, key=lambda layout: layout.merit, default=None)
 
@@ -140,23 +154,31 @@ def _is_quoted(text: IO[str], layout: _Layout, request: Request) -> bool:
     if layout.delimiter != "\t" or '"' in layout.header.raw:
         return True
     stray = False
-    doubtful = 0
+    doubtful = joined = 0
     for record in _records(text, "\t", True, request.longest_row):
         if '"' not in record.raw:
             continue
         literal = record.raw.rstrip("\r\n").split("\t")
         if record.irregular or any('"' in cell and cell in literal for cell in record.cells):
             stray = True
+        elif _may_be_stray_quotes(record, layout):
+            joined = joined or record.line
         elif any(mark in cell for cell in record.cells for mark in '"\t\r\n'):
             return True  # Only a writer that quotes gives this.
         else:
             doubtful = doubtful or record.line
-    if doubtful and not stray:
+    if joined and not stray:
+        request.warn(
+            f"{request.name}: the quote on line {joined} was read as part of the text. If it opens "
+            "a cell that holds tabs or line breaks, set `source.quoting: true`; `false` silences "
+            "this."
+        )
+    elif doubtful and not stray:
         request.warn(
             f"{request.name}: the quotes round a cell on line {doubtful} were removed. If they are "
             "part of the text, set `source.quoting: false`; `true` silences this."
         )
-    return not stray
+    return not (stray or joined)
 
 
 def _column_names(layout: _Layout, request: Request) -> list[str]:
@@ -170,6 +192,48 @@ def _column_names(layout: _Layout, request: Request) -> list[str]:
     return names + [""] * (layout.width - len(names))
 
 
+class _Doubts:
+    """Warns, once for each kind, of rows that could have been meant otherwise."""
+
+    def __init__(self, layout: _Layout, names: list[str], request: Request) -> None:
+        self._layout, self._names, self._request = layout, names, request
+        self._named = max((at + 1 for at, name in enumerate(names) if name), default=0)
+        dialect = request.dialect
+        self._open = {"short"}
+        if dialect.quoting is None:
+            self._open.add("joined")
+        if layout.delimiter[0] == ";" and "decimal" not in dialect.model_fields_set:
+            self._open.add("thousands")
+
+    def _warn(self, kind: str, record: _Record, doubt: str) -> None:
+        self._open.discard(kind)
+        self._request.warn(f"{self._request.name} line {record.line}{doubt}")
+
+    def check(self, record: _Record, quoting: bool) -> None:
+        if "short" in self._open and len(record.cells) < self._named:
+            doubt = (
+                f" has {len(record.cells)} cell(s) and the header has {self._named}. The rest are "
+                "read as blank, in such rows further on too. Remove a line that is not a row, and "
+                "put quotes round a cell that holds a line break."
+            )
+            self._warn("short", record, doubt)
+        if "joined" in self._open and quoting and _may_be_stray_quotes(record, self._layout):
+            doubt = (
+                ": a quoted cell holds what could be cells or rows of their own. If its quotes are "
+                "part of the text, set `source.quoting: false`; `true` silences this."
+            )
+            self._warn("joined", record, doubt)
+        if "thousands" in self._open and "." in record.raw:
+            for name, cell in zip(self._names, record.cells, strict=False):
+                if name not in self._request.wanted and _THOUSANDS.fullmatch(cell):
+                    doubt = (
+                        f": the point in {cell!r} is read as a decimal point. If it groups "
+                        "thousands, set `source.decimal: ','`; `'.'` silences this."
+                    )
+                    self._warn("thousands", record, doubt)
+                    break
+
+
 def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
     layout = _sniff(text, request)
     if layout is None:
@@ -178,7 +242,9 @@ def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
     unnamed = [position for position, name in enumerate(names) if not name]
     header, width, longest = layout.header.cells, layout.width, request.longest_row
     quoting = _is_quoted(text, layout, request)
-    for line, cells, raw, irregular in _records(text, layout.delimiter, quoting, longest):
+    doubts = _Doubts(layout, names, request)
+    for record in _records(text, layout.delimiter, quoting, longest):
+        line, cells, raw, irregular = record
         if line <= layout.header.line or (width > 1 and _repeats(cells, header)):
             continue
         problem = ""
@@ -192,8 +258,10 @@ def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
         elif len(cells) > width:
             problem = (
                 f"bad_row: {request.name} line {line} has {len(cells)} cells and the header has "
-                f"{width}; put quotes round a cell that holds {layout.delimiter!r}"
+                f"{width}; put quotes round a cell that holds {layout.delimiter[0]!r}"
             )
+        else:
+            doubts.check(record, quoting)
         if len(cells) < width:
             cells = cells + [""] * (width - len(cells))
         values = dict(zip(names, cells, strict=False))

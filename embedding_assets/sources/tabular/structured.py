@@ -20,8 +20,8 @@ from embedding_assets.sources.tabular.rows import (
 )
 
 
-class _Written(float):
-    """A JSON number that remembers its spelling, so that the id `1e3` is not `1000.0`."""
+class WrittenFloat(float):
+    """A number that remembers its spelling, so that the id `1e3` is not `1000.0`."""
 
     text: str
 
@@ -34,7 +34,7 @@ class _Written(float):
         return self.text
 
 
-parse_json = json.JSONDecoder(parse_float=_Written, strict=False).decode
+parse_json = json.JSONDecoder(parse_float=WrittenFloat, strict=False).decode
 
 
 def looks_like_json(start: str) -> bool:
@@ -52,7 +52,7 @@ def json_rows(text: IO[str], request: Request) -> Iterator[Row]:
     start = [first, second] if second else [first]
     alone = [_parse_line(*entry, request) for entry in start]
     if second is None:
-        one_a_line = not alone[0].problem and _only_list(alone[0].values) is None
+        one_a_line = not alone[0].problem and _rows_in(alone[0].values, request) is None
     else:
         one_a_line = first[1].lstrip().startswith("{") and not all(row.problem for row in alone)
     if one_a_line:
@@ -77,8 +77,16 @@ def _parse_line(number: int, line: str, request: Request) -> Row:
         return Row(number, {}, f"bad_row: {request.name} line {number} is not JSON ({error})")
 
 
-def _only_list(document: dict[str, Any]) -> list[Any] | None:
-    """The rows of `{"data": [{...}, ...]}`."""
+def _rows_in(document: dict[str, Any], request: Request) -> list[Any] | None:
+    """The rows of `{"data": [{...}, ...]}`, or of a table saved by column, as pandas saves it."""
+    columns = [dict(enumerate(v)) if isinstance(v, list) else v for v in document.values()]
+    if len(columns) > 1 and all(
+        isinstance(column, dict) and column and column.keys() == columns[0].keys()
+        for column in columns
+    ):
+        return [dict(zip(document, (c[at] for c in columns), strict=True)) for at in columns[0]]
+    if request.wanted and set(request.wanted) <= set(spell(document, request.wanted)):
+        return None  # It is itself a row.
     lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     return lists[0] if len(lists) == 1 else None
 
@@ -90,7 +98,7 @@ def _document_rows(text: IO[str], request: Request) -> Iterator[Row]:
         document = parse_json(text.read().lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
         raise PipelineError(f"{request.name} is not valid JSON: {error}. Mend it there.") from None
-    values = _only_list(document) if isinstance(document, dict) else document
+    values = _rows_in(document, request) if isinstance(document, dict) else document
     if values is None:
         raise PipelineError(
             f"{request.name} does not hold one list of rows. Save it as a list of objects, or as "

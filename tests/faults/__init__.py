@@ -1,0 +1,1 @@
+"""Crashes, full disks, damage and limits: nothing is lost, and nothing is half-written."""

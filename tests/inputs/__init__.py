@@ -1,0 +1,1 @@
+"""Tables, folders, tars, images and pipeline files as people really bring them."""

@@ -1,0 +1,120 @@
+"""`init` finds a table's columns, says what it chose, and asks where it cannot tell."""
+
+import pytest
+import yaml
+
+from embedding_assets.pipeline import load_pipeline
+from tests.kit.data import csv_text, jpeg, read_tars, tar_bytes
+
+
+def table(project, folder="", options=None, **columns):
+    """Three rows, whose cells are `columns` with `{n}` filled in, and their images."""
+    for n in range(3):
+        project.write(f"data/{folder}p{n}.jpg", jpeg(n))
+    rows = [{name: cell.format(n=n) for name, cell in columns.items()} for n in range(3)]
+    project.write("data/t.csv", csv_text(rows, **options or {}))
+
+
+def run_without_models(project):
+    """Each exported sample's caption and image, from the source that `init` wrote."""
+    load_pipeline(project.file)
+    source = yaml.safe_load(project.file.read_text())["source"]
+    project.configure(source=source, exports={"t": {"kind": "webdataset", "path": "shards"}}).run()
+    samples = read_tars(project / "shards")
+    return {key: (s.get("txt", b"").decode(), s.get("jpg")) for key, s in samples.items()}
+
+
+def samples(key, caption="a photo of {n}"):
+    return {key.format(n=n): (caption.format(n=n), jpeg(n)) for n in range(3)}
+
+
+@pytest.mark.parametrize(
+    ("folder", "columns", "key"),
+    [
+        ("", {"id": "00{n}", "file": "p{n}.jpg", "caption": "a photo of {n}"}, "00{n}"),
+        ("img/", {"w": "48", "Path": "img\\p{n}.jpg", "Text": "a photo of {n}"}, "img/p{n}.jpg"),
+        ("images/", {"photo_id": "p{n}", "user_id": "u", "alt_text": "a photo of {n}"}, "p{n}"),
+        ("", {"Bild": "p{n}.jpg", "Art": "x", "Inhalt": "a photo of {n}"}, "p{n}.jpg"),
+    ],
+    ids=["usual names", "paths as keys", "ids as file names", "by content"],
+)
+@pytest.mark.parametrize("delimiter", ",;")
+def test_the_columns_of_an_ordinary_table_are_found(project, folder, columns, key, delimiter):
+    table(project, folder, {"delimiter": delimiter}, **columns)
+    call = project.cli("init", "data/t.csv")
+    assert call.status == 0, call.err
+    assert f"caption: the column {list(columns)[-1]!r} (--text)" in call.out
+    assert run_without_models(project) == samples(key)
+
+
+def test_it_says_what_it_chose(project):
+    table(project, id="{n}", file="p{n}.jpg", caption="x")
+    assert project.cli("init", "data/t.csv").out.splitlines()[:4] == [
+        "source: table",
+        "key: the column 'id' (--key)",
+        f"image: {project.root}/data/{{file}} (--image)",
+        "caption: the column 'caption' (--text)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("columns", "asked", "flags"),
+    [
+        ({"en": "a photo of {n}", "de": "ein Bild von {n}"}, "among: en, de", ["--text", "en"]),
+        ({"copy": "p{n}.jpg", "text": "a photo of {n}"}, "among: file, copy", ["--image", "file"]),
+    ],
+)
+def test_it_asks_for_a_flag_where_it_cannot_tell(project, columns, asked, flags):
+    table(project, file="p{n}.jpg", **columns)
+    call = project.cli("init", "data/t.csv")
+    assert call.status == 2
+    assert f"`{flags[0]} COLUMN` {asked}" in call.err
+    assert not project.file.exists()
+
+    assert project.cli("init", "data/t.csv", *flags).status == 0
+    assert run_without_models(project) == samples("p{n}.jpg")
+
+
+def test_images_kept_elsewhere_are_asked_for(project):
+    table(project, "../far/", file="p{n}.jpg", caption="a photo of {n}")
+    assert "`--images DIR`" in project.cli("init", "data/t.csv").err
+    assert project.cli("init", "data/t.csv", "--images", "far").status == 0
+    assert run_without_models(project) == samples("p{n}.jpg")
+
+
+@pytest.mark.parametrize("url", ["https://example.org/{n}.jpg", "https://example.org/p?id={n}"])
+def test_web_addresses_are_not_passed_over(project, url):
+    table(project, url=url, caption="a photo of {n}")
+    assert "img2dataset" in project.cli("init", "data/t.csv").err
+    assert project.cli("init", "data/t.csv", "--image", "none").status == 0
+    assert list(load_pipeline(project.file).spec.columns) == ["minilm/caption"]
+    assert sorted(run_without_models(project).values()) == [
+        (f"a photo of {n}", None) for n in range(3)
+    ]
+
+
+def test_several_captions_of_one_image_become_candidates(project):
+    table(project, image="p0.jpg", caption="view {n}")
+    assert "on_duplicate: merge" in project.cli("init", "data/t.csv").out
+    assert run_without_models(project) == {"p0.jpg": ("view 0\nview 1\nview 2", jpeg(0))}
+
+
+def test_a_folder_and_tars_need_no_flags(project):
+    files = {f"{n}.jpg": jpeg(n) for n in range(3)} | {f"{n}.txt": f"of {n}" for n in range(3)}
+    project.write("tars/0.tar", tar_bytes(files))
+    for name, content in files.items():
+        project.write(f"folder/{name}", content)
+
+    assert "source: folder" in project.cli("init", "folder").out
+    assert run_without_models(project) == samples("{n}.jpg", "of {n}")
+    assert "`--force`" in project.cli("init", "tars").err
+    assert "source: webdataset" in project.cli("init", "tars", "--force").out
+    assert run_without_models(project) == samples("{n}", "of {n}")
+
+
+def test_a_folder_whose_captions_are_in_a_table_points_to_the_table(project):
+    table(project, file="p{n}.jpg", caption="a photo of {n}")
+    call = project.cli("init", "data")
+    assert "caption: none" in call.out
+    assert "run `init` on that table" in call.out
+    assert list(load_pipeline(project.file).spec.columns) == ["siglip_image/image"]
