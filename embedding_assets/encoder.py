@@ -103,7 +103,7 @@ class Encoder:
         assert self._preparation is not None
         if isinstance(image, Image.Image):
             file = io.BytesIO()
-            lossless = image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image
+            lossless = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
             lossless.save(file, "PNG", compress_level=0, exif=image.getexif())
             image = file.getvalue()
         data = image if isinstance(image, bytes) else Path(image).read_bytes()

@@ -25,18 +25,23 @@ _NOT_THE_MODEL = re.compile(r"\..*|onnx|openvino|coreml|original|runs|eval|check
 
 def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
     """Of a repository's files, those that loading from `folders` can read."""
-    tops = {"" if folder == "." else folder for folder in folders}
-    paths = [
-        path
-        for path in map(PurePosixPath, names)
-        if ("" in tops or len(path.parts) == 1 or any(map(path.is_relative_to, tops)))
-        and not any(_NOT_THE_MODEL.fullmatch(part) for part in path.parts)
-    ]
-    weights = [
-        path
-        for path in paths
-        if _WEIGHTS.fullmatch(path.name) and ("" in tops or len(path.parts) > 1)
-    ]
+    tops = set(map(PurePosixPath, folders))
+
+    def is_inside(path: PurePosixPath) -> bool:
+        below = (path.relative_to(top) for top in tops if path.is_relative_to(top))
+        return any(not any(map(_NOT_THE_MODEL.fullmatch, inner.parts)) for inner in below)
+
+    everything = list(map(PurePosixPath, names))
+    inside = list(filter(is_inside, everything))
+    paths = {*inside, *(p for p in everything if len(p.parts) == 1 and p.name[0] != ".")}
+    weights = [path for path in inside if _WEIGHTS.fullmatch(path.name)]
+    # An index may give its shards any names.
+    indexed = {
+        (path.parent, PurePosixPath(name).suffix)
+        for path in inside
+        if (name := path.name.removesuffix(".index.json")) != path.name and _WEIGHTS.fullmatch(name)
+    } - {(path.parent, path.suffix) for path in weights}
+    weights += [path for path in inside if (path.parent, path.suffix) in indexed]
     safe = {path.parent for path in weights if path.suffix == ".safetensors"}
     weights = [path for path in weights if path.suffix == ".safetensors" or path.parent not in safe]
     return sorted(str(path) for path in (*weights, *(p for p in paths if p.suffix in _SETTINGS)))
@@ -171,8 +176,10 @@ def _ask_the_hub(model: str, revision: str | None) -> tuple[str, list[str]]:
             for name in ("config.json", "modules.json", "model_index.json"):
                 if isinstance(found := try_to_load_from_cache(model, name, revision=revision), str):
                     snapshot = Path(found).parent
-                    cached = (path for path in snapshot.rglob("*") if path.is_file())
-                    return snapshot.name, [p.relative_to(snapshot).as_posix() for p in cached]
+                    cached = [path for path in snapshot.rglob("*") if path.is_file()]
+                    # `plan` fetches only settings. A pin made from those would never load.
+                    if any(path.suffix in (".safetensors", ".bin") for path in cached):
+                        return snapshot.name, [p.relative_to(snapshot).as_posix() for p in cached]
         raise _unavailable(model, error) from None
 
 

@@ -1,7 +1,9 @@
 """Loading only the part of a checkpoint that is needed, and never a part with random weights."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -50,6 +52,19 @@ def explained(checkpoint: Checkpoint) -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
+def allow_sentencepiece() -> None:
+    """Let transformers read a tokenizer that is only a SentencePiece file, as DeBERTa's is.
+
+    sentencepiece 0.2.3 ships a schema that needs protobuf 7, which Dagster rules out. transformers
+    has a copy of the same schema, but looks only for sentencepiece's.
+    """
+    name = "sentencepiece.sentencepiece_model_pb2"
+    try:
+        import_module(name)
+    except Exception:  # protobuf's error for this differs by version.
+        sys.modules[name] = import_module("transformers.utils.sentencepiece_model_pb2_new")
+
+
 class Tower(NamedTuple):
     module: Any
     """Gives hidden states."""
@@ -66,6 +81,15 @@ def refuse_missing_weights(name: str, missing: list[str]) -> None:
         )
 
 
+def needed_weights(names: Iterable[str], config: Any) -> list[str]:
+    """Of a transformer's weights, those that its hidden states depend on."""
+    # Classifiers are saved without the pooler, and masked models without their mask token.
+    unused = ["pooler.", "mask_token"]
+    if getattr(config, "is_encoder_decoder", False):
+        unused.append("decoder.")
+    return [name for name in names if not any(part in name for part in unused)]
+
+
 def load_tower(
     name: str, folder: Path, modality: Modality, device: Device, trust_remote_code: bool
 ) -> Tower:
@@ -79,12 +103,8 @@ def load_tower(
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
     )
-    # Classifiers are saved without the pooler, and masked models without their mask token.
     no_pooler = any("pooler." in key for key in report["missing_keys"])
-    unused = ("pooler.", "mask_token", "decoder.")
-    refuse_missing_weights(
-        name, [key for key in report["missing_keys"] if not any(part in key for part in unused)]
-    )
+    refuse_missing_weights(name, needed_weights(report["missing_keys"], config))
     features = getattr(
         model, "get_text_features" if modality == "text" else "get_image_features", None
     )

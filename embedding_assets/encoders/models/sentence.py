@@ -1,7 +1,7 @@
 """A sentence-transformers model, run through its own modules."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sentence_transformers import SentenceTransformer
@@ -10,6 +10,11 @@ from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.models.loading import (
+    allow_sentencepiece,
+    needed_weights,
+    refuse_missing_weights,
+)
 from embedding_assets.encoders.models.text import longest_input, tokenize
 
 if TYPE_CHECKING:
@@ -20,6 +25,7 @@ class SentenceModel(Model):
     def __init__(self, options: "TextEncoder", checkpoint: Checkpoint, device: Device) -> None:
         super().__init__(device)
         self._normalize = options.normalize
+        allow_sentencepiece()
         self._model = model = SentenceTransformer(
             str(checkpoint.folder() / (options.subfolder or "")),
             device=str(device.place),
@@ -28,12 +34,26 @@ class SentenceModel(Model):
         )
         model.eval().requires_grad_(False).to(device.dtype)
         self._transformer = getattr(model[0], "auto_model", None)
+        self._check_weights(options, checkpoint)
         if self._transformer is not None and options.max_length is not None:
             model.max_seq_length = longest_input(
                 options.model, options.max_length, model.max_seq_length, self._transformer
             )
         own_prompt = model.prompts.get(model.default_prompt_name, "")
         self._prefix = own_prompt if options.prefix is None else options.prefix
+
+    def _check_weights(self, options: "TextEncoder", checkpoint: Checkpoint) -> None:
+        """sentence-transformers keeps no loading report, so the weights are mapped once more."""
+        loader: Any = type(self._transformer)
+        backbone = checkpoint.backbone(options.subfolder)
+        if loader.__module__.startswith("transformers.") and checkpoint.has(
+            backbone, "config.json"
+        ):
+            again, report = loader.from_pretrained(
+                checkpoint.folder() / backbone, dtype="auto", output_loading_info=True
+            )
+            missing = needed_weights(report["missing_keys"], again.config)
+            refuse_missing_weights(options.model, missing)
 
     def prepare(self, inputs: Sequence[str], prefix: str | None = None) -> list[Prepared]:
         prefix = self._prefix if prefix is None else prefix

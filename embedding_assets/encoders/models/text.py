@@ -11,7 +11,7 @@ from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.models.loading import load_tower
+from embedding_assets.encoders.models.loading import allow_sentencepiece, load_tower
 from embedding_assets.encoders.models.outputs import Readout, agree
 from embedding_assets.errors import PipelineError
 from embedding_assets.sample import Arrays
@@ -87,7 +87,7 @@ class TextModel(Model):
         probe = self.prepare(["a small test"])
         inputs = self._inputs(self.move(self.collate(probe)))
         self._readout = Readout(options.model, tower, options, inputs)
-        self._equal_lengths_only = self._padded_length is None and self._padding_leaks(probe[0])
+        self._equal_lengths_only = self._padded_length is None and self._padding_leaks()
 
     def _passes_mask(self, saved_config: dict[str, Any]) -> bool:
         if self._options.attention_mask is not None:
@@ -97,8 +97,9 @@ class TextModel(Model):
         return "attention_mask" in self._tokenizer.model_input_names
 
     @torch.inference_mode()
-    def _padding_leaks(self, probe: Prepared) -> bool:
+    def _padding_leaks(self) -> bool:
         """Whether padding changes this model's output, as in FNet and ConvBERT."""
+        (probe,) = self.prepare(["a"], "")  # Short, so that any `max_length` leaves room to pad.
         longer = min(self._max_length, probe.tokens + 16)
         alone, padded = (
             next(iter(self.forward(self.move(self.collate([entry]))).values()))[0]
@@ -144,6 +145,7 @@ class TextModel(Model):
 
 
 def _load_tokenizer(options: "TextEncoder", checkpoint: Checkpoint, backbone: str) -> Any:
+    allow_sentencepiece()
     places = [options.tokenizer_subfolder] if options.tokenizer_subfolder else []
     for folder in places or (backbone, *options.folders(), ""):
         # Given a folder with no tokenizer, transformers makes an empty one and says nothing.

@@ -1,0 +1,1 @@
+"""Every encoder option, against plain calls to the model libraries."""
