@@ -108,7 +108,7 @@ class KohyaCache(Export):
         arrays, info = kept.arrays(ref)
         width, height = arrays["original_size"]
         image = kept.sample.images[ref.field].digest
-        basis = digest_of(self.code_version, image, info["commit"], self.sample)
+        basis = digest_of(self.code_version, image, info["commit"], info["basis"], self.sample)
         content = digest_of(basis, kept.checksums(ref))
         path = f"{stem}_{width:04d}x{height:04d}_{self.suffix}.npz"
         return Output(path, content, partial(self._write_latents, kept, ref, basis), basis=basis)

@@ -10,6 +10,7 @@ import torch
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.digests import digest_of
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.vision import channels_first
@@ -42,6 +43,8 @@ class VaeModel(Model):
         self.info |= {
             "scaling_factor": vae.config.scaling_factor,
             "shift_factor": vae.config.shift_factor or 0.0,
+            # Latents of one image at two bucket sizes belong together only if this is equal too.
+            "basis": digest_of(options.subfolder, options.transform.settings()),
         }
 
     def prepare(self, inputs: Sequence[Arrays]) -> list[Prepared]:

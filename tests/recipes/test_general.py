@@ -1,0 +1,74 @@
+"""Recipes are only pipeline files: the code knows none of them, and their options mix."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import embedding_assets
+from embedding_assets import recipes
+from embedding_assets.pipeline import parse_spec
+from tests.encoders import tiny
+from tests.encoders.plain import assert_close, prompt_states
+from tests.kit.data import read_tars
+
+MODELS = {
+    "clip_text": {"clip": "CompVis/stable-diffusion-v1-4"},
+    "factify": {
+        "text": "microsoft/deberta-v3-xsmall",
+        "image": "microsoft/swinv2-base-patch4-window8-256",
+    },
+    "lumina": {"gemma": "google/gemma-2-2b", "vae": "Alpha-VLLM/Lumina-Image-2.0"},
+    "wit": {
+        "clip_text": "sentence-transformers/clip-ViT-B-32-multilingual-v1",
+        "clip_image": "openai/clip-vit-base-patch32",
+    },
+    "yfcc": {"dinov2": "facebook/dinov2-with-registers-large"},
+}
+
+
+def mentions(source):
+    """The lines whose code has a recipe's name. Text with a space in it is for people to read."""
+    named = re.compile(rf"(?<![a-z])({'|'.join(MODELS)})(?![a-z]|_model)", re.IGNORECASE)
+    return [
+        node.lineno
+        for node in ast.walk(ast.parse(source))
+        for part in ("value", "id", "attr", "name")
+        if isinstance(text := getattr(node, part, None), str)
+        and " " not in text
+        and named.search(text)
+    ]
+
+
+def test_no_module_knows_a_recipes_name():
+    assert {*mentions("if spec.name == 'wit':\n    write_lumina()\nwith_x = 'a wit'")} == {1, 2}
+    modules = list(Path(embedding_assets.__file__).parent.rglob("*.py"))
+    assert modules
+    assert {m.name: lines for m in modules if (lines := mentions(m.read_text("utf-8")))} == {}
+
+
+@pytest.mark.parametrize("name", recipes.names())
+def test_a_recipe_names_its_real_models_and_reads_images_as_its_script_does(name):
+    spec = parse_spec(recipes.text(name), name)
+    assert {entry: encoder.model for entry, encoder in spec.encoders.items()} == MODELS[name]
+    for encoder in spec.image_embeddings.values():
+        assert (encoder.transform.exif, encoder.transform.alpha) == ("ignore", "drop")
+    precision = "float32" if name in ("factify", "yfcc") else "auto"
+    assert {encoder.precision for encoder in spec.encoders.values()} == {precision}
+
+
+def test_one_recipes_token_states_go_into_anothers_tars(photos, models):
+    repository = models.made_by(tiny.stable_diffusion)
+    clip = parse_spec(recipes.text("clip_text"), "").encoders["clip"].settings()
+    arrays = {"states.npy": "clip/caption", "mask.npy": "clip/caption:attention_mask"}
+    photos.configure(
+        text_embeddings={"clip": clip | {"model": repository}},
+        image_embeddings={},
+        filters=[],
+        exports={"tars": {"kind": "webdataset", "path": "shards", "arrays": arrays}},
+    ).run()
+
+    sample = read_tars(photos / "shards")["0003"]
+    assert_close(sample["states.npy"], prompt_states(repository, ["photo number 3"])[0])
+    assert sample["mask.npy"].tolist() == [1] * 14 + [0] * 63
