@@ -8,7 +8,7 @@ from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.errors import PipelineError
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.images.transform import Transform
+from embedding_assets.images.transform import Transform, ready_tensor
 from embedding_assets.sample import Arrays
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class _OwnProcessor:
 
     def __call__(self, picture: Picture, digest: str) -> Arrays:
         if picture.tensor is not None:
-            return {"tensor": picture.tensor}
+            return ready_tensor(picture.tensor)
         reading = self._encoder.transform
         inputs = self._processor(picture.pixels(reading.exif, reading.alpha), return_tensors="np")
         return {name: value[0] for name, value in inputs.items()}

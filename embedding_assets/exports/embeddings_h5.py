@@ -3,9 +3,10 @@
 import posixpath
 from collections.abc import Iterator
 from functools import partial
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from embedding_assets.digests import digest_of
 from embedding_assets.errors import PipelineError
@@ -17,7 +18,7 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import Name, PathText, Reference
+from embedding_assets.options import Name, PathText, Reference, invalid
 from embedding_assets.sample import Arrays
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.view import KeptSample
@@ -32,6 +33,12 @@ class EmbeddingsH5(Export):
     """Per dataset, its column."""
     columns: dict[Name, Literal["int64", "int32", "float32", "float64"]] = {}
     """Columns of the source row, such as labels, to write as arrays of this dtype."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.columns.keys() & self.arrays.keys():
+            raise invalid("`arrays` has this name too. Rename that entry.", "columns", name)
+        return self
 
     @property
     def folder(self) -> str:

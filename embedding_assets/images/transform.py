@@ -7,9 +7,10 @@ from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
 from embedding_assets.digests import digest_of
+from embedding_assets.errors import SampleError
 from embedding_assets.images.decode import Alpha, Exif, Picture
 from embedding_assets.options import Options
-from embedding_assets.sample import Arrays
+from embedding_assets.sample import Array, Arrays
 
 Size: TypeAlias = PositiveInt | tuple[PositiveInt, PositiveInt]
 Interpolation: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
@@ -68,7 +69,7 @@ class Transform(Reading):
     def __call__(self, picture: Picture, digest: str) -> Arrays:
         """`pixels`: uint8 (height, width, 3). A ready tensor passes through as `tensor`."""
         if picture.tensor is not None:
-            return {"tensor": picture.tensor}
+            return ready_tensor(picture.tensor)
         draft = 2 * max(_pair(self._resize())) if self.draft else None
         return {"pixels": np.asarray(self.apply(picture.pixels(self.exif, self.alpha, draft)))}
 
@@ -102,6 +103,12 @@ class Transform(Reading):
             for slack in (size[0] - width, size[1] - height)
         )
         return left, top, left + width, top + height
+
+
+def ready_tensor(tensor: Array) -> Arrays:
+    if len(tensor) != 3:
+        raise SampleError("image_is_tensor", f"it has {len(tensor)} channel; store it with 3")
+    return {"tensor": tensor}
 
 
 def _pair(size: Size) -> tuple[int, int]:

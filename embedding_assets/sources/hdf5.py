@@ -95,6 +95,8 @@ class Hdf5Source(Source):
                 fields = [field for field, wanted in self.images.items() if wanted == member]
                 if fields:
                     images |= dict.fromkeys(fields, _image_ref(dataset, name, limits))
+                elif any(member in names for names in self.texts.values()):
+                    row[member] = _text(dataset)
                 elif dataset.size is not None and dataset.size <= _ROW_VALUES:
                     row[member] = _plain(dataset[()])
         except OSError as error:
@@ -127,9 +129,19 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
+def _text(dataset: h5py.Dataset) -> Any:
+    """A string or a list of them, however long. A row of bytes is one UTF-8 string."""
+    if dataset.size is None:
+        return None
+    value = dataset[()]
+    return _plain(value.tobytes() if dataset.dtype == np.uint8 and dataset.ndim == 1 else value)
+
+
 def image_bytes(dataset: h5py.Dataset) -> bytes:
     """An encoded image as it is; pixels or a tensor in NumPy's file format."""
-    value = dataset[()]
+    if not dataset.size:
+        return b""
+    value = dataset[...]  # As an array, a string of fixed length keeps its trailing NULs.
     if isinstance(value, np.ndarray) and value.dtype == object and value.size == 1:
         value = value.item()
     if isinstance(value, np.ndarray) and value.ndim > 1:
@@ -142,6 +154,7 @@ def image_bytes(dataset: h5py.Dataset) -> bytes:
 def _image_ref(dataset: h5py.Dataset, name: str, limits: Limits) -> ImageRef:
     problem = size_problem(dataset.nbytes, limits)
     data = b"" if problem else image_bytes(dataset)
+    problem = problem or size_problem(len(data), limits)  # A ragged dataset's size shows only now.
     digest = "" if problem else digest_bytes(data)
     return ImageRef(name, len(data), member=dataset.name, digest=digest, problem=problem)
 

@@ -1,0 +1,1 @@
+"""What every source, encoder and export must do, whatever its kind."""
