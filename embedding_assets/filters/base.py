@@ -54,6 +54,11 @@ class Filter(Options):
         """Which side of `cut` is kept."""
         return True
 
+    @property
+    def cut_alone_decides(self) -> bool:
+        """False if it may also drop a sample whose score is on the kept side."""
+        return True
+
     def references(self) -> list[Reference]:
         return []
 

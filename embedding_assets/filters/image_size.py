@@ -31,6 +31,10 @@ class ImageSize(Gate):
     def cut(self) -> float | None:
         return None if self.min_side is None else self.min_side - 0.5
 
+    @property
+    def cut_alone_decides(self) -> bool:
+        return self.max_aspect is None
+
     def mentions(self) -> list[Mention]:
         return [Mention("field", "image field", self.field)]
 

@@ -32,7 +32,11 @@ class TextLength(Gate):
 
     @property
     def cut(self) -> float | None:
-        return self.min - 0.5 if self.max is None else None
+        return self.min - 0.5 if self.min else None
+
+    @property
+    def cut_alone_decides(self) -> bool:
+        return self.max is None
 
     def mentions(self) -> list[Mention]:
         return [Mention("field", "text field", self.field)]
@@ -41,9 +45,11 @@ class TextLength(Gate):
         field = self.field or next(iter(sample.texts))
         texts = sample.texts[field] or [""]
         lengths = [len(text.split() if self.unit == "words" else text.strip()) for text in texts]
-        if sample.texts[field]:
-            decision.scores[f"{self.label}/{field}"] = [float(length) for length in lengths]
         candidates = decision.captions[field] or [0]
+        if sample.texts[field]:
+            decision.scores[f"{self.label}/{field}"] = [
+                float(length) if n in candidates else None for n, length in enumerate(lengths)
+            ]
         fitting = [n for n in candidates if self.min <= lengths[n] <= (self.max or math.inf)]
         decision.captions[field] = [n for n in decision.captions[field] if n in fitting]
         if not fitting:

@@ -1,0 +1,92 @@
+"""One linear layer on a stored vector, as aesthetic and safety scorers are."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from embedding_assets.digests import digest_bytes
+from embedding_assets.errors import PipelineError
+from embedding_assets.filters.base import Surroundings, unit_length
+from embedding_assets.filters.scoring import Scorer, VectorFilter
+from embedding_assets.options import PathText, locate
+from embedding_assets.sample import Array
+
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class LinearHead(VectorFilter):
+    path: PathText
+    """A safetensors file: a weight of shape (1, width) or (width,), and perhaps a bias."""
+    normalize: bool = False
+    """Scale the vector to unit length first."""
+    activation: Literal["none", "sigmoid"] = "none"
+    keep: Literal["above", "below"] = "above"
+
+    @property
+    def keeps_above(self) -> bool:
+        return self.keep == "above"
+
+    def outside_inputs(self, base: Path) -> object:
+        return digest_bytes(self._bytes(base))
+
+    def _bytes(self, base: Path) -> bytes:
+        try:
+            return locate(base, self.path).read_bytes()
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise PipelineError(
+                f"{self.label}: there is no file {locate(base, self.path)}. Correct `path`, which "
+                "is relative to the pipeline file."
+            ) from None
+
+    def _layer(self, base: Path) -> tuple[Array, float]:
+        try:
+            tensors = _read_safetensors(self._bytes(base))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise PipelineError(
+                f"{self.label}: {self.path} is not a safetensors file of floating-point tensors. "
+                "Save the layer with `safetensors.torch.save_file(layer.state_dict(), path)`."
+            ) from None
+        weights = [t for t in tensors.values() if t.size > 1 and t.shape[:-1] in ((), (1,))]
+        biases = [t for name, t in tensors.items() if t.size == 1 and name.endswith("bias")]
+        if len(weights) != 1 or len(biases) > 1 or len(tensors) != 1 + len(biases):
+            held = ", ".join(f"{name} {tensor.shape}" for name, tensor in sorted(tensors.items()))
+            raise PipelineError(
+                f"{self.label}: {self.path} is not one linear layer with one output. It holds: "
+                f"{held or 'nothing'}. Save only a weight of shape (1, width) and its `bias`, or "
+                "write a deeper head as a filter of your own."
+            )
+        if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+            raise PipelineError(f"{self.label}: {self.path} holds NaN or infinity. Save it again.")
+        return weights[0].ravel(), biases[0].item() if biases else 0.0
+
+    def scorer(self, surroundings: Surroundings) -> Scorer:
+        weight, bias = self._layer(surroundings.base)
+
+        def score(vector: Array) -> tuple[float, str]:
+            if len(vector) != len(weight):
+                raise PipelineError(
+                    f"{self.label}: {self.path} takes {len(weight)} dimensions and {self.column} "
+                    f"has {len(vector)}. Use the model that the head was trained on."
+                )
+            value = float(weight @ (unit_length(vector) if self.normalize else vector)) + bias
+            return (1 + math.tanh(value / 2)) / 2 if self.activation == "sigmoid" else value, ""
+
+        return score
+
+
+def _read_safetensors(data: bytes) -> dict[str, Array]:
+    """As float64. The library's own numpy reader cannot take bfloat16."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    entries: dict[str, Any] = json.loads(data[8:start])
+    entries.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in entries.items():
+        first, last = entry["data_offsets"]
+        values = np.frombuffer(data[start + first : start + last], _DTYPES[entry["dtype"]])
+        if entry["dtype"] == "BF16":
+            values = (values.astype("<u4") << 16).view("<f4")
+        tensors[name] = values.astype(np.float64).reshape(entry["shape"])
+    return tensors

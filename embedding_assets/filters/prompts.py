@@ -1,0 +1,40 @@
+"""Keeps or drops by likeness to text prompts."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from embedding_assets.errors import PipelineError
+from embedding_assets.filters.base import Surroundings, unit_length
+from embedding_assets.filters.scoring import Scorer, VectorFilter
+from embedding_assets.options import ArrayRef, OneOrMore
+from embedding_assets.sample import Array
+
+
+class Prompts(VectorFilter):
+    """Its score is the cosine with the nearest prompt."""
+
+    prompts: OneOrMore[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]]
+    threshold: float | None = Field(None, ge=-1, le=1)
+    action: Literal["drop", "keep"] = "drop"
+    """What becomes of a sample whose score is above the threshold."""
+
+    @property
+    def keeps_above(self) -> bool:
+        return self.action == "keep"
+
+    def scorer(self, surroundings: Surroundings) -> Scorer:
+        column = ArrayRef.parse(self.column).column
+        prompts = unit_length(surroundings.text_vectors(column, self.prompts))
+
+        def score(vector: Array) -> tuple[float, str]:
+            if len(vector) != prompts.shape[1]:
+                raise PipelineError(
+                    f"{self.label}: {column} has {len(vector)} dimensions and its prompts have "
+                    f"{prompts.shape[1]}. Use a column of a model such as SigLIP or CLIP."
+                )
+            cosines = prompts @ unit_length(vector)
+            nearest = f"like {self.prompts[cosines.argmax()]!r}"
+            return float(cosines.max()), "like no prompt" if self.keeps_above else nearest
+
+        return score

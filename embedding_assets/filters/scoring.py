@@ -1,0 +1,67 @@
+"""What the filters share that give one stored vector a score."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TypeAlias
+
+from pydantic import FiniteFloat
+
+from embedding_assets.filters.base import Judge, SampleFilter, Surroundings
+from embedding_assets.options import ArrayRef, Reference
+from embedding_assets.sample import Array
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.view import ShardView
+
+Scorer: TypeAlias = Callable[[Array], tuple[float, str]]
+"""A vector's score, and the detail of the reason if that drops it."""
+
+
+class ThresholdFilter(SampleFilter):
+    threshold: FiniteFloat | None = None
+    """Unset, it only scores."""
+
+    @property
+    def cut(self) -> float | None:
+        return self.threshold
+
+    def passes(self, score: float) -> bool:
+        return self.threshold is None or (score > self.threshold) == self.keeps_above
+
+    def fails_on(self, score: float, decision: Decision) -> bool:
+        """Fail the sample if its score is not a number that can be compared and exported."""
+        if not math.isfinite(score):
+            decision.reject("failed", f"not_finite: {self.label} gave the score {score}")
+        return not math.isfinite(score)
+
+
+class VectorFilter(ThresholdFilter):
+    """On a text column it drops single candidates, and a sample that has none left."""
+
+    column: str
+
+    def references(self) -> list[Reference]:
+        return [Reference(("column",), self.column, None, ("embedding",))]
+
+    @abstractmethod
+    def scorer(self, surroundings: Surroundings) -> Scorer: ...
+
+    def judge_of(self, view: ShardView, surroundings: Surroundings) -> Judge:
+        ref, scorer = ArrayRef.parse(self.column), self.scorer(surroundings)
+
+        def judge(decision: Decision) -> None:
+            numbers = decision.captions.get(ref.field) or [0]
+            found = {n: scorer(view.array(decision.key, ref, n)) for n in numbers}
+            if any(self.fails_on(score, decision) for score, _ in found.values()):
+                return
+            items = range(len(view.samples[decision.key].texts.get(ref.field) or [0]))
+            scores = [found[n][0] if n in found else None for n in items]
+            decision.scores[f"{self.label}/{ref.field}"] = scores
+            passing = [n for n in numbers if self.passes(found[n][0])]
+            if decision.captions.get(ref.field):
+                decision.captions[ref.field] = passing
+            if not passing:
+                detail = found[numbers[0]][1]
+                decision.reject("filtered", f"{self.label}: {detail}" if detail else self.label)
+
+        return judge

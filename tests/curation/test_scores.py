@@ -1,0 +1,118 @@
+"""`prompts` and `linear_head`, against plain transformers and torch calls."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from embedding_assets.encoders.base import Encoder
+from embedding_assets.errors import PipelineError
+from tests.kit import reference
+from tests.kit.data import read_tars
+from tests.kit.models import WIDTH
+from tests.kit.project import computed
+
+PROMPTS = ["a screenshot", "zzz 123"]
+
+
+def scores(project, name):
+    return project.data().table().set_index("key")[name].to_dict()
+
+
+def kept(project):
+    return {key for key, (status, _) in project.outcomes().items() if status == "kept"}
+
+
+def image_vectors(photos, model):
+    return {r["id"]: reference.image_vector(model, photos / "img" / r["file"]) for r in photos.rows}
+
+
+def test_prompts_score_by_the_nearest_and_a_new_threshold_loads_no_model(
+    photos, models, monkeypatch
+):
+    texts = [reference.text_vector(models.clip, prompt) for prompt in PROMPTS]
+    cosines = {
+        key: [reference.cosine(vector, text) for text in texts]
+        for key, vector in image_vectors(photos, models.clip).items()
+    }
+    expected = {key: max(found) for key, found in cosines.items()}
+    entry = {"kind": "prompts", "column": "clip_image/image", "prompts": PROMPTS}
+    assert photos.configure(text_embeddings={}, filters=[entry]).run()["kept"] == 8
+    assert scores(photos, "prompts") == pytest.approx(expected, abs=1e-5)
+
+    monkeypatch.setattr(Encoder, "load", lambda *_: pytest.fail("A model was loaded."))
+    entry["threshold"] = float(np.median(list(expected.values())))
+    above = {key for key in expected if expected[key] > entry["threshold"]}
+    assert set(computed(photos.configure().run()).values()) == {0}
+    assert set(read_tars(photos / "shards")) == expected.keys() - above
+    for key in above:
+        assert photos.outcomes()[key][1] == f"prompts: like {PROMPTS[np.argmax(cosines[key])]!r}"
+    entry["action"] = "keep"
+    photos.configure().run()
+    assert kept(photos) == above
+
+
+def test_prompts_on_a_text_column_drop_single_candidates(photos):
+    for row in photos.rows:
+        row["title"] = "click here"
+    photos.edit_caption("0004", "")
+    photos.spec["source"]["texts"]["caption"] = ["title", "caption"]
+    entry = {"column": "clip_text/caption", "prompts": "click here", "threshold": 0.9999}
+    assert photos.configure(filters=[{"kind": "prompts", **entry}]).run()["kept"] == 7
+    assert photos.outcomes()["0004"] == ("filtered", "prompts: like 'click here'")
+    assert read_tars(photos / "shards")["0002"]["txt"] == b"photo number 2"
+
+
+def test_prompts_refuse_a_model_without_a_text_tower(photos):
+    photos.configure(filters=[{"kind": "prompts", "column": "dino/image", "prompts": "a"}])
+    with pytest.raises(PipelineError, match="dino/image cannot be compared with text"):
+        photos.run()
+
+
+def head(photos, **options):
+    entry = {"kind": "linear_head", "column": "dino/image", "path": "head.safetensors", **options}
+    images = {"dino": photos.spec["image_embeddings"]["dino"]}
+    return photos.configure(text_embeddings={}, image_embeddings=images, filters=[entry])
+
+
+def test_a_linear_head_matches_torch_and_follows_its_file(photos, models):
+    vectors = image_vectors(photos, models.dino)
+    inputs = torch.tensor(np.stack(list(vectors.values())))
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(WIDTH, 1).requires_grad_(False)
+    save_file(layer.state_dict(), photos / "head.safetensors", {"format": "pt"})
+    expected = layer(inputs / inputs.norm(dim=1, keepdim=True)).sigmoid()[:, 0].tolist()
+    middle = float(np.median(expected))
+    above = {key for key, score in zip(vectors, expected, strict=True) if score > middle}
+    options = {"normalize": True, "activation": "sigmoid", "threshold": middle}
+    head(photos, **options).run()
+    assert list(scores(photos, "linear_head").values()) == pytest.approx(expected, abs=1e-5)
+    assert kept(photos) == above
+    assert computed(head(photos, **options, keep="below").run()) == {"dino/image": 0}
+    assert kept(photos) == vectors.keys() - above
+
+    for dtype in (torch.bfloat16, torch.float16):
+        weight = torch.randn(WIDTH).to(dtype)
+        save_file({"w": weight}, photos / "head.safetensors")
+        assert computed(head(photos).run()) == {"dino/image": 0}
+        expected = (inputs @ weight.float()).tolist()
+        assert list(scores(photos, "linear_head").values()) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_file_that_is_not_plainly_one_layer_is_refused_by_name(photos):
+    file, row = head(photos) / "head.safetensors", torch.ones(1, WIDTH)
+    with pytest.raises(PipelineError, match=r"there is no file .*head\.safetensors"):
+        photos.run()
+    torch.save({"weight": row}, file)
+    with pytest.raises(PipelineError, match="is not a safetensors file"):
+        photos.run()
+    for tensors, message in (
+        ({"weight": torch.ones(2, WIDTH)}, r"It holds: weight \(2, 32\)"),
+        ({"0.weight": row, "1.weight": torch.ones(1, 1)}, r"0\.weight \(1, 32\), 1\.weight"),
+        ({"a": row, "b": row.clone()}, r"a \(1, 32\), b \(1, 32\)"),
+        ({"weight": torch.ones(1, 7)}, "takes 7 dimensions and dino/image has 32"),
+        ({"weight": row * torch.nan}, "holds NaN"),
+    ):
+        save_file(tensors, file)
+        with pytest.raises(PipelineError, match=message):
+            photos.run()
