@@ -1,4 +1,4 @@
-"""Reading a pipeline's results. This imports neither Dagster nor torch."""
+"""Reading a pipeline's results. This imports no Dagster, and torch only to encode a query."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from embedding_assets.errors import EmbeddingAssetsError, unknown
 from embedding_assets.options import ArrayRef
 from embedding_assets.pipeline import load_pipeline
 from embedding_assets.sample import Array
+from embedding_assets.search import Hit, Search
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.samples import samples_if_any
@@ -16,6 +17,8 @@ from embedding_assets.store.view import DatasetView, NotStoredError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from embedding_assets.encoder import Input
 
 
 class Dataset:
@@ -106,6 +109,33 @@ class Dataset:
         if key not in view.samples:
             raise NotStoredError(f"The sample {key!r} has not been built yet. Run the pipeline.")
         return view.array(key, ArrayRef(column, array), item)
+
+    @cached_property
+    def _search(self) -> Search:
+        return Search(self._workspace)
+
+    def search(
+        self,
+        text: str | None = None,
+        *,
+        image: "Input | None" = None,
+        k: int = 10,
+        column: str | None = None,
+    ) -> "pd.DataFrame":
+        """The `k` samples nearest to a text or an image, best first: key, score, status, text.
+
+        `image` is a path, encoded bytes or a Pillow image. `column` is needed where several fit.
+        The score is a cosine. Every sample that has a vector is compared, also a filtered one.
+        """
+        import pandas as pd
+
+        if text is not None and image is None:
+            hits = self._search.by_text(text, k, column)
+        elif image is not None and text is None:
+            hits = self._search.by_image(image, k, column)
+        else:
+            raise TypeError("Give either a text or `image`.")
+        return pd.DataFrame(hits, columns=list(Hit._fields))
 
     def torch(self, columns: Sequence[str]) -> Any:
         """A `torch.utils.data.Dataset` of the kept samples, safe with DataLoader workers.

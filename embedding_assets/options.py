@@ -63,7 +63,8 @@ def parse_kind(kinds: Mapping[str, type[Kind]], data: Any, default: str | None =
     if kind is None:
         raise invalid(f"`kind` is required. Valid choices: {', '.join(kinds)}.")
     if not isinstance(kind, str) or kind not in kinds:
-        raise invalid(unknown("kind", kind, kinds), "kind")
+        own = "A kind of your own is `my_package.module:Class`."
+        raise invalid(f"{unknown('kind', kind, kinds)} {own}", "kind")
     return kinds[kind].model_validate({**data, "kind": kind})
 
 

@@ -9,6 +9,7 @@ from embedding_assets.errors import EmbeddingAssetsError, PipelineError, explain
 def main() -> None:
     """Exit status: 0 done, 1 the run failed, 2 the call or the pipeline file is wrong."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from embedding_assets.cli import looking  # noqa: F401 - it adds its commands to `app`.
     from embedding_assets.cli.commands import app
     from embedding_assets.cli.terminal import complain
 

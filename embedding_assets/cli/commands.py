@@ -36,17 +36,23 @@ def _graph(file: Path) -> "Graph":
 
 @app.command()
 def demo(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path("demo")) -> None:
-    """Make a small real dataset and its pipeline file, and run it."""
+    """Make a small real dataset and its pipeline file, run it, and write its report."""
     from embedding_assets.cli.results import shown
     from embedding_assets.demo import write_demo
+    from embedding_assets.pipeline import load_pipeline
+    from embedding_assets.report import write_report
 
     file = write_demo(folder)
     remark(f"The demo is in {shown(file.parent)}. Its first run downloads SigLIP (780 MB).")
     run(file)
+    report = file.with_name("report.html")
+    write_report(load_pipeline(file), report)
     quoted = shlex.quote(shown(file))
     say("\nNext:")
+    say(f'  embedding-assets search {quoted} "a cat"')
     say(f"  embedding-assets ui {quoted}    # the graph, in Dagster")
     say(f"  embedding-assets run {quoted}   # after editing captions.csv: only that row")
+    say(f"\nTo see what was kept and why, open the report in a browser: {shown(report)}")
 
 
 @app.command()

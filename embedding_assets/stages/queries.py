@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 class Queries:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
+        self._loaded: dict[str, Inference] = {}
 
     @property
     def base(self) -> Path:
@@ -56,11 +57,12 @@ class Queries:
         encoder, checkpoint = found
         # On the CPU, because only embedding steps hold the GPU pool.
         compute = self._workspace.compute.overridden(device="cpu")
-        loaded: list[Inference] = []
+        fingerprint = encoder.fingerprint(checkpoint)
 
         def encode(text: str) -> list[float]:
-            if not loaded:
-                loaded.append(encoder.load(checkpoint, compute))
+            if fingerprint not in self._loaded:
+                self._loaded[fingerprint] = encoder.load(checkpoint, compute)
+            inference = self._loaded[fingerprint]
             vector: list[float] = []
 
             def deliver(_: int, result: Arrays | SampleError, note: str) -> None:
@@ -68,9 +70,8 @@ class Queries:
                     raise PipelineError(f"The text {text!r} could not be encoded: {result}")
                 vector.extend(result["embedding"].tolist())
 
-            list(loaded[0].run(enumerate(loaded[0].model.prepare([text])), deliver, Clock()))
+            list(inference.run(enumerate(inference.model.prepare([text])), deliver, Clock()))
             return vector
 
-        fingerprint = encoder.fingerprint(checkpoint)
         vectors = [checkpoint.fact((fingerprint, text), partial(encode, text)) for text in texts]
         return np.array(vectors, np.float32)

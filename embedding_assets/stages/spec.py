@@ -2,15 +2,15 @@
 
 import re
 import zoneinfo
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import PlainValidator, PositiveInt, field_validator, model_validator
+from pydantic import PlainValidator, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
-from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.errors import unknown
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export
@@ -25,6 +25,14 @@ from embedding_assets.options import (
     Reference,
     invalid,
     parse_kind,
+)
+from embedding_assets.plugins._adapters import (
+    Adapter,
+    PluginExport,
+    PluginFilter,
+    PluginImageEncoder,
+    PluginSource,
+    PluginTextEncoder,
 )
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import Source
@@ -80,21 +88,35 @@ class Sensor(Automation):
     every_seconds: PositiveInt = 300
 
 
-def _kind(kinds: Any, default: str | None = None) -> PlainValidator:
-    return PlainValidator(lambda data: parse_kind(kinds, data, default))
+def _kind(
+    kinds: Mapping[str, type[Options]], adapter: type[Adapter], default: str | None = None
+) -> PlainValidator:
+    """A user's own kind is looked for in the context's `base`, or else in the working folder."""
+
+    def parse(data: Any, info: ValidationInfo) -> Options:
+        if isinstance(data, Mapping) and ":" in str(data.get("kind")):
+            base = info.context["base"] if info.context else Path.cwd()
+            return adapter.around({**data, "kind": str(data["kind"])}, base)
+        return parse_kind(kinds, data, default)
+
+    return PlainValidator(parse)
+
+
+_Text = Annotated[Encoder, _kind(TEXT_KINDS, PluginTextEncoder, "transformers")]
+_Image = Annotated[ImageEncoder, _kind(IMAGE_KINDS, PluginImageEncoder, "transformers")]
 
 
 class Spec(Options):
     name: Name
-    source: Annotated[Source, _kind(SOURCE_KINDS)]
+    source: Annotated[Source, _kind(SOURCE_KINDS, PluginSource)]
     store: PathText
     shard_size: PositiveInt | None = None
     """Unset, 1000; but a webdataset source gives one shard for each tar."""
     preprocess: Preprocess = Preprocess()
-    text_embeddings: dict[Name, Annotated[TextEncoder, _kind(TEXT_KINDS, "transformers")]] = {}
-    image_embeddings: dict[Name, Annotated[ImageEncoder, _kind(IMAGE_KINDS, "transformers")]] = {}
-    filters: list[Annotated[Filter, _kind(FILTER_KINDS)]] = []
-    exports: dict[Name, Annotated[Export, _kind(EXPORT_KINDS)]] = {}
+    text_embeddings: dict[Name, _Text] = {}
+    image_embeddings: dict[Name, _Image] = {}
+    filters: list[Annotated[Filter, _kind(FILTER_KINDS, PluginFilter)]] = []
+    exports: dict[Name, Annotated[Export, _kind(EXPORT_KINDS, PluginExport)]] = {}
     limits: Limits = Limits()
     compute: Compute = Compute()
     schedule: Schedule | None = None

@@ -1,0 +1,59 @@
+"""The commands that look at a pipeline's results."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from embedding_assets.cli.commands import File, Json, app
+from embedding_assets.cli.terminal import aligned, remark, say, say_json, size
+
+
+@app.command()
+def report(
+    file: File,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
+        "report.html"
+    ),
+) -> None:
+    """Write one HTML file that shows what each filter kept and dropped. It works offline."""
+    from embedding_assets.cli.results import shown
+    from embedding_assets.pipeline import load_pipeline
+    from embedding_assets.report import write_report
+
+    output = output.expanduser().absolute()
+    for warning in write_report(load_pipeline(file), output):
+        remark(f"warning: {warning}")
+    say(f"Wrote {shown(output)} ({size(output.stat().st_size)}). Open it in a browser.")
+
+
+@app.command()
+def search(
+    file: File,
+    query: Annotated[str, typer.Argument(help="A text; with --image, the path of an image.")],
+    image: Annotated[bool, typer.Option("--image", help="Search by an image.")] = False,
+    count: Annotated[int, typer.Option("-k", min=1, help="How many results.")] = 10,
+    column: Annotated[
+        str | None, typer.Option(help="The encoder/field to search, if several fit.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Find the samples whose stored vectors are nearest to a text or an image."""
+    from embedding_assets.dataset import open_dataset
+
+    data = open_dataset(file)
+    if image:
+        found = data.search(image=Path(query).expanduser(), k=count, column=column)
+    else:
+        found = data.search(query, k=count, column=column)
+    hits = found.to_dict("records")
+    if json:
+        say_json({"results": hits})
+    elif hits:
+        rows = [
+            [f"{hit['score']:6.3f}", hit["key"], hit["status"], " ".join(hit["text"].split())[:80]]
+            for hit in hits
+        ]
+        say("\n".join(aligned(rows)))
+    else:
+        remark("No sample has a vector in that column.")

@@ -1,0 +1,271 @@
+"""A user's classes, behind the interfaces that the stages use."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, PrivateAttr
+
+from embedding_assets import plugins
+from embedding_assets.compute.options import Compute
+from embedding_assets.digests import digest_of
+from embedding_assets.encoders.base import Encoder, ImageEncoder
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.errors import PipelineError, unknown
+from embedding_assets.exports.base import (
+    Existing,
+    Export,
+    Output,
+    Scope,
+    array_references,
+    array_refs,
+)
+from embedding_assets.filters.base import Judge, Surroundings
+from embedding_assets.filters.scoring import ThresholdFilter
+from embedding_assets.images.decode import Picture
+from embedding_assets.images.preparation import Preparation
+from embedding_assets.options import Options, PathText, Reference, locate
+from embedding_assets.plugins._instance import Instance, instantiate
+from embedding_assets.sample import Arrays
+from embedding_assets.sources import listing
+from embedding_assets.sources.base import Found, ScanContext, Source, as_texts, image_file
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.store import Store
+from embedding_assets.store.view import KeptSample, ShardView
+
+if TYPE_CHECKING:
+    from embedding_assets.compute.device import Device
+    from embedding_assets.compute.inference import Inference, Model
+
+
+class Adapter(Options):
+    parent: ClassVar[type[BaseModel]]
+    """The public class that the user's must extend."""
+    withheld: ClassVar[tuple[str, ...]] = ()
+    """Options of the built-in kinds that mean nothing here, and are free for the user's class."""
+
+    _instance: Instance[Any] = PrivateAttr()
+
+    @classmethod
+    def around(cls, data: Mapping[str, Any], base: Path) -> Self:
+        shared = [name for name in cls.model_fields if name not in cls.withheld]
+        instance = instantiate(cls.parent, data, shared, base)
+        given = {key: data[key] for key in data if key in shared}
+        adapter = cls.model_validate(cls._completed(given))
+        adapter._instance = instance
+        return adapter
+
+    @classmethod
+    def _completed(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return options
+
+    def settings(self, *without: str) -> dict[str, Any]:
+        return super().settings(*without) | {"code": self._instance.code}
+
+
+class PluginSource(Adapter, Source):
+    """Its code is in no fingerprint: it runs at every scan, and what it gives is digested."""
+
+    parent = plugins.Source
+
+    @property
+    def text_columns(self) -> Mapping[str, tuple[str, ...]]:
+        return {field: (field,) for field in self._instance.plugin.text_fields}
+
+    @property
+    def image_fields(self) -> tuple[str, ...]:
+        return tuple(self._instance.plugin.image_fields)
+
+    def samples(self, scan: ScanContext) -> Iterator[Found]:
+        path, root = locate(scan.base, self.path), self.root(scan.base)
+        if not path.exists():
+            raise listing.missing_source(path)
+        for number, row in enumerate(self._instance.plugin.rows(path), start=1):
+            place = f"row {number} of {self.kind}"
+            self._check(row, place)
+            texts = {
+                field: as_texts(list(value) if isinstance(value, tuple) else value)
+                for field, value in row.texts.items()
+            }
+            images = {
+                field: image_file(str(root), _relative(Path(file), root), scan.limits)
+                for field, file in row.images.items()
+                if file
+            }
+            yield Found(self.sample(row.key, texts, images, dict(row.metadata), scan.limits), place)
+
+    def _check(self, row: object, place: str) -> None:
+        if not (isinstance(row, plugins.Row) and isinstance(row.key, str) and row.key):
+            raise PipelineError(
+                f"{place} is {row!r:.200}. Yield an embedding_assets.plugins.Row whose key is a "
+                "string that is not empty."
+            )
+        for what, given, valid in (
+            ("text", row.texts, self.text_columns),
+            ("image", row.images, self.image_fields),
+        ):
+            for field in given.keys() - set(valid):
+                raise PipelineError(
+                    f"{place}: {unknown(f'{what} field', field, valid)} Add it to `{what}_fields`."
+                )
+
+
+def _relative(file: Path, root: Path) -> str:
+    return (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()
+
+
+class _Code(Checkpoint):
+    """Stands where a model's files do. Its identity is the plugin's digest."""
+
+    def folder(self, *, weights: bool = True) -> Path:
+        assert self.local is not None
+        return self.local
+
+
+class _PluginEncoder(Adapter, Encoder):
+    withheld = "model", "revision", "subfolder", "precision", "trust_remote_code"
+
+    @classmethod
+    def _completed(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {"model": options["kind"]}
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("embedding",)
+
+    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
+        return 768  # Only running it would tell.
+
+    def resolve(self, base: Path, store: Store | None) -> Checkpoint:
+        if self.model != self.kind:
+            raise PipelineError(f"`model` cannot replace {self.kind}. Change its own options.")
+        return _Code(self.kind, self._instance.digest(), (), base, store)
+
+    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        from embedding_assets.plugins._model import PluginModel
+
+        return PluginModel(self.kind, self._instance.plugin, device)
+
+    def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
+        """An error in the user's code keeps its traceback."""
+        from embedding_assets.compute.device import Device
+        from embedding_assets.compute.inference import Inference
+
+        model = self._load(checkpoint, Device.choose(compute.device, "float32"))
+        model.info |= {"model": self.model, "commit": checkpoint.identity}
+        return Inference(model, self.dtype, compute.batch_size)
+
+
+class PluginTextEncoder(_PluginEncoder):
+    parent = plugins.TextEncoder
+    modality = "text"
+
+    empty_text: Literal["skip", "encode"] = "skip"
+
+
+class _WholeImage:
+    fingerprint = ""
+    nbytes = None
+
+    def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
+        return (width * height,)
+
+    def __call__(self, picture: Picture, digest: str) -> Arrays:
+        return {"pixels": np.asarray(picture.pixels("apply", "white"))}
+
+
+class PluginImageEncoder(_PluginEncoder, ImageEncoder):
+    parent = plugins.ImageEncoder
+
+    def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
+        return _WholeImage()
+
+
+def _public(kept: KeptSample, arrays: Mapping[str, str]) -> plugins.Sample:
+    return plugins.Sample(
+        key=kept.key,
+        texts={field: kept.captions(field) for field in kept.sample.texts},
+        metadata=kept.sample.row,
+        scores=kept.decision.best_scores(),
+        arrays={name: kept.array(ref) for name, ref in array_refs(arrays).items()},
+        read_image=lambda field: kept.view.read_image(kept.sample.images[field]),
+    )
+
+
+class PluginFilter(Adapter, ThresholdFilter):
+    parent = plugins.Filter
+
+    arrays: dict[str, str] = {}
+    keep: Literal["above", "below"] = "above"
+
+    @property
+    def label(self) -> str:
+        words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", self.kind.partition(":")[2])
+        return self.name or words.lower()
+
+    @property
+    def keeps_above(self) -> bool:
+        return self.keep == "above"
+
+    def references(self) -> list[Reference]:
+        return array_references(self.arrays)
+
+    def outside_inputs(self, base: Path) -> object:
+        return self._instance.digest()
+
+    def judge_of(self, view: ShardView, surroundings: Surroundings) -> Judge:
+        def judge(decision: Decision) -> None:
+            sample = _public(KeptSample(view, view.samples[decision.key], decision), self.arrays)
+            given = self._instance.plugin.score(sample)
+            try:
+                score = float(given)
+            except (TypeError, ValueError):
+                raise PipelineError(
+                    f"{self.kind} scored {sample.key!r} as {given!r:.200}. Return one number."
+                ) from None
+            if not self.fails_on(score, decision):
+                decision.scores[f"{self.label}/"] = [score]
+                if not self.passes(score):
+                    decision.reject("filtered", self.label)
+
+        return judge
+
+
+class PluginExport(Adapter, Export):
+    parent = plugins.Export
+    summary = "A file for each shard, written by a class of your own."
+    file_format = "python"
+
+    path: PathText
+    arrays: dict[str, str] = {}
+
+    @classmethod
+    def _completed(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """The kind names the ledgers, which must outlast the renaming of a class."""
+        return options | {"kind": "plugin"}
+
+    @property
+    def folder(self) -> str:
+        return self.path
+
+    def settings(self, *without: str) -> dict[str, Any]:
+        return super().settings(*without) | {"plugin": self._instance.digest()}
+
+    def references(self) -> list[Reference]:
+        return array_references(self.arrays)
+
+    def outputs(self, scope: Scope) -> Iterator[Output]:
+        if samples := scope.view.kept():
+            refs = array_refs(self.arrays).values()
+            rows = [
+                digest_of(kept.sample.content(), kept.decision, [kept.checksums(r) for r in refs])
+                for kept in samples
+            ]
+            name = scope.shard + self._instance.plugin.suffix
+            yield Output(name, self.content(rows), partial(self._write, samples), len(samples))
+
+    def _write(self, samples: list[KeptSample], file: BinaryIO, _: Existing | None) -> None:
+        self._instance.plugin.write((_public(kept, self.arrays) for kept in samples), file)

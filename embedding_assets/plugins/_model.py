@@ -1,0 +1,56 @@
+"""A user's encoder in the inference loop, which batches for it and checks its values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from embedding_assets.compute.batching import Prepared
+from embedding_assets.compute.device import Device
+from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.errors import PipelineError
+from embedding_assets.plugins import ImageEncoder, TextEncoder
+
+_IMAGE_TOKENS = 160
+_PIXELS_PER_TOKEN = 10_000
+"""Images arrive at full size, so large ones go in smaller batches."""
+
+
+class PluginModel(Model):
+    def __init__(self, kind: str, plugin: TextEncoder | ImageEncoder, device: Device) -> None:
+        super().__init__(device)
+        self._kind, self._plugin = kind, plugin
+        self._model = plugin.load(str(device.place))
+        self._width: int | None = None
+
+    def prepare(self, inputs: Sequence[Any], prefix: str | None = None) -> list[Prepared]:
+        if isinstance(self._plugin, TextEncoder):
+            return [Prepared((prefix or "") + text, len(text) // 4 + 2) for text in inputs]
+        images = (Image.fromarray(arrays["pixels"]) for arrays in inputs)
+        return [
+            Prepared(image, max(_IMAGE_TOKENS, image.width * image.height // _PIXELS_PER_TOKEN))
+            for image in images
+        ]
+
+    def collate(self, batch: Sequence[Prepared]) -> Tensors:
+        return {"inputs": [prepared.inputs for prepared in batch]}
+
+    def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        count = len(batch["inputs"])
+        given = self._plugin.encode(self._model, batch["inputs"])
+        try:  # A copy, as it is written while the plugin may be filling its buffer again.
+            is_tensor = isinstance(given, torch.Tensor)
+            vectors = given.clone() if is_tensor else torch.from_numpy(np.array(given, np.float32))
+        except (TypeError, ValueError):
+            vectors = torch.zeros(())
+        if self._width is None and vectors.ndim == 2:
+            self._width = vectors.shape[1] or None
+        if vectors.shape != (count, self._width):
+            what = f"the shape {tuple(vectors.shape)}" if vectors.ndim else type(given).__name__
+            raise PipelineError(
+                f"{self._kind} gave {what} for {count} input(s). `encode` must return an array "
+                f"of shape ({count}, {self._width or 'width'})."
+            )
+        return {"embedding": vectors.to(self.device.place)}

@@ -1,0 +1,84 @@
+"""The samples that a report shows. Their number and size are capped, which caps the file's."""
+
+import base64
+import io
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from embedding_assets.errors import SampleError, SourceChangedError
+from embedding_assets.filters.base import Filter
+from embedding_assets.images.decode import Picture
+from embedding_assets.report.findings import Place, deciding_item
+from embedding_assets.store.view import DatasetView, ShardView
+
+MOST_CARDS = 1200
+"""Each is under 16 kB: 12 of base64, and three texts of at most 6 bytes a character."""
+
+_THUMBNAIL_BYTES = 9000
+_CHARACTERS = 200
+_ATTEMPTS = ((224, 75), (224, 55), (160, 55), (112, 50), (64, 40))
+"""The long side and the JPEG quality, until one fits."""
+
+
+class Cards:
+    """Cards are asked for first and filled in afterwards, so that each shard is opened once."""
+
+    def __init__(self) -> None:
+        self.cards: list[dict[str, Any]] = []
+        self.images: list[str] = []
+        self.unreadable = 0
+        self._wanted: defaultdict[str, list[tuple[int, str, Filter | None]]] = defaultdict(list)
+
+    def add(self, place: Place, entry: Filter | None = None) -> int:
+        """The card's number. It shows the text that `entry` judged the sample by."""
+        self._wanted[place.shard].append((len(self.cards), place.key, entry))
+        self.cards.append({})
+        return len(self.cards) - 1
+
+    def fill(self, open_view: Callable[[], DatasetView], max_pixels: int) -> None:
+        for shard, wanted in self._wanted.items():
+            with closing(open_view()) as dataset:
+                view = dataset.shard(shard)
+                keys = dict.fromkeys(key for _, key, _ in wanted)
+                images = {key: self._image(view, key, max_pixels) for key in keys}
+                for number, key, entry in wanted:
+                    self.cards[number] = _card(view, key, entry) | {"image": images[key]}
+
+    def _image(self, view: ShardView, key: str, max_pixels: int) -> int | None:
+        ref = next(iter(view.samples[key].images.values()), None)
+        if ref is None or not ref.digest or ref.problem:
+            return None
+        try:
+            data = _thumbnail(view.read_image(ref), max_pixels)
+        except SampleError:  # It has failed, or is a ready tensor.
+            return None
+        except (SourceChangedError, OSError):
+            self.unreadable += 1
+            return None
+        self.images.append(base64.b64encode(data).decode())
+        return len(self.images) - 1
+
+
+def _card(view: ShardView, key: str, entry: Filter | None) -> dict[str, Any]:
+    texts, decision = view.samples[key].texts, view.decisions[key]
+    item = deciding_item(entry, decision) if entry else None
+    if item and texts.get(item[1]):
+        text = texts[item[1]][item[2]]
+    else:
+        text = next((c[(decision.captions[f] or [0])[0]] for f, c in texts.items() if c), "")
+    shown = {"key": key, "text": text, "reason": decision.reason}
+    return {n: t[:_CHARACTERS] + "…" * (len(t) > _CHARACTERS) for n, t in shown.items()}
+
+
+def _thumbnail(data: bytes, max_pixels: int) -> bytes:
+    image = Picture(data, max_pixels).pixels("apply", "white", _ATTEMPTS[0][0])
+    image.info.clear()  # Pillow would carry a comment of any length over.
+    for side, quality in _ATTEMPTS:
+        image.thumbnail((side, side))
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=quality)
+        if file.tell() <= _THUMBNAIL_BYTES:
+            break
+    return file.getvalue()

@@ -1,0 +1,87 @@
+"""What one pass over the decisions leaves: counts, every score, and where examples are."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from embedding_assets.errors import reason_code
+from embedding_assets.filters.base import Filter
+from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.store.decisions import Decision
+
+_EXAMPLES = 5
+
+
+class Place(NamedTuple):
+    shard: str
+    key: str
+
+
+class Loss(NamedTuple):
+    """A reason for which samples leave the funnel."""
+
+    step: int
+    """The filter's place in the order; -1 before all filters, and one past the last after them."""
+    status: str
+    code: str
+
+
+@dataclass
+class Scores:
+    """The samples that one filter scored."""
+
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+    passed: bytearray = field(default_factory=bytearray)
+    places: list[Place] = field(default_factory=list)
+
+
+def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] | None:
+    """The score, field and number of the item that would be the last to be dropped."""
+    found = [
+        (score, name.partition("/")[2], number)
+        for name, scores in decision.scores.items()
+        if name.partition("/")[0] == entry.label
+        for number, score in enumerate(scores)
+        if score is not None
+    ]
+    return (max if entry.keeps_above else min)(found) if found else None
+
+
+class Findings:
+    def __init__(self, filters: Sequence[Filter]) -> None:
+        self.filters = filters
+        self.samples = 0
+        self.losses: Counter[Loss] = Counter()
+        self.examples: defaultdict[Loss, list[Place]] = defaultdict(list)
+        self.scores = [Scores() for _ in filters]
+        self.copies: list[defaultdict[str, list[Place]]] = [defaultdict(list) for _ in filters]
+        """For a `duplicates` filter: under each kept key, the samples dropped in its favour."""
+        self.shard_of: dict[str, str] = {}
+        self._steps = {entry.label: step for step, entry in enumerate(filters)}
+
+    def add(self, shard: str, decision: Decision, *, passed: bool) -> None:
+        """`passed` says that no filter dropped it, though an encoder may have failed it since."""
+        self.samples += 1
+        self.shard_of[decision.key] = shard
+        place, code = Place(shard, decision.key), reason_code(decision.reason)
+        items = [deciding_item(entry, decision) for entry in self.filters]
+        if passed:
+            last = len(self.filters)
+        elif decision.status == "filtered" and code in self._steps:
+            last = self._steps[code]
+            if isinstance(entry := self.filters[last], Duplicates):
+                self.copies[last][entry.original_of(decision)].append(place)
+        else:
+            last = max((step for step, item in enumerate(items) if item), default=-1)
+        if decision.status != "kept":
+            loss = Loss(last, decision.status, code)
+            self.losses[loss] += 1
+            if len(self.examples[loss]) < _EXAMPLES:
+                self.examples[loss].append(place)
+        for step, (item, scores) in enumerate(zip(items, self.scores, strict=True)):
+            if item is not None:
+                scores.values.append(item[0])
+                scores.passed.append(step != last or code != self.filters[step].label)
+                scores.places.append(place)

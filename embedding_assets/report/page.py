@@ -1,0 +1,27 @@
+"""The page: its template, style, script and data in one file."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from embedding_assets.report.cards import Cards
+
+
+def render(data: dict[str, Any], cards: Cards) -> bytes:
+    """Data travels as JSON and is only ever set as text. The page may load nothing else."""
+    template, style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
+        for kind in ("html", "css", "js")
+    )
+    everything = data | {"cards": cards.cards, "images": cards.images}
+    text = json.dumps(everything, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    page = Template(template).substitute(
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=text.replace("<", "\\u003c"),
+    )
+    return page.encode(errors="replace")

@@ -1,0 +1,64 @@
+"""The funnel, the filters and the failures, as the page's script reads them."""
+
+import heapq
+from typing import Any
+
+from embedding_assets.report.cards import MOST_CARDS, Cards
+from embedding_assets.report.findings import Findings, Place
+from embedding_assets.report.slider import slider
+
+_MOST_REASONS = 30
+_MOST_GROUPS = 24
+_COPIES_SHOWN = 4
+
+
+def sections(findings: Findings, cards: Cards) -> dict[str, Any]:
+    losses = sorted(findings.losses.items(), key=lambda entry: (entry[0].step, -entry[1]))
+    labels = [entry.label for entry in findings.filters]
+    others = [(loss, count) for loss, count in losses if loss.code not in labels]
+    failures = [
+        {
+            **loss._asdict(),
+            "count": count,
+            "cards": [cards.add(place) for place in findings.examples[loss]],
+        }
+        for loss, count in sorted(others, key=lambda entry: -entry[1])[:_MOST_REASONS]
+    ]
+    filters = [
+        {
+            "name": entry.label,
+            "kind": entry.kind,
+            "options": entry.settings("kind", "name"),
+            "reached": findings.samples - sum(n for loss, n in losses if loss.step < step),
+            "dropped": sum(
+                n for loss, n in losses if (loss.step, loss.code) == (step, entry.label)
+            ),
+            "last": step == len(labels) - 1,
+            "groupCount": len(findings.copies[step]),
+            "groups": _groups(findings, step, cards),
+        }
+        for step, entry in enumerate(findings.filters)
+    ]
+    allowance = (MOST_CARDS - len(cards.cards)) // max(1, len(filters))
+    for section, entry, scores in zip(filters, findings.filters, findings.scores, strict=True):
+        section["slider"] = slider(entry, scores, cards, allowance)
+    return {
+        "samples": findings.samples,
+        "losses": [{**loss._asdict(), "count": count} for loss, count in losses],
+        "filters": filters,
+        "failures": failures,
+    }
+
+
+def _groups(findings: Findings, step: int, cards: Cards) -> list[dict[str, Any]]:
+    """The largest groups of copies, each with the kept sample first."""
+    most = _MOST_GROUPS // max(1, sum(map(bool, findings.copies)))
+    largest = heapq.nsmallest(most, findings.copies[step].items(), lambda e: (-len(e[1]), e[0]))
+    return [
+        {
+            "kept": cards.add(Place(findings.shard_of[key], key)),
+            "copies": [cards.add(place) for place in copies[:_COPIES_SHOWN]],
+            "count": len(copies),
+        }
+        for key, copies in largest
+    ]
