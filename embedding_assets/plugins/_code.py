@@ -6,7 +6,6 @@ import importlib.util
 import re
 import sys
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -89,8 +88,6 @@ def _is_ours(module: str, file: Path) -> bool:
 
 
 def _installed_roots(top: str) -> list[Path]:
-    if top in _imported and not PathFinder.find_spec(top):
-        sys.modules.pop(top, None)
     spec = importlib.util.find_spec(top)
     if spec is None:
         return []

@@ -171,7 +171,7 @@ function groups(filter) {
     el("p", {}, some ? `The largest ${filter.groups.length} of ${all}.` : `${all} of copies.`),
     el("div.groups", {}, filter.groups.map((group) => el("div.group", {},
       el("h3", {}, `1 kept, ${number(group.count)} dropped`),
-      el("div.cards", {}, card(group.kept, "kept", { score: "kept", reason: true }),
+      el("div.cards", {}, card(group.kept, "kept", { score: "original" }),
         group.copies.map((copy) => card(copy, "filtered", { reason: true })))))),
   ];
 }

@@ -19,7 +19,7 @@ _SHOWN = 6
 
 def slider(entry: Filter, scores: Scores, cards: Cards, allowance: int) -> dict[str, Any] | None:
     """`above[i]` counts all scores over `stops[i]`. Only the `examples` are a sample."""
-    if not scores.values:
+    if not scores.values or (isinstance(entry, Duplicates) and entry.column is None):
         return None
     order = np.argsort(scores.values, kind="stable")
     values = np.asarray(scores.values)[order]
@@ -68,7 +68,9 @@ def _stops(values: Array, cut: float | None, *, whole: bool) -> list[float]:
     power = 10.0 ** math.floor(math.log10(least))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
     first, last = math.ceil((low - origin) / step) - 1, math.floor((high - origin) / step) + 1
-    return [round(origin + n * step, 12) if n else origin for n in range(first, last + 1)]
+    stops = [round(origin + n * step, 12) if n else origin for n in range(first, last + 1)]
+    # A minimum of 0 would also admit samples without a text, which have no score.
+    return [stop for stop in stops if stop > 0 or not whole]
 
 
 def _ranks(below: Array, start: int, count: int, allowance: int) -> list[int]:

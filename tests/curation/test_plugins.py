@@ -110,6 +110,19 @@ def test_an_encoder_follows_the_modules_that_it_imports_and_a_model_folder(mine)
         assert lines(mine)[0]["words"] == [value]
 
 
+def test_an_installed_package_is_found_and_followed(mine, tmp_path, monkeypatch):
+    package = tmp_path / "site/installed_kinds"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("from installed_kinds.grid import ColourGrid")
+    (mine / "my_image.py").rename(package / "grid.py")
+    monkeypatch.syspath_prepend(package.parent)
+    edit(mine, "pipeline.yaml", "my_image:", "installed_kinds:")
+    assert counts(mine) == (3, 3)
+    edit(mine, package / "grid.py", "/ 255", "/ 510")
+    assert counts(mine) == (0, 3)
+    assert mine.data().get("red", "colours/image")[0] == 0.5
+
+
 def test_a_filter_an_export_and_a_source_follow_their_code_and_compute_only_changed_rows(mine):
     mine.run()
     edit(mine, "my_filter.py", ".mean()", "[1]")

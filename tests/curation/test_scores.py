@@ -1,5 +1,7 @@
 """`prompts` and `linear_head`, against plain transformers and torch calls."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ from safetensors.torch import save_file
 
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.errors import PipelineError
+from embedding_assets.filters import FILTER_KINDS
+from embedding_assets.pipeline import parse_spec
 from tests.kit import reference
 from tests.kit.data import read_tars
 from tests.kit.models import WIDTH
@@ -61,6 +65,20 @@ def test_prompts_on_a_text_column_drop_single_candidates(photos):
     assert photos.configure(filters=[{"kind": "prompts", **entry}]).run()["kept"] == 7
     assert photos.outcomes()["0004"] == ("filtered", "prompts: like 'click here'")
     assert read_tars(photos / "shards")["0002"]["txt"] == b"photo number 2"
+
+
+def test_the_filters_in_the_manual_are_valid():
+    page = (Path(__file__).parents[2] / "docs/curation.md").read_text()
+    spec = parse_spec(
+        "name: a\nstore: b\nsource: {kind: folder, path: c}\n"
+        "text_embeddings: {siglip_text: {model: d}}\n"
+        "image_embeddings: {siglip_image: {model: d}, dino: {model: e}}\n"
+        + page.split("```")[1].removeprefix("yaml"),
+        "curation.md",
+    )
+    assert {entry.kind for entry in spec.filters} == set(FILTER_KINDS)
+    for kind in FILTER_KINDS.values():
+        assert all(f"`{option}`" in page for option in kind.model_fields.keys() - {"kind"})
 
 
 def test_prompts_refuse_a_model_without_a_text_tower(photos):
