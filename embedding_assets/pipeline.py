@@ -77,10 +77,12 @@ def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
         raise PipelineError(
             f"There is no pipeline file {path}. `embedding-assets init SOURCE` writes one."
         ) from None
-    return Pipeline(parse_spec(decode_text(data)[0], str(path)), file, digest_bytes(data))
+    spec = parse_spec(decode_text(data)[0], str(path), file.parent)
+    return Pipeline(spec, file, digest_bytes(data))
 
 
-def parse_spec(text: str, name: str) -> Spec:
+def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:
+    """`base` is where a user's own kinds and their files are; unset, the working folder."""
     try:
         document = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
@@ -90,7 +92,7 @@ def parse_spec(text: str, name: str) -> Spec:
             f"{name} is not a pipeline file: it needs `name`, `source` and `store`."
         )
     try:
-        return Spec.model_validate(document)
+        return Spec.model_validate(document, context={"base": base} if base else None)
     except ValidationError as error:
         root = yaml.compose(text, _Loader)
         assert root is not None

@@ -57,7 +57,7 @@ class Hdf5Source(Source):
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         root, location = self.root(scan.base), locate(scan.base, self.path)
-        for path in listing.find_files(location, SUFFIXES, scan.ignored):
+        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
             name = path.relative_to(root).as_posix()
             part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
             for sample in part.samples:

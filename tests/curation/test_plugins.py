@@ -21,7 +21,6 @@ COLOURS = {"red": (255, 0, 0), "night": (0, 0, 9), "grey": (102, 102, 102)}
 @pytest.fixture
 def mine(project, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.chdir(project.root)
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL):
         project.write(name, text)
     for name, colour in COLOURS.items():
