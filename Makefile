@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install demo ui test test-slow lint constraints
+.PHONY: install demo ui test test-slow test-services bench lint constraints
 
 install: $(VENV)/.installed
 
@@ -25,6 +25,16 @@ test: install
 # Daemons, a browser, killed processes, large models and installs from scratch. Needs Chromium.
 test-slow: install
 	$(PYTEST) -m slow
+
+# Real Ray, SeaweedFS (`weed`) and PostgreSQL, on loopback in a network namespace. Linux only.
+test-services: install
+	unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-current-user --keep-caps) \
+		sh -c 'ip link set lo up && $(BIN)/python -m pytest -m services'
+
+bench: install
+	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.scan
+	$(BIN)/python -m benchmarks.duplicates
 
 lint: install
 	$(BIN)/ruff check

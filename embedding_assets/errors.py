@@ -77,7 +77,12 @@ def explain(error: OSError) -> EmbeddingAssetsError:
             f"The disk is full{place}. Free some space (`embedding-assets gc` may help) and run "
             "again; finished shards are kept."
         )
+    check = (
+        "the network and the server"
+        if isinstance(error, ConnectionError)
+        else "the path and its permissions"
+    )
     return EmbeddingAssetsError(
-        f"{error.strerror or error}{place}. Check the path and its permissions, then run again; "
+        f"{error.strerror or error}{place}. Check {check}, then run again; "
         "finished shards are kept."
     )

@@ -21,6 +21,8 @@ from embedding_assets.errors import unknown
 
 T = TypeVar("T")
 
+S3 = "s3://"
+
 
 def invalid(message: str, *place: str | int) -> PydanticCustomError:
     """A validation error at `place`, counted from the options being validated."""
@@ -87,6 +89,19 @@ def _path(value: str) -> str:
     return posixpath.normpath(value.replace("\\", "/"))
 
 
+def _place(value: str) -> str:
+    scheme, separator, rest = value.partition("://")
+    if not separator:
+        return _path(value)
+    if f"{scheme}://" != S3:
+        raise invalid(f"{scheme}:// cannot be read. Give a path, or an {S3} address.")
+    if not re.match(r"[A-Za-z0-9][\w.-]+(/|$)", rest):
+        raise invalid(
+            f"write {S3}bucket/path. Credentials and the endpoint come from AWS_ variables."
+        )
+    return S3 + _path(rest)
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
@@ -94,6 +109,8 @@ def _listed(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 PathText = Annotated[str, AfterValidator(_path)]
 """A path as the file gives it, with forward slashes. `locate` makes it absolute."""
+PlaceText = Annotated[str, AfterValidator(_place)]
+"""A `PathText`, or an address in object storage."""
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=1)]
 
 

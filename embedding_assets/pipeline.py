@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,12 @@ def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
         raise PipelineError(
             f"There is no pipeline file {path}. `embedding-assets init SOURCE` writes one."
         ) from None
-    spec = parse_spec(decode_text(data)[0], str(path), file.parent)
-    return Pipeline(spec, file, digest_bytes(data))
+    return _pipeline(data, file, str(path))
+
+
+def _pipeline(data: bytes, file: Path, name: str) -> Pipeline:
+    spec = parse_spec(decode_text(data)[0], name, file.parent)
+    return Pipeline(spec, file, digest_bytes(data), partial(_pipeline, data, file, name))
 
 
 def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:

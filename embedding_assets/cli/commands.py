@@ -81,6 +81,11 @@ def init(
     def absolute(path: Path) -> Path:
         return Path(os.path.abspath(path.expanduser()))
 
+    if source.parts[:1] == ("s3:",):
+        raise PipelineError(
+            "`init` looks only at local files. Run it on a few of them, then put the s3:// address "
+            "under `source.path`."
+        )
     file = absolute(output)
     if file.exists() and not force:
         raise PipelineError(f"{output} exists. Name another file with `-o`, or pass `--force`.")
@@ -115,22 +120,31 @@ def run(
     shards: Annotated[str | None, typer.Option(help="Only these shards, as 3 or 0...9.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Items per batch.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Threads that read and decode.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Decoding threads; on Ray, actors.")] = None,
+    job_offset: Annotated[
+        int | None, typer.Option(help="This job's number in an array, from 0.")
+    ] = None,
+    job_count: Annotated[int | None, typer.Option(help="The jobs in the array.")] = None,
     json: Json = False,
 ) -> None:
-    """Bring everything up to date, through Dagster."""
+    """Bring everything up to date, through Dagster. A job of an array does its share without."""
     from embedding_assets.cli import results
     from embedding_assets.cli.progress import RunProgress
+    from embedding_assets.cli.running import bring_up_to_date
     from embedding_assets.pipeline import load_pipeline
+    from embedding_assets.stages.ranges import ArrayJob
 
+    job = None
+    if job_offset is not None and job_count is not None:
+        job = ArrayJob(job_offset, job_count, shards)
+    elif job_offset is not None or job_count is not None:
+        raise PipelineError("--job-offset and --job-count go together. Give both.")
     pipeline = load_pipeline(file)
     compute = pipeline.spec.compute.overridden(
         device=device, batch_size=batch_size, workers=workers
     )
-    from embedding_assets.orchestration.launch import refresh
-
     with RunProgress() as progress:
-        refresh(pipeline, compute, shards, progress)
+        bring_up_to_date(pipeline, compute, job or shards, progress)
     (remark if json else say)("\n".join(results.run_lines(pipeline, progress)))
     if json:
         say_json(results.run_object(pipeline, progress))

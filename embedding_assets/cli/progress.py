@@ -40,6 +40,7 @@ class RunProgress(Observer):
         self._tasks: dict[str, TaskID] = {}
         self._finished: Counter[str] = Counter()
         self._spoke = time.monotonic()
+        self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -66,7 +67,9 @@ class RunProgress(Observer):
         remark(message)
 
     def warning(self, message: str) -> None:
-        remark(f"warning: {message}")
+        if message not in self._warned:
+            self._warned.add(message)
+            remark(f"warning: {message}")
 
     def finished(self, outcome: Outcome) -> None:
         stage = outcome.stage.name

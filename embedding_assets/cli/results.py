@@ -9,6 +9,8 @@ from embedding_assets.stages.graph import Graph
 from embedding_assets.stages.plan import Plan
 from embedding_assets.stages.summary import Summary, summarise
 from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 
 _STATUSES = ("kept", "filtered", "failed")
 _ACTIVITIES = {
@@ -21,7 +23,9 @@ _ACTIVITIES = {
 }
 
 
-def shown(path: os.PathLike[str]) -> str:
+def shown(path: Place) -> str:
+    if isinstance(path, RemotePath):
+        return str(path)
     relative = os.path.relpath(path)
     return os.fspath(path) if relative.startswith("..") else relative
 

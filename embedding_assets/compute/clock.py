@@ -14,6 +14,9 @@ class Clock:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Clock, (), {"seconds": self.seconds}
+
     def add(self, activity: str, seconds: float) -> None:
         with self._lock:
             self.seconds[activity] += seconds

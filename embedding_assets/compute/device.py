@@ -35,6 +35,10 @@ class Device:
         return self.place.type == "cuda"
 
     @property
+    def other_gpus(self) -> int:
+        return torch.cuda.device_count() - 1 if self.is_cuda else 0
+
+    @property
     def batch_tokens(self) -> int:
         """On a CPU, small batches stay in the cache and are faster. A GPU wants to be full."""
         if not self.is_cuda:

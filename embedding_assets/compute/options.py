@@ -2,8 +2,9 @@
 
 import os
 import re
+from typing import Literal
 
-from pydantic import PositiveInt, ValidationError, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 
 from embedding_assets.errors import PipelineError
 from embedding_assets.options import Options, invalid
@@ -14,7 +15,15 @@ class Compute(Options):
     batch_size: PositiveInt | None = None
     """Items per batch. Unset, batches are filled to a number of tokens that suits the device."""
     workers: PositiveInt | None = None
-    """Threads that read and decode. Unset, one per core."""
+    """Threads that read and decode; unset, one per core. On Ray, actors; unset, one for each GPU,
+    or for each node where there is none."""
+    engine: Literal["local", "ray"] = "local"
+    address: str | None = None
+    """Of a Ray cluster. Unset, Ray is started on this host."""
+    gpus_per_worker: float | None = Field(None, ge=0, le=1)
+    cpus_per_worker: PositiveInt | None = None
+    cache_gb: PositiveFloat = 20
+    """Local disk that each process may use for files from object storage."""
     shards_per_run: PositiveInt = 100
     """The most shards that one Dagster run covers."""
 

@@ -3,20 +3,21 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO, ClassVar, Literal, NamedTuple
 
-from embedding_assets.digests import digest_file, digest_of
+from embedding_assets.digests import digest_of
 from embedding_assets.options import ArrayRef, Options, Reference
 from embedding_assets.sample import Sample
+from embedding_assets.store import places
 from embedding_assets.store.ledger import Entry
+from embedding_assets.store.places import Place
 from embedding_assets.store.view import DatasetView, ShardView
 
 
 class Existing(NamedTuple):
     """The file that is about to be replaced. `entry` is None if we did not write it."""
 
-    path: Path
+    path: Place
     entry: Entry | None
 
 
@@ -39,7 +40,7 @@ class Scope:
 
     dataset: DatasetView
     shard: str
-    folder: Path
+    folder: Place
     ledger: Mapping[str, Entry]
 
     @property
@@ -100,9 +101,9 @@ class Export(Options):
         """Warnings about the claims of the whole dataset, given with their keys."""
         return []
 
-    def digest(self, path: Path, parts: Sequence[str]) -> str:
+    def digest(self, path: Place, parts: Sequence[str]) -> str:
         """The digest of what is ours in a file."""
-        return digest_file(path)
+        return places.digest(path)
 
     def clashes(self, existing: Existing, output: Output) -> bool:
         """Whether writing would destroy something that we did not write."""

@@ -5,19 +5,19 @@ that looks like someone else's. Files are written under temporary names and rena
 """
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from embedding_assets.digests import digest_file, digest_of
+from embedding_assets.digests import digest_of
 from embedding_assets.errors import PipelineError
 from embedding_assets.exports.base import Existing, Export, Output
-from embedding_assets.store import files, tables
+from embedding_assets.store import files, places, tables
 from embedding_assets.store.ledger import Entry, ledger_table, read_ledger
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
@@ -25,21 +25,22 @@ _STAGED_BYTES = 4 << 30
 """Past this, finished files are renamed, so that a long export can be resumed."""
 
 
-def _temporary(path: Path) -> Path:
-    """Hidden, on the same file system, and the same each time so that a rerun clears it."""
-    return path.with_name(f".{digest_of(path.name)[:16]}.embedding-assets.tmp")
-
-
 class Destination:
     """One export's folder, and its ledgers: one for each shard, or one for all."""
 
-    def __init__(self, export: Export, folder: Path, store: Store) -> None:
+    def __init__(self, export: Export, folder: Place, store: Store) -> None:
         self.export, self.folder, self._store = export, folder, store
         self._ledgers = store.ledgers / f"{export.kind}-{digest_of(export.identity)[:16]}"
         self._claims: dict[str, dict[str, Entry]] | None = None
         self._index: tuple[str, dict[str, Any] | None] = "", None
 
-    def ledger(self, unit: str) -> Path:
+    def _temporary(self, path: Place) -> Path:
+        """Hidden, on the same file system, and the same each time so that a rerun clears it."""
+        if isinstance(path, RemotePath):
+            return self._store.scratch / f"{digest_of(path.key)}.tmp"
+        return path.with_name(f".{digest_of(path.name)[:16]}.embedding-assets.tmp")
+
+    def ledger(self, unit: str) -> Place:
         return self._ledgers / f"{unit}.parquet"
 
     def units(self) -> list[str]:
@@ -58,7 +59,9 @@ class Destination:
         return header if whole else None
 
     def _has_its_size(self, entry: Entry) -> bool:
-        return files.size_of(f"{self.folder}/{entry.path}") == entry.size
+        remote = isinstance(self.folder, RemotePath)  # Joining local paths is slower than the stat.
+        path = self.folder / entry.path if remote else f"{self.folder}/{entry.path}"
+        return files.size_of(path) == entry.size
 
     def check(self, unit: str) -> dict[str, bool]:
         """Read a unit's files. Those that are not what we wrote are marked for rewriting."""
@@ -85,7 +88,7 @@ class Destination:
         entries = read_ledger(self.ledger(unit))
         for entry in entries.values():
             if not entry.content:
-                _temporary(self.folder / entry.path).unlink(missing_ok=True)
+                self._temporary(self.folder / entry.path).unlink(missing_ok=True)
         wanted = {output.path: output for output in outputs}
         changed = [output for output in wanted.values() if not self._is_current(output, entries)]
         self._claim(unit, changed, entries)
@@ -123,7 +126,7 @@ class Destination:
         adopted: dict[str, int] = {}
         for output in changed:
             path, entry = self.folder / output.path, entries.get(output.path)
-            if os.path.lexists(path):
+            if path.exists() or (isinstance(path, Path) and path.is_symlink()):
                 entry = entry or self._recognise(unit, output.path, by_digest)
                 if self.export.clashes(Existing(path, entry), output):
                     if self._would_be_the_same(path, output):
@@ -151,7 +154,7 @@ class Destination:
         if elsewhere := self._claimed_elsewhere(unit, path):
             return elsewhere
         file = self.folder / path
-        return by_digest.get(digest_file(file)) if by_digest and file.is_file() else None
+        return by_digest.get(places.digest(file)) if by_digest and file.is_file() else None
 
     def _claimed_elsewhere(self, unit: str, path: str) -> Entry | None:
         if self._claims is None:
@@ -159,7 +162,7 @@ class Destination:
         others = (claims for other, claims in self._claims.items() if other != unit)
         return next((claims[path] for claims in others if path in claims), None)
 
-    def _would_be_the_same(self, path: Path, output: Output) -> bool:
+    def _would_be_the_same(self, path: Place, output: Output) -> bool:
         """Nothing can be lost by taking such a file over, which mends a lost ledger."""
         if self.export.existing == "replace" or not path.is_file():
             return False
@@ -171,7 +174,7 @@ class Destination:
         finally:
             trial.unlink(missing_ok=True)
 
-    def _refuse(self, path: Path) -> None:
+    def _refuse(self, path: Place) -> None:
         if self.export.existing != "replace":
             raise PipelineError(
                 f"{path} is in the way of the {self.export.kind} export, and this pipeline did not "
@@ -188,7 +191,7 @@ class Destination:
                 if size >= _STAGED_BYTES or number == len(changed):
                     for entry in staged:
                         files.publish(
-                            _temporary(self.folder / entry.path), self.folder / entry.path
+                            self._temporary(self.folder / entry.path), self.folder / entry.path
                         )
                         entries[entry.path] = entry
                     staged, size = [], 0
@@ -197,11 +200,11 @@ class Destination:
                 yield
         finally:
             for entry in staged:
-                _temporary(self.folder / entry.path).unlink(missing_ok=True)
+                self._temporary(self.folder / entry.path).unlink(missing_ok=True)
 
     def _stage(self, output: Output, claim: Entry) -> Entry:
         path = self.folder / output.path
-        temporary = _temporary(path)
+        temporary = self._temporary(path)
         with files.create(temporary) as file:
             output.write(file, Existing(path, claim) if path.exists() else None)
         size, digest = temporary.stat().st_size, self.export.digest(temporary, output.parts)
@@ -212,15 +215,13 @@ class Destination:
         path = self.folder / entry.path
         if path.is_file() and not self._claimed_elsewhere(unit, entry.path):
             if write := self.export.leftover(Existing(path, entry)):
-                with files.create(_temporary(path)) as file:
+                with files.create(self._temporary(path)) as file:
                     write(file)
-                files.publish(_temporary(path), path)
+                files.publish(self._temporary(path), path)
             else:
                 path.unlink()
         if self.export.folder is not None:  # Also when a killed run removed the file.
-            with suppress(OSError):
-                for parent in Path(entry.path).parents[:-1]:
-                    (self.folder / parent).rmdir()
+            places.remove_empty_folders(self.folder, entry.path)
 
     def _save(self, unit: str, entries: dict[str, Entry], inputs: str = "") -> None:
         """Without `inputs`, the ledger is stale until an update completes."""
@@ -235,7 +236,7 @@ class Destination:
     def _read_index(self) -> dict[str, Any] | None:
         path = self.folder / str(self.export.index)
         try:
-            if (stamp := files.stamp(path.stat())) != self._index[0]:
+            if (stamp := places.stamp(path.stat())) != self._index[0]:
                 counts = json.loads(path.read_bytes())
                 self._index = stamp, counts if isinstance(counts, dict) else None
         except (FileNotFoundError, ValueError):
@@ -252,7 +253,7 @@ class Destination:
             counts |= {name: entry.samples for name, entry in entries.items()}
             if counts != before:
                 data = json.dumps(dict(sorted(counts.items())), indent=1).encode() + b"\n"
-                files.replace(path, data, _temporary(path))
+                files.replace(path, data, self._temporary(path))
             self._index = "", None
 
     def _counts_from_ledgers(self) -> dict[str, int]:

@@ -18,7 +18,7 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import Name, PathText, Reference, invalid
+from embedding_assets.options import Name, PlaceText, Reference, invalid
 from embedding_assets.sample import Arrays
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.view import KeptSample
@@ -28,7 +28,7 @@ class EmbeddingsH5(Export):
     summary = "One HDF5 file with a numbered group for each kept sample, in source order."
     file_format = "hdf5"
 
-    path: PathText
+    path: PlaceText
     arrays: dict[Name, str] = {}
     """Per dataset, its column."""
     columns: dict[Name, Literal["int64", "int32", "float32", "float64"]] = {}

@@ -1,6 +1,5 @@
 """The text and latent caches of kohya-ss/sd-scripts, beside each image."""
 
-import os
 import posixpath
 import re
 import zipfile
@@ -16,6 +15,7 @@ from embedding_assets.errors import PipelineError
 from embedding_assets.exports.base import Existing, Export, Output, Scope
 from embedding_assets.options import ArrayRef, Name, Reference, invalid
 from embedding_assets.sample import Array, Arrays, Sample
+from embedding_assets.store import places
 from embedding_assets.store.view import KeptSample
 
 
@@ -86,7 +86,7 @@ class KohyaCache(Export):
         @cache
         def latent_files(folder: str) -> dict[str, list[str]]:
             by_stem: dict[str, list[str]] = {}
-            for name in os.listdir(scope.folder / folder):
+            for name in places.names_in(scope.folder / folder):
                 if found := pattern.fullmatch(posixpath.join(folder, name)):
                     by_stem.setdefault(found[1], []).append(found[0])
             return by_stem
@@ -139,7 +139,7 @@ class KohyaCache(Export):
 
 def _other_resolutions(old: Existing, ending: str) -> Arrays:
     try:
-        with np.load(old.path, allow_pickle=False) as before:
+        with places.open_bytes(old.path) as file, np.load(file, allow_pickle=False) as before:
             return {name: before[name] for name in before.files if not name.endswith(ending)}
     except (zipfile.BadZipFile, EOFError, ValueError):
         return {}

@@ -17,7 +17,7 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import PathText, Reference
+from embedding_assets.options import PlaceText, Reference
 from embedding_assets.store.view import KeptSample
 
 _ROW_GROUP = 4096
@@ -27,7 +27,7 @@ class ParquetExport(Export):
     summary = "Parquet files of the kept samples: key, texts, scores and vectors."
     file_format = "parquet"
 
-    path: PathText
+    path: PlaceText
     arrays: dict[str, str] = {}
     """Per Parquet column, a column of pooled vectors."""
 

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
 
 import h5py
@@ -21,9 +20,11 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import Name, PathText, Reference
+from embedding_assets.options import Name, PlaceText, Reference
 from embedding_assets.sample import Array, Sample
+from embedding_assets.store import places
 from embedding_assets.store.files import hdf5_writer
+from embedding_assets.store.places import Place
 from embedding_assets.store.segments import checksum
 from embedding_assets.store.view import KeptSample
 from embedding_assets.templates import BlankValueError, names_a_column, template
@@ -35,7 +36,7 @@ class SampleH5(Export):
     summary = "An HDF5 file for each kept sample, with its texts and arrays."
     file_format = "hdf5"
 
-    path: Annotated[PathText, names_a_column]
+    path: Annotated[PlaceText, names_a_column]
     """A template of source columns; `{key}` is the sample's key."""
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], str] = {}
     """Item `i` of a column is written, with a batch axis, as `<entry>_<i>`."""
@@ -104,9 +105,9 @@ class SampleH5(Export):
             )
         return array.astype(self.dtype)
 
-    def digest(self, path: Path, parts: Sequence[str]) -> str:
+    def digest(self, path: Place, parts: Sequence[str]) -> str:
         try:
-            with h5py.File(path, "r") as hdf5:
+            with places.on_disk(path) as file, h5py.File(file, "r") as hdf5:
                 return digest_of([(name, _digest_dataset(hdf5[name])) for name in parts])
         except _UNREADABLE as error:
             _raise_if_passing(error)
@@ -145,10 +146,10 @@ def _raise_if_passing(error: Exception) -> None:
         raise error
 
 
-def _names(path: Path) -> set[str] | None:
+def _names(path: Place) -> set[str] | None:
     """What the file's root holds, with its attributes as `@name`; None if it cannot be read."""
     try:
-        with h5py.File(path, "r") as hdf5:
+        with places.on_disk(path) as file, h5py.File(file, "r") as hdf5:
             return {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
     except _UNREADABLE as error:
         _raise_if_passing(error)
@@ -168,7 +169,7 @@ def _others_datasets(file: BinaryIO, existing: Existing | None) -> Iterator[h5py
         with hdf5_writer(file) as hdf5:
             yield hdf5
         return
-    with existing.path.open("rb") as original:
+    with places.open_bytes(existing.path) as original:
         shutil.copyfileobj(original, file)
     with hdf5_writer(file, "r+") as hdf5:
         for name in existing.entry.parts if existing.entry else ():

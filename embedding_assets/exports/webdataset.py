@@ -21,7 +21,7 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import PathText, Reference, invalid
+from embedding_assets.options import PlaceText, Reference, invalid
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.view import KeptSample
 
@@ -37,7 +37,7 @@ class WebDatasetExport(Export):
     holds_images = True
     index = "sizes.json"
 
-    path: PathText
+    path: PlaceText
     arrays: dict[str, str] = {}
     """Per member, such as `dino.npy`, its column."""
     image_extension: Annotated[str, Field(pattern=r"^[a-z0-9]+$")] | None = None

@@ -1,9 +1,13 @@
 """The Dagster home that our command line records into."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
+from embedding_assets.digests import digest_of
+from embedding_assets.stages.graph import Freshness, Graph
 from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.store import places
 
 SETTINGS = """\
 telemetry:
@@ -17,10 +21,51 @@ concurrency:
 """
 
 
+def _home_of(pipeline: Pipeline) -> Path:
+    given = os.environ.get("DAGSTER_HOME")
+    return Path(given).expanduser().absolute() if given else pipeline.base / "dagster_home"
+
+
+def _state(graph: Graph, state: Freshness) -> str | None:
+    """Stands for every data version and the history's files. None if anything is stale, or if
+    the history is not in SQLite files, where a change to it could not be seen."""
+    pipeline = graph.workspace.pipeline
+    history = _home_of(pipeline) / "history"
+    versions = [state.version(s, unit) for s in graph.stages for unit in graph.units(s)]
+    elsewhere = "storage" in history.with_name("dagster.yaml").read_text()
+    if elsewhere or not all(versions) or not (history / "runs.db").exists():
+        return None
+    written = [*history.glob("runs.db*"), *history.glob("runs/index.db*")]
+    written = [path for path in written if not path.name.endswith("-shm")]
+    stamps = {str(p): places.stamp(p.stat()) for p in (*written, history.with_name("dagster.yaml"))}
+    return digest_of(pipeline.digest, versions, stamps)
+
+
+def _note(graph: Graph) -> Path:
+    return _home_of(graph.workspace.pipeline) / f".recorded-{graph.workspace.spec.name}"
+
+
+def note_as_recorded(graph: Graph) -> None:
+    """After a refresh. A note that is lost or cut short only costs the next run its short cut."""
+    with suppress(OSError, ValueError):
+        _note(graph).write_text(_state(graph, Freshness(graph)) or "")
+
+
+def is_recorded(graph: Graph, state: Freshness) -> bool:
+    """Whether a refresh would find nothing to build or to record. It does not import Dagster."""
+    try:
+        return _note(graph).read_text() == _state(graph, state)
+    except (OSError, ValueError):
+        return False
+
+
+def may_be_recorded(graph: Graph) -> bool:
+    return _note(graph).exists()
+
+
 def prepare_home(pipeline: Pipeline) -> Path:
     """`DAGSTER_HOME`, or else a folder beside the pipeline file. One in use is left as it is."""
-    given = os.environ.get("DAGSTER_HOME")
-    home = Path(given).expanduser().absolute() if given else pipeline.base / "dagster_home"
+    home = _home_of(pipeline)
     home.mkdir(parents=True, exist_ok=True)
     if not (home / "dagster.yaml").exists() and not (home / "history").exists():
         draft = home / f".dagster.yaml.{os.getpid()}"

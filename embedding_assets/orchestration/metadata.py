@@ -1,6 +1,5 @@
 """What the UI shows of each asset and each materialised shard."""
 
-from pathlib import Path
 from typing import Any
 
 import dagster as dg
@@ -12,6 +11,7 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.graph import Graph, Outcome
 from embedding_assets.stages.select import SelectStage
+from embedding_assets.store.places import Place
 
 
 def shard_metadata(outcome: Outcome) -> dict[str, Any]:
@@ -25,6 +25,8 @@ def shard_metadata(outcome: Outcome) -> dict[str, Any]:
         metadata = {"rows computed": done, "rows reused": facts.pop("samples") - done}
     elif isinstance(stage, ExportStage):
         metadata = {"files written or removed": done}
+    if outcome.worker:
+        metadata["worker"] = outcome.worker
     if "samples" in facts:
         metadata["dagster/partition_row_count"] = facts.pop("samples")
     if work is not None:
@@ -34,9 +36,9 @@ def shard_metadata(outcome: Outcome) -> dict[str, Any]:
             metadata["samples per second"] = round(done / working, 1)
         facts |= {f"seconds: {activity}": round(spent, 3) for activity, spent in seconds.items()}
     for name, value in facts.items():
-        metadata[name] = dg.MetadataValue.path(value) if isinstance(value, Path) else value
+        metadata[name] = dg.MetadataValue.path(str(value)) if isinstance(value, Place) else value
     if isinstance(stage, SelectStage):
-        found = previews.of_selection(stage.workspace, outcome.unit)
+        found = previews.of_selection(stage.workspace, outcome.unit, thumbnails=not outcome.worker)
         metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}
     return metadata
 

@@ -12,6 +12,8 @@ from embedding_assets.orchestration import names, provenance
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.stages.graph import Freshness, Graph
 from embedding_assets.stages.scan import scan_source
+from embedding_assets.store import tables
+from embedding_assets.store.remote import RemotePath
 from embedding_assets.store.store import shard_name
 from embedding_assets.store.tables import Header
 
@@ -62,16 +64,26 @@ class Planner:
 
     def ranges(self, units: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
         """Consecutive shards, no more in a range than one run may take."""
-        most = self._graph.workspace.compute.shards_per_run
-        ranges: list[list[str]] = []
+        most, ranges = self._graph.workspace.compute.shards_per_run, list[list[str]]()
+        filled = 0.0
         for unit in units:
-            last = ranges[-1][-1] if ranges else None
+            last, share = ranges[-1][-1] if ranges else None, self._share_of_the_cache(unit)
             follows = last is not None and int(unit) == int(last) + 1 and len(ranges[-1]) < most
-            if follows and unit not in alone and last not in alone:
+            if follows and unit not in alone and last not in alone and filled + share <= 0.5:
                 ranges[-1].append(unit)
+                filled += share
             else:
                 ranges.append([unit])
+                filled = share
         return ranges
+
+    def _share_of_the_cache(self, unit: str) -> float:
+        """Each stage goes through a whole range, so its images must stay cached until the last."""
+        workspace = self._graph.workspace
+        if not isinstance(workspace.images.root, RemotePath) or workspace.compute.engine == "ray":
+            return 0
+        listing = tables.read_header(workspace.store.listing(unit))
+        return float(listing.facts["bytes"]) / (workspace.compute.cache_gb * 1e9) if listing else 0
 
     def tags(self, units: list[str]) -> dict[str, str]:
         tags = {names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"}

@@ -20,8 +20,10 @@ _BINS = 10
 _BAR = 24
 
 
-def of_selection(workspace: Workspace, shard: str) -> dict[str, str]:
+def of_selection(workspace: Workspace, shard: str, *, thumbnails: bool) -> dict[str, str]:
+    """Without `thumbnails` no image is read, as befits the driver of a cluster."""
     previews = {}
+    max_pixels = workspace.spec.limits.max_image_pixels if thumbnails else 0
     with closing(workspace.view()) as dataset:
         view = dataset.shard(shard)
         decisions = list(view.selected.values())
@@ -35,9 +37,7 @@ def of_selection(workspace: Workspace, shard: str) -> dict[str, str]:
         dropped = [decision for decision in reversed(decisions) if decision.status != "kept"]
         for title, some in (("examples: kept", kept), ("examples: dropped", dropped)):
             if some:
-                rows = [
-                    _row(view, d, workspace.spec.limits.max_image_pixels) for d in some[:_EXAMPLES]
-                ]
+                rows = [_row(view, d, max_pixels) for d in some[:_EXAMPLES]]
                 previews[title] = "\n".join(
                     ["| image | key | text | outcome |", "|-|-|-|-|", *rows]
                 )
@@ -73,7 +73,9 @@ def _literal(text: str) -> str:
 def _row(view: ShardView, decision: Decision, max_pixels: int) -> str:
     sample = view.samples[decision.key]
     image = ""
-    for ref in list(sample.images.values())[:1] if decision.status != "failed" else ():
+    for ref in (
+        list(sample.images.values())[:1] if max_pixels and decision.status != "failed" else ()
+    ):
         try:
             pixels = Picture(view.read_image(ref), max_pixels).pixels("apply", "white", _THUMBNAIL)
         except (EmbeddingAssetsError, OSError):  # A preview is not worth a failed run.

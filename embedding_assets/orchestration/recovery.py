@@ -2,25 +2,17 @@
 
 import json
 import logging
-import os
-import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import dagster as dg
 import psutil
 
 from embedding_assets.orchestration.names import GPU_POOL, PROCESS_TAG
+from embedding_assets.store.leases import this_host
 
 _WATCH_SECONDS = 10
-
-
-def _host() -> str:
-    """Where a process id has meaning. Containers can share a host name, but not their ids."""
-    with suppress(OSError):
-        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
-    return socket.gethostname()
 
 
 def _age_at_boot(process: psutil.Process) -> float:
@@ -30,7 +22,7 @@ def _age_at_boot(process: psutil.Process) -> float:
 
 def signature(process: psutil.Process | None = None) -> dict[str, str]:
     process = process or psutil.Process()
-    return {PROCESS_TAG: json.dumps([_host(), process.pid, _age_at_boot(process)])}
+    return {PROCESS_TAG: json.dumps([this_host(), process.pid, _age_at_boot(process)])}
 
 
 def sign(instance: dg.DagsterInstance, run: dg.DagsterRun) -> None:
@@ -49,7 +41,7 @@ def _has_died(run: dg.DagsterRun) -> bool:
     if PROCESS_TAG not in run.tags:
         return False
     host, pid, age = json.loads(run.tags[PROCESS_TAG])
-    if host != _host():
+    if host != this_host():
         return False
     try:
         process = psutil.Process(pid)

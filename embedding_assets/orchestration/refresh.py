@@ -1,12 +1,10 @@
 """The unpartitioned assets that start things: `source_scan` and `refresh`."""
 
-import re
 from typing import Any
 
 import dagster as dg
 from pydantic import Field
 
-from embedding_assets.errors import PipelineError
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
@@ -15,25 +13,13 @@ from embedding_assets.orchestration.steps import worker_of, working_on
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.stages.graph import Freshness, Graph
 from embedding_assets.stages.plan import refuse_if_no_room
+from embedding_assets.stages.ranges import pick_shards
 from embedding_assets.stages.summary import Summary, summarise
 from embedding_assets.stages.workspace import Pipeline
 
 
 class RefreshConfig(dg.Config):
     shards: str | None = Field(None, description="Only these shards, as `3` or `0...9`.")
-
-
-def pick_shards(wanted: str | None, shards: list[str]) -> list[str]:
-    if wanted is None:
-        return shards
-    if not (found := re.fullmatch(r"([0-9]+)(?:\.\.\.([0-9]+))?", wanted)):
-        raise PipelineError(f"{wanted!r} is not a range of shards. Write `3` or `0...9`.")
-    first, last = int(found[1]), int(found[2] or found[1])
-    if not first <= last < len(shards):
-        raise PipelineError(
-            f"There are no shards {wanted}. Choose a range within {shards[0]}...{shards[-1]}."
-        )
-    return shards[first : last + 1]
 
 
 def _scan(context: dg.OpExecutionContext, planner: Planner) -> dict[str, Any]:

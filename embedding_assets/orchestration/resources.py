@@ -8,6 +8,7 @@ from pydantic import Field
 
 from embedding_assets.errors import EmbeddingAssetsError
 from embedding_assets.orchestration import recovery
+from embedding_assets.stages.engines import Engine
 from embedding_assets.stages.graph import Graph, Observer
 from embedding_assets.stages.workspace import Pipeline, Workspace
 
@@ -20,7 +21,10 @@ class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     device: str | None = Field(None, description="auto, cpu, cuda, cuda:N or mps.")
     batch_size: int | None = Field(None, description="Items per batch. Unset, fit to the device.")
-    workers: int | None = Field(None, description="Threads that decode. Unset, one per core.")
+    workers: int | None = Field(None, description="Threads that decode; on Ray, actors.")
+    engine: str | None = Field(None, description="local or ray.")
+    address: str | None = Field(None, description="Of a Ray cluster. Unset, Ray starts here.")
+    gpus_per_worker: float | None = Field(None, description="On Ray: 1, a fraction, or 0.")
 
 
 class Worker:
@@ -31,6 +35,7 @@ class Worker:
         self.error: Exception | None = None
         """What ended the last op that failed, as it was raised."""
         self._graphs: dict[str, Graph] = {}
+        self._engines: dict[Graph, Engine] = {}
         self._open = ExitStack()
         self._watching = False
 
@@ -40,6 +45,11 @@ class Worker:
             graph = self._open.enter_context(Graph(Workspace(pipeline, chosen)))
             self._graphs[pipeline.spec.name] = graph
         return self._graphs[pipeline.spec.name]
+
+    def engine(self, graph: Graph) -> Engine:
+        if graph not in self._engines:
+            self._engines[graph] = self._open.enter_context(Engine(graph))
+        return self._engines[graph]
 
     def begin(self, context: dg.OpExecutionContext) -> None:
         """Mark the run as this process's, and keep dead runs from holding it up."""

@@ -46,6 +46,7 @@ class LoggingObserver(Observer):
     def __init__(self, context: dg.OpExecutionContext) -> None:
         self._log, self._next = context.log, worker_of(context).observer
         self._logged = time.monotonic()
+        self._warned: set[str] = set()
 
     def progress(self, stage: str, unit: str, done: int, total: int) -> None:
         self._next.progress(stage, unit, done, total)
@@ -56,6 +57,12 @@ class LoggingObserver(Observer):
     def waiting(self, message: str) -> None:
         self._next.waiting(message)
         self._log.info(message)
+
+    def warning(self, message: str) -> None:
+        self._next.warning(message)
+        if message not in self._warned:
+            self._warned.add(message)
+            self._log.warning("%s", message)
 
     def finished(self, outcome: Outcome) -> None:
         self._next.finished(outcome)

@@ -27,11 +27,11 @@ from embedding_assets.filters.base import Judge, Surroundings
 from embedding_assets.filters.scoring import ThresholdFilter
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.options import Options, PathText, Reference, locate
+from embedding_assets.options import Options, PathText, PlaceText, Reference, locate
 from embedding_assets.plugins._instance import Instance, instantiate
 from embedding_assets.sample import Arrays
 from embedding_assets.sources import listing
-from embedding_assets.sources.base import Found, ScanContext, Source, as_texts, image_file
+from embedding_assets.sources.base import Found, ImageFiles, ScanContext, Source, as_texts
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.store import Store
 from embedding_assets.store.view import KeptSample, ShardView
@@ -71,6 +71,8 @@ class PluginSource(Adapter, Source):
 
     parent = plugins.Source
 
+    path: PathText
+
     @property
     def text_columns(self) -> Mapping[str, tuple[str, ...]]:
         return {field: (field,) for field in self._instance.plugin.text_fields}
@@ -81,6 +83,7 @@ class PluginSource(Adapter, Source):
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         path, root = locate(scan.base, self.path), self.root(scan.base)
+        assert isinstance(root, Path)
         if not path.exists():
             raise listing.missing_source(path)
         for number, row in enumerate(self._instance.plugin.rows(path), start=1):
@@ -91,7 +94,7 @@ class PluginSource(Adapter, Source):
                 for field, value in row.texts.items()
             }
             images = {
-                field: image_file(str(root), _relative(Path(file), root), scan.limits)
+                field: ImageFiles(root, scan.limits).ref(_relative(Path(file), root))
                 for field, file in row.images.items()
                 if file
             }
@@ -239,7 +242,7 @@ class PluginExport(Adapter, Export):
     summary = "A file for each shard, written by a class of your own."
     file_format = "python"
 
-    path: PathText
+    path: PlaceText
     arrays: dict[str, str] = {}
 
     @classmethod

@@ -15,7 +15,7 @@ from embedding_assets.digests import digest_file, digest_of
 from embedding_assets.errors import PipelineError, unknown
 from embedding_assets.options import invalid, locate
 from embedding_assets.plugins._code import import_class
-from embedding_assets.store import files
+from embedding_assets.store import places
 
 P = TypeVar("P", bound=BaseModel)
 
@@ -66,7 +66,7 @@ class Instance(Generic[P]):
 
 
 def _digest(file: Path) -> str:
-    return _digest_at(file, files.stamp(file.stat()))
+    return _digest_at(file, places.stamp(file.stat()))
 
 
 @lru_cache(maxsize=4096)

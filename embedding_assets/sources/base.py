@@ -2,21 +2,24 @@
 
 import json
 import os
+import posixpath
 import stat
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from embedding_assets.digests import digest_file, digest_of
-from embedding_assets.errors import DamagedFileError
-from embedding_assets.options import Limits, Name, OneOrMore, Options, PathText, locate
+from embedding_assets.digests import digest_of
+from embedding_assets.errors import DamagedFileError, is_passing
+from embedding_assets.options import Limits, Name, OneOrMore, Options, PlaceText
 from embedding_assets.sample import ImageRef, Sample
 from embedding_assets.sources import listing
-from embedding_assets.store import files, tables
+from embedding_assets.store import places, tables
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import ObjectStatus
 from embedding_assets.store.samples import read_samples, samples_table
 from embedding_assets.store.store import Store
 
@@ -46,7 +49,7 @@ class ScanContext:
     base: Path
     """The pipeline file's folder."""
     limits: Limits = field(default_factory=Limits)
-    ignored: frozenset[Path] = frozenset()
+    ignored: frozenset[Place] = frozenset()
     """Our own store and exports, which may lie inside the source."""
     store: Store | None = None
     path_columns: tuple[str, ...] = ()
@@ -58,14 +61,14 @@ class ScanContext:
         if (message := printable(message)) not in self.warnings:
             self.warnings.append(message)
 
-    def part(self, source: "Source", path: Path, name: str, read: Callable[[], Part]) -> Part:
+    def part(self, source: "Source", path: Place, name: str, read: Callable[[], Part]) -> Part:
         """`read()`, remembered for as long as the file's stamp and the options stay the same."""
         if self.store is None:
             return read()
         cache = self.store.parts / f"{digest_of(name)}.parquet"
         self.parts_used.append(cache.name)
         options = source.settings("path", "on_duplicate"), self.limits.settings()
-        inputs = digest_of(options, files.stamp(path.stat()))
+        inputs = digest_of(options, places.stamp(path.stat()))
         try:
             samples, header = read_samples(cache)
             if header.inputs == inputs:
@@ -84,15 +87,15 @@ class ScanContext:
 class ImageReader:
     """Reads the bytes that an `ImageRef` points to. It is called on many threads."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Place) -> None:
         self.root = root
 
     def read(self, ref: ImageRef) -> bytes:
-        with open(os.path.join(self.root, ref.path), "rb", buffering=0) as file:
+        with places.on_disk(self.root / ref.path, ref.stamp) as path, open(path, "rb", 0) as file:
             return file.read()
 
     def digest(self, ref: ImageRef) -> str:
-        return ref.digest or digest_file(os.path.join(self.root, ref.path))
+        return ref.digest or places.digest(self.root / ref.path, ref.stamp)
 
     def close(self) -> None:
         """Let go of open files. Reading may go on afterwards."""
@@ -107,8 +110,11 @@ class ValueMap(Options):
 
 
 class Source(Options):
+    images_are_files: ClassVar[bool] = True
+    """Otherwise they lie inside the files that a scan reads."""
+
     kind: str
-    path: PathText
+    path: PlaceText
     require: OneOrMore[str] | None = None
     """A gate: rows in which one of these columns is blank are filtered."""
     values: dict[str, ValueMap] = {}
@@ -127,12 +133,23 @@ class Source(Options):
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         """Every sample, in source order, without decoding an image."""
 
+    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
+        """A digest that changes if any file does that a scan reads; None if there is no such."""
+        return None
+
+    def _stamps(self, base: Path, suffixes: tuple[str, ...], ignored: Collection[Place]) -> str:
+        location = places.find(base, self.path)
+        root, found = listing.root_of(location), listing.find_files(location, suffixes, ignored)
+        return digest_of(
+            [(printable(places.relative(path, root)), places.stamp(path.stat())) for path in found]
+        )
+
     def has_candidates(self, text_field: str) -> bool:
         return self.on_duplicate == "merge" or len(self.text_columns[text_field]) > 1
 
-    def root(self, base: Path) -> Path:
+    def root(self, base: Path) -> Place:
         """The folder that image locations are relative to."""
-        return listing.root_of(locate(base, self.path))
+        return listing.root_of(places.find(base, self.path))
 
     def reader(self, base: Path) -> ImageReader:
         return ImageReader(self.root(base))
@@ -234,20 +251,45 @@ def as_texts(value: object) -> list[str]:
     return [json.dumps(value, default=str) if isinstance(value, bool | dict) else str(value)]
 
 
-def image_file(root: str, path: str, limits: Limits) -> ImageRef:
-    """An image that is a file of its own, from one `stat`."""
-    try:
-        status = os.stat(path if os.path.isabs(path) else f"{root}/{path}")
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return ImageRef(path, problem=f"image_missing: {path}")
-    except OSError as error:
-        if error.errno not in listing.LASTING:
-            raise
-        return ImageRef(path, problem=f"image_unreadable: {error.strerror}")
-    if not stat.S_ISREG(status.st_mode):
-        return ImageRef(path, problem=f"image_missing: {path} is not a file")
-    problem = size_problem(status.st_size, limits)
-    return ImageRef(path, status.st_size, files.stamp(status), problem=problem)
+class ImageFiles:
+    """Images that are files of their own, each known from one `stat`, or from a listing."""
+
+    def __init__(self, root: Place, limits: Limits) -> None:
+        self._root, self._limits = root, limits
+        self._objects: dict[str, ObjectStatus] | None = None
+
+    def _stat(self, path: str) -> places.Status:
+        if isinstance(self._root, Path):
+            return os.stat(path if os.path.isabs(path) else f"{self._root}/{path}")
+        if (name := posixpath.normpath(path)).startswith("../"):
+            return (self._root / name).stat()
+        if self._objects is None:  # A request lists a thousand objects.
+            self._objects = self._root.objects()
+        if name not in self._objects:
+            raise FileNotFoundError(path)
+        return self._objects[name]
+
+    def stamp(self, path: str) -> str:
+        try:
+            return places.stamp(self._stat(path))
+        except OSError as error:
+            if is_passing(error):
+                raise
+            return ""
+
+    def ref(self, path: str) -> ImageRef:
+        try:
+            status = self._stat(path)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return ImageRef(path, problem=f"image_missing: {path}")
+        except OSError as error:
+            if error.errno not in listing.LASTING:
+                raise
+            return ImageRef(path, problem=f"image_unreadable: {error.strerror}")
+        if isinstance(status, os.stat_result) and not stat.S_ISREG(status.st_mode):
+            return ImageRef(path, problem=f"image_missing: {path} is not a file")
+        problem = size_problem(status.st_size, self._limits)
+        return ImageRef(path, status.st_size, places.stamp(status), problem=problem)
 
 
 def size_problem(size: int, limits: Limits) -> str:

@@ -3,25 +3,30 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from embedding_assets.digests import digest_of, digest_text
 from embedding_assets.errors import PipelineError, SampleError
 from embedding_assets.images.decode import EXTENSIONS
-from embedding_assets.options import locate
+from embedding_assets.options import Limits
 from embedding_assets.sources import listing, tabular
 from embedding_assets.sources.base import (
     Found,
+    ImageFiles,
     ScanContext,
     Source,
     as_texts,
-    image_file,
 )
 from embedding_assets.sources.sidecars import CAPTION_COLUMNS, Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
+from embedding_assets.store import places
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 
 _CAPTION_FILES = ("txt", "caption")
+_READ_BY_A_SCAN = {*_CAPTION_FILES, "json", "jsonl", "csv", "parquet"}
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
@@ -50,8 +55,20 @@ class FolderSource(Source):
     def has_candidates(self, text_field: str) -> bool:
         return self.caption_lines == "each" or super().has_candidates(text_field)
 
-    def root(self, base: Path) -> Path:
-        return locate(base, self.path)
+    def root(self, base: Path) -> Place:
+        return places.find(base, self.path)
+
+    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
+        if not (root := self.root(base)).is_dir():
+            return None
+        stamps, folders = ImageFiles(root, Limits()), []
+        for prefix, names in listing.walk(root, ignored):
+            kinds = {prefix + name: split_name(name)[1] for name in names}
+            read = {p: stamps.stamp(p) for p, kind in kinds.items() if kind in _READ_BY_A_SCAN}
+            images = [path for path, kind in kinds.items() if kind in EXTENSIONS]
+            if images or read:
+                folders.append(digest_text(ascii((images, read))))
+        return digest_of(folders)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         root = self.root(scan.base)
@@ -59,21 +76,22 @@ class FolderSource(Source):
             raise PipelineError(f"{root} is a file, not a folder. Check `source.kind`.")
         if not root.is_dir():
             raise listing.missing_source(root)
-        return _Walk(self, scan, str(root)).samples()
+        return _Walk(self, scan, root).samples()
 
 
 class _Walk:
     """One pass over the folder."""
 
-    def __init__(self, source: FolderSource, scan: ScanContext, root: str) -> None:
+    def __init__(self, source: FolderSource, scan: ScanContext, root: Place) -> None:
         self._source, self._scan, self._root = source, scan, root
+        self._images = ImageFiles(root, scan.limits)
         self._sidecars = Sidecars(scan.limits)
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         """Metadata rows, each with its place, for images that the walk has yet to reach."""
         self._orphans: list[str] = []
 
     def samples(self) -> Iterator[Found]:
-        for prefix, names in listing.walk(Path(self._root), self._scan.ignored):
+        for prefix, names in listing.walk(self._root, self._scan.ignored):
             for name in names:
                 if name in _METADATA:
                     self._read_metadata(prefix, name)
@@ -109,7 +127,7 @@ class _Walk:
         as_text = {fold(column) for column in (*wanted, *CAPTION_COLUMNS)}
         request = Request(prefix + name, wanted, Dialect(), scan.limits, scan.warn)
         for line, values, problem, untyped in tabular.read_rows(
-            Path(self._root, prefix, name), request
+            self._root / (prefix + name), request
         ):
             place = f"{prefix}{name} line {line}"
             file_name = "".join(as_texts(values.get("file_name"))).strip().replace("\\", "/")
@@ -126,7 +144,7 @@ class _Walk:
 
     def _image(self, path: str, caption_file: str | None, json_file: str | None) -> Iterator[Found]:
         limits = self._scan.limits
-        image = image_file(self._root, path, limits)
+        image = self._images.ref(path)
         for place, row in self._described.pop(path, None) or [(path, {})]:
             captions, problem = [], ""
             try:
@@ -151,7 +169,7 @@ class _Walk:
             if captions := as_texts(folded.get(fold(column))):
                 return captions
         if source.caption_from_folder:
-            folder = os.path.basename(os.path.dirname(os.path.join(self._root, path)))
+            folder = (self._root / path).parent.name
             if named := re.fullmatch(r"[0-9]+_(.+)", folder):
                 return [named[1]]
         return []
@@ -159,6 +177,9 @@ class _Walk:
     def _read(self, path: str) -> bytes | None:
         """A small file's bytes; None if it is past the limit."""
         try:
+            if isinstance(self._root, RemotePath):
+                data = (self._root / path).read_bytes(last=self._sidecars.largest + 1)
+                return None if len(data) > self._sidecars.largest else data
             with open(f"{self._root}/{path}", "rb", buffering=0) as file:
                 too_large = os.fstat(file.fileno()).st_size > self._sidecars.largest
                 return None if too_large else file.read()

@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from pydantic import model_validator
 
 from embedding_assets.digests import digest_bytes
 from embedding_assets.errors import PipelineError, unknown
-from embedding_assets.options import Limits, Name, invalid, locate
+from embedding_assets.options import Limits, Name, invalid
 from embedding_assets.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import (
@@ -26,7 +26,9 @@ from embedding_assets.sources.base import (
     as_texts,
     size_problem,
 )
+from embedding_assets.store import places
 from embedding_assets.store.files import hdf5_reader
+from embedding_assets.store.places import Place
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5py")
 _ROW_VALUES = 256
@@ -34,6 +36,8 @@ _ROW_VALUES = 256
 
 
 class Hdf5Source(Source):
+    images_are_files = False
+
     images: dict[Name, str] = {}
     """Per field, the dataset's name inside each group."""
     texts: TextColumns = {}
@@ -55,10 +59,13 @@ class Hdf5Source(Source):
     def reader(self, base: Path) -> ImageReader:
         return _Hdf5Reader(self.root(base))
 
+    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
+        return self._stamps(base, SUFFIXES, ignored)
+
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        root, location = self.root(scan.base), locate(scan.base, self.path)
+        root, location = self.root(scan.base), places.find(scan.base, self.path)
         for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
-            name = path.relative_to(root).as_posix()
+            name = places.relative(path, root)
             part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
             for sample in part.samples:
                 place = f"{name} group {sample.key}"
@@ -66,7 +73,7 @@ class Hdf5Source(Source):
                     sample.key = f"{name}/{sample.key}"
                 yield Found(sample, place)
 
-    def _read(self, path: Path, name: str, limits: Limits) -> Part:
+    def _read(self, path: Place, name: str, limits: Limits) -> Part:
         samples = []
         datasets: dict[str, None] = {}
         with open_source_file(path) as file:
@@ -110,7 +117,7 @@ class Hdf5Source(Source):
         return self.sample(key, texts, images, row, limits, problem)
 
 
-def open_source_file(path: Path) -> h5py.File:
+def open_source_file(path: Place) -> h5py.File:
     try:
         return hdf5_reader(path)
     except OSError as error:
@@ -160,7 +167,7 @@ def _image_ref(dataset: h5py.Dataset, name: str, limits: Limits) -> ImageRef:
 
 
 class _Hdf5Reader(ImageReader):
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Place) -> None:
         super().__init__(root)
         self._name = ""
         self._file: h5py.File | None = None

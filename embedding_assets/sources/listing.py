@@ -4,12 +4,16 @@ import errno
 import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from braceexpand import braceexpand
 
 from embedding_assets.errors import PipelineError
+from embedding_assets.store import places
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 from embedding_assets.store.store import MARKER
 
 LASTING = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
@@ -29,7 +33,7 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
-def root_of(path: Path) -> Path:
+def root_of(path: Place) -> Place:
     """The folder itself, a file's folder, or the folder above a pattern's first wildcard."""
     if path.is_dir():
         return path
@@ -39,7 +43,7 @@ def root_of(path: Path) -> Path:
     return root
 
 
-def missing_source(path: Path) -> PipelineError:
+def missing_source(path: Place) -> PipelineError:
     return PipelineError(
         f"The source {path} was not found. Check `source.path`, which is relative to the pipeline "
         "file, and that its disk is mounted."
@@ -55,9 +59,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False  # A link that cannot be followed fails alone, when it is read.
 
 
-def walk(root: Path, ignored: Collection[Path]) -> Iterator[tuple[str, list[str]]]:
+def walk(root: Place, ignored: Collection[Place]) -> Iterator[tuple[str, list[str]]]:
     """Each folder's path from `root` (empty, or ending in `/`) and its files' names, in order."""
-    skipped = {os.path.realpath(path) for path in ignored}
+    if isinstance(root, RemotePath):
+        return _walk_objects(root, ignored)
+    skipped = {os.path.realpath(path) for path in ignored if isinstance(path, Path)}
 
     def visit(prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
         real = os.path.realpath(root / prefix)
@@ -78,12 +84,38 @@ def walk(root: Path, ignored: Collection[Path]) -> Iterator[tuple[str, list[str]
     return visit("", ())
 
 
+def _walk_objects(root: RemotePath, ignored: Collection[Place]) -> Iterator[tuple[str, list[str]]]:
+    """In the order of a local walk, so that a copy of a dataset gets the same shards."""
+    folders: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for path in root.objects():
+        *parents, name = path.split("/")
+        if not any(map(is_clutter, (*parents, name))):
+            folders[tuple(parents)].append(name)
+    ours = {root / "/".join(parents) for parents, names in folders.items() if MARKER in names}
+    skipped = [folder for folder in {*ignored, *ours} - {root} if places.is_inside(folder, root)]
+    for parts in sorted(folders):
+        prefix = "".join(f"{part}/" for part in parts)
+        if not any(places.is_inside(root / prefix, folder) for folder in skipped):
+            yield prefix, sorted(folders[parts])
+
+
+def _matching(root: Place, patterns: list[str]) -> list[str]:
+    if isinstance(root, RemotePath):
+        from fsspec.utils import glob_translate
+
+        wild = [re.compile(glob_translate(p)) for p in patterns if _PATTERN.search(p)]
+        plain = set(patterns)
+        return [n for n in root.objects() if n in plain or any(p.match(n) for p in wild)]
+    found = (n for pattern in patterns for n in glob.glob(pattern, root_dir=root, recursive=True))
+    return [name for name in found if (root / name).is_file()]
+
+
 def find_files(
-    path: Path,
+    path: Place,
     suffixes: tuple[str, ...],
-    ignored: Collection[Path],
+    ignored: Collection[Place],
     warn: Callable[[str], None] = lambda message: None,
-) -> list[Path]:
+) -> list[Place]:
     """The files that `path` names. In a folder, those whose names end in one of `suffixes`."""
     if path.is_file():
         return [path]
@@ -101,20 +133,20 @@ def find_files(
                 "`source.kind` and `source.path`."
             )
     else:
-        patterns = list(braceexpand(path.relative_to(root).as_posix(), escape=False))
+        patterns = list(braceexpand(places.relative(path, root), escape=False))
         names = [
             name
-            for pattern in patterns
-            for name in glob.glob(pattern, root_dir=root, recursive=True)
-            if (root / name).is_file()
-            and not any(map(is_clutter, Path(name).parts))
+            for name in _matching(root, patterns)
+            if not any(map(is_clutter, Path(name).parts))
             and not any(
-                (root / name).is_relative_to(folder) for folder in ignored if folder != root
+                places.is_inside(root / name, folder) for folder in ignored if folder != root
             )
         ]
         if not names:
             raise missing_source(path)
-        if absent := [p for p in patterns if not _PATTERN.search(p) and not (root / p).exists()]:
+        if absent := sorted(
+            {p for p in patterns if not _PATTERN.search(p)} - set(names), key=natural
+        ):
             warn(
                 f"{len(absent)} file(s) that `source.path` names are missing, such as {absent[0]}."
             )

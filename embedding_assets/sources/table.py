@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -10,20 +10,22 @@ from pydantic import model_validator
 
 from embedding_assets.digests import digest_bytes
 from embedding_assets.errors import PipelineError
-from embedding_assets.options import Name, PathText, invalid, locate
+from embedding_assets.options import Name, PathText, PlaceText, invalid
 from embedding_assets.sample import ImageRef
 from embedding_assets.sources import tabular
 from embedding_assets.sources.base import (
     Found,
+    ImageFiles,
     ScanContext,
     Source,
     TextColumns,
     as_texts,
-    image_file,
 )
 from embedding_assets.sources.listing import find_files
 from embedding_assets.sources.tabular.rows import COMMA_DECIMAL, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
+from embedding_assets.store import places
+from embedding_assets.store.places import Place
 from embedding_assets.templates import BlankValueError, names_a_column, template
 
 WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
@@ -34,7 +36,7 @@ class TableSource(Source, Dialect):
     key: str | None = None
     """Unset, the key is the first image's path, or else the digest of the texts."""
     images: dict[Name, Annotated[PathText, names_a_column]] = {}
-    image_root: PathText | None = None
+    image_root: PlaceText | None = None
     """Where image paths start. Unset, the table's folder."""
     texts: TextColumns = {}
 
@@ -54,14 +56,17 @@ class TableSource(Source, Dialect):
     def image_fields(self) -> tuple[str, ...]:
         return tuple(self.images)
 
-    def root(self, base: Path) -> Path:
-        return super().root(base) if self.image_root is None else locate(base, self.image_root)
+    def root(self, base: Path) -> Place:
+        return super().root(base) if self.image_root is None else places.find(base, self.image_root)
+
+    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
+        return self._stamps(base, tabular.SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         tables_root = super().root(scan.base)
-        location = locate(scan.base, self.path)
+        location = places.find(scan.base, self.path)
         for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn):
-            table = _Table(self, scan, path.relative_to(tables_root).as_posix())
+            table = _Table(self, scan, places.relative(path, tables_root))
             yield from map(table.found, tabular.read_rows(path, table.request))
 
 
@@ -70,7 +75,7 @@ class _Table:
 
     def __init__(self, source: TableSource, scan: ScanContext, name: str) -> None:
         self._source, self._scan, self._name = source, scan, name
-        self._root = str(source.root(scan.base))
+        self._images = ImageFiles(source.root(scan.base), scan.limits)
         self._templates = {field: template(text) for field, text in source.images.items()}
         as_text = [
             *([source.key] if source.key else []),
@@ -139,9 +144,9 @@ class _Table:
         return paths
 
     def _image(self, path: str) -> ImageRef:
-        ref = image_file(self._root, path, self._scan.limits)
+        ref = self._images.ref(path)
         if ref.problem and os.sep == "/" and (tidy := path.strip().replace("\\", "/")) != path:
-            return image_file(self._root, tidy, self._scan.limits)
+            return self._images.ref(tidy)
         return ref
 
     def _key(

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from gzip import BadGzipFile
@@ -18,7 +18,7 @@ from typing import IO, Any, cast
 from embedding_assets.digests import digest_bytes
 from embedding_assets.errors import SampleError
 from embedding_assets.images.decode import EXTENSIONS
-from embedding_assets.options import Limits, Name, OneOrMore, locate
+from embedding_assets.options import Limits, Name, OneOrMore
 from embedding_assets.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import (
@@ -33,12 +33,16 @@ from embedding_assets.sources.base import (
     size_problem,
 )
 from embedding_assets.sources.sidecars import Sidecars
+from embedding_assets.store import places
+from embedding_assets.store.places import Place
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _BROKEN = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, BadGzipFile)
 
 
 class WebDatasetSource(Source):
+    images_are_files = False
+
     images: dict[Name, OneOrMore[str]] | None = None
     """Per field, the member's extension, or several to try. Unset, `image`: any image."""
     texts: TextColumns | None = None
@@ -61,13 +65,16 @@ class WebDatasetSource(Source):
     def reader(self, base: Path) -> ImageReader:
         return _TarReader(self.root(base))
 
+    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
+        return self._stamps(base, SUFFIXES, ignored)
+
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         root = self.root(scan.base)
         first_tar: dict[str, str] = {}
         renamed, example = 0, ""
-        location = locate(scan.base, self.path)
+        location = places.find(scan.base, self.path)
         for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
-            name = path.relative_to(root).as_posix()
+            name = places.relative(path, root)
             part = scan.part(self, path, name, partial(_read_tar, self, path, name, scan.limits))
             for warning in part.warnings:
                 scan.warn(warning)
@@ -113,11 +120,11 @@ class _Grouping:
         self._last: _Group | None = None
         self._in_order = True
 
-    def read(self, path: Path) -> bool:
+    def read(self, path: Place) -> bool:
         """Returns whether the tar is whole."""
         in_hand = None
         try:
-            with tarfile.open(path) as tar:
+            with places.on_disk(path) as file, tarfile.open(file) as tar:
                 for member in tar:
                     in_hand = self._group_of(member)
                     if in_hand is not None:
@@ -186,7 +193,7 @@ class _Grouping:
             in_hand.problem = f"tar_cut_short: {self._name}"
 
 
-def _read_tar(source: WebDatasetSource, path: Path, name: str, limits: Limits) -> Part:
+def _read_tar(source: WebDatasetSource, path: Place, name: str, limits: Limits) -> Part:
     tar = _Grouping(source, name, limits)
     whole = tar.read(path)
     samples = [_sample(source, group, tar.sidecars, limits) for group in tar.groups]
@@ -231,7 +238,7 @@ class _TarReader(ImageReader):
 
     _MOST_OPEN = 8
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Place) -> None:
         super().__init__(root)
         self._files: OrderedDict[str, IO[bytes]] = OrderedDict()
         self._lock = threading.Lock()
@@ -255,7 +262,8 @@ class _TarReader(ImageReader):
     def read(self, ref: ImageRef) -> bytes:
         with self._lock:
             if ref.path not in self._files:
-                self._files[ref.path] = self._open(self.root / ref.path)
+                with places.on_disk(self.root / ref.path) as path:
+                    self._files[ref.path] = self._open(path)
                 if len(self._files) > self._MOST_OPEN:
                     self._files.popitem(last=False)[1].close()
             self._files.move_to_end(ref.path)

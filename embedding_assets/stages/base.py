@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar
 
 from embedding_assets.compute.clock import Clock
@@ -12,17 +11,23 @@ from embedding_assets.errors import DamagedFileError
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Rows
+from embedding_assets.store.places import Place
 from embedding_assets.store.tables import Header
 
 WHOLE = "all"
 """The one unit of a stage that spans shards. Other stages have a unit for each shard."""
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 @dataclass
 class Work:
     """What a stage reports while it builds one unit."""
 
-    progress: Callable[[int, int], None] = lambda done, total: None
+    progress: Callable[[int, int], None] = _ignore
+    warn: Callable[[str], None] = _ignore
     clock: Clock = field(default_factory=Clock)
     rows: dict[str, Rows] = field(default_factory=dict)
     """Per column of an encoder."""
@@ -70,12 +75,12 @@ class Stage(ABC):
         """Counts and names that describe a unit that is up to date."""
 
 
-def version_of(path: Path, inputs: str) -> str | None:
+def version_of(path: Place, inputs: str) -> str | None:
     header = tables.read_header(path)
     return header.version if header is not None and header.inputs == inputs else None
 
 
-def header_of(path: Path) -> Header:
+def header_of(path: Place) -> Header:
     header = tables.read_header(path)
     if header is None:
         raise DamagedFileError(path)

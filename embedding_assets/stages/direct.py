@@ -1,37 +1,44 @@
 """Running the stages with no orchestrator: for job arrays, benchmarks and hosts without Dagster."""
 
-from collections.abc import Callable
-
+from embedding_assets.stages.engines import Engine
 from embedding_assets.stages.graph import Freshness, Graph, Observer
 from embedding_assets.stages.plan import refuse_if_no_room
+from embedding_assets.stages.ranges import ArrayJob
 from embedding_assets.stages.scan import scan_source
 from embedding_assets.stages.summary import Summary, summarise
 
 
 def run_directly(
-    graph: Graph, observer: Observer | None = None, takes: Callable[[str], bool] | None = None
+    graph: Graph, observer: Observer | None = None, job: ArrayJob | None = None
 ) -> Summary:
     """Scan, and bring every stage up to date.
 
-    With `takes`, only the shards that it accepts, and none of the steps that span all shards.
+    A `job` does only its own shards, and stops at a step that spans shards and is stale.
     """
-    watcher = observer or Observer()
-    for warning in scan_source(graph.workspace).facts["warnings"]:
+    watcher, compute = observer or Observer(), graph.workspace.compute
+    for warning in scan_source(graph.workspace, shared=job is not None).facts["warnings"]:
         watcher.warning(warning)
     graph.check_models()
-    shards = list(filter(takes, graph.store.shards()))
+    shards = job.pick(graph.store.shards()) if job else graph.store.shards()
     state = Freshness(graph)
-    for number, phase in enumerate(graph.phases()[: None if takes is None else 1]):
-        units = graph.units(phase[0]) if number else shards
-        if stale := [u for u in units if not all(state.version(stage, u) for stage in phase)]:
+    with Engine(graph) as engine:
+        for number, phase in enumerate(graph.phases()):
+            units = graph.units(phase[0]) if phase[0].spans_shards else shards
+            stale = [unit for unit in units if not all(state.version(s, unit) for s in phase)]
+            if not stale:
+                continue
+            if job and phase[0].spans_shards:
+                break
             refuse_if_no_room(graph, [] if number else stale)
             watcher.planned([stage.name for stage in phase], len(stale))
-            for unit in stale:
+            # Alone, a shard goes through every stage while its images are still in a cache.
+            step = compute.shards_per_run if compute.engine == "ray" else 1
+            for start in range(0, len(stale), step):
                 for stage in phase:
-                    graph.update(stage, unit, watcher)
+                    list(engine.update(stage, stale[start : start + step], watcher))
             state = Freshness(graph)
     summary = summarise(graph, shards, state)
     watcher.summarised(summary)
-    if takes is None:
+    if job is None:
         summary.refuse_if_nothing_succeeded()
     return summary

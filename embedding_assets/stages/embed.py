@@ -132,6 +132,8 @@ class EmbedStage(Stage):
         update, work = feed.update, feed.work
         with work.clock.timing("load"):
             inference = self.workspace.model(self.encoder)
+        if self.workspace.compute.device == "auto" and (idle := inference.model.device.other_gpus):
+            work.warn(f"{idle} other GPU(s) stay unused. `compute: {{engine: ray}}` uses them all.")
         update.info.update(inference.model.info)
         if isinstance(self.options, ImageEncoder):
             inputs = feed.images(inference.model, self.options, {s.key: s for s in samples}, field)

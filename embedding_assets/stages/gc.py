@@ -1,16 +1,15 @@
 """Removing what no current option uses, and compacting segments that edits have worn."""
 
 from collections import Counter
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from embedding_assets.digests import digest_of
 from embedding_assets.errors import EmbeddingAssetsError
 from embedding_assets.stages.graph import Graph
-from embedding_assets.store import files, tables
+from embedding_assets.store import files, places, tables
 from embedding_assets.store.columns import (
     Column,
     ColumnReader,
@@ -19,14 +18,15 @@ from embedding_assets.store.columns import (
     segment_name,
     write_receipt,
 )
+from embedding_assets.store.places import Place
 from embedding_assets.store.segments import SegmentWriter
 from embedding_assets.store.store import Store, shards_in
 
 
 @dataclass
 class Collection:
-    removed: list[Path] = field(default_factory=list)
-    compacted: list[Path] = field(default_factory=list)
+    removed: list[Place] = field(default_factory=list)
+    compacted: list[Place] = field(default_factory=list)
     """The receipts whose segments were joined."""
     freed_bytes: int = 0
 
@@ -52,11 +52,12 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         needed |= {store.parts / name for name in (order.facts["parts"] if order else ())}
         homes = store.embeddings, store.preprocessed, store.parts
         for path in store.own_files():
-            if path not in needed and any(map(path.is_relative_to, homes)):
+            if path not in needed and any(places.is_inside(path, home) for home in homes):
                 result.removed.append(path)
                 result.freed_bytes += path.stat().st_size
                 if not dry_run:
-                    _remove(path, store.root)
+                    path.unlink()
+                    places.remove_empty_folders(store.root, places.relative(path, store.root))
     return result
 
 
@@ -69,14 +70,9 @@ def columns_in_use(graph: Graph) -> set[Column]:
     return columns | {c for c in followed if c} | {c for entry in layout for c in entry.pixels}
 
 
-def _remove(path: Path, root: Path) -> None:
-    path.unlink()
-    with suppress(OSError):
-        for folder in path.relative_to(root).parents[:-1]:
-            (root / folder).rmdir()
-
-
-def _tidy(store: Store, column: Column, shard: str, result: Collection, dry_run: bool) -> set[Path]:
+def _tidy(
+    store: Store, column: Column, shard: str, result: Collection, dry_run: bool
+) -> set[Place]:
     """Compact one shard of a column if that would gain anything. Returns the segments it needs."""
     items, header = column.items(shard)
     segments = header.facts["segments"]

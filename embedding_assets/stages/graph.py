@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Self
 
@@ -35,6 +36,8 @@ class Outcome:
     version: str
     work: Work | None
     seconds: float
+    worker: str = ""
+    """The Ray worker that built it."""
 
 
 class Observer:
@@ -117,22 +120,31 @@ class Graph:
             if not all(stage.column(field).folder.exists() for field in stage.fields):
                 checkpoint.folder()
 
+    def _judge(self, stage: Stage, unit: str) -> tuple["Freshness", str]:
+        """The state of things, and the digest of the unit's inputs, which must be fresh."""
+        if stage in self.phases()[0] or stage is self.decided:
+            self._settled = {}
+        state = Freshness(self, self._settled)
+        inputs = state.inputs(stage, unit)
+        if inputs is None:
+            raise self._stale_inputs(stage, unit, state)
+        if self.decided.spans_shards and self.decided in stage.upstream:
+            self._settled = {(self.decided.name, WHOLE): state.version(self.decided, WHOLE)}
+        return state, inputs
+
+    def needs_building(self, stage: Stage, unit: str) -> bool:
+        return self._judge(stage, unit)[0].version(stage, unit) is None
+
     def update(self, stage: Stage, unit: str, observer: Observer | None = None) -> Outcome:
         """Make one unit fresh. Another job at work on the same shard is waited for."""
         watcher = observer or Observer()
         self.store.open()
         message = f"Waiting for another job that holds shard {unit} of {self.store.root}."
         with self.store.lock(unit, lambda: watcher.waiting(message)):
-            start, state, work = time.perf_counter(), Freshness(self, self._settled), None
-            inputs = state.inputs(stage, unit)
-            if inputs is None:
-                raise self._stale_inputs(stage, unit, state)
-            if stage in self.phases()[0] or stage is self.decided:
-                self._settled = {}
-            elif self.decided.spans_shards:
-                self._settled = {(self.decided.name, WHOLE): state.version(self.decided, WHOLE)}
+            start, work = time.perf_counter(), None
+            state, inputs = self._judge(stage, unit)
             if (version := state.version(stage, unit)) is None:
-                work = Work(lambda done, total: watcher.progress(stage.name, unit, done, total))
+                work = Work(partial(watcher.progress, stage.name, unit), watcher.warning)
                 self._build(stage, unit, inputs, work)
                 version = stage.version(unit, inputs)
             if version is None:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -20,7 +19,11 @@ from embedding_assets.stages.graph import Freshness, Graph
 from embedding_assets.stages.scan import look_at_source
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnUpdate
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 from embedding_assets.store.samples import samples_if_any
+
+_MOST_PARTITIONS = 10_000
 
 
 @dataclass
@@ -143,7 +146,13 @@ def make_plan(graph: Graph) -> Plan:
     """Scans the source and hashes the files whose stamps changed, but stores nothing."""
     plan = Plan(graph, graph.manifest.hashed)
     with look_at_source(graph.workspace) as scan:
-        plan.samples, plan.warnings = len(scan), scan.warnings
+        plan.samples, plan.warnings = len(scan), list(scan.warnings)
+        if len(scan.shards) > _MOST_PARTITIONS:
+            plan.warnings.append(
+                f"{len(scan.shards):,} shards make Dagster slow, as it records each one for each "
+                f"asset. Raise `shard_size` to stay under {_MOST_PARTITIONS:,}; shards that are "
+                "stored already keep their size."
+            )
         for shard in scan.shards:
             if scan.version(shard) != graph.manifest.inputs(shard, ()):
                 plan.freshness.mark_stale(graph.manifest, shard)
@@ -181,9 +190,11 @@ def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
     )
 
 
-def _shortage(needs: list[tuple[Path, int]]) -> str:
+def _shortage(needs: list[tuple[Place, int]]) -> str:
     by_disk: Counter[int] = Counter()
     for folder, size in needs:
+        if isinstance(folder, RemotePath):
+            continue
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         by_disk[existing.stat().st_dev] += size
         needed, free = by_disk[existing.stat().st_dev], shutil.disk_usage(existing).free

@@ -12,14 +12,14 @@ import pyarrow as pa
 
 from embedding_assets.digests import digest_bytes, digest_of
 from embedding_assets.errors import EmbeddingAssetsError, PipelineError, SampleError, reason_code
-from embedding_assets.options import locate
 from embedding_assets.sample import Sample
 from embedding_assets.sources.base import Found, ScanContext, printable
 from embedding_assets.sources.listing import root_of
-from embedding_assets.stages import sharding
+from embedding_assets.stages import glance, sharding
+from embedding_assets.stages.base import header_of
 from embedding_assets.stages.spool import Spool
 from embedding_assets.stages.workspace import Workspace
-from embedding_assets.store import tables
+from embedding_assets.store import places, tables
 from embedding_assets.store.samples import samples_if_any, samples_table
 from embedding_assets.store.store import shard_name
 from embedding_assets.store.tables import Header
@@ -46,11 +46,10 @@ class Scan:
         self._workspace, self._spool, self._store = workspace, spool, workspace.store
         pipeline, spec = workspace.pipeline, workspace.spec
         exports = spec.exports.values()
-        ours = [pipeline.folder_of(export) for export in exports if export.folder is not None]
         self._context = ScanContext(
             pipeline.base,
             spec.limits,
-            frozenset([self._store.root, pipeline.base / "dagster_home", *ours]),
+            pipeline.own_folders(),
             self._store,
             tuple(column for export in exports for column in export.path_columns),
         )
@@ -156,7 +155,7 @@ class Scan:
             del gone[key]
         self._refuse_a_great_loss(shards, gone)
         if not len(shards) and not existing:
-            source = locate(workspace.pipeline.base, workspace.spec.source.path)
+            source = places.find(workspace.pipeline.base, workspace.spec.source.path)
             raise PipelineError(
                 " ".join(
                     [f"The source {source} holds no samples. Check `source:`.", *self.warnings]
@@ -227,6 +226,7 @@ class Scan:
             if (header := tables.read_header(path)) is None or header.version != version:
                 samples = self.samples(shard)
                 facts = {"samples": len(samples), "good": sum(not _trouble(s) for s in samples)}
+                facts["bytes"] = sum(ref.size for s in samples for ref in s.images.values())
                 store.write_table(path, samples_table(samples), Header(version, version, facts))
         version = self.order_version()
         summary = {
@@ -251,21 +251,31 @@ def look_at_source(workspace: Workspace, stop: threading.Event | None = None) ->
         yield Scan(workspace, spool, stop)
 
 
-def scan_source(workspace: Workspace, stop: threading.Event | None = None) -> Header:
-    """Scan and store the result. Returns its summary: `samples` and `warnings`, in `facts`."""
-    workspace.store.open()
+def scan_source(
+    workspace: Workspace, stop: threading.Event | None = None, *, shared: bool = False
+) -> Header:
+    """Scan and store the result. Returns its summary: `samples` and `warnings`, in `facts`.
+
+    With `shared`, a scan that another job finishes while this one waits is taken as its own.
+    """
+    store, before = workspace.store, glance.last_scan(workspace.store).get("id") if shared else None
+    store.open()
     workspace.images.close()  # A tar that is held open may have been replaced.
-    with workspace.store.lock("scan"), look_at_source(workspace, stop) as scan:
-        scan.commit()
-        header = tables.read_header(workspace.store.order)
-    assert header is not None
-    return header
+    with store.lock("scan"):
+        last = glance.last_scan(store) if shared else {}
+        if last.get("id") == before or last.get("pipeline") != workspace.pipeline.digest:
+            seen = glance.glance(workspace)
+            if glance.unchanged_scan(workspace, seen) is None:
+                with look_at_source(workspace, stop) as scan:
+                    scan.commit()
+                glance.remember(workspace, seen)
+        return header_of(store.order)
 
 
 def _refuse_exports_into_the_source(workspace: Workspace) -> None:
     """In a folder below the source an export is passed over; beside its files it could not be."""
     pipeline, source = workspace.pipeline, workspace.spec.source
-    location = locate(pipeline.base, source.path)
+    location = places.find(pipeline.base, source.path)
     if source.kind == "folder" or location.is_file():
         return
     for name, export in workspace.spec.exports.items():

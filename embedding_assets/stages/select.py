@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from embedding_assets.digests import digest_of
@@ -13,6 +12,7 @@ from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.queries import Queries
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision, decisions_table, tally
+from embedding_assets.store.places import Place
 from embedding_assets.store.tables import Header
 from embedding_assets.store.view import HEADERS, ShardView
 
@@ -42,7 +42,7 @@ class SelectStage(Stage):
         outside = [entry.outside_inputs(self.workspace.pipeline.base) for entry in self.filters]
         return digest_of(self.settings(), outside, upstream_versions)
 
-    def table(self, shard: str) -> Path:
+    def table(self, shard: str) -> Place:
         return self.store.selection(shard)
 
     def version(self, unit: str, inputs: str) -> str | None:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +13,7 @@ from embedding_assets.stages.base import WHOLE, Stage, Work, header_of
 from embedding_assets.stages.select import outcome_counts
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import decisions_table, tally
+from embedding_assets.store.places import Place
 from embedding_assets.store.tables import Header
 from embedding_assets.store.view import KeptSample, ShardView
 
@@ -31,7 +31,7 @@ class DatasetSelectStage(Stage):
     def settings(self) -> object:
         return _CODE_VERSION, [entry.settings() for entry in self.spec.dataset_filters]
 
-    def table(self, shard: str) -> Path:
+    def table(self, shard: str) -> Place:
         return self.store.dataset_selection(shard)
 
     def part_version(self, shard: str) -> str | None:

@@ -21,7 +21,7 @@ from embedding_assets.options import (
     Limits,
     Name,
     Options,
-    PathText,
+    PlaceText,
     Reference,
     invalid,
     parse_kind,
@@ -109,7 +109,7 @@ _Image = Annotated[ImageEncoder, _kind(IMAGE_KINDS, PluginImageEncoder, "transfo
 class Spec(Options):
     name: Name
     source: Annotated[Source, _kind(SOURCE_KINDS, PluginSource)]
-    store: PathText
+    store: PlaceText
     shard_size: PositiveInt | None = None
     """Unset, 1000; but a webdataset source gives one shard for each tar."""
     preprocess: Preprocess = Preprocess()

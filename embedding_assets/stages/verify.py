@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from embedding_assets.digests import digest_file
 from embedding_assets.stages.gc import columns_in_use, require_store
 from embedding_assets.stages.graph import Graph
-from embedding_assets.store import tables
+from embedding_assets.store import places, tables
 from embedding_assets.store.columns import Column
+from embedding_assets.store.places import Place
 from embedding_assets.store.view import HEADERS
 
 
 @dataclass
 class Verification:
     checked: int = 0
-    damaged: list[Path] = field(default_factory=list)
+    damaged: list[Place] = field(default_factory=list)
 
-    def record(self, path: Path, sound: bool) -> bool:
+    def record(self, path: Place, sound: bool) -> bool:
         self.checked += 1
         if not sound:
             self.damaged.append(path)
@@ -29,7 +28,7 @@ def verify(graph: Graph) -> Verification:
     store, result = graph.store, Verification()
     require_store(store)
     with store.alone():
-        segments: dict[Path, tuple[str, Path]] = {}
+        segments: dict[Place, tuple[str, Place]] = {}
         for path in [path for path in store.own_files() if path.suffix != ".h5"]:
             if not result.record(path, tables.is_intact(path)):
                 path.unlink()
@@ -38,7 +37,7 @@ def verify(graph: Graph) -> Verification:
                     segments[path.with_name(name)] = facts["digest"], path
         broken = set()
         for path, (digest, receipt) in segments.items():
-            if not result.record(path, path.exists() and digest_file(path) == digest):
+            if not result.record(path, path.exists() and places.digest(path) == digest):
                 path.unlink(missing_ok=True)
                 broken.add(receipt)
         in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
@@ -58,7 +57,7 @@ def verify(graph: Graph) -> Verification:
     return result
 
 
-def _expected_files(graph: Graph) -> Iterator[Path]:
+def _expected_files(graph: Graph) -> Iterator[Place]:
     """What a shard must have had, since it once reached `selection` or an export."""
     store, spec = graph.store, graph.workspace.spec
     homes = [

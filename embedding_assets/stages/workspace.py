@@ -1,5 +1,6 @@
 """A pipeline with what it holds open while it works: its store, its source and its models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +11,12 @@ from embedding_assets.digests import digest_bytes
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.errors import SourceChangedError
 from embedding_assets.exports.base import Export
-from embedding_assets.options import locate
 from embedding_assets.sample import ImageRef
 from embedding_assets.sources.base import ImageReader
 from embedding_assets.stages.spec import Spec
-from embedding_assets.store import tables
+from embedding_assets.store import places, tables
+from embedding_assets.store.cache import Cache
+from embedding_assets.store.places import Place
 from embedding_assets.store.store import Store
 from embedding_assets.store.view import DatasetView
 
@@ -30,18 +32,28 @@ class Pipeline:
     file: Path
     digest: str
     """Of the file's content."""
+    parse_again: Callable[[], "Pipeline"]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """It travels as its text: a worker needs no copy of the file, and imports its plugins."""
+        return self.parse_again, ()
 
     @property
     def base(self) -> Path:
         return self.file.parent
 
     def store(self) -> Store:
-        return Store(locate(self.base, self.spec.store), self.spec.name)
+        return Store(places.find(self.base, self.spec.store), self.spec.name)
 
-    def folder_of(self, export: Export) -> Path:
+    def folder_of(self, export: Export) -> Place:
         if export.folder is None:
             return self.spec.source.root(self.base)
-        return locate(self.base, export.folder)
+        return places.find(self.base, export.folder)
+
+    def own_folders(self) -> frozenset[Place]:
+        """What we write, which a scan passes over if it lies inside the source."""
+        exports = [self.folder_of(e) for e in self.spec.exports.values() if e.folder is not None]
+        return frozenset([self.store().root, self.base / "dagster_home", *exports])
 
 
 class Workspace:
@@ -51,6 +63,7 @@ class Workspace:
         self.pipeline, self.spec = pipeline, pipeline.spec
         self.compute = compute or self.spec.compute
         self.store = pipeline.store()
+        Cache.most_bytes = self.compute.cache_gb * 1e9
         self.scanned_samples: int | None = None
         self._checkpoints: dict[str, Checkpoint] = {}
         self._loaded: dict[str, Inference] = {}

@@ -44,9 +44,13 @@ class Survey:
     """What was chosen, for the user to check."""
 
 
+def _first_file(source: Path, suffixes: tuple[str, ...], ignored: frozenset[Path]) -> Path:
+    return Path(str(listing.find_files(source, suffixes, ignored)[0]))
+
+
 def kind_of(source: Path, ignored: frozenset[Path]) -> str:
     if not source.is_dir():
-        first = listing.find_files(source, (), ignored)[0]
+        first = _first_file(source, (), ignored)
         with first.open("rb") as file:
             start = file.read(512)
         if start.startswith(b"\x89HDF"):
@@ -92,7 +96,7 @@ def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Path]) -> S
     if kind == "table":
         return _table(source, flags, ignored)
     if kind == "hdf5":
-        return _hdf5(listing.find_files(source, hdf5.SUFFIXES, ignored)[0])
+        return _hdf5(_first_file(source, hdf5.SUFFIXES, ignored))
     if flags.key or flags.image or flags.images:
         raise PipelineError(f"--key, --image and --images are for tables, and this is a {kind}.")
     result = Survey(has_texts="none" not in flags.texts)
@@ -105,10 +109,10 @@ def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Path]) -> S
 
 
 def _table(source: Path, flags: Flags, ignored: frozenset[Path]) -> Survey:
-    first, result = listing.find_files(source, tabular.SUFFIXES, ignored)[0], Survey()
+    first, result = _first_file(source, tabular.SUFFIXES, ignored), Survey()
     if not (rows := _rows(first, _ROWS_READ, result.notes)):
         raise PipelineError(f"{first} has no rows that can be read. It needs a header and rows.")
-    columns, folder = Columns(first.name, rows), listing.root_of(source)
+    columns, folder = Columns(first.name, rows), Path(str(listing.root_of(source)))
     key = columns.named(flags.key) if flags.key else columns.key()
     image = None if flags.image == "none" else columns.image(flags.image, folder, flags.images)
     texts = [columns.named(name) for name in flags.texts if name != "none"]

@@ -19,6 +19,7 @@ from embedding_assets.digests import digest_file, digest_of
 from embedding_assets.errors import DamagedFileError
 from embedding_assets.sample import Arrays
 from embedding_assets.store import files, tables
+from embedding_assets.store.places import Place
 from embedding_assets.store.segments import Segment, SegmentWriter, checksum
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
@@ -58,11 +59,11 @@ _SCHEMA = pa.schema(
 class Column(NamedTuple):
     """The files of one column under one fingerprint."""
 
-    home: Path
+    home: Place
     fingerprint: str
 
     @classmethod
-    def current(cls, home: Path) -> "Column | None":
+    def current(cls, home: Place) -> "Column | None":
         """The fingerprint that readers follow."""
         fingerprint = tables.read_note(home / "current.json")
         return cls(home, fingerprint) if fingerprint else None
@@ -75,10 +76,10 @@ class Column(NamedTuple):
             store.write_note(self.home / "current.json", self.fingerprint)
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Place:
         return self.home / self.fingerprint
 
-    def receipt(self, shard: str) -> Path:
+    def receipt(self, shard: str) -> Place:
         return self.folder / f"{shard}.parquet"
 
     def whole_segments(self, header: Header) -> dict[str, dict[str, Any]]:
@@ -218,7 +219,7 @@ class ColumnUpdate:
         if self._writer is not None:
             written = self._store.scratch / self._name
             self._segments[self._name] = describe_segment(written, self._writer.rows, self.info)
-            files.publish(written, self._column.folder / self._name)
+            files.publish(written, self._column.folder / self._name, read_soon=True)
         items = [self._item(want) for want in self._wants]
         write_receipt(self._store, self._column, self._shard, items, inputs, self._segments)
 

@@ -9,15 +9,15 @@ from typing import Any, BinaryIO
 
 import h5py
 
+from embedding_assets.store import places
+from embedding_assets.store.cache import process_cache
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 
-def stamp(status: os.stat_result) -> str:
-    """Changes when a file may have. The change time catches copies that keep size and mtime."""
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
-
-def size_of(path: str | Path) -> int | None:
+def size_of(path: str | Place) -> int | None:
     try:
-        return os.stat(path).st_size
+        return (path.stat() if isinstance(path, RemotePath) else os.stat(path)).st_size
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -46,13 +46,22 @@ def create(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
-def publish(temporary: Path, path: Path) -> None:
+def publish(temporary: Path, path: Place, *, read_soon: bool = False) -> None:
     """Give a finished file its name. Readers see the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    os.replace(temporary, path)
+    if isinstance(path, Path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(temporary, path)
+        return
+    try:
+        path.upload(temporary)
+        if read_soon:
+            with process_cache().copy_of(path, places.stamp(path.stat()), ready=temporary):
+                pass
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
-def replace(path: Path, data: bytes, temporary: Path) -> None:
+def replace(path: Place, data: bytes, temporary: Path) -> None:
     with create(temporary) as file:
         file.write(data)
     publish(temporary, path)
@@ -98,7 +107,8 @@ def hdf5_writer(file: BinaryIO, mode: str = "w") -> Iterator[h5py.File]:
         guarded.check()
 
 
-def hdf5_reader(path: Path) -> h5py.File:
+def hdf5_reader(path: Place) -> h5py.File:
     # Without a chunk cache HDF5 reads only the bytes asked for. No lock is needed, because our
     # files are never changed in place.
-    return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+    with places.on_disk(path) as file:
+        return h5py.File(file, "r", locking=False, rdcc_nbytes=0)

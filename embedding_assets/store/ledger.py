@@ -1,13 +1,13 @@
 """Ledgers: the files that an export wrote, which are the only ones it may replace or remove."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 
 from embedding_assets.errors import DamagedFileError
 from embedding_assets.store import tables
+from embedding_assets.store.places import Place
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -34,7 +34,7 @@ def ledger_table(entries: Iterable[Entry]) -> pa.Table:
     return pa.Table.from_pylist([msgspec.structs.asdict(entry) for entry in entries], _SCHEMA)
 
 
-def read_ledger(path: Path) -> dict[str, Entry]:
+def read_ledger(path: Place) -> dict[str, Entry]:
     """The entries by path; none if the ledger is missing or damaged."""
     try:
         table, _ = tables.read_table(path)

@@ -1,7 +1,6 @@
 """Samples as a Parquet table. A scan's listings and the manifests share this shape."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 import pyarrow as pa
@@ -9,6 +8,7 @@ import pyarrow as pa
 from embedding_assets.errors import DamagedFileError
 from embedding_assets.sample import ImageRef, Sample
 from embedding_assets.store import tables
+from embedding_assets.store.places import Place
 
 _IMAGE = pa.struct(
     (field.name, pa.int64() if field.type is int else pa.string())
@@ -32,7 +32,7 @@ def samples_table(samples: Sequence[Sample]) -> pa.Table:
     return pa.table(columns)
 
 
-def read_samples(path: Path) -> tuple[list[Sample], tables.Header]:
+def read_samples(path: Place) -> tuple[list[Sample], tables.Header]:
     table, header = tables.read_table(path)
     basics = (table[name].to_pylist() for name in ("key", "row", "status", "reason"))
     samples = [Sample(key, {}, {}, *rest) for key, *rest in zip(*basics, strict=True)]
@@ -48,7 +48,7 @@ def read_samples(path: Path) -> tuple[list[Sample], tables.Header]:
     return samples, header
 
 
-def samples_if_any(path: Path) -> list[Sample]:
+def samples_if_any(path: Place) -> list[Sample]:
     """The samples of an earlier run, or none if their file is missing or damaged."""
     try:
         return read_samples(path)[0]

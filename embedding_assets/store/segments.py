@@ -5,12 +5,15 @@ Each array name is a group of three datasets. `values` holds every item's elemen
 has no elements, and -1s for a shape.
 """
 
+import errno
 import json
 import math
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import h5py
 import numpy as np
@@ -18,7 +21,8 @@ import xxhash
 
 from embedding_assets.errors import DamagedFileError
 from embedding_assets.sample import Array, Arrays
-from embedding_assets.store import files
+from embedding_assets.store import files, places
+from embedding_assets.store.places import Place
 
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
@@ -112,38 +116,79 @@ class SegmentWriter:
         return self.rows - 1
 
 
-_UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError)
+_UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError, OverflowError)
+
+
+class _Stored(NamedTuple):
+    """Where one array name's values lie in the file."""
+
+    dtype: np.dtype[Any]
+    chunk_bytes: int
+    addresses: dict[int, int]
+    """Of each chunk, by its number."""
+    offsets: Array
+    shapes: Array
+
+    @classmethod
+    def of(cls, group: h5py.Group) -> Self:
+        values, addresses = group["values"], {}
+        (chunk,) = values.chunks
+
+        def note(found: Any) -> None:
+            addresses[found.chunk_offset[0] // chunk] = found.byte_offset
+
+        values.id.chunk_iter(note)
+        index = group["offsets"][:], group["shapes"][:]
+        return cls(values.dtype, chunk * values.dtype.itemsize, addresses, *index)
 
 
 class Segment:
-    """An open segment. Every item read is checked against its checksum."""
+    """An open segment. Every item read is checked against its checksum.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._reading():
-            self._file = files.hdf5_reader(path)
-            self._arrays = {
-                name: (group["values"], group["offsets"][:], group["shapes"][:])
-                for name in json.loads(self._file.attrs["arrays"])
-                for group in [self._file[name]]
-            }
+    HDF5 says where the chunks are, and rows are then read straight from the file: a small row takes
+    a fraction of the time, and holds no lock that other segments wait for.
+    """
+
+    def __init__(self, path: Place) -> None:
+        self._path, self._lock = path, threading.Lock()
+        with self._reading(), places.on_disk(path) as file:
+            with files.hdf5_reader(file) as hdf5:
+                names = json.loads(hdf5.attrs["arrays"])
+                self._arrays = {name: _Stored.of(hdf5[name]) for name in names}
+            self._file = open(file, "rb", buffering=0)  # noqa: SIM115
+            self._size = self._file.seek(0, os.SEEK_END)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
         except _UNREADABLE as error:
-            if isinstance(error, OSError) and error.errno and self._path.exists():
+            lasting = not isinstance(error, OSError) or error.errno in (None, 0, errno.EINVAL)
+            if not lasting and self._path.exists():
                 raise
             raise DamagedFileError(self._path) from error
 
+    def _elements(self, stored: _Stored, start: int, stop: int) -> Array:
+        if (stop - start) * stored.dtype.itemsize > self._size or stored.dtype.hasobject:
+            raise ValueError("The index is damaged.")
+        values = np.empty(stop - start, stored.dtype)
+        rest, position = values.view(np.uint8).data, start * values.itemsize
+        with self._lock:
+            while rest:
+                number, within = divmod(position, stored.chunk_bytes)
+                self._file.seek(stored.addresses[number] + within)
+                if not (count := self._file.readinto(rest[: stored.chunk_bytes - within])):
+                    raise ValueError("The file is cut short.")
+                rest, position = rest[count:], position + count
+        return values
+
     def read(self, row: int, expected_checksum: str) -> Arrays:
+        arrays = {}
         with self._reading():
-            arrays = {
-                name: values[offsets[row] : offsets[row + 1]].reshape(shape)
-                for name, (values, offsets, shapes) in self._arrays.items()
-                if math.prod(shape := shapes[row].tolist()) == offsets[row + 1] - offsets[row]
-            }
+            for name, stored in self._arrays.items():
+                start, stop = stored.offsets[row : row + 2].tolist()
+                if math.prod(shape := stored.shapes[row].tolist()) == stop - start:
+                    arrays[name] = self._elements(stored, start, stop).reshape(shape)
         if checksum(arrays) != expected_checksum:
             raise DamagedFileError(self._path)
         return arrays

@@ -1,7 +1,6 @@
 """A store's layout, and the only way to write into it."""
 
 import json
-import os
 import re
 import uuid
 from collections.abc import Callable, Iterator
@@ -11,7 +10,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from embedding_assets.errors import EmbeddingAssetsError, PipelineError
-from embedding_assets.store import files, locks, tables
+from embedding_assets.store import files, locks, places, tables
+from embedding_assets.store.cache import local_job
+from embedding_assets.store.leases import Lease, sweep_leases
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 
 FORMAT = 1
 MARKER = "embedding-assets.json"
@@ -21,7 +24,7 @@ _COLUMN = r"(embeddings/[^/]+|preprocessed/(texts|headers|pixels))/[^/]+"
 _OWN_FILES = re.compile(
     rf"(scan|manifest|selection)/{_TABLE}"
     rf"|selection/dataset/({_TABLE}|all\.parquet)"
-    r"|scan/order\.parquet|scan/parts/[0-9a-f]{32}\.parquet"
+    r"|scan/order\.parquet|scan/last\.json|scan/parts/[0-9a-f]{32}\.parquet"
     r"|models/(pin|folder|fact)-[0-9a-f]{32}\.json"
     rf"|ledgers/[^/]+-[0-9a-f]{{16}}/({_TABLE}|all\.parquet)"
     rf"|{_COLUMN}/current\.json"
@@ -33,7 +36,7 @@ def shard_name(number: int) -> str:
     return f"{number:05d}"
 
 
-def shards_in(folder: Path) -> list[str]:
+def shards_in(folder: Place) -> list[str]:
     """The shards that have a table in `folder`, in order."""
     names = (path.stem for path in folder.glob("*.parquet"))
     return sorted((name for name in names if re.fullmatch(r"[0-9]{5,}", name)), key=int)
@@ -42,11 +45,12 @@ def shards_in(folder: Path) -> list[str]:
 class Store:
     """One pipeline's store. Reading needs no set-up; writing needs `open` first."""
 
-    def __init__(self, root: Path, pipeline: str) -> None:
+    def __init__(self, root: Place, pipeline: str) -> None:
         self.root = root
         self.pipeline = pipeline
         self.listings = root / "scan"
         self.order = root / "scan" / "order.parquet"
+        self.last_scan = root / "scan" / "last.json"
         self.parts = root / "scan" / "parts"
         self.manifests = root / "manifest"
         self.preprocessed = root / "preprocessed"
@@ -55,17 +59,19 @@ class Store:
         self.ledgers = root / "ledgers"
         self.models = root / "models"
         self._job: locks.Job | None = None
+        self._lease: Lease | None = None
+        """Shows the job to other hosts, when its folder is not in the store."""
 
-    def listing(self, shard: str) -> Path:
+    def listing(self, shard: str) -> Place:
         return self.listings / f"{shard}.parquet"
 
-    def manifest(self, shard: str) -> Path:
+    def manifest(self, shard: str) -> Place:
         return self.manifests / f"{shard}.parquet"
 
-    def selection(self, shard: str) -> Path:
+    def selection(self, shard: str) -> Place:
         return self.selections / f"{shard}.parquet"
 
-    def dataset_selection(self, shard: str) -> Path:
+    def dataset_selection(self, shard: str) -> Place:
         return self.selections / "dataset" / f"{shard}.parquet"
 
     def shards(self) -> list[str]:
@@ -73,10 +79,10 @@ class Store:
         known = shards_in(self.listings) + shards_in(self.manifests)
         return [shard_name(number) for number in range(max(map(int, known), default=-1) + 1)]
 
-    def own_files(self) -> list[Path]:
+    def own_files(self) -> list[Place]:
         """The data files that we wrote, told by their place and name. No other is ever removed."""
-        found = (Path(folder, name) for folder, _, names in os.walk(self.root) for name in names)
-        return sorted(p for p in found if _OWN_FILES.fullmatch(p.relative_to(self.root).as_posix()))
+        found = places.files_below(self.root)
+        return [path for path in found if _OWN_FILES.fullmatch(places.relative(path, self.root))]
 
     def check(self) -> bool:
         """Whether the store has been made. Refuses one that this pipeline must not touch."""
@@ -110,13 +116,20 @@ class Store:
             return
         self.check()
         with self.lock("jobs"):
-            locks.sweep_jobs(self.root / "jobs")
-            self._job = locks.Job(self.root / "jobs")
+            if isinstance(jobs := self.root / "jobs", RemotePath):
+                self._job = local_job()
+                self._lease = Lease(jobs / self._job.folder.name).__enter__()
+            else:
+                locks.sweep_jobs(jobs)
+                self._job = locks.Job(jobs)
             if not self.check():
                 marker = {"format": FORMAT, "pipeline": self.pipeline}
                 self.write(self.root / MARKER, json.dumps(marker).encode() + b"\n")
 
     def close(self) -> None:
+        if self._lease is not None:
+            self._lease.__exit__()
+            self._lease = None
         if self._job is not None:
             self._job.close()
             self._job = None
@@ -126,7 +139,9 @@ class Store:
         """Keep every other job out, or refuse if one is running."""
         self.open()
         with self.lock("jobs"):
-            living = locks.sweep_jobs(self.root / "jobs")
+            living = (
+                sweep_leases(self._lease) if self._lease else locks.sweep_jobs(self.scratch.parent)
+            )
             if len(living) > 1:
                 raise EmbeddingAssetsError(
                     f"Another job is using {self.root} (running: {', '.join(living)}). "
@@ -136,8 +151,9 @@ class Store:
 
     def lock(
         self, name: str, on_wait: Callable[[], None] = lambda: None
-    ) -> AbstractContextManager[None]:
-        return locks.hold(self.root / "locks" / name, on_wait)
+    ) -> AbstractContextManager[object]:
+        path = self.root / "locks" / name
+        return Lease(path, on_wait) if isinstance(path, RemotePath) else locks.hold(path, on_wait)
 
     @property
     def scratch(self) -> Path:
@@ -149,11 +165,11 @@ class Store:
     def temporary(self) -> Path:
         return self.scratch / f"{uuid.uuid4().hex}.tmp"
 
-    def write(self, path: Path, data: bytes) -> None:
+    def write(self, path: Place, data: bytes) -> None:
         files.replace(path, data, self.temporary())
 
-    def write_table(self, path: Path, table: pa.Table, header: tables.Header) -> None:
+    def write_table(self, path: Place, table: pa.Table, header: tables.Header) -> None:
         self.write(path, tables.encode_table(table, header))
 
-    def write_note(self, path: Path, value: object) -> None:
+    def write_note(self, path: Place, value: object) -> None:
         self.write(path, tables.encode_note(value))

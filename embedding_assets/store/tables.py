@@ -3,7 +3,6 @@
 A header says what the table was made from, so freshness is judged from the footer alone.
 """
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,9 +11,12 @@ import pyarrow.parquet as pq
 
 from embedding_assets.digests import digest_bytes
 from embedding_assets.errors import DamagedFileError
+from embedding_assets.store.places import Place
+from embedding_assets.store.remote import RemotePath
 
 _HEADER_KEY = b"embedding_assets"
 _MARK = b'"checksum":"'
+_USUAL_FOOTER = 1 << 14
 _BLANK = b"0" * 32
 
 
@@ -35,7 +37,7 @@ def _with_checksum(data: bytes) -> bytes:
     return before + digest_bytes(before + _BLANK + after).encode() + after
 
 
-def _checked_bytes(path: Path) -> bytes:
+def _checked_bytes(path: Place) -> bytes:
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -45,7 +47,7 @@ def _checked_bytes(path: Path) -> bytes:
     return data
 
 
-def is_intact(path: Path) -> bool:
+def is_intact(path: Place) -> bool:
     try:
         _checked_bytes(path)
     except DamagedFileError:
@@ -67,10 +69,17 @@ def _header(metadata: pq.FileMetaData) -> Header:
     return msgspec.json.decode((metadata.metadata or {})[_HEADER_KEY], type=Header)
 
 
-def read_header(path: Path) -> Header | None:
+def _footer(path: RemotePath) -> pa.BufferReader:
+    end = path.read_bytes(last=_USUAL_FOOTER)
+    if (size := int.from_bytes(end[-8:-4], "little") + 8) > len(end) == _USUAL_FOOTER:
+        end = path.read_bytes(last=size)
+    return pa.BufferReader(b"PAR1" + end)
+
+
+def read_header(path: Place) -> Header | None:
     """The header, or None if the file is missing or cut short."""
     try:
-        return _header(pq.read_metadata(path))
+        return _header(pq.read_metadata(_footer(path) if isinstance(path, RemotePath) else path))
     except (FileNotFoundError, KeyError, ValueError, msgspec.DecodeError):
         return None
     except OSError as error:
@@ -79,7 +88,7 @@ def read_header(path: Path) -> Header | None:
         raise
 
 
-def read_table(path: Path, columns: list[str] | None = None) -> tuple[pa.Table, Header]:
+def read_table(path: Place, columns: list[str] | None = None) -> tuple[pa.Table, Header]:
     """The table, after checking every byte of its file."""
     file = pq.ParquetFile(pa.BufferReader(_checked_bytes(path)))
     return file.read(columns, use_threads=False), _header(file.metadata)
@@ -89,7 +98,7 @@ def encode_note(value: object) -> bytes:
     return _with_checksum(msgspec.json.encode({"value": value, "checksum": _BLANK.decode()}))
 
 
-def read_note(path: Path) -> Any:
+def read_note(path: Place) -> Any:
     """The note's value, or None if it is missing or damaged. Every note can be made again."""
     try:
         return msgspec.json.decode(_checked_bytes(path))["value"]

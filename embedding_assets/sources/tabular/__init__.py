@@ -14,6 +14,8 @@ from embedding_assets.errors import PipelineError
 from embedding_assets.sources.encodings import Encoding, sniff_encoding
 from embedding_assets.sources.tabular import delimited, structured
 from embedding_assets.sources.tabular.rows import Request, Row
+from embedding_assets.store import places
+from embedding_assets.store.places import Place
 
 SUFFIXES = tuple(
     f".{name}{packing}"
@@ -29,9 +31,9 @@ def _open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
 
 
-def count_rows(path: Path) -> int:
+def count_rows(path: Place) -> int:
     """About how many rows a table has, from its footer or the lines in its first megabytes."""
-    with path.open("rb") as raw:
+    with places.open_bytes(path) as raw:
         magic = raw.read(4)
         raw.seek(0)
         try:
@@ -45,7 +47,7 @@ def count_rows(path: Path) -> int:
         return start.count(b"\n") * path.stat().st_size // max(raw.tell(), 1)
 
 
-def read_rows(path: Path, request: Request) -> Iterator[Row]:
+def read_rows(path: Place, request: Request) -> Iterator[Row]:
     """The rows of one table, with the wanted columns spelt as the request spells them."""
     try:
         yield from _read_rows(path, request)
@@ -60,8 +62,8 @@ def read_rows(path: Path, request: Request) -> Iterator[Row]:
         ) from None
 
 
-def _read_rows(path: Path, request: Request) -> Iterator[Row]:
-    with _open_bytes(path) as file:
+def _read_rows(path: Place, request: Request) -> Iterator[Row]:
+    with places.on_disk(path) as local, _open_bytes(local) as file:
         magic = file.read(4)
         file.seek(0)
         if magic == b"PAR1":

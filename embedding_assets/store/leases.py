@@ -1,0 +1,115 @@
+"""Locks in object storage: an object that is created only if absent, and renewed while held."""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+import psutil
+
+from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.store.remote import RemotePath
+
+_RENEW_SECONDS = 10.0
+_EXPIRY_SECONDS = 120.0
+"""A lease that nobody has renewed for this long is free. It outlasts a request's retries."""
+_held: set[str] = set()
+
+
+def this_host() -> str:
+    """Where a process id has meaning. Containers can share a host name, but not their ids."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+    return socket.gethostname()
+
+
+def _is_known_dead(content: bytes) -> bool:
+    try:
+        token, host, pid, _ = json.loads(content)
+        if host != this_host():
+            return False
+        if pid == os.getpid():
+            return token not in _held
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except (psutil.NoSuchProcess, ValueError, TypeError):
+        return True
+    except psutil.AccessDenied:
+        return False
+
+
+class Lease:
+    def __init__(self, path: RemotePath, on_wait: Callable[[], None] = lambda: None) -> None:
+        self.path, self._on_wait = path, on_wait
+        self._token, self._ended = uuid.uuid4().hex, threading.Event()
+        self._renewing = threading.Thread(
+            target=self._renew, name="embedding-assets-lease", daemon=True
+        )
+
+    def _write(self, **conditions: str) -> None:
+        content = [self._token, this_host(), os.getpid(), time.time()]
+        self.path.write_bytes(json.dumps(content).encode(), **conditions)
+
+    def _is_ours(self) -> bool:
+        return self._token.encode() in self.path.read_bytes()
+
+    def __enter__(self) -> Self:
+        _held.add(self._token)
+        try:
+            self._acquire()
+        except BaseException:
+            _held.discard(self._token)
+            raise
+        self._renewing.start()
+        return self
+
+    def _acquire(self) -> None:
+        start, warned = time.monotonic(), False
+        seen = "", start
+        while True:
+            with suppress(FileExistsError):
+                return self._write(IfNoneMatch="*")
+            with suppress(FileExistsError, FileNotFoundError):
+                etag, content = self.path.stat().etag, self.path.read_bytes()
+                if self._token.encode() in content:  # Written, though the answer was lost.
+                    return None
+                seen = seen if seen[0] == etag else (etag, time.monotonic())
+                if _is_known_dead(content) or time.monotonic() - seen[1] > _EXPIRY_SECONDS:
+                    return self._write(IfMatch=f'"{etag}"')
+            if not warned and (warned := time.monotonic() - start > 2):
+                self._on_wait()
+            time.sleep(min(0.1 + (time.monotonic() - start) / 10, 5))
+
+    def _renew(self) -> None:
+        while not self._ended.wait(_RENEW_SECONDS):
+            with suppress(OSError, EmbeddingAssetsError):
+                if self._is_ours():
+                    self._write()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._renewing.join()
+        with suppress(OSError, EmbeddingAssetsError):  # Then it expires.
+            if self._is_ours():
+                self.path.unlink()
+        _held.discard(self._token)
+
+
+def sweep_leases(ours: Lease) -> list[str]:
+    """Remove the dead leases beside `ours`, and name the living."""
+    folder, living = ours.path.parent, []
+    found = folder.objects(deep=False)
+    now = max((status.st_mtime for status in found.values()), default=0)
+    for name, status in found.items():
+        with suppress(FileNotFoundError):
+            if now - status.st_mtime > _EXPIRY_SECONDS or _is_known_dead(
+                (folder / name).read_bytes()
+            ):
+                (folder / name).unlink()
+            else:
+                living.append(name)
+    return living

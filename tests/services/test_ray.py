@@ -1,0 +1,145 @@
+"""The Ray engine, on a real cluster of two nodes."""
+
+import os
+import signal
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.kit.dagster import History, wait_for
+from tests.kit.data import read_tars
+from tests.kit.project import Photos, computed
+
+pytestmark = pytest.mark.services
+
+# An encoder of a user's own, which leaves a line for each load and can hang once.
+WITNESS = """
+import os, time
+from pathlib import Path
+from embedding_assets import plugins
+
+class Witness(plugins.TextEncoder):
+    folder: str
+
+    def load(self, device):
+        import ray
+
+        node = ray.get_runtime_context().get_node_id()
+        with open(Path(self.folder, "loads"), "a") as log:
+            log.write(f"{node} {os.getpid()} {ray.get_gpu_ids()}\\n")
+
+    def encode(self, model, texts):
+        hang = Path(self.folder, "hang")
+        if "photo number 9" in texts and hang.exists() and not hang.read_text():
+            hang.write_text(str(os.getpid()))
+            time.sleep(600)
+        while len(Path(self.folder, "loads").read_text().splitlines()) < 2:
+            time.sleep(0.1)  # Or one worker could take every shard before the other is up.
+        return [[len(text), 1.0] for text in texts]
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 2, "num_gpus": 1, "object_store_memory": 100 << 20}
+    found = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    try:
+        found.add_node(**node)
+        found.wait_for_nodes()
+        yield found
+    finally:
+        found.shutdown()
+
+
+@pytest.fixture
+def pair(tmp_path, models, cluster):
+    """The same photos twice: built here, and set to run on the cluster."""
+    near, far = (
+        Photos(tmp_path / name, models, count=16, shard_size=2) for name in ("near", "far")
+    )
+    for project in (near, far):
+        project.write("img/0003.jpg", "broken")
+    near.run()
+    far.write("witness.py", WITNESS)
+    far.spec["text_embeddings"]["a_witness"] = {"kind": "witness:Witness", "folder": str(tmp_path)}
+    return near, far.configure(compute={"engine": "ray", "address": cluster.address})
+
+
+def assert_same_results(near, far):
+    assert far.outcomes() == near.outcomes()
+    ours, theirs = read_tars(far / "shards"), read_tars(near / "shards")
+    assert len(ours) == len(theirs) == 15
+    for key, sample in theirs.items():
+        assert [ours[key][name] for name in ("jpg", "txt", "json")] == [
+            sample[name] for name in ("jpg", "txt", "json")
+        ]
+        np.testing.assert_allclose(ours[key]["dino.npy"], sample["dino.npy"], atol=1e-5)
+    assert far.cli("verify", "pipeline.yaml").status == 0
+
+
+def loads(tmp_path):
+    return [line.split(" ", 2) for line in (tmp_path / "loads").read_text().splitlines()]
+
+
+def test_two_nodes_share_the_work_and_each_actor_loads_its_model_once(pair, tmp_path):
+    near, far = pair
+    far.spec["compute"]["shards_per_run"] = 4
+    history = History(far.configure())
+    history.refresh()
+    assert_same_results(near, far)
+    assert len(loads(tmp_path)) == len({node for node, *_ in loads(tmp_path)}) == 2
+    for asset in ("preprocessed_hdf5", "image_embeddings/dino", "filtered_shards"):
+        assert sorted(history.shards(asset)) == [f"{n:05d}" for n in range(8)]
+    for asset in ("text_embeddings/clip_text", "image_embeddings/dino", "filtered_shards"):
+        assert len({event.metadata["worker"].value for event in history.records(asset)}) == 2
+
+
+def test_killing_a_worker_in_mid_run_loses_nothing(pair, tmp_path):
+    near, far = pair
+    (tmp_path / "hang").touch()
+
+    def kill_the_worker_that_hangs():
+        os.kill(int(wait_for((tmp_path / "hang").read_text, "the worker")), signal.SIGKILL)
+
+    killer = threading.Thread(target=kill_the_worker_that_hangs)
+    killer.start()
+    result = far.run()
+    killer.join()
+    assert result["warnings"] == [
+        "A Ray worker died on shard 00004 of text_embeddings/a_witness. Another takes it over."
+    ]
+    assert computed(result)["a_witness/caption"] == 16
+    assert_same_results(near, far)
+
+
+def test_workers_can_share_a_gpu(pair, tmp_path):
+    near, far = pair
+    far.spec["compute"] |= {"gpus_per_worker": 0.5}
+    far.write("witness.py", WITNESS.replace("< 2:", "< 4:"))
+    far.configure().run()
+    assert sorted(Counter((node, gpus) for node, _, gpus in loads(tmp_path)).values()) == [2, 2]
+    assert_same_results(near, far)
+
+
+def test_a_workers_error_is_the_users_one_message(photos, cluster):
+    photos.write("shards/00001.tar", "someone else's")
+    call = photos.configure(compute={"engine": "ray", "address": cluster.address}).cli(
+        "run", "pipeline.yaml"
+    )
+    assert call.status == 2
+    assert call.err.splitlines()[-1].endswith(
+        "set `existing: replace` on the export to replace such files."
+    )
+    assert "Traceback" not in call.err
+
+
+def test_with_no_address_ray_starts_on_this_host_and_only_for_stale_shards(photos, monkeypatch):
+    photos.configure(compute={"engine": "ray", "workers": 2})
+    assert photos.command("run", "pipeline.yaml", "--json").json()["kept"] == 8
+    monkeypatch.setattr("ray.init", None)
+    assert set(computed(photos.run()).values()) == {0}

@@ -1,0 +1,114 @@
+"""Job arrays, and how a cluster is shared out."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from embedding_assets.compute.options import Compute
+from embedding_assets.compute.ray_pool import share_out
+from embedding_assets.errors import PipelineError
+from embedding_assets.stages import scan
+from embedding_assets.starter.draft import shard_size_for
+from tests.kit.dagster import History
+from tests.kit.data import read_tars
+from tests.kit.project import Photos, computed
+
+
+def test_jobs_started_together_compute_each_row_once_and_a_plain_run_records_them(tmp_path, models):
+    photos = Photos(tmp_path, models, count=14, shard_size=2)
+    photos.spec["exports"]["one_file"] = {
+        "kind": "embeddings_h5",
+        "path": "all.h5",
+        "arrays": {"v": "dino/image"},
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "embedding_assets",
+        "run",
+        photos.configure().file,
+        "--json",
+        "--job-count=3",
+    ]
+    jobs = [
+        subprocess.Popen([*command, f"--job-offset={n}"], stdout=subprocess.PIPE) for n in range(3)
+    ]
+    results = [json.loads(job.communicate()[0]) for job in jobs]
+    assert [set(computed(result).values()) for result in results] == [{6}, {4}, {4}]
+    assert (
+        len(read_tars(photos / "shards"))
+        == sum(json.loads((photos / "shards/sizes.json").read_text()).values())
+        == 14
+    )
+    assert not (photos / "dagster_home").exists()
+    assert not (photos / "all.h5").exists()
+
+    assert set(computed(photos.cli("run", "pipeline.yaml", "--json").json()).values()) == {0}
+    assert (photos / "all.h5").exists()
+    assert len(History(photos, photos / "dagster_home").shards("image_embeddings/dino")) == 7
+
+
+def test_a_job_takes_the_scan_that_another_finished_while_it_waited(photos, monkeypatch):
+    with photos.graph() as first, photos.graph() as second:
+        lock = second.store.lock
+
+        def overtaken(name, *rest):
+            if name == "scan":
+                scan.scan_source(first.workspace, shared=True)
+                photos.add(1)
+            return lock(name, *rest)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(second.store, "lock", overtaken)
+            assert scan.scan_source(second.workspace, shared=True).facts["samples"] == 8
+        assert scan.scan_source(second.workspace, shared=True).facts["samples"] == 9
+
+
+@pytest.mark.parametrize(
+    "flags", [["--job-offset=3", "--job-count=3"], ["--job-offset=0"], ["--job-count=2"]]
+)
+def test_wrong_job_flags_are_refused(photos, flags):
+    call = photos.cli("run", "pipeline.yaml", *flags)
+    assert (call.status, "--job-offset" in call.err) == (2, True)
+
+
+GPU_HOST, CPU_HOST = {"CPU": 64, "GPU": 8}, {"CPU": 16}
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes", "expected"),
+    [
+        ({}, [GPU_HOST], (8, 8, 1)),
+        ({}, [CPU_HOST, GPU_HOST, GPU_HOST], (16, 8, 1)),
+        ({"gpus_per_worker": 0.25}, [GPU_HOST], (32, 2, 0.25)),
+        ({"workers": 2}, [GPU_HOST], (2, 32, 1)),
+        ({"device": "cpu"}, [GPU_HOST, CPU_HOST], (2, 16, 0)),
+        ({"workers": 4}, [{"CPU": 2}], (4, 0.5, 0)),
+    ],
+)
+def test_ray_workers_get_every_gpu_and_a_fair_share_of_cores(options, nodes, expected):
+    assert share_out(Compute(**options), nodes) == expected
+
+
+def test_asking_for_gpus_that_no_node_has_is_refused():
+    with pytest.raises(PipelineError, match="No Ray node has a GPU"):
+        share_out(Compute(gpus_per_worker=1), [CPU_HOST])
+
+
+def test_the_local_engine_says_when_it_leaves_gpus_unused(photos, monkeypatch):
+    monkeypatch.setattr("embedding_assets.compute.device.Device.other_gpus", 7)
+    assert set(photos.run()["warnings"]) == {
+        "7 other GPU(s) stay unused. `compute: {engine: ray}` uses them all."
+    }
+
+
+def test_init_picks_a_shard_size_and_plan_warns_past_ten_thousand_partitions(project):
+    assert list(map(shard_size_for, (20, 3_000_000, 50_000_000))) == [1000, 1000, 10_000]
+    project.write("texts.csv", "text\n" + "\n".join(f"row {number}" for number in range(10_001)))
+    project.configure(
+        source={"kind": "table", "path": "texts.csv", "texts": {"text": "text"}}, shard_size=1
+    )
+    assert "10,001 shards make Dagster slow" in project.cli("plan", "pipeline.yaml").err
+    assert not project.configure(shard_size=2).cli("plan", "pipeline.yaml").err
