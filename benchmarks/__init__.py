@@ -1,0 +1,1 @@
+"""Speed and memory, against what a competent person would write. See docs/performance.md."""

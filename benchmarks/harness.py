@@ -1,0 +1,145 @@
+"""Alternating timed runs, and our pipeline as one of the contenders."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import yaml
+
+from embedding_assets import open_dataset
+from embedding_assets.pipeline import load_pipeline
+from embedding_assets.stages.direct import run_directly
+from embedding_assets.stages.graph import Graph
+from embedding_assets.stages.workspace import Workspace
+
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+
+
+class Row(NamedTuple):
+    work: str
+    against: str
+    figures: str
+    ratio: float
+    target: float
+    at_most: bool = False
+
+    def __str__(self) -> str:
+        met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
+        target = f"{'≤' if self.at_most else '≥'} {self.target:g}{'' if met else ', missed'}"
+        return f"| {self.work} | {self.against} | {self.figures} | {self.ratio:.3g} | {target} |"
+
+
+HEADER = "| Work | Against | Ours, theirs | Ratio | Target |\n|---|---|---|---|---|"
+
+
+def faster(work: str, against: str, count: int, ours: float, theirs: float, target: float) -> Row:
+    return Row(
+        work, against, f"{count / ours:,.1f}/s, {count / theirs:,.1f}/s", theirs / ours, target
+    )
+
+
+def timed(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def alternate(
+    contenders: dict[str, Callable[[], float]], check: Callable[[], None]
+) -> dict[str, float]:
+    """Each contender's median. `check` compares their outputs, before any figure is accepted."""
+    taken = {name: [] for name in contenders}
+    for number in range(ROUNDS):
+        for name, run in contenders.items():
+            taken[name].append(run())
+        if number == 0:
+            check()
+    print({name: [round(s, 2) for s in found] for name, found in taken.items()}, file=sys.stderr)
+    return {name: statistics.median(found) for name, found in taken.items()}
+
+
+def require_close(ours, theirs, tolerance: float) -> None:
+    """Each array's relative error."""
+    for mine, other in zip(ours, theirs, strict=True):
+        error = np.linalg.norm(np.float64(mine) - other) / np.linalg.norm(np.float64(other))
+        if mine.shape != other.shape or not error <= tolerance:
+            raise SystemExit(f"The outputs differ: relative error {error:.2g}, over {tolerance}.")
+
+
+class Ours:
+    """A pipeline in `folder`."""
+
+    def __init__(self, folder: Path, **spec: object) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.file = folder, folder / "pipeline.yaml"
+        self.file.write_text(yaml.safe_dump({"name": "bench", "store": "store", **spec}))
+        self._models = None
+
+    def clear(self) -> None:
+        """Forget every result, but not the models' pins."""
+        for path in (
+            *self.folder.glob("store/*/"),
+            self.folder / "shards",
+            self.folder / "dagster_home",
+        ):
+            if path.name != "models":
+                shutil.rmtree(path, ignore_errors=True)
+
+    def graph(self) -> Graph:
+        """With its models loaded already, as the baselines' are."""
+        workspace = Workspace(load_pipeline(self.file))
+        if self._models is None:
+            workspace.store.open()
+            self._models = {name: workspace.model(name) for name in workspace.spec.encoders}
+        workspace.model = self._models.__getitem__
+        return Graph(workspace)
+
+    def rerun(self) -> float:
+        with self.graph() as graph:
+            return timed(lambda: run_directly(graph))
+
+    def first_run(self) -> float:
+        self.clear()
+        return self.rerun()
+
+    def command(self, name: str = "run") -> "Usage":
+        return process([sys.executable, "-m", "embedding_assets", name, str(self.file), "--json"])
+
+    def arrays(self, column: str) -> list[np.ndarray]:
+        data = open_dataset(self.file)
+        return [data.get(key, column) for key in data.table()["key"]]
+
+
+class Usage(NamedTuple):
+    seconds: float
+    megabytes: float
+    output: str
+
+
+# A child starts with its parent's peak memory, so it is started from a small process.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def process(command: list[str]) -> Usage:
+    """A command's time, start-up included, and its peak resident memory."""
+    environment = {name: value for name, value in os.environ.items() if name != "DAGSTER_HOME"}
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURE, *command], capture_output=True, text=True, env=environment
+    )
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    *output, usage = done.stdout.splitlines()
+    seconds, peak = map(float, usage.split())
+    return Usage(seconds, peak / (1e6 if sys.platform == "darwin" else 1e3), "\n".join(output))
