@@ -65,6 +65,7 @@ def test_dagster_dev_in_the_checkout_shows_the_demo_and_a_click_builds_it(tmp_pa
         screenshot(page, "selection")
         page.get_by_role("row", name="examples: dropped").get_by_text("Show Markdown").click()
         page.locator("img[src^='data:image/jpeg']").first.wait_for()
+        page.wait_for_timeout(500)  # The dialog fades in.
         screenshot(page, "examples")
 
 

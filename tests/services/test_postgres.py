@@ -21,7 +21,7 @@ def database(tmp_path, monkeypatch):
         Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None
     )
     assert initdb, "Install PostgreSQL."
-    programs, port = Path(initdb).parent, str(free_port())
+    programs, port = Path(initdb).resolve().parent, str(free_port())
     account = {"user": "postgres", "cwd": "/"} if os.geteuid() == 0 else {}  # It refuses root.
     with tempfile.TemporaryDirectory() as folder:
         if account:

@@ -67,6 +67,16 @@ class Bucket(Photos):
             f"{self.prefix}/{path}", content.encode() if isinstance(content, str) else content
         )
 
+    def below(self, folder):
+        """The objects. SeaweedFS also lists the folders that were left empty."""
+        found = self.s3.find(f"{self.prefix}/{folder}".rstrip("/"), detail=True)
+        return [name for name, info in found.items() if info["size"]]
+
+    def move(self, folder, target):
+        for name in self.below(folder):
+            self.s3.cp_file(name, target + name.removeprefix(f"{self.prefix}/{folder}"))
+            self.s3.rm_file(name)
+
     def tars(self):
         found = self.s3.find(f"{self.prefix}/shards", detail=True)
         return {
@@ -143,7 +153,7 @@ def test_the_rerun_table_holds_with_over_a_thousand_objects_under_one_prefix(
     assert photos.rerun() == [0, 1022, 0, 0]
 
     moved = photos.prefix.replace("/data", "/moved")
-    s3.copy(f"{photos.prefix}/", f"{moved}/", recursive=True)
+    photos.move("", f"{moved}/")
     assert photos.point_at(moved).rerun() == [0, 0, 0, 0]
     assert len(photos.exported()) == 10
 
@@ -157,7 +167,7 @@ def test_a_renamed_subfolder_computes_nothing_and_our_own_files_are_passed_over(
         photos.write(f"{name}.txt", f"animal {number}")
     photos.spec["source"] = {"kind": "folder"}
     assert photos.point_at(photos.prefix, "").rerun() == [5, 5, 5]
-    photos.s3.mv(f"{photos.prefix}/cats", f"{photos.prefix}/kittens", recursive=True)
+    photos.move("cats", f"{photos.prefix}/kittens")
     assert photos.rerun() == [0, 0, 0]
     assert photos.exported()["kittens/3 #é.jpg"]["txt"] == b"animal 3"
     photos.write("dogs/0 #é.txt", "a new caption")
@@ -250,8 +260,9 @@ def test_verify_and_gc_work_on_objects(bucket):
     del photos.spec["image_embeddings"]["dino"], photos.spec["exports"]["filtered_shards"]["arrays"]
     photos.configure().run()
     vector = photos.data().get("0001", "clip_text/caption")
+    assert photos.below("store/embeddings/dino")
     assert photos.cli("gc", "pipeline.yaml").status == 0
-    assert not photos.s3.find(f"{photos.prefix}/store/embeddings/dino")
+    assert not photos.below("store/embeddings/dino")
     assert photos.s3.cat(f"{photos.prefix}/store/embeddings/notes.txt") == b"mine"
     np.testing.assert_array_equal(photos.data().get("0001", "clip_text/caption"), vector)
     with photos.graph() as running:
@@ -287,7 +298,7 @@ def test_credentials_reach_neither_the_store_nor_the_history_nor_an_error(bucket
     call = photos.command("run", "pipeline.yaml")
     assert call.status == 0, call.err
     written = [
-        *photos.s3.cat(photos.s3.find(photos.prefix)).values(),
+        *photos.s3.cat(photos.below("")).values(),
         (call.out + call.err).encode(),
     ]
     written += [
@@ -320,9 +331,7 @@ def test_jobs_of_an_array_share_a_store_in_object_storage(bucket):
     assert [computed(json.loads(job.communicate()[0]))["dino/image"] for job in jobs] == [4, 4, 4]
     assert photos.rerun() == [0, 0, 0]
     assert len(photos.exported()) == 12
-    assert not photos.s3.find(f"{photos.prefix}/store/locks") + photos.s3.find(
-        f"{photos.prefix}/store/jobs"
-    )
+    assert not photos.below("store/locks") + photos.below("store/jobs")
 
 
 def test_a_lease_keeps_others_out_and_one_that_is_not_renewed_expires(bucket, monkeypatch):
