@@ -12,6 +12,7 @@ import transformers
 
 from embedding_assets.compute.device import Device
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 from embedding_assets.errors import EmbeddingAssetsError, PipelineError
 
 Modality = Literal["text", "vision"]
@@ -117,6 +118,7 @@ def load_tower(
     else:
         module = call = model
     model.eval().requires_grad_(False).to(device.place)
+    speed_up_linear_layers(model, device)
     if hasattr(module.config, "use_cache"):
         module.config.use_cache = False
 

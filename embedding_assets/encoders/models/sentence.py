@@ -15,6 +15,7 @@ from embedding_assets.encoders.models.loading import (
     needed_weights,
     refuse_missing_weights,
 )
+from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 from embedding_assets.encoders.models.text import longest_input, tokenize
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class SentenceModel(Model):
             model_kwargs={"dtype": device.dtype},
         )
         model.eval().requires_grad_(False).to(device.dtype)
+        speed_up_linear_layers(model, device)
         self._transformer = getattr(model[0], "auto_model", None)
         self._check_weights(options, checkpoint)
         if self._transformer is not None and options.max_length is not None:

@@ -1,0 +1,41 @@
+"""Linear layers through oneDNN on AMD processors, where torch's default library, MKL, is slower.
+
+Both compute in float32, so the values differ only by rounding.
+"""
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from embedding_assets.compute.device import Device
+
+_FEWEST_ROWS = 64
+"""Below this, choosing a kernel for a new shape costs more than the kernel saves."""
+
+
+class _Linear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.is_nested or input.numel() < _FEWEST_ROWS * self.in_features:
+            return super().forward(input)
+        output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
+            input.contiguous(), self.weight, self.bias, "none", [], ""
+        )
+        return output
+
+
+@cache
+def _is_faster_here() -> bool:
+    # The operator is private to torch, so a release without it just goes the usual way.
+    with suppress(OSError, AttributeError, RuntimeError):
+        torch.ops.mkldnn._linear_pointwise(torch.ones(2, 2), torch.ones(2, 2), None, "none", [], "")
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+def speed_up_linear_layers(model: torch.nn.Module, device: Device) -> None:
+    if device.place.type == "cpu" and device.dtype == torch.float32 and _is_faster_here():
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear and layer.weight.is_contiguous():
+                layer.__class__ = _Linear
