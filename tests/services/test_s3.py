@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import uuid
 
 import numpy as np
 import pytest
@@ -18,89 +17,11 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.store import leases, remote
 from embedding_assets.store.cache import process_cache
 from tests.kit import reference
-from tests.kit.data import encoded, jpeg, picture, read_tars, tar_bytes
-from tests.kit.project import Photos, computed
-from tests.services.servers import KEY, SECRET, Relay, Weed
+from tests.kit.data import encoded, jpeg, picture, tar_bytes
+from tests.kit.project import computed
+from tests.services.servers import KEY, SECRET
 
 pytestmark = pytest.mark.services
-
-
-@pytest.fixture(scope="module")
-def weed(tmp_path_factory):
-    server = Weed(tmp_path_factory.mktemp("weed"))
-    try:
-        server.start()
-        yield server
-    finally:
-        server.kill()
-
-
-@pytest.fixture
-def relay(weed, monkeypatch):
-    with Relay(weed.port) as found:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{found.server_address[1]}")
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        yield found
-        found.shutdown()
-
-
-class Bucket(Photos):
-    """The usual photos, with only the pipeline file on the local disk."""
-
-    def __init__(self, root, models, weed, **sizes):
-        self.s3, self.prefix = weed.client(), f"b{uuid.uuid4().hex[:8]}/data"
-        self.s3.mkdir(self.prefix.partition("/")[0])
-        super().__init__(root, models, **sizes)
-        self.point_at(self.prefix)
-
-    def point_at(self, prefix, source="photos.csv"):
-        self.prefix = prefix
-        self.spec["source"]["path"] = f"s3://{prefix}/{source}"
-        self.spec["exports"]["filtered_shards"]["path"] = f"s3://{prefix}/shards"
-        return self.configure(store=f"s3://{prefix}/store")
-
-    def write(self, path, content):
-        if path == "pipeline.yaml":
-            return super().write(path, content)
-        return self.s3.pipe(
-            f"{self.prefix}/{path}", content.encode() if isinstance(content, str) else content
-        )
-
-    def below(self, folder):
-        """The objects. SeaweedFS also lists the folders that were left empty."""
-        found = self.s3.find(f"{self.prefix}/{folder}".rstrip("/"), detail=True)
-        return [name for name, info in found.items() if info["size"]]
-
-    def move(self, folder, target):
-        for name in self.below(folder):
-            self.s3.cp_file(name, target + name.removeprefix(f"{self.prefix}/{folder}"))
-            self.s3.rm_file(name)
-
-    def tars(self):
-        found = self.s3.find(f"{self.prefix}/shards", detail=True)
-        return {
-            name.rpartition("/")[2]: (i["ETag"], i["LastModified"])
-            for name, i in found.items()
-            if ".tar" in name
-        }
-
-    def exported(self):
-        shutil.rmtree(self / "copy", ignore_errors=True)
-        self.s3.get(f"{self.prefix}/shards/", f"{self / 'copy'}/", recursive=True)
-        samples = read_tars(self / "copy")
-        assert sum(json.loads((self / "copy/sizes.json").read_text()).values()) == len(samples)
-        return samples
-
-    def rerun(self):
-        planned, ran = computed(self.plan()), computed(self.run())
-        assert planned == ran
-        return list(ran.values())
-
-
-@pytest.fixture
-def bucket(tmp_path, models, weed, relay):
-    return lambda **sizes: Bucket(tmp_path / "project", models, weed, **sizes)
 
 
 def test_the_rerun_table_holds_with_over_a_thousand_objects_under_one_prefix(
