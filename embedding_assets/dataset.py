@@ -100,15 +100,16 @@ class Dataset:
     def get(self, key: str, column: str, *, item: int = 0, array: str | None = None) -> Array:
         """One array of a sample, also of one that a score filtered. KeyError if there is none.
 
-        `item` picks a candidate caption, and `array` another array than the main one.
+        `item` picks a candidate caption, and `array` (or `column:array`) another than the main one.
         """
-        self._check(column)
+        ref = ArrayRef(column, array) if array else ArrayRef.parse(column)
+        self._check(ref.column)
         if key not in self._shard_of:
             raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
         view = self._view.shard(self._shard_of[key])
         if key not in view.samples:
             raise NotStoredError(f"The sample {key!r} has not been built yet. Run the pipeline.")
-        return view.array(key, ArrayRef(column, array), item)
+        return view.array(key, ref, item)
 
     @cached_property
     def _search(self) -> Search:

@@ -106,6 +106,11 @@ class Encoder:
             lossless = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
             lossless.save(file, "PNG", compress_level=0, exif=image.getexif())
             image = file.getvalue()
+        if not isinstance(image, bytes | str | os.PathLike):
+            raise TypeError(
+                f"An image is a path, encoded bytes or a Pillow image, not {type(image).__name__}. "
+                "For an array of pixels, use `PIL.Image.fromarray`."
+            )
         data = image if isinstance(image, bytes) else Path(image).read_bytes()
         return self._preparation(Picture(data, self._max_pixels), digest_bytes(data))
 

@@ -36,6 +36,35 @@ def test_shards_limits_the_run_and_a_plain_run_does_the_rest(photos):
     assert computed(photos.run())["dino/image"] == 3
 
 
+def test_shards_with_a_dataset_filter_counts_its_rows_and_says_how_to_finish(photos):
+    photos.configure(filters=[{"kind": "duplicates"}])
+    call = photos.cli("run", "pipeline.yaml", "--shards", "0...1", "--json")
+    assert call.json()["columns"]["dino/image"] == {"computed": 6, "reused": 0}
+    assert "2 shards: not yet filtered or exported" in call.err
+    assert "A filter needs every shard. To finish: embedding-assets run pipeline.yaml" in call.err
+    photos.edit_caption("0000", "edited")
+    again = photos.cli("run", "pipeline.yaml", "--shards", "0", "--json").json()
+    assert again["columns"]["clip_text/caption"] == {"computed": 1, "reused": 2}
+
+
+def test_plan_warns_of_missing_images(photos):
+    for key in ("0002", "0005"):
+        (photos / f"img/{key}.jpg").unlink()
+    call = photos.cli("plan", "pipeline.yaml")
+    assert "2 sample(s) will fail, such as '0002': image_missing: img/0002.jpg" in call.err
+
+
+def test_images_in_an_exports_folder_below_the_source_are_passed_over_with_a_warning(photos):
+    photos.spec["source"] = {"kind": "folder", "path": "img"}
+    photos.spec["exports"]["filtered_shards"]["path"] = "img/more"
+    photos.write("img/more/00000.tar", "no image")
+    assert "passed over" not in photos.configure().cli("plan", "pipeline.yaml").err
+    photos.write("img/more/mine.jpg", jpeg(99))
+    call = photos.cli("plan", "pipeline.yaml", "--json")
+    assert call.json()["samples"] == 8
+    assert "more are passed over" in call.err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

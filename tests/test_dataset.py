@@ -40,6 +40,17 @@ def test_the_table_accounts_for_every_row_in_source_order(built, models):
     assert table["caption_similarity"][7] == pytest.approx(expected, abs=1e-5)
 
 
+def test_get_takes_an_arrays_name_in_the_column_and_names_the_items_there_are(built):
+    data = built.data()
+    np.testing.assert_array_equal(
+        data.get("0000", "dino/image:embedding"), data.get("0000", "dino/image")
+    )
+    with pytest.raises(KeyError, match="no array 'mean'"):
+        data.get("0000", "dino/image:mean")
+    with pytest.raises(KeyError, match=r"It has the item\(s\) 0"):
+        data.get("0000", "clip_text/caption", item=1)
+
+
 def test_get_serves_a_sample_that_a_score_filtered(photos, models):
     photos.spec["filters"][0]["threshold"] = 1
     assert photos.configure().run()["filtered"] == 8

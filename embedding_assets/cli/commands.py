@@ -87,6 +87,8 @@ def init(
             "under `source.path`."
         )
     file = absolute(output)
+    if not os.path.lexists(absolute(source)) and not set("*?[{") & set(str(source)):
+        raise PipelineError(f"The source {source} was not found. Name a file, folder or pattern.")
     if file.exists() and not force:
         raise PipelineError(f"{output} exists. Name another file with `-o`, or pass `--force`.")
     flags = Flags(key, image, tuple(text or ()), images and absolute(images))
@@ -212,5 +214,5 @@ def gc(
     say(
         f"{'Would remove' if dry_run else 'Removed'} {counted(len(result.removed), 'file')} and "
         f"{'compact' if dry_run else 'compacted'} {counted(len(result.compacted), 'receipt')}, "
-        f"freeing {size(result.freed_bytes)}."
+        f"freeing {'roughly ' if dry_run and result.compacted else ''}{size(result.freed_bytes)}."
     )

@@ -1,5 +1,6 @@
 """The commands that look at a pipeline's results."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def search(
     if image:
         found = data.search(image=Path(query).expanduser(), k=count, column=column)
     else:
+        if os.path.isfile(query):
+            remark("Searching for that as a text. To search by the file, add --image.")
         found = data.search(query, k=count, column=column)
     hits = found.to_dict("records")
     if json:

@@ -1,6 +1,7 @@
 """What `run` and `plan` report, as an object and as lines."""
 
 import os
+import shlex
 from typing import Any
 
 from embedding_assets.cli.progress import RunProgress
@@ -65,6 +66,8 @@ def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
         ]
         for name, export in spec.exports.items()
     ]
+    if summary.pending and len(summary.pending) == summary.shards:
+        where, outcomes = counted(summary.shards, "shard"), "not yet filtered or exported"
     lines = [f"{spec.name}: {where}: {outcomes}.", *aligned(rows)]
     return lines + _reasons(pipeline, summary) + _remarks(pipeline, summary) + _times(run)
 
@@ -96,7 +99,11 @@ def _remarks(pipeline: Pipeline, summary: Summary) -> list[str]:
     if summary.counts["failed"] > limit * summary.counts["samples"]:
         lines.append(f"warning: over {limit:.0%} of the samples failed (limits.max_failed_share).")
     if summary.pending:
-        lines.append(f"{counted(len(summary.pending), 'shard')} not up to date, and not counted.")
+        why = "A filter needs every shard. " if pipeline.spec.dataset_filters else ""
+        lines.append(
+            f"The samples of {counted(len(summary.pending), 'shard')} are not counted yet. {why}"
+            f"To finish: embedding-assets run {shlex.quote(shown(pipeline.file))}"
+        )
     return lines
 
 
@@ -138,6 +145,9 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
         [name, f"{c.computed:,} to compute, {c.reused:,} to reuse", c.why]
         for name, c in plan.columns.items()
     ]
+    for row, encoder in zip(rows, graph.workspace.spec.columns.values(), strict=True):
+        if encoder.only == "kept" and plan.columns[row[0]].computed:
+            row[2] += "; fewer if the filters drop some"
     for stage in graph.exports:
         units = graph.units(stage) if stage.spans_shards else plan.shards
         behind = any(plan.freshness.version(stage, unit) is None for unit in units)

@@ -53,4 +53,6 @@ class TextLength(Gate):
         fitting = [n for n in candidates if self.min <= lengths[n] <= (self.max or math.inf)]
         decision.captions[field] = [n for n in decision.captions[field] if n in fitting]
         if not fitting:
-            decision.reject("filtered", f"{self.label}: {lengths[candidates[0]]} {self.unit}")
+            length = lengths[candidates[0]]
+            unit = self.unit.removesuffix("s") if length == 1 else self.unit
+            decision.reject("filtered", f"{self.label}: {length} {unit}")

@@ -76,7 +76,18 @@ class FolderSource(Source):
             raise PipelineError(f"{root} is a file, not a folder. Check `source.kind`.")
         if not root.is_dir():
             raise listing.missing_source(root)
+        for folder in sorted(scan.ignored - {root}, key=str):
+            if places.is_inside(folder, root) and _holds_images(folder):
+                scan.warn(
+                    f"The images in {folder} are passed over, because the pipeline writes there. "
+                    "If they are input, give the store or the export another folder."
+                )
         return _Walk(self, scan, root).samples()
+
+
+def _holds_images(folder: Place) -> bool:
+    listed = listing.walk(folder, ()) if folder.is_dir() else ()
+    return any(split_name(name)[1] in EXTENSIONS for _, names in listed for name in names)
 
 
 class _Walk:

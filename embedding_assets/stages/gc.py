@@ -83,11 +83,11 @@ def _tidy(
         result.compacted.append(column.receipt(shard))
         if dry_run:
             live = Counter(name for name, _ in rows)
-            spare = (f["bytes"] * (1 - live[name] / f["rows"]) for name, f in segments.items())
-            result.freed_bytes += int(sum(spare))
-        else:
-            segments = _compact(store, column, shard, items, list(rows.values()))
-            result.freed_bytes -= sum(facts["bytes"] for facts in segments.values())
+            copied = (f["bytes"] * live[name] / f["rows"] for name, f in segments.items())
+            result.freed_bytes -= int(sum(copied))
+            return set()
+        segments = _compact(store, column, shard, items, list(rows.values()))
+        result.freed_bytes -= sum(facts["bytes"] for facts in segments.values())
     return {column.folder / name for name in segments}
 
 

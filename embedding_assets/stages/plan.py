@@ -146,7 +146,7 @@ def make_plan(graph: Graph) -> Plan:
     """Scans the source and hashes the files whose stamps changed, but stores nothing."""
     plan = Plan(graph, graph.manifest.hashed)
     with look_at_source(graph.workspace) as scan:
-        plan.samples, plan.warnings = len(scan), list(scan.warnings)
+        plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
         if len(scan.shards) > _MOST_PARTITIONS:
             plan.warnings.append(
                 f"{len(scan.shards):,} shards make Dagster slow, as it records each one for each "

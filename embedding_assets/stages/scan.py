@@ -200,6 +200,15 @@ class Scan:
                 "that `source:` is right. If the loss is meant, set `limits: {max_lost_share: 1}`."
             )
 
+    def troubles(self) -> list[str]:
+        """A line for each reason why samples will fail, as far as that shows unread."""
+        first = {code: position for position, code in reversed(self._troubled.items())}
+        return [
+            f"{count:,} sample(s) will fail, such as {sample.key!r}: {_trouble(sample)}"
+            for code, count in Counter(self._troubled.values()).most_common()
+            for sample in [self._spool.sample(first[code])]
+        ]
+
     def __len__(self) -> int:
         return len(self._spool)
 

@@ -23,7 +23,7 @@ class Reason:
 class Summary:
     shards: int = 0
     pending: list[str] = field(default_factory=list)
-    """Shards whose selection is not up to date. They are in no other count."""
+    """Shards whose selection is not up to date. Their samples are not in `counts` or `reasons`."""
     counts: Counter[str] = field(default_factory=Counter)
     reasons: dict[str, Reason] = field(default_factory=dict)
     stored: Counter[str] = field(default_factory=Counter)
@@ -48,6 +48,11 @@ def summarise(
     summary, state = Summary(), state or Freshness(graph)
     for shard in graph.store.shards() if shards is None else shards:
         summary.shards += 1
+        for stage in graph.encoders.values():
+            for name in stage.fields if state.version(stage, shard) else ():
+                stored = header_of(stage.column(name).receipt(shard)).facts
+                summary.stored[f"{stage.encoder}/{name}"] += stored["samples"]
+                summary.truncated[f"{stage.encoder}/{name}"] += stored["notes"].get("truncated", 0)
         if not all(state.shard_version(s, shard) for s in (graph.decided, *graph.late_encoders)):
             summary.pending.append(shard)
             continue
@@ -64,11 +69,6 @@ def summarise(
             summary.reasons.setdefault(code, Reason(**reason | {"count": 0})).count += reason[
                 "count"
             ]
-        for stage in graph.encoders.values():
-            for name in stage.fields:
-                stored = header_of(stage.column(name).receipt(shard)).facts
-                summary.stored[f"{stage.encoder}/{name}"] += stored["samples"]
-                summary.truncated[f"{stage.encoder}/{name}"] += stored["notes"].get("truncated", 0)
         if graph.workspace.spec.source.image_fields:
             summary.rotated += graph.preprocess.facts(shard)["rotated"]
     return summary

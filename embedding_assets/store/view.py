@@ -137,7 +137,9 @@ class ShardView:
         if not 0 <= number < len(items) or items[number].state != "done":
             decision = self.decisions.get(key)
             why = f" ({decision.reason})" if decision and decision.reason else ""
-            raise NotStoredError(f"{key!r} has no item {number} in {column}{why}.")
+            others = ", ".join(str(item.number) for item in items if item.state == "done")
+            hint = f" It has the item(s) {others}." if others else ""
+            raise NotStoredError(f"{key!r} has no item {number} in {column}{why}.{hint}")
         if not self._is_current(items[number], column.partition("/")[2]):
             raise self._behind(column)
         return items[number]

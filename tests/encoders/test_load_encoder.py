@@ -60,6 +60,8 @@ def test_mistakes_are_named(photos):
     text, image = load_encoder(photos.file, "clip_text"), load_encoder(photos.file, "dino")
     with pytest.raises(TypeError, match="takes strings"):
         text.encode([jpeg(0)])
+    with pytest.raises(TypeError, match="not ndarray"):
+        image.encode([np.zeros((8, 8, 3), np.uint8)])
     with pytest.raises(ValueError, match="empty"):
         text.encode([])
     with pytest.raises(ValueError, match="no prefix"):

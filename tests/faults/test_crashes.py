@@ -138,6 +138,7 @@ WRITES = {
     "marker": r"store/embedding-assets\.json",
     "listing": r"store/scan/\d+\.parquet",
     "order": r"store/scan/order\.parquet",
+    "scan note": r"store/scan/last\.json",
     "model note": r"store/models/.*",
     "manifest": r"store/manifest/.*",
     "text segment": r"store/preprocessed/texts/.*\.h5",

@@ -59,9 +59,8 @@ def test_a_dry_run_changes_nothing_and_names_what_goes(worn):
     gone = {name for name, data in before.items() if data and not (worn / name).exists()}
     lines = [line.split() for line in said.splitlines()]
     removed = {line[2] for line in lines if line[:2] == ["would", "remove"]}
-    compacted = tuple(line[2].removesuffix(".parquet") for line in lines if line[1] == "compact")
-    assert removed
-    assert removed == {name for name in gone if name in removed or not name.startswith(compacted)}
+    assert any(line[1] == "compact" for line in lines)
+    assert removed == gone
 
 
 def test_files_that_we_did_not_write_stay(worn):
