@@ -129,10 +129,12 @@ class _Grouping:
                     in_hand = self._group_of(member)
                     if in_hand is not None:
                         self._take(tar, member, *in_hand)
-                    # Passing over a member does not notice that it was cut.
-                    tar.fileobj.seek(member.offset_data + member.size - 1)
-                    if not tar.fileobj.read(1):
-                        raise EOFError
+                    # Passing over a member does not notice that it was cut. Never seek back: a
+                    # compressed tar would be unpacked again from its start.
+                    if tar.fileobj.tell() < (end := member.offset_data + member.size):
+                        tar.fileobj.seek(end - 1)
+                        if not tar.fileobj.read(1):
+                            raise EOFError
                     in_hand = None
                 tar.fileobj.seek(tar.offset)
                 if tar.fileobj.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE):

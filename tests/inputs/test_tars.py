@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import random
 import tarfile
 from urllib.parse import unquote
 
@@ -114,6 +115,18 @@ def test_the_whole_samples_of_a_cut_tar_are_exported_and_the_rest_follow(project
     project.write("in/a.tar", whole)
     assert project.run()["warnings"] == []
     assert exported(project) == expected(range(100))
+
+
+@pytest.mark.parametrize("size", [200_000, 1536])
+def test_a_compressed_tar_is_not_unpacked_again_for_each_member(tmp_path, monkeypatch, size):
+    """A member that ends where a read buffer does leaves no byte in it to seek back to."""
+    noise = random.Random(0).randbytes
+    content = tar_bytes({f"{number}.jpg": noise(size) for number in range(12)}, "w:gz")
+    (tmp_path / "a.tar").write_bytes(content)
+    rewinds, rewind = [], gzip._GzipReader._rewind
+    monkeypatch.setattr(gzip._GzipReader, "_rewind", lambda self: rewinds.append(rewind(self)))
+    assert len(scan("webdataset", tmp_path / "a.tar").samples) == 12
+    assert not rewinds
 
 
 def test_awkward_keys_stay_distinct_and_nothing_is_written_outside_the_export(project):
