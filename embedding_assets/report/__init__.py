@@ -13,7 +13,7 @@ from embedding_assets.report.sections import sections
 from embedding_assets.stages.base import header_of
 from embedding_assets.stages.graph import Freshness, Graph
 from embedding_assets.stages.preprocess import stored_bytes
-from embedding_assets.stages.summary import Summary, summarise
+from embedding_assets.stages.summary import summarise
 from embedding_assets.stages.workspace import Pipeline, Workspace
 from embedding_assets.store import files
 
@@ -25,8 +25,7 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
     with Graph(Workspace(pipeline)) as graph:
         graph.store.check()
         state = Freshness(graph)
-        summary = summarise(graph, state=state)
-        pending = set(summary.pending)
+        pending = set(summarise(graph, state=state).pending)
         shards = [shard for shard in graph.store.shards() if shard not in pending]
         if not shards:
             raise EmbeddingAssetsError(
@@ -57,7 +56,7 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
             "name": pipeline.spec.name,
             "shards": len(shards),
             "warnings": warnings,
-            "columns": _columns(graph, summary, shards),
+            "columns": _columns(graph, shards),
             "exports": _exports(graph, state),
         }
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -65,18 +64,18 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
     return warnings
 
 
-def _columns(graph: Graph, summary: Summary, shards: list[str]) -> list[dict[str, Any]]:
+def _columns(graph: Graph, shards: list[str]) -> list[dict[str, Any]]:
     return [
         {
             "name": f"{name}/{field}",
             "model": stage.options.model,
             "commit": graph.workspace.checkpoint(name).identity,
-            "samples": summary.stored[f"{name}/{field}"],
-            "bytes": sum(stored_bytes(header_of(column.receipt(s)).facts) for s in shards),
+            "samples": sum(facts["samples"] for facts in receipts),
+            "bytes": sum(map(stored_bytes, receipts)),
         }
         for name, stage in graph.encoders.items()
         for field in stage.fields
-        for column in [stage.column(field)]
+        for receipts in [[header_of(stage.column(field).receipt(s)).facts for s in shards]]
     ]
 
 

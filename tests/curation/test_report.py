@@ -94,6 +94,12 @@ def test_what_is_not_up_to_date_is_never_reported_as_if_it_were(photos):
     assert "nothing to report" in photos.configure().cli("report", "pipeline.yaml").err
 
 
+def test_a_column_counts_only_the_shards_that_are_reported(photos):
+    photos.run()
+    (photos / "store/selection/00002.parquet").unlink()
+    assert [column["samples"] for column in report(photos)["columns"]] == [6, 6, 6]
+
+
 @pytest.mark.slow
 def test_the_slider_counts_as_the_data_does_and_a_script_stays_text(curated):
     report(curated)
