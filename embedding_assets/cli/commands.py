@@ -75,6 +75,7 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Inspect a source, and write a commented pipeline file that runs as it is."""
+    from embedding_assets.sources.listing import is_pattern
     from embedding_assets.starter.draft import draft
     from embedding_assets.starter.survey import Flags
 
@@ -87,7 +88,7 @@ def init(
             "under `source.path`."
         )
     file = absolute(output)
-    if not os.path.lexists(absolute(source)) and not set("*?[{") & set(str(source)):
+    if not os.path.lexists(absolute(source)) and not is_pattern(source):
         raise PipelineError(f"The source {source} was not found. Name a file, folder or pattern.")
     if file.exists() and not force:
         raise PipelineError(f"{output} exists. Name another file with `-o`, or pass `--force`.")

@@ -141,13 +141,12 @@ def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
 
 def plan_lines(graph: Graph, plan: Plan) -> list[str]:
     where = f"{counted(plan.samples, 'sample')} in {counted(len(plan.shards), 'shard')}"
-    rows = [
-        [name, f"{c.computed:,} to compute, {c.reused:,} to reuse", c.why]
-        for name, c in plan.columns.items()
-    ]
-    for row, encoder in zip(rows, graph.workspace.spec.columns.values(), strict=True):
-        if encoder.only == "kept" and plan.columns[row[0]].computed:
-            row[2] += "; fewer if the filters drop some"
+    rows = []
+    for name, column in plan.columns.items():
+        why = column.why
+        if column.computed and graph.workspace.spec.columns[name].only == "kept":
+            why += "; fewer if the filters drop some"
+        rows.append([name, f"{column.computed:,} to compute, {column.reused:,} to reuse", why])
     for stage in graph.exports:
         units = graph.units(stage) if stage.spans_shards else plan.shards
         behind = any(plan.freshness.version(stage, unit) is None for unit in units)

@@ -33,12 +33,16 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
+def is_pattern(path: Place | str) -> bool:
+    return bool(_PATTERN.search(str(path)))
+
+
 def root_of(path: Place) -> Place:
     """The folder itself, a file's folder, or the folder above a pattern's first wildcard."""
     if path.is_dir():
         return path
     root = path.parent
-    while not root.exists() and _PATTERN.search(str(root)):
+    while not root.exists() and is_pattern(root):
         root = root.parent
     return root
 
@@ -103,7 +107,7 @@ def _matching(root: Place, patterns: list[str]) -> list[str]:
     if isinstance(root, RemotePath):
         from fsspec.utils import glob_translate
 
-        wild = [re.compile(glob_translate(p)) for p in patterns if _PATTERN.search(p)]
+        wild = [re.compile(glob_translate(p)) for p in patterns if is_pattern(p)]
         plain = set(patterns)
         return [n for n in root.objects() if n in plain or any(p.match(n) for p in wild)]
     found = (n for pattern in patterns for n in glob.glob(pattern, root_dir=root, recursive=True))
@@ -144,9 +148,7 @@ def find_files(
         ]
         if not names:
             raise missing_source(path)
-        if absent := sorted(
-            {p for p in patterns if not _PATTERN.search(p)} - set(names), key=natural
-        ):
+        if absent := sorted({p for p in patterns if not is_pattern(p)} - set(names), key=natural):
             warn(
                 f"{len(absent)} file(s) that `source.path` names are missing, such as {absent[0]}."
             )

@@ -12,7 +12,7 @@ import torch
 from embedding_assets.compute.device import Device
 
 _FEWEST_ROWS = 64
-"""Below this, choosing a kernel for a new shape costs more than the kernel saves."""
+"""On a few dozen rows oneDNN is no faster."""
 
 
 class _Linear(torch.nn.Linear):
