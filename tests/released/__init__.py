@@ -1,0 +1,1 @@
+"""What a released version stored, and what programs written against it use."""
