@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks import baselines, data, ray_data
 from benchmarks.harness import Ours, Row, alternate, faster, require_close, timed
 from embedding_assets import open_dataset
-from embedding_assets.stages.scan import scan_source
+from embedding_assets.scan.scan import scan_source
 from embedding_assets.store.columns import ColumnReader
 
 DINO = "facebook/dinov2-small"

@@ -14,9 +14,9 @@ import numpy as np
 import yaml
 
 from embedding_assets import open_dataset
-from embedding_assets.pipeline import load_pipeline
-from embedding_assets.stages.direct import run_directly
-from embedding_assets.stages.graph import Graph
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.scheduler import run_directly
+from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.stages.workspace import Workspace
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))

@@ -12,8 +12,8 @@ from benchmarks.harness import HEADER, Ours, Row, alternate, process
 
 _SCAN = """
 import sys
-from embedding_assets.pipeline import load_pipeline
-from embedding_assets.stages.scan import scan_source
+from embedding_assets.pipeline.loading import load_pipeline
+from embedding_assets.scan.scan import scan_source
 from embedding_assets.stages.workspace import Workspace
 workspace = Workspace(load_pipeline(sys.argv[1]))
 print(scan_source(workspace).facts["samples"])

@@ -7,11 +7,11 @@ and `embedding_assets.definitions` for Dagster to load. The rest is private and 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 
 if TYPE_CHECKING:
-    from embedding_assets.dataset import open_dataset
-    from embedding_assets.encoder import load_encoder
+    from embedding_assets.api.dataset import open_dataset
+    from embedding_assets.api.encoder import load_encoder
     from embedding_assets.orchestration.build import build_definitions
 
 __all__ = [
@@ -24,8 +24,8 @@ __all__ = [
 
 _HOMES = {
     "build_definitions": "orchestration.build",
-    "load_encoder": "encoder",
-    "open_dataset": "dataset",
+    "load_encoder": "api.encoder",
+    "open_dataset": "api.dataset",
 }
 
 

@@ -72,7 +72,7 @@ def test_get_says_why_there_is_no_array(built):
 
 
 def test_an_array_older_than_the_manifest_is_never_served(built):
-    from embedding_assets.stages.scan import scan_source
+    from embedding_assets.scan.scan import scan_source
 
     built.edit_caption("0004", "changed")
     with built.graph() as graph:

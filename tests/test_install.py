@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from embedding_assets.demo import write_demo
+from embedding_assets.cli.demo import write_demo
 from tests.kit.data import read_tars
 
 CHECKOUT = Path(__file__).parent.parent

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
+from embedding_assets.cli.starter.draft import shard_size_for
 from embedding_assets.compute.options import Compute
 from embedding_assets.compute.ray_pool import share_out
-from embedding_assets.errors import PipelineError
-from embedding_assets.stages import scan
-from embedding_assets.starter.draft import shard_size_for
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.scan import scan
 from tests.kit.dagster import History
 from tests.kit.data import read_tars
 from tests.kit.project import Photos, computed

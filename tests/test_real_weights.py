@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 
-from embedding_assets.demo import PHOTOS, WRONG
+from embedding_assets.cli.demo import PHOTOS, WRONG
 from tests.kit import reference
 from tests.kit.project import Project, computed
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from embedding_assets.orchestration import launch
-from embedding_assets.stages import scan
+from embedding_assets.scan import scan
 from tests.kit.dagster import History
 from tests.kit.data import jpeg, tar_bytes
 

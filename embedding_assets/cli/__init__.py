@@ -3,7 +3,7 @@
 import os
 import sys
 
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError, explain
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, explain
 
 
 def main() -> None:

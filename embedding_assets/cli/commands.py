@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from embedding_assets.cli.terminal import counted, remark, say, say_json, size
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 
 if TYPE_CHECKING:
-    from embedding_assets.stages.graph import Graph
+    from embedding_assets.execution.graph import Graph
 
 app = typer.Typer(
     help="Embeddings, encoder caches and filtered shards that recompute only what changed.",
@@ -27,8 +27,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 
 
 def _graph(file: Path) -> "Graph":
-    from embedding_assets.pipeline import load_pipeline
-    from embedding_assets.stages.graph import Graph
+    from embedding_assets.execution.graph import Graph
+    from embedding_assets.pipeline.loading import load_pipeline
     from embedding_assets.stages.workspace import Workspace
 
     return Graph(Workspace(load_pipeline(file)))
@@ -37,9 +37,9 @@ def _graph(file: Path) -> "Graph":
 @app.command()
 def demo(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path("demo")) -> None:
     """Make a small real dataset and its pipeline file, run it, and write its report."""
+    from embedding_assets.cli.demo import write_demo
     from embedding_assets.cli.results import shown
-    from embedding_assets.demo import write_demo
-    from embedding_assets.pipeline import load_pipeline
+    from embedding_assets.pipeline.loading import load_pipeline
     from embedding_assets.report import write_report
 
     file = write_demo(folder)
@@ -75,9 +75,9 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Inspect a source, and write a commented pipeline file that runs as it is."""
+    from embedding_assets.cli.starter.draft import draft
+    from embedding_assets.cli.starter.inspection import Flags
     from embedding_assets.sources.listing import is_pattern
-    from embedding_assets.starter.draft import draft
-    from embedding_assets.starter.survey import Flags
 
     def absolute(path: Path) -> Path:
         return Path(os.path.abspath(path.expanduser()))
@@ -105,7 +105,7 @@ def init(
 def plan(file: File, json: Json = False) -> None:
     """Show what a run would compute and why. It loads no model and changes nothing."""
     from embedding_assets.cli import results
-    from embedding_assets.stages.plan import make_plan
+    from embedding_assets.execution.plan import make_plan
 
     with _graph(file) as graph:
         made = make_plan(graph)
@@ -134,8 +134,8 @@ def run(
     from embedding_assets.cli import results
     from embedding_assets.cli.progress import RunProgress
     from embedding_assets.cli.running import bring_up_to_date
-    from embedding_assets.pipeline import load_pipeline
-    from embedding_assets.stages.ranges import ArrayJob
+    from embedding_assets.execution.ranges import ArrayJob
+    from embedding_assets.pipeline.loading import load_pipeline
 
     job = None
     if job_offset is not None and job_count is not None:
@@ -160,7 +160,7 @@ def ui(
 ) -> None:
     """Open the Dagster UI on the pipeline, with its schedule and sensor running."""
     from embedding_assets.orchestration.home import prepare_home
-    from embedding_assets.pipeline import PIPELINES_VARIABLE, load_pipeline
+    from embedding_assets.pipeline.loading import PIPELINES_VARIABLE, load_pipeline
 
     pipeline = load_pipeline(file)
     home = prepare_home(pipeline)
@@ -182,7 +182,7 @@ def ui(
 def verify(file: File) -> None:
     """Read every stored and exported byte, and mark what is damaged for the next run to mend."""
     from embedding_assets.cli.results import shown
-    from embedding_assets.stages import verify as stage
+    from embedding_assets.maintenance import verify as stage
 
     with _graph(file) as graph:
         result = stage.verify(graph)
@@ -203,7 +203,7 @@ def gc(
 ) -> None:
     """Remove stored files that no current option uses, and compact worn segments."""
     from embedding_assets.cli.results import shown
-    from embedding_assets.stages.gc import collect
+    from embedding_assets.maintenance.gc import collect
 
     with _graph(file) as graph:
         result = collect(graph, dry_run=dry_run)

@@ -19,7 +19,7 @@ def report(
 ) -> None:
     """Write one HTML file that shows what each filter kept and dropped. It works offline."""
     from embedding_assets.cli.results import shown
-    from embedding_assets.pipeline import load_pipeline
+    from embedding_assets.pipeline.loading import load_pipeline
     from embedding_assets.report import write_report
 
     output = output.expanduser().absolute()
@@ -40,7 +40,7 @@ def search(
     json: Json = False,
 ) -> None:
     """Find the samples whose stored vectors are nearest to a text or an image."""
-    from embedding_assets.dataset import open_dataset
+    from embedding_assets.api.dataset import open_dataset
 
     data = open_dataset(file)
     if image:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from embedding_assets.cli.terminal import remark
-from embedding_assets.stages.graph import Observer, Outcome
-from embedding_assets.stages.summary import Summary
+from embedding_assets.execution.graph import Observer, Outcome
+from embedding_assets.execution.summary import Summary
 
 _LINE_SECONDS = 30
 

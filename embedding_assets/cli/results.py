@@ -6,12 +6,12 @@ from typing import Any
 
 from embedding_assets.cli.progress import RunProgress
 from embedding_assets.cli.terminal import aligned, counted, size
-from embedding_assets.stages.graph import Graph
-from embedding_assets.stages.plan import Plan
-from embedding_assets.stages.summary import Summary, summarise
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.plan import Plan
+from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.stages.workspace import Pipeline
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import RemotePath
 
 _STATUSES = ("kept", "filtered", "failed")
 _ACTIVITIES = {

@@ -1,12 +1,12 @@
 """The three ways that `run` goes: a job of an array, nothing to do, or a refresh in Dagster."""
 
 from embedding_assets.compute.options import Compute
+from embedding_assets.execution.graph import Freshness, Graph, Observer
+from embedding_assets.execution.ranges import ArrayJob
+from embedding_assets.execution.scheduler import run_directly
+from embedding_assets.execution.summary import summarise
 from embedding_assets.orchestration import home
-from embedding_assets.stages.direct import run_directly
-from embedding_assets.stages.glance import glance, unchanged_scan
-from embedding_assets.stages.graph import Freshness, Graph, Observer
-from embedding_assets.stages.ranges import ArrayJob
-from embedding_assets.stages.summary import summarise
+from embedding_assets.scan.signature import glance, unchanged_scan
 from embedding_assets.stages.workspace import Pipeline, Workspace
 
 

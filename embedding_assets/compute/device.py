@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 
 
 @dataclass(frozen=True)

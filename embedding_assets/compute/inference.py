@@ -13,8 +13,8 @@ from embedding_assets.compute.batching import BatchLimit, Prepared, batches
 from embedding_assets.compute.clock import Clock
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.threads import in_order, read_ahead
-from embedding_assets.errors import EmbeddingAssetsError, SampleError
-from embedding_assets.sample import Arrays
+from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
+from embedding_assets.core.sample import Arrays
 
 T = TypeVar("T")
 Tensors: TypeAlias = dict[str, Any]

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 
-from embedding_assets.errors import PipelineError
-from embedding_assets.options import Options, invalid
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import Options, invalid
 
 
 class Compute(Options):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from embedding_assets.compute.options import Compute
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError, install_hint
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, install_hint
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 60

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from embedding_assets.compute.options import Compute
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import OneOrMore, Options, PathText, invalid
 from embedding_assets.encoders import checkpoints
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.errors import PipelineError
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.options import OneOrMore, Options, PathText, invalid
 from embedding_assets.store.store import Store
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from embedding_assets.digests import digest_file, digest_of
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError
-from embedding_assets.options import locate
-from embedding_assets.store import places, tables
+from embedding_assets.core.digests import digest_file, digest_of
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.options import locate
+from embedding_assets.store import locations, tables
 from embedding_assets.store.store import Store
 
 _SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")
@@ -139,7 +139,7 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
     before = (note and tables.read_note(note)) or {}
     now = {}
     for name in names:
-        stamp = places.stamp((folder / name).stat())
+        stamp = locations.stamp((folder / name).stat())
         known = before.get(name)
         now[name] = known if known and known[0] == stamp else [stamp, digest_file(folder / name)]
     if store and note and store.writable and now != before:

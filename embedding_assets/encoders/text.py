@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from embedding_assets.core.options import PathText, invalid
 from embedding_assets.encoders.base import Encoder, Output, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.options import PathText, invalid
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device

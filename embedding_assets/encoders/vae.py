@@ -4,9 +4,9 @@ import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from embedding_assets.core.errors import PipelineError, install_hint
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.errors import PipelineError, install_hint
 from embedding_assets.images.buckets import Bucketing, Buckets
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Reading

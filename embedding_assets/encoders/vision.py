@@ -3,13 +3,13 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.base import ImageEncoder, Output, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.errors import PipelineError
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Transform, ready_tensor
-from embedding_assets.sample import Arrays
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar, Literal, NamedTuple
 
-from embedding_assets.digests import digest_of
-from embedding_assets.options import ArrayRef, Options, Reference
-from embedding_assets.sample import Sample
-from embedding_assets.store import places
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.options import ArrayRef, Options, Reference
+from embedding_assets.core.sample import Sample
+from embedding_assets.store import locations
 from embedding_assets.store.ledger import Entry
-from embedding_assets.store.places import Place
-from embedding_assets.store.view import DatasetView, ShardView
+from embedding_assets.store.locations import Place
+from embedding_assets.store.reader import DatasetView, ShardView
 
 
 class Existing(NamedTuple):
@@ -103,7 +103,7 @@ class Export(Options):
 
     def digest(self, path: Place, parts: Sequence[str]) -> str:
         """The digest of what is ours in a file."""
-        return places.digest(path)
+        return locations.digest(path)
 
     def clashes(self, existing: Existing, output: Output) -> bool:
         """Whether writing would destroy something that we did not write."""

@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.exports.base import Existing, Export, Output
-from embedding_assets.store import files, places, tables
+from embedding_assets.store import files, locations, tables
 from embedding_assets.store.ledger import Entry, ledger_table, read_ledger
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import RemotePath
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
@@ -154,7 +154,7 @@ class Destination:
         if elsewhere := self._claimed_elsewhere(unit, path):
             return elsewhere
         file = self.folder / path
-        return by_digest.get(places.digest(file)) if by_digest and file.is_file() else None
+        return by_digest.get(locations.digest(file)) if by_digest and file.is_file() else None
 
     def _claimed_elsewhere(self, unit: str, path: str) -> Entry | None:
         if self._claims is None:
@@ -221,7 +221,7 @@ class Destination:
             else:
                 path.unlink()
         if self.export.folder is not None:  # Also when a killed run removed the file.
-            places.remove_empty_folders(self.folder, entry.path)
+            locations.remove_empty_folders(self.folder, entry.path)
 
     def _save(self, unit: str, entries: dict[str, Entry], inputs: str = "") -> None:
         """Without `inputs`, the ledger is stale until an update completes."""
@@ -236,7 +236,7 @@ class Destination:
     def _read_index(self) -> dict[str, Any] | None:
         path = self.folder / str(self.export.index)
         try:
-            if (stamp := places.stamp(path.stat())) != self._index[0]:
+            if (stamp := locations.stamp(path.stat())) != self._index[0]:
                 counts = json.loads(path.read_bytes())
                 self._index = stamp, counts if isinstance(counts, dict) else None
         except (FileNotFoundError, ValueError):

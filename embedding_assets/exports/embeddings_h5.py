@@ -8,8 +8,10 @@ from typing import BinaryIO, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import Name, PlaceText, Reference, invalid
+from embedding_assets.core.sample import Arrays
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -18,10 +20,8 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import Name, PlaceText, Reference, invalid
-from embedding_assets.sample import Arrays
 from embedding_assets.store.files import hdf5_writer
-from embedding_assets.store.view import KeptSample
+from embedding_assets.store.reader import KeptSample
 
 
 class EmbeddingsH5(Export):

@@ -10,13 +10,13 @@ from typing import BinaryIO, Self
 import numpy as np
 from pydantic import model_validator
 
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import ArrayRef, Name, Reference, invalid
+from embedding_assets.core.sample import Array, Arrays, Sample
 from embedding_assets.exports.base import Existing, Export, Output, Scope
-from embedding_assets.options import ArrayRef, Name, Reference, invalid
-from embedding_assets.sample import Array, Arrays, Sample
-from embedding_assets.store import places
-from embedding_assets.store.view import KeptSample
+from embedding_assets.store import locations
+from embedding_assets.store.reader import KeptSample
 
 
 class KohyaCache(Export):
@@ -86,7 +86,7 @@ class KohyaCache(Export):
         @cache
         def latent_files(folder: str) -> dict[str, list[str]]:
             by_stem: dict[str, list[str]] = {}
-            for name in places.names_in(scope.folder / folder):
+            for name in locations.names_in(scope.folder / folder):
                 if found := pattern.fullmatch(posixpath.join(folder, name)):
                     by_stem.setdefault(found[1], []).append(found[0])
             return by_stem
@@ -139,7 +139,7 @@ class KohyaCache(Export):
 
 def _other_resolutions(old: Existing, ending: str) -> Arrays:
     try:
-        with places.open_bytes(old.path) as file, np.load(file, allow_pickle=False) as before:
+        with locations.open_bytes(old.path) as file, np.load(file, allow_pickle=False) as before:
             return {name: before[name] for name in before.files if not name.endswith(ending)}
     except (zipfile.BadZipFile, EOFError, ValueError):
         return {}

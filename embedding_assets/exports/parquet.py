@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import PlaceText, Reference
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -17,8 +18,7 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import PlaceText, Reference
-from embedding_assets.store.view import KeptSample
+from embedding_assets.store.reader import KeptSample
 
 _ROW_GROUP = 4096
 

@@ -10,8 +10,11 @@ import h5py
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import PipelineError, SampleError
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError, SampleError
+from embedding_assets.core.options import Name, PlaceText, Reference
+from embedding_assets.core.sample import Array, Sample
+from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -20,14 +23,11 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import Name, PlaceText, Reference
-from embedding_assets.sample import Array, Sample
-from embedding_assets.store import places
+from embedding_assets.store import locations
 from embedding_assets.store.files import hdf5_writer
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
+from embedding_assets.store.reader import KeptSample
 from embedding_assets.store.segments import checksum
-from embedding_assets.store.view import KeptSample
-from embedding_assets.templates import BlankValueError, names_a_column, template
 
 _UNREADABLE = (OSError, KeyError, ValueError, RuntimeError, TypeError)
 
@@ -107,7 +107,7 @@ class SampleH5(Export):
 
     def digest(self, path: Place, parts: Sequence[str]) -> str:
         try:
-            with places.on_disk(path) as file, h5py.File(file, "r") as hdf5:
+            with locations.on_disk(path) as file, h5py.File(file, "r") as hdf5:
                 return digest_of([(name, _digest_dataset(hdf5[name])) for name in parts])
         except _UNREADABLE as error:
             _raise_if_passing(error)
@@ -149,7 +149,7 @@ def _raise_if_passing(error: Exception) -> None:
 def _names(path: Place) -> set[str] | None:
     """What the file's root holds, with its attributes as `@name`; None if it cannot be read."""
     try:
-        with places.on_disk(path) as file, h5py.File(file, "r") as hdf5:
+        with locations.on_disk(path) as file, h5py.File(file, "r") as hdf5:
             return {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
     except _UNREADABLE as error:
         _raise_if_passing(error)
@@ -169,7 +169,7 @@ def _others_datasets(file: BinaryIO, existing: Existing | None) -> Iterator[h5py
         with hdf5_writer(file) as hdf5:
             yield hdf5
         return
-    with places.open_bytes(existing.path) as original:
+    with locations.open_bytes(existing.path) as original:
         shutil.copyfileobj(original, file)
     with hdf5_writer(file, "r+") as hdf5:
         for name in existing.entry.parts if existing.entry else ():

@@ -12,7 +12,8 @@ from urllib.parse import quote
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.options import PlaceText, Reference, invalid
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -21,9 +22,8 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.options import PlaceText, Reference, invalid
 from embedding_assets.store.ledger import Entry
-from embedding_assets.store.view import KeptSample
+from embedding_assets.store.reader import KeptSample
 
 
 def escape_key(key: str) -> str:

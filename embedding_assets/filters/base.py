@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from embedding_assets.options import Name, Options, Reference
-from embedding_assets.sample import Array, Sample
+from embedding_assets.core.options import Name, Options, Reference
+from embedding_assets.core.sample import Array, Sample
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ImageHeader, KeptSample, ShardView
+from embedding_assets.store.reader import ImageHeader, KeptSample, ShardView
 
 Judge: TypeAlias = Callable[[Decision], None]
 """Scores one sample that is kept so far, and may reject it or some of its captions."""

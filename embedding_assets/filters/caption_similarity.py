@@ -4,11 +4,11 @@ from functools import partial
 
 from pydantic import Field
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import ArrayRef, Reference
 from embedding_assets.filters.base import Judge, SampleFilter, Surroundings, unit_length
-from embedding_assets.options import ArrayRef, Reference
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ShardView
+from embedding_assets.store.reader import ShardView
 
 
 class CaptionSimilarity(SampleFilter):

@@ -6,12 +6,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.options import ArrayRef, Reference, invalid
 from embedding_assets.filters.base import DatasetFilter, Judge, unit_length
 from embedding_assets.filters.near_copies import find_originals
-from embedding_assets.options import ArrayRef, Reference, invalid
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import KeptSample
+from embedding_assets.store.reader import KeptSample
 
 
 class _Rank(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from embedding_assets.core.options import invalid
+from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Gate, Mention
-from embedding_assets.options import invalid
-from embedding_assets.sample import Sample
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ImageHeader
+from embedding_assets.store.reader import ImageHeader
 
 
 class ImageSize(Gate):

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from embedding_assets.digests import digest_bytes
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import PathText, locate
+from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import Surroundings, unit_length
 from embedding_assets.filters.scoring import Scorer, VectorFilter
-from embedding_assets.options import PathText, locate
-from embedding_assets.sample import Array
 
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 

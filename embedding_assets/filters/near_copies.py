@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from embedding_assets.sample import Array
+from embedding_assets.core.sample import Array
 
 EXACT_UP_TO = 50_000
 """With no more vectors than this, none is missed."""

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import ArrayRef, OneOrMore
+from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import Surroundings, unit_length
 from embedding_assets.filters.scoring import Scorer, VectorFilter
-from embedding_assets.options import ArrayRef, OneOrMore
-from embedding_assets.sample import Array
 
 
 class Prompts(VectorFilter):

@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 from pydantic import FiniteFloat
 
+from embedding_assets.core.options import ArrayRef, Reference
+from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import Judge, SampleFilter, Surroundings
-from embedding_assets.options import ArrayRef, Reference
-from embedding_assets.sample import Array
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ShardView
+from embedding_assets.store.reader import ShardView
 
 Scorer: TypeAlias = Callable[[Array], tuple[float, str]]
 """A vector's score, and the detail of the reason if that drops it."""

@@ -6,11 +6,11 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
+from embedding_assets.core.options import invalid
+from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Gate, Mention
-from embedding_assets.options import invalid
-from embedding_assets.sample import Sample
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ImageHeader
+from embedding_assets.store.reader import ImageHeader
 
 
 class TextLength(Gate):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from embedding_assets.filters.base import DatasetFilter, Judge, Mention
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import KeptSample
+from embedding_assets.store.reader import KeptSample
 
 
 class TopFraction(DatasetFilter):

@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 from pydantic import PositiveInt, model_validator
 
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import SampleError
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.options import Options, invalid
+from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.images.decode import Picture, on_white, upright_size
 from embedding_assets.images.transform import Reading
-from embedding_assets.options import Options, invalid
-from embedding_assets.sample import Array, Arrays
 
 _CODE_VERSION = 1
 

@@ -11,8 +11,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from embedding_assets.errors import SampleError, install_hint
-from embedding_assets.sample import Array, Arrays
+from embedding_assets.core.errors import SampleError, install_hint
+from embedding_assets.core.sample import Array, Arrays
 
 Exif: TypeAlias = Literal["apply", "ignore"]
 Alpha: TypeAlias = Literal["white", "drop"]

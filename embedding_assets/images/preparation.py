@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from embedding_assets.core.sample import Arrays
 from embedding_assets.images.decode import Picture
-from embedding_assets.sample import Arrays
 
 
 class Preparation(Protocol):

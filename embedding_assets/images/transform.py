@@ -6,11 +6,11 @@ import numpy as np
 from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import SampleError
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.options import Options
+from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.images.decode import Alpha, Exif, Picture
-from embedding_assets.options import Options
-from embedding_assets.sample import Array, Arrays
 
 Size: TypeAlias = PositiveInt | tuple[PositiveInt, PositiveInt]
 Interpolation: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]

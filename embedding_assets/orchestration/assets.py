@@ -9,13 +9,13 @@ from typing import Any
 
 import dagster as dg
 
+from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import names, provenance
 from embedding_assets.orchestration.metadata import asset_metadata, shard_metadata
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.resources import RESOURCE_KEYS
 from embedding_assets.orchestration.steps import LoggingObserver, worker_of, working_on
 from embedding_assets.stages.base import WHOLE, Stage
-from embedding_assets.stages.graph import Graph
 
 
 def _begin(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -> None:

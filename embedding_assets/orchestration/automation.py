@@ -7,14 +7,14 @@ from typing import Any
 
 import dagster as dg
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.execution.graph import Freshness, Graph
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
-from embedding_assets.pipeline import load_pipeline
-from embedding_assets.stages.graph import Freshness, Graph
-from embedding_assets.stages.spec import Automation
+from embedding_assets.pipeline.loading import load_pipeline
+from embedding_assets.pipeline.spec import Automation
 from embedding_assets.stages.workspace import Workspace
 
 Answer = list[dg.RunRequest] | dg.SkipReason

@@ -9,13 +9,13 @@ from typing import Any
 
 import dagster as dg
 
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError, explain
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, explain
 from embedding_assets.orchestration import automation, names
 from embedding_assets.orchestration.jobs import StageJobs, asset_job
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.refresh import refresh_asset, source_scan_asset
 from embedding_assets.orchestration.resources import DEFAULT_RESOURCES
-from embedding_assets.pipeline import load_pipeline
+from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.stages.workspace import Pipeline
 
 

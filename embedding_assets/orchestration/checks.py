@@ -5,12 +5,12 @@ from functools import partial
 
 import dagster as dg
 
+from embedding_assets.execution.graph import Freshness, Graph
+from embedding_assets.execution.summary import summarise
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.resources import RESOURCE_KEYS
 from embedding_assets.orchestration.steps import working_on
 from embedding_assets.stages.base import Stage, header_of
-from embedding_assets.stages.graph import Freshness, Graph
-from embedding_assets.stages.summary import summarise
 
 _WARN, _ERROR = dg.AssetCheckSeverity.WARN, dg.AssetCheckSeverity.ERROR
 

@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from embedding_assets.digests import digest_of
-from embedding_assets.stages.graph import Freshness, Graph
+from embedding_assets.core.digests import digest_of
+from embedding_assets.execution.graph import Freshness, Graph
 from embedding_assets.stages.workspace import Pipeline
-from embedding_assets.store import places
+from embedding_assets.store import locations
 
 SETTINGS = """\
 telemetry:
@@ -37,7 +37,9 @@ def _state(graph: Graph, state: Freshness) -> str | None:
         return None
     written = [*history.glob("runs.db*"), *history.glob("runs/index.db*")]
     written = [path for path in written if not path.name.endswith("-shm")]
-    stamps = {str(p): places.stamp(p.stat()) for p in (*written, history.with_name("dagster.yaml"))}
+    stamps = {
+        str(p): locations.stamp(p.stat()) for p in (*written, history.with_name("dagster.yaml"))
+    }
     return digest_of(pipeline.digest, versions, stamps)
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import dagster as dg
 
+from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import names
 from embedding_assets.orchestration.assets import stage_asset
 from embedding_assets.orchestration.checks import dataset_checks
 from embedding_assets.orchestration.provenance import key_of
-from embedding_assets.stages.graph import Graph
 from embedding_assets.stages.workspace import Pipeline, Workspace
 
 

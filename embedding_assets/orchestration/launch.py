@@ -9,14 +9,14 @@ from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 
 from embedding_assets.compute.options import Compute
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.execution.graph import Observer
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.build import refresh_job
 from embedding_assets.orchestration.home import prepare_home
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.refresh import refresh_asset
 from embedding_assets.orchestration.resources import WORKER, ComputeResource, Worker
-from embedding_assets.stages.graph import Observer
 from embedding_assets.stages.workspace import Pipeline
 
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}

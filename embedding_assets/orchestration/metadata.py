@@ -4,14 +4,14 @@ from typing import Any
 
 import dagster as dg
 
+from embedding_assets.execution.graph import Graph, Outcome
 from embedding_assets.orchestration import previews
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.stages.base import Stage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
-from embedding_assets.stages.graph import Graph, Outcome
 from embedding_assets.stages.select import SelectStage
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
 
 
 def shard_metadata(outcome: Outcome) -> dict[str, Any]:

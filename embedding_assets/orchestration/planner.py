@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import dagster as dg
 
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
+from embedding_assets.execution.graph import Freshness, Graph
 from embedding_assets.orchestration import names, provenance
+from embedding_assets.scan.scan import scan_source
 from embedding_assets.stages.base import WHOLE, Stage
-from embedding_assets.stages.graph import Freshness, Graph
-from embedding_assets.stages.scan import scan_source
 from embedding_assets.store import tables
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.store.s3 import RemotePath
 from embedding_assets.store.store import shard_name
 from embedding_assets.store.tables import Header
 

@@ -7,12 +7,12 @@ from contextlib import closing
 
 import numpy as np
 
-from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ShardView
+from embedding_assets.store.reader import ShardView
 
 _EXAMPLES = 3
 _THUMBNAIL = 96

@@ -5,10 +5,10 @@ from typing import Any
 
 import dagster as dg
 
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
+from embedding_assets.execution.graph import Outcome
 from embedding_assets.orchestration.names import asset_key
 from embedding_assets.stages.base import WHOLE, Stage
-from embedding_assets.stages.graph import Outcome
 
 _RANGE_START = "dagster/asset_partition_range_start"
 _RANGE_END = "dagster/asset_partition_range_end"

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 import dagster as dg
 from pydantic import Field
 
-from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.execution.engines import Engine
+from embedding_assets.execution.graph import Graph, Observer
 from embedding_assets.orchestration import recovery
-from embedding_assets.stages.engines import Engine
-from embedding_assets.stages.graph import Graph, Observer
 from embedding_assets.stages.workspace import Pipeline, Workspace
 
 WORKER = "embedding_assets_worker"

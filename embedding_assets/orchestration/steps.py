@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import dagster as dg
 
-from embedding_assets.errors import EmbeddingAssetsError, explain, is_passing
+from embedding_assets.core.errors import EmbeddingAssetsError, explain, is_passing
+from embedding_assets.execution.graph import Graph, Observer, Outcome
 from embedding_assets.orchestration.resources import WORKER, Worker
-from embedding_assets.stages.graph import Graph, Observer, Outcome
 from embedding_assets.stages.workspace import Pipeline
 
 _RETRIES = 3

@@ -11,10 +11,12 @@ from pydantic import BaseModel, PrivateAttr
 
 from embedding_assets import plugins
 from embedding_assets.compute.options import Compute
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.options import Options, PathText, PlaceText, Reference, locate
+from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.errors import PipelineError, unknown
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -27,14 +29,12 @@ from embedding_assets.filters.base import Judge, Surroundings
 from embedding_assets.filters.scoring import ThresholdFilter
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.options import Options, PathText, PlaceText, Reference, locate
 from embedding_assets.plugins._instance import Instance, instantiate
-from embedding_assets.sample import Arrays
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import Found, ImageFiles, ScanContext, Source, as_texts
 from embedding_assets.store.decisions import Decision
+from embedding_assets.store.reader import KeptSample, ShardView
 from embedding_assets.store.store import Store
-from embedding_assets.store.view import KeptSample, ShardView
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from embedding_assets.digests import digest_file, digest_of, digest_text
-from embedding_assets.errors import unknown
-from embedding_assets.options import invalid
+from embedding_assets.core.digests import digest_file, digest_of, digest_text
+from embedding_assets.core.errors import unknown
+from embedding_assets.core.options import invalid
 
 _NOT_THE_USERS = {"embedding_assets", "pydantic", *sys.stdlib_module_names}
 

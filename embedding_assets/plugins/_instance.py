@@ -11,11 +11,11 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from embedding_assets.digests import digest_file, digest_of
-from embedding_assets.errors import PipelineError, unknown
-from embedding_assets.options import invalid, locate
+from embedding_assets.core.digests import digest_file, digest_of
+from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.options import invalid, locate
 from embedding_assets.plugins._code import import_class
-from embedding_assets.store import places
+from embedding_assets.store import locations
 
 P = TypeVar("P", bound=BaseModel)
 
@@ -66,7 +66,7 @@ class Instance(Generic[P]):
 
 
 def _digest(file: Path) -> str:
-    return _digest_at(file, places.stamp(file.stat()))
+    return _digest_at(file, locations.stamp(file.stat()))
 
 
 @lru_cache(maxsize=4096)

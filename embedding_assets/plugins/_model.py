@@ -10,7 +10,7 @@ from PIL import Image
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.plugins import ImageEncoder, TextEncoder
 
 _IMAGE_TOKENS = 160

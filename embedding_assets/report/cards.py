@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from embedding_assets.errors import SampleError, SourceChangedError
+from embedding_assets.core.errors import SampleError, SourceChangedError
 from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
 from embedding_assets.report.findings import Place, deciding_item
-from embedding_assets.store.view import DatasetView, ShardView
+from embedding_assets.store.reader import DatasetView, ShardView
 
 MOST_CARDS = 1200
 """Each is under 16 kB: 12 of base64, and three texts of at most 6 bytes a character."""

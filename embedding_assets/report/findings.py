@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from embedding_assets.errors import reason_code
+from embedding_assets.core.errors import reason_code
 from embedding_assets.filters.base import Filter
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.store.decisions import Decision

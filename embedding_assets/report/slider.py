@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import Filter, Gate
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.top_fraction import TopFraction
 from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Scores
-from embedding_assets.sample import Array
 
 _MOST_STOPS = 200
 _SHOWN = 6

@@ -12,14 +12,14 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import DamagedFileError, is_passing
-from embedding_assets.options import Limits, Name, OneOrMore, Options, PlaceText
-from embedding_assets.sample import ImageRef, Sample
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import DamagedFileError, is_passing
+from embedding_assets.core.options import Limits, Name, OneOrMore, Options, PlaceText
+from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
-from embedding_assets.store import places, tables
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import ObjectStatus
+from embedding_assets.store import locations, tables
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import ObjectStatus
 from embedding_assets.store.samples import read_samples, samples_table
 from embedding_assets.store.store import Store
 
@@ -68,7 +68,7 @@ class ScanContext:
         cache = self.store.parts / f"{digest_of(name)}.parquet"
         self.parts_used.append(cache.name)
         options = source.settings("path", "on_duplicate"), self.limits.settings()
-        inputs = digest_of(options, places.stamp(path.stat()))
+        inputs = digest_of(options, locations.stamp(path.stat()))
         try:
             samples, header = read_samples(cache)
             if header.inputs == inputs:
@@ -91,11 +91,14 @@ class ImageReader:
         self.root = root
 
     def read(self, ref: ImageRef) -> bytes:
-        with places.on_disk(self.root / ref.path, ref.stamp) as path, open(path, "rb", 0) as file:
+        with (
+            locations.on_disk(self.root / ref.path, ref.stamp) as path,
+            open(path, "rb", 0) as file,
+        ):
             return file.read()
 
     def digest(self, ref: ImageRef) -> str:
-        return ref.digest or places.digest(self.root / ref.path, ref.stamp)
+        return ref.digest or locations.digest(self.root / ref.path, ref.stamp)
 
     def close(self) -> None:
         """Let go of open files. Reading may go on afterwards."""
@@ -138,10 +141,13 @@ class Source(Options):
         return None
 
     def _stamps(self, base: Path, suffixes: tuple[str, ...], ignored: Collection[Place]) -> str:
-        location = places.find(base, self.path)
+        location = locations.find(base, self.path)
         root, found = listing.root_of(location), listing.find_files(location, suffixes, ignored)
         return digest_of(
-            [(printable(places.relative(path, root)), places.stamp(path.stat())) for path in found]
+            [
+                (printable(locations.relative(path, root)), locations.stamp(path.stat()))
+                for path in found
+            ]
         )
 
     def has_candidates(self, text_field: str) -> bool:
@@ -149,7 +155,7 @@ class Source(Options):
 
     def root(self, base: Path) -> Place:
         """The folder that image locations are relative to."""
-        return listing.root_of(places.find(base, self.path))
+        return listing.root_of(locations.find(base, self.path))
 
     def reader(self, base: Path) -> ImageReader:
         return ImageReader(self.root(base))
@@ -258,7 +264,7 @@ class ImageFiles:
         self._root, self._limits = root, limits
         self._objects: dict[str, ObjectStatus] | None = None
 
-    def _stat(self, path: str) -> places.Status:
+    def _stat(self, path: str) -> locations.Status:
         if isinstance(self._root, Path):
             return os.stat(path if os.path.isabs(path) else f"{self._root}/{path}")
         if (name := posixpath.normpath(path)).startswith("../"):
@@ -271,7 +277,7 @@ class ImageFiles:
 
     def stamp(self, path: str) -> str:
         try:
-            return places.stamp(self._stat(path))
+            return locations.stamp(self._stat(path))
         except OSError as error:
             if is_passing(error):
                 raise
@@ -289,7 +295,7 @@ class ImageFiles:
         if isinstance(status, os.stat_result) and not stat.S_ISREG(status.st_mode):
             return ImageRef(path, problem=f"image_missing: {path} is not a file")
         problem = size_problem(status.st_size, self._limits)
-        return ImageRef(path, status.st_size, places.stamp(status), problem=problem)
+        return ImageRef(path, status.st_size, locations.stamp(status), problem=problem)
 
 
 def size_problem(size: int, limits: Limits) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from embedding_assets.digests import digest_of, digest_text
-from embedding_assets.errors import PipelineError, SampleError
+from embedding_assets.core.digests import digest_of, digest_text
+from embedding_assets.core.errors import PipelineError, SampleError
+from embedding_assets.core.options import Limits
 from embedding_assets.images.decode import EXTENSIONS
-from embedding_assets.options import Limits
 from embedding_assets.sources import listing, tabular
 from embedding_assets.sources.base import (
     Found,
@@ -21,9 +21,9 @@ from embedding_assets.sources.base import (
 )
 from embedding_assets.sources.sidecars import CAPTION_COLUMNS, Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
-from embedding_assets.store import places
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.store import locations
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import RemotePath
 
 _CAPTION_FILES = ("txt", "caption")
 _READ_BY_A_SCAN = {*_CAPTION_FILES, "json", "jsonl", "csv", "parquet"}
@@ -56,7 +56,7 @@ class FolderSource(Source):
         return self.caption_lines == "each" or super().has_candidates(text_field)
 
     def root(self, base: Path) -> Place:
-        return places.find(base, self.path)
+        return locations.find(base, self.path)
 
     def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
         if not (root := self.root(base)).is_dir():
@@ -77,7 +77,7 @@ class FolderSource(Source):
         if not root.is_dir():
             raise listing.missing_source(root)
         for folder in sorted(scan.ignored - {root}, key=str):
-            if places.is_inside(folder, root) and _holds_images(folder):
+            if locations.is_inside(folder, root) and _holds_images(folder):
                 scan.warn(
                     f"The images in {folder} are passed over, because the pipeline writes there. "
                     "If they are input, give the store or the export another folder."

@@ -11,10 +11,10 @@ import h5py
 import numpy as np
 from pydantic import model_validator
 
-from embedding_assets.digests import digest_bytes
-from embedding_assets.errors import PipelineError, unknown
-from embedding_assets.options import Limits, Name, invalid
-from embedding_assets.sample import ImageRef, Sample
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.options import Limits, Name, invalid
+from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import (
     Found,
@@ -26,9 +26,9 @@ from embedding_assets.sources.base import (
     as_texts,
     size_problem,
 )
-from embedding_assets.store import places
+from embedding_assets.store import locations
 from embedding_assets.store.files import hdf5_reader
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5py")
 _ROW_VALUES = 256
@@ -63,9 +63,9 @@ class Hdf5Source(Source):
         return self._stamps(base, SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        root, location = self.root(scan.base), places.find(scan.base, self.path)
+        root, location = self.root(scan.base), locations.find(scan.base, self.path)
         for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
-            name = places.relative(path, root)
+            name = locations.relative(path, root)
             part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
             for sample in part.samples:
                 place = f"{name} group {sample.key}"

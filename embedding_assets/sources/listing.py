@@ -10,10 +10,10 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from embedding_assets.errors import PipelineError
-from embedding_assets.store import places
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.store import locations
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import RemotePath
 from embedding_assets.store.store import MARKER
 
 LASTING = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
@@ -96,10 +96,10 @@ def _walk_objects(root: RemotePath, ignored: Collection[Place]) -> Iterator[tupl
         if not any(map(is_clutter, (*parents, name))):
             folders[tuple(parents)].append(name)
     ours = {root / "/".join(parents) for parents, names in folders.items() if MARKER in names}
-    skipped = [folder for folder in {*ignored, *ours} - {root} if places.is_inside(folder, root)]
+    skipped = [folder for folder in {*ignored, *ours} - {root} if locations.is_inside(folder, root)]
     for parts in sorted(folders):
         prefix = "".join(f"{part}/" for part in parts)
-        if not any(places.is_inside(root / prefix, folder) for folder in skipped):
+        if not any(locations.is_inside(root / prefix, folder) for folder in skipped):
             yield prefix, sorted(folders[parts])
 
 
@@ -137,13 +137,13 @@ def find_files(
                 "`source.kind` and `source.path`."
             )
     else:
-        patterns = list(braceexpand(places.relative(path, root), escape=False))
+        patterns = list(braceexpand(locations.relative(path, root), escape=False))
         names = [
             name
             for name in _matching(root, patterns)
             if not any(map(is_clutter, Path(name).parts))
             and not any(
-                places.is_inside(root / name, folder) for folder in ignored if folder != root
+                locations.is_inside(root / name, folder) for folder in ignored if folder != root
             )
         ]
         if not names:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from embedding_assets.errors import SampleError
-from embedding_assets.options import Limits
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.options import Limits
 from embedding_assets.sources.encodings import decode_text
 from embedding_assets.sources.tabular.structured import parse_json
 

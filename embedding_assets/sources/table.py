@@ -8,10 +8,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
-from embedding_assets.digests import digest_bytes
-from embedding_assets.errors import PipelineError
-from embedding_assets.options import Name, PathText, PlaceText, invalid
-from embedding_assets.sample import ImageRef
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import Name, PathText, PlaceText, invalid
+from embedding_assets.core.sample import ImageRef
+from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.sources import tabular
 from embedding_assets.sources.base import (
     Found,
@@ -24,9 +25,8 @@ from embedding_assets.sources.base import (
 from embedding_assets.sources.listing import find_files
 from embedding_assets.sources.tabular.rows import COMMA_DECIMAL, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
-from embedding_assets.store import places
-from embedding_assets.store.places import Place
-from embedding_assets.templates import BlankValueError, names_a_column, template
+from embedding_assets.store import locations
+from embedding_assets.store.locations import Place
 
 WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"[1-9]([.,][0-9]+)?E\+[0-9]{2}")
@@ -57,16 +57,18 @@ class TableSource(Source, Dialect):
         return tuple(self.images)
 
     def root(self, base: Path) -> Place:
-        return super().root(base) if self.image_root is None else places.find(base, self.image_root)
+        return (
+            super().root(base) if self.image_root is None else locations.find(base, self.image_root)
+        )
 
     def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
         return self._stamps(base, tabular.SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         tables_root = super().root(scan.base)
-        location = places.find(scan.base, self.path)
+        location = locations.find(scan.base, self.path)
         for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn):
-            table = _Table(self, scan, places.relative(path, tables_root))
+            table = _Table(self, scan, locations.relative(path, tables_root))
             yield from map(table.found, tabular.read_rows(path, table.request))
 
 

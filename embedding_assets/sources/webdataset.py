@@ -15,11 +15,11 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
-from embedding_assets.digests import digest_bytes
-from embedding_assets.errors import SampleError
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.options import Limits, Name, OneOrMore
+from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.images.decode import EXTENSIONS
-from embedding_assets.options import Limits, Name, OneOrMore
-from embedding_assets.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import (
     Found,
@@ -33,8 +33,8 @@ from embedding_assets.sources.base import (
     size_problem,
 )
 from embedding_assets.sources.sidecars import Sidecars
-from embedding_assets.store import places
-from embedding_assets.store.places import Place
+from embedding_assets.store import locations
+from embedding_assets.store.locations import Place
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _BROKEN = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, BadGzipFile)
@@ -72,9 +72,9 @@ class WebDatasetSource(Source):
         root = self.root(scan.base)
         first_tar: dict[str, str] = {}
         renamed, example = 0, ""
-        location = places.find(scan.base, self.path)
+        location = locations.find(scan.base, self.path)
         for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
-            name = places.relative(path, root)
+            name = locations.relative(path, root)
             part = scan.part(self, path, name, partial(_read_tar, self, path, name, scan.limits))
             for warning in part.warnings:
                 scan.warn(warning)
@@ -124,7 +124,7 @@ class _Grouping:
         """Returns whether the tar is whole."""
         in_hand = None
         try:
-            with places.on_disk(path) as file, tarfile.open(file) as tar:
+            with locations.on_disk(path) as file, tarfile.open(file) as tar:
                 for member in tar:
                     in_hand = self._group_of(member)
                     if in_hand is not None:
@@ -264,7 +264,7 @@ class _TarReader(ImageReader):
     def read(self, ref: ImageRef) -> bytes:
         with self._lock:
             if ref.path not in self._files:
-                with places.on_disk(self.root / ref.path) as path:
+                with locations.on_disk(self.root / ref.path) as path:
                     self._files[ref.path] = self._open(path)
                 if len(self._files) > self._MOST_OPEN:
                     self._files.popitem(last=False)[1].close()

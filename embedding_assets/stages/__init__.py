@@ -1,1 +1,1 @@
-"""Private. The core: what is stale, and bringing it up to date. It runs without Dagster."""
+"""One stage for each asset: what it reads, and how it builds a partition."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from embedding_assets.compute.clock import Clock
-from embedding_assets.digests import digest_of
-from embedding_assets.errors import DamagedFileError
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Rows
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
 from embedding_assets.store.tables import Header
 
 WHOLE = "all"

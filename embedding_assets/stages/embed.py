@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.threads import in_order
-from embedding_assets.digests import digest_of, digest_text
+from embedding_assets.core.digests import digest_of, digest_text
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.sample import Arrays, Sample
 from embedding_assets.encoders.base import ImageEncoder
-from embedding_assets.errors import SampleError
 from embedding_assets.images.decode import Picture
-from embedding_assets.sample import Arrays, Sample
 from embedding_assets.stages.base import Stage, Work, header_of
 from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.preprocess import (
@@ -24,8 +24,8 @@ from embedding_assets.stages.preprocess import (
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, Want
 from embedding_assets.store.decisions import Decision
+from embedding_assets.store.reader import ImageHeader, ShardView
 from embedding_assets.store.samples import read_samples
-from embedding_assets.store.view import ImageHeader, ShardView
 
 if TYPE_CHECKING:
     from embedding_assets.compute.inference import Model

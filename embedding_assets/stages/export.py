@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any
 
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
 from embedding_assets.exports.base import Scope
 from embedding_assets.exports.destination import Destination
 from embedding_assets.stages.base import WHOLE, Stage, Work, header_of

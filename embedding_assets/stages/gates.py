@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 
-from embedding_assets.errors import DamagedFileError
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Gate
-from embedding_assets.sample import Sample
 from embedding_assets.store.columns import Column, ColumnReader
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.view import ImageHeader
+from embedding_assets.store.reader import ImageHeader
 
 
 def apply_gates(

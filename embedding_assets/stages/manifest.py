@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from embedding_assets.compute.threads import in_order
-from embedding_assets.digests import digest_of
-from embedding_assets.sample import ImageRef, Sample
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources.listing import LASTING
 from embedding_assets.stages.base import Stage, Work, header_of, version_of
 from embedding_assets.store import tables

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedding_assets.compute.threads import in_order
-from embedding_assets.digests import digest_of, digest_text
-from embedding_assets.errors import SampleError
+from embedding_assets.core.digests import digest_of, digest_text
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.sample import Arrays, ImageRef, Sample
 from embedding_assets.images.decode import DecodeError, Picture, reads_heic
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.sample import Arrays, ImageRef, Sample
 from embedding_assets.stages.base import Stage, Work, header_of
 from embedding_assets.store.columns import Column, ColumnUpdate, Want
+from embedding_assets.store.reader import HEADERS
 from embedding_assets.store.samples import read_samples
-from embedding_assets.store.view import HEADERS
 
 _CODE_VERSION = 1
 _AUTO_CACHE_BYTES = 2 << 30

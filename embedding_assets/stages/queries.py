@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embedding_assets.compute.clock import Clock
+from embedding_assets.core.errors import PipelineError, SampleError
+from embedding_assets.core.options import ArrayRef
+from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.text import TextEncoder
-from embedding_assets.errors import PipelineError, SampleError
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
-from embedding_assets.options import ArrayRef
-from embedding_assets.sample import Array, Arrays
 from embedding_assets.stages.workspace import Workspace
 
 if TYPE_CHECKING:

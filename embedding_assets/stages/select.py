@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Filter
-from embedding_assets.sample import Sample
 from embedding_assets.stages.base import Stage, Work, header_of, version_of
 from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.queries import Queries
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision, decisions_table, tally
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
+from embedding_assets.store.reader import HEADERS, ShardView
 from embedding_assets.store.tables import Header
-from embedding_assets.store.view import HEADERS, ShardView
 
 _CODE_VERSION = 1
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from embedding_assets.digests import digest_of
+from embedding_assets.core.digests import digest_of
 from embedding_assets.filters.base import Judge
 from embedding_assets.stages.base import WHOLE, Stage, Work, header_of
 from embedding_assets.stages.select import outcome_counts
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import decisions_table, tally
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
+from embedding_assets.store.reader import KeptSample, ShardView
 from embedding_assets.store.tables import Header
-from embedding_assets.store.view import KeptSample, ShardView
 
 _CODE_VERSION = 1
 

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embedding_assets.compute.options import Compute
-from embedding_assets.digests import digest_bytes
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import SourceChangedError
+from embedding_assets.core.sample import ImageRef
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.errors import SourceChangedError
 from embedding_assets.exports.base import Export
-from embedding_assets.sample import ImageRef
+from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources.base import ImageReader
-from embedding_assets.stages.spec import Spec
-from embedding_assets.store import places, tables
+from embedding_assets.store import locations, tables
 from embedding_assets.store.cache import Cache
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
+from embedding_assets.store.reader import DatasetView
 from embedding_assets.store.store import Store
-from embedding_assets.store.view import DatasetView
 
 if TYPE_CHECKING:
     from embedding_assets.compute.inference import Inference
@@ -43,12 +43,12 @@ class Pipeline:
         return self.file.parent
 
     def store(self) -> Store:
-        return Store(places.find(self.base, self.spec.store), self.spec.name)
+        return Store(locations.find(self.base, self.spec.store), self.spec.name)
 
     def folder_of(self, export: Export) -> Place:
         if export.folder is None:
             return self.spec.source.root(self.base)
-        return places.find(self.base, export.folder)
+        return locations.find(self.base, export.folder)
 
     def own_folders(self) -> frozenset[Place]:
         """What we write, which a scan passes over if it lies inside the source."""

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from embedding_assets.store import locks
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.store.s3 import RemotePath
 
 
 def local_job() -> locks.Job:

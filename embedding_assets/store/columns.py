@@ -15,11 +15,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 import pyarrow as pa
 
-from embedding_assets.digests import digest_file, digest_of
-from embedding_assets.errors import DamagedFileError
-from embedding_assets.sample import Arrays
+from embedding_assets.core.digests import digest_file, digest_of
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import Arrays
 from embedding_assets.store import files, tables
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
 from embedding_assets.store.segments import Segment, SegmentWriter, checksum
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header

@@ -7,10 +7,10 @@ from typing import Any, get_args
 import msgspec
 import pyarrow as pa
 
-from embedding_assets.errors import reason_code
-from embedding_assets.sample import Sample, Status
+from embedding_assets.core.errors import reason_code
+from embedding_assets.core.sample import Sample, Status
 from embedding_assets.store import tables
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
 
 
 class Decision(msgspec.Struct, gc=False):

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 import h5py
 
-from embedding_assets.store import places
+from embedding_assets.store import locations
 from embedding_assets.store.cache import process_cache
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import RemotePath
 
 
 def size_of(path: str | Place) -> int | None:
@@ -55,7 +55,7 @@ def publish(temporary: Path, path: Place, *, read_soon: bool = False) -> None:
     try:
         path.upload(temporary)
         if read_soon:
-            with process_cache().copy_of(path, places.stamp(path.stat()), ready=temporary):
+            with process_cache().copy_of(path, locations.stamp(path.stat()), ready=temporary):
                 pass
     finally:
         temporary.unlink(missing_ok=True)
@@ -110,5 +110,5 @@ def hdf5_writer(file: BinaryIO, mode: str = "w") -> Iterator[h5py.File]:
 def hdf5_reader(path: Place) -> h5py.File:
     # Without a chunk cache HDF5 reads only the bytes asked for. No lock is needed, because our
     # files are never changed in place.
-    with places.on_disk(path) as file:
+    with locations.on_disk(path) as file:
         return h5py.File(file, "r", locking=False, rdcc_nbytes=0)

@@ -12,8 +12,8 @@ from typing import Self
 
 import psutil
 
-from embedding_assets.errors import EmbeddingAssetsError
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.store.s3 import RemotePath
 
 _RENEW_SECONDS = 10.0
 _EXPIRY_SECONDS = 120.0

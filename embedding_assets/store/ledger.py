@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import msgspec
 import pyarrow as pa
 
-from embedding_assets.errors import DamagedFileError
+from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.store import tables
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
 
 
 class Entry(msgspec.Struct, frozen=True):

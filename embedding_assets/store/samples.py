@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 import pyarrow as pa
 
-from embedding_assets.errors import DamagedFileError
-from embedding_assets.sample import ImageRef, Sample
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.store import tables
-from embedding_assets.store.places import Place
+from embedding_assets.store.locations import Place
 
 _IMAGE = pa.struct(
     (field.name, pa.int64() if field.type is int else pa.string())

@@ -19,10 +19,10 @@ import h5py
 import numpy as np
 import xxhash
 
-from embedding_assets.errors import DamagedFileError
-from embedding_assets.sample import Array, Arrays
-from embedding_assets.store import files, places
-from embedding_assets.store.places import Place
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.store import files, locations
+from embedding_assets.store.locations import Place
 
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
@@ -151,7 +151,7 @@ class Segment:
 
     def __init__(self, path: Place) -> None:
         self._path, self._lock = path, threading.Lock()
-        with self._reading(), places.on_disk(path) as file:
+        with self._reading(), locations.on_disk(path) as file:
             with files.hdf5_reader(file) as hdf5:
                 names = json.loads(hdf5.attrs["arrays"])
                 self._arrays = {name: _Stored.of(hdf5[name]) for name in names}

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError
-from embedding_assets.store import files, locks, places, tables
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.store import files, locations, locks, tables
 from embedding_assets.store.cache import local_job
 from embedding_assets.store.leases import Lease, sweep_leases
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import RemotePath
 
 FORMAT = 1
 MARKER = "embedding-assets.json"
@@ -81,8 +81,8 @@ class Store:
 
     def own_files(self) -> list[Place]:
         """The data files that we wrote, told by their place and name. No other is ever removed."""
-        found = places.files_below(self.root)
-        return [path for path in found if _OWN_FILES.fullmatch(places.relative(path, self.root))]
+        found = locations.files_below(self.root)
+        return [path for path in found if _OWN_FILES.fullmatch(locations.relative(path, self.root))]
 
     def check(self) -> bool:
         """Whether the store has been made. Refuses one that this pipeline must not touch."""

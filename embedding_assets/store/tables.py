@@ -9,10 +9,10 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embedding_assets.digests import digest_bytes
-from embedding_assets.errors import DamagedFileError
-from embedding_assets.store.places import Place
-from embedding_assets.store.remote import RemotePath
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.store.locations import Place
+from embedding_assets.store.s3 import RemotePath
 
 _HEADER_KEY = b"embedding_assets"
 _MARK = b'"checksum":"'

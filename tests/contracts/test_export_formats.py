@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.encoders.plain import assert_close
 from tests.kit import reference
 from tests.kit.data import jpeg, read_tars

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.store.columns import ColumnReader
 from tests.encoders.plain import assert_close

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.encoders.plain import assert_close, on_pixels
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources import SOURCE_KINDS
 from tests.encoders.plain import assert_close
 from tests.kit import reference

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from benchmarks import duplicates as benchmark
-from embedding_assets.demo import PHOTOS, write_demo
-from embedding_assets.errors import PipelineError
+from embedding_assets.cli.demo import PHOTOS, write_demo
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.filters import near_copies
 from embedding_assets.filters.near_copies import find_originals
 from tests.kit import reference

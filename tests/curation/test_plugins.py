@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import embedding_assets
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.kit.data import encoded
 from tests.kit.project import computed
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.report.cards import MOST_CARDS, Cards
 from embedding_assets.report.findings import Findings
 from embedding_assets.report.page import render
 from embedding_assets.report.sections import sections
-from embedding_assets.sample import ImageRef, Sample
 from embedding_assets.store.decisions import Decision
 from tests.kit.browser import browser_page, screenshot
 from tests.kit.data import encoded, jpeg, picture

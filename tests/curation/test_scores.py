@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.base import Encoder
-from embedding_assets.errors import PipelineError
 from embedding_assets.filters import FILTER_KINDS
-from embedding_assets.pipeline import parse_spec
+from embedding_assets.pipeline.loading import parse_spec
 from tests.kit import reference
 from tests.kit.data import read_tars
 from tests.kit.models import WIDTH

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.kit import reference
 from tests.kit.dagster import History
 from tests.kit.data import jpeg, read_tars

@@ -5,7 +5,7 @@ import errno
 import dagster as dg
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.stages.embed import EmbedStage
 from tests.dagster_use.conftest import SHARDS, STAGES
 from tests.kit.dagster import failure_of

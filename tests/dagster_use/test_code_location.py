@@ -7,10 +7,10 @@ import sys
 import dagster as dg
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.orchestration.build import code_location
 from embedding_assets.orchestration.home import SETTINGS
-from embedding_assets.pipeline import pipeline_files
+from embedding_assets.pipeline.loading import pipeline_files
 from tests.kit.dagster import CHECKOUT
 
 

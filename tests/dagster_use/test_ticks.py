@@ -5,7 +5,7 @@ import threading
 import dagster as dg
 import pytest
 
-from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.orchestration import planner
 from tests.dagster_use.conftest import SHARDS, STAGES
 from tests.dagster_use.test_assets import fail_on

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, normalised, on_pixels, posterior
 from tests.kit import reference

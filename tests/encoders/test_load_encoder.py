@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from embedding_assets import load_encoder
-from embedding_assets.errors import PipelineError, SampleError
+from embedding_assets.core.errors import PipelineError, SampleError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, sentence_vectors
 from tests.kit import reference

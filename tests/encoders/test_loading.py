@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from embedding_assets import load_encoder
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close
 from tests.kit import reference

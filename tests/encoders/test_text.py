@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, prompt_states, sentence_vectors
 from tests.kit import reference

@@ -9,8 +9,8 @@ import signal
 import traceback
 from typing import NamedTuple
 
-from embedding_assets.errors import EmbeddingAssetsError, explain
-from embedding_assets.stages.graph import Graph
+from embedding_assets.core.errors import EmbeddingAssetsError, explain
+from embedding_assets.execution.graph import Graph
 from embedding_assets.store import files
 from tests.kit.project import Project
 

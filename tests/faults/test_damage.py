@@ -2,7 +2,7 @@
 
 import pytest
 
-from embedding_assets.errors import DamagedFileError
+from embedding_assets.core.errors import DamagedFileError
 from tests.faults.outputs import Everything, contents, copy_of, results, strays
 from tests.kit.project import computed
 

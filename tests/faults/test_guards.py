@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from tests.faults.outputs import contents
 from tests.inputs.scanning import run_source
 from tests.kit import reference

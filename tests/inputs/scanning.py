@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from embedding_assets.options import Limits
+from embedding_assets.core.options import Limits
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import ScanContext
 

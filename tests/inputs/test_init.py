@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from embedding_assets.pipeline import load_pipeline
+from embedding_assets.pipeline.loading import load_pipeline
 from tests.kit.data import csv_text, jpeg, read_tars, tar_bytes
 
 

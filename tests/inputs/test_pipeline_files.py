@@ -2,7 +2,7 @@
 
 import pytest
 
-from embedding_assets.pipeline import load_pipeline
+from embedding_assets.pipeline.loading import load_pipeline
 from tests.kit.data import jpeg
 
 FILE = """\

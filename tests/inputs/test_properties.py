@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from webdataset.tariterators import base_plus_ext
 
+from embedding_assets.core.templates import Template
 from embedding_assets.exports.webdataset import escape_key
 from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, Want
 from embedding_assets.store.store import Store
-from embedding_assets.templates import Template
 from tests.inputs.scanning import scan_table
 
 

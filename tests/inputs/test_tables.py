@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.inputs.scanning import scan, scan_table
 from tests.kit.data import csv_text, jpeg
 

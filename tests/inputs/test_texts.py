@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.core.errors import EmbeddingAssetsError
 from tests.inputs.scanning import run_source
 from tests.kit import reference
 from tests.kit.data import csv_text, read_tars

@@ -13,9 +13,9 @@ import yaml
 import embedding_assets
 from embedding_assets.cli import main, results
 from embedding_assets.cli.progress import RunProgress
-from embedding_assets.pipeline import load_pipeline
-from embedding_assets.stages.direct import run_directly
-from embedding_assets.stages.graph import Graph
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.scheduler import run_directly
+from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.stages.workspace import Workspace
 from tests.kit.data import csv_text, jpeg
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from embedding_assets.errors import SampleError
+from embedding_assets.core.errors import SampleError
 from embedding_assets.images.buckets import Bucketing, Buckets
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.transform import Reading

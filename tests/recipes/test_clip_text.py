@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from embedding_assets import load_encoder
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, prompt_states
 from tests.kit.data import csv_text

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import embedding_assets
-from embedding_assets import recipes
-from embedding_assets.pipeline import parse_spec
+from embedding_assets.pipeline import recipes
+from embedding_assets.pipeline.loading import parse_spec
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, prompt_states
 from tests.kit.data import read_tars

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from embedding_assets import load_encoder
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, posterior
 from tests.kit import reference

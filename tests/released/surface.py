@@ -6,15 +6,16 @@ import typing
 import typer
 
 import embedding_assets
-from embedding_assets import plugins, recipes
+from embedding_assets import plugins
 from embedding_assets.cli import looking
+from embedding_assets.core.options import Options
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.filters import FILTER_KINDS
-from embedding_assets.options import Options
+from embedding_assets.pipeline import recipes
+from embedding_assets.pipeline.spec import Spec
 from embedding_assets.plugins import _adapters
 from embedding_assets.sources import SOURCE_KINDS
-from embedding_assets.stages.spec import Spec
 
 _KINDS = {
     "source": SOURCE_KINDS | {"plugin": _adapters.PluginSource},

@@ -12,9 +12,10 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from embedding_assets.errors import EmbeddingAssetsError
+from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.stages.embed import EmbedStage
-from embedding_assets.store import leases, remote
+from embedding_assets.store import leases
+from embedding_assets.store import s3 as remote
 from embedding_assets.store.cache import process_cache
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture, tar_bytes

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from embedding_assets.compute.device import Device
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
-from embedding_assets.errors import EmbeddingAssetsError, PipelineError
 
 Modality = Literal["text", "vision"]
 

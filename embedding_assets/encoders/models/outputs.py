@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from embedding_assets.compute.inference import Tensors
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.base import Output
 from embedding_assets.encoders.models.loading import Tower
-from embedding_assets.errors import PipelineError
 
 
 class _Reached(Exception):

@@ -6,9 +6,9 @@ import numpy as np
 import transformers
 from PIL import Image
 
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import explained
-from embedding_assets.errors import PipelineError
 from embedding_assets.images.transform import Transform
 
 if TYPE_CHECKING:

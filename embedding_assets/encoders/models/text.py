@@ -10,11 +10,11 @@ import transformers
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import allow_sentencepiece, load_tower
 from embedding_assets.encoders.models.outputs import Readout, agree
-from embedding_assets.errors import PipelineError
-from embedding_assets.sample import Arrays
 
 if TYPE_CHECKING:
     from embedding_assets.encoders.text import TextEncoder

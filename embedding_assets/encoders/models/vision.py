@@ -12,12 +12,12 @@ from PIL import Image
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import load_tower
 from embedding_assets.encoders.models.outputs import Readout
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.transform import Transform
-from embedding_assets.sample import Arrays
 
 if TYPE_CHECKING:
     from embedding_assets.encoders.vision import VisionEncoder

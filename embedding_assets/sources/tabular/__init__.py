@@ -10,12 +10,12 @@ from typing import IO, cast
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources.encodings import Encoding, sniff_encoding
 from embedding_assets.sources.tabular import delimited, structured
 from embedding_assets.sources.tabular.rows import Request, Row
-from embedding_assets.store import places
-from embedding_assets.store.places import Place
+from embedding_assets.store import locations
+from embedding_assets.store.locations import Place
 
 SUFFIXES = tuple(
     f".{name}{packing}"
@@ -33,7 +33,7 @@ def _open_bytes(path: Path) -> IO[bytes]:
 
 def count_rows(path: Place) -> int:
     """About how many rows a table has, from its footer or the lines in its first megabytes."""
-    with places.open_bytes(path) as raw:
+    with locations.open_bytes(path) as raw:
         magic = raw.read(4)
         raw.seek(0)
         try:
@@ -63,7 +63,7 @@ def read_rows(path: Place, request: Request) -> Iterator[Row]:
 
 
 def _read_rows(path: Place, request: Request) -> Iterator[Row]:
-    with places.on_disk(path) as local, _open_bytes(local) as file:
+    with locations.on_disk(path) as local, _open_bytes(local) as file:
         magic = file.read(4)
         file.seek(0)
         if magic == b"PAR1":

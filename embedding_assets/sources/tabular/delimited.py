@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, NamedTuple, Self
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources.tabular.rows import (
     Request,
     Row,

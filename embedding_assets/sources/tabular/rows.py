@@ -9,8 +9,8 @@ from typing import IO, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
-from embedding_assets.errors import PipelineError, unknown
-from embedding_assets.options import Limits, Options, invalid
+from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.options import Limits, Options, invalid
 
 
 class Dialect(Options):

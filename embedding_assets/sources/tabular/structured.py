@@ -10,7 +10,7 @@ from typing import IO, Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embedding_assets.errors import PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources.tabular.rows import (
     Request,
     Row,

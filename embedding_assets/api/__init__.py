@@ -1,0 +1,1 @@
+"""Reading results from Python: the dataset, search, and encoding other inputs."""

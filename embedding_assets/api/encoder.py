@@ -1,0 +1,141 @@
+"""One of a pipeline's encoders, for inputs that are not in its dataset."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from embedding_assets.compute.clock import Clock
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import PipelineError, SampleError, unknown
+from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.encoders.base import ImageEncoder
+from embedding_assets.images.decode import Picture
+from embedding_assets.pipeline import recipes
+from embedding_assets.pipeline.loading import load_pipeline, parse_spec
+
+Input = str | bytes | os.PathLike[str] | Image.Image
+
+
+class Encoder:
+    """A loaded encoder. Make one with `load_encoder`."""
+
+    def __init__(
+        self, pipeline: str | os.PathLike[str], name: str, model: str | None, device: str | None
+    ) -> None:
+        if os.fspath(pipeline) in recipes.names() and not os.path.isfile(pipeline):
+            spec = parse_spec(recipes.text(os.fspath(pipeline)), os.fspath(pipeline))
+            base, store = Path.cwd(), None
+        else:
+            loaded = load_pipeline(pipeline)
+            spec, base, store = loaded.spec, loaded.base, loaded.store()
+            store.check()
+        if name not in spec.encoders:
+            raise PipelineError(f"{pipeline}: {unknown('encoder', name, spec.encoders)}")
+        options = spec.encoders[name]
+        if model is not None:
+            options, base = (
+                options.model_copy(update={"model": model, "revision": None}),
+                Path.cwd(),
+            )
+        checkpoint = options.resolve(base, store)
+        self._inference = options.load(checkpoint, spec.compute.overridden(device=device))
+        self._max_pixels = spec.limits.max_image_pixels
+        self._preparation = (
+            options.preparation(checkpoint) if isinstance(options, ImageEncoder) else None
+        )
+
+    def encode(
+        self,
+        inputs: Input | Sequence[Input],
+        *,
+        prefix: str | None = None,
+        tensors: Literal["numpy", "torch"] = "numpy",
+    ) -> dict[str, Any]:
+        """The arrays that a run would store for `inputs`, each with a batch axis.
+
+        Inputs are texts; or, for an image encoder, paths, encoded bytes or Pillow images. `prefix`
+        replaces the encoder's own. Token arrays of unequal length are padded on the right, as
+        `attention_mask` shows. Nothing is written.
+        """
+        if tensors not in ("numpy", "torch"):
+            raise ValueError(unknown("`tensors`", tensors, ("numpy", "torch")))
+        batch = (
+            [inputs]
+            if isinstance(inputs, str | bytes | os.PathLike | Image.Image)
+            else list(inputs)
+        )
+        model: Any = self._inference.model
+        if not batch:
+            raise ValueError("There is nothing to encode: `inputs` is empty.")
+        if self._preparation is not None:
+            if prefix:
+                raise ValueError("An image encoder takes no prefix.")
+            prepared = model.prepare([self._pixels(image) for image in batch])
+        elif all(isinstance(text, str) for text in batch):
+            prepared = model.prepare([text if str(text).strip() else "" for text in batch], prefix)
+        else:
+            raise TypeError("A text encoder takes strings.")
+        results: dict[int, Arrays] = {}
+
+        def deliver(position: int, result: Arrays | SampleError, note: str) -> None:
+            if isinstance(result, SampleError):
+                raise result
+            results[position] = result
+
+        longest_first = sorted(enumerate(prepared), key=lambda entry: -entry[1].tokens)
+        for _ in self._inference.run(longest_first, deliver, Clock()):
+            pass
+        items = [results[position] for position in range(len(batch))]
+        pads = {"input_ids": model.info.get("pad_token_id")} if "input_ids" in items[0] else None
+        arrays = {name: _stack(name, [item[name] for item in items], pads) for name in items[0]}
+        if tensors == "numpy":
+            return arrays
+        import torch
+
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _pixels(self, image: Input) -> Arrays:
+        assert self._preparation is not None
+        if isinstance(image, Image.Image):
+            file = io.BytesIO()
+            lossless = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
+            lossless.save(file, "PNG", compress_level=0, exif=image.getexif())
+            image = file.getvalue()
+        if not isinstance(image, bytes | str | os.PathLike):
+            raise TypeError(
+                f"An image is a path, encoded bytes or a Pillow image, not {type(image).__name__}. "
+                "For an array of pixels, use `PIL.Image.fromarray`."
+            )
+        data = image if isinstance(image, bytes) else Path(image).read_bytes()
+        return self._preparation(Picture(data, self._max_pixels), digest_bytes(data))
+
+
+def _stack(name: str, arrays: list[Array], pads: dict[str, Any] | None) -> Array:
+    if len({array.shape for array in arrays}) == 1:
+        return np.stack(arrays)
+    if pads is None:
+        raise ValueError("These images come out at different sizes. Encode them one at a time.")
+    longest = max(arrays, key=len)
+    batch = np.full((len(arrays), *longest.shape), pads.get(name, 0), longest.dtype)
+    for row, array in zip(batch, arrays, strict=True):
+        row[: len(array)] = array
+    return batch
+
+
+def load_encoder(
+    pipeline: str | os.PathLike[str],
+    name: str,
+    *,
+    model: str | None = None,
+    device: str | None = None,
+) -> Encoder:
+    """The encoder `name` of a pipeline file, at the commit that its store pins; or of a recipe.
+
+    `model` replaces the encoder's model with another hub name or a local folder.
+    """
+    return Encoder(pipeline, name, model, device)

@@ -1,0 +1,166 @@
+"""What kind of source a path is, what its fields are, and about how large it is."""
+
+import io
+import tarfile
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import h5py
+from PIL import Image
+
+from embedding_assets.cli.starter.columns import Columns
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import Limits
+from embedding_assets.images.decode import EXTENSIONS
+from embedding_assets.sources import hdf5, listing, tabular, webdataset
+from embedding_assets.sources.folder import split_name
+from embedding_assets.sources.tabular.rows import Dialect, Request
+
+_ROWS_READ = 2000
+_CONTAINERS = {"webdataset": webdataset.SUFFIXES, "hdf5": hdf5.SUFFIXES, "table": tabular.SUFFIXES}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the user has chosen. `none` as `image` or among `texts` turns that field off."""
+
+    key: str | None = None
+    image: str | None = None
+    texts: tuple[str, ...] = ()
+    images: Path | None = None
+
+
+@dataclass
+class Survey:
+    options: dict[str, Any] = field(default_factory=dict)
+    """For `source:`, beyond its kind and path. Paths are absolute."""
+    has_images: bool = True
+    has_texts: bool = True
+    notes: list[str] = field(default_factory=list)
+    """What was chosen, for the user to check."""
+
+
+def _first_file(source: Path, suffixes: tuple[str, ...], ignored: frozenset[Path]) -> Path:
+    return Path(str(listing.find_files(source, suffixes, ignored)[0]))
+
+
+def kind_of(source: Path, ignored: frozenset[Path]) -> str:
+    if not source.is_dir():
+        first = _first_file(source, (), ignored)
+        with first.open("rb") as file:
+            start = file.read(512)
+        if start.startswith(b"\x89HDF"):
+            return "hdf5"
+        is_tar = first.name.lower().endswith(webdataset.SUFFIXES) or tarfile.is_tarfile(first)
+        if not is_tar and split_name(first.name)[1] in EXTENSIONS:
+            raise PipelineError(f"{first} is an image. Give `init` the folder that holds it.")
+        return "webdataset" if is_tar and start else "table"
+    found: Counter[str] = Counter()
+    for name in islice((n for _, names in listing.walk(source, ignored) for n in names), 5000):
+        found["folder"] += split_name(name)[1] in EXTENSIONS
+        for kind, suffixes in _CONTAINERS.items():
+            found[kind] += name.lower().endswith(suffixes)
+    if found["folder"] > found["webdataset"]:
+        return "folder"
+    for kind in _CONTAINERS:
+        if found[kind]:
+            return kind
+    raise PipelineError(f"{source} holds no images, tables, tars or HDF5 files. Check the path.")
+
+
+def _rows(path: Path, count: int, warnings: list[str]) -> list[dict[str, Any]]:
+    request = Request(path.name, [], Dialect(), Limits(), warnings.append)
+    return [
+        row.values for row in islice(tabular.read_rows(path, request), count) if not row.problem
+    ]
+
+
+def estimate_samples(source: Path, kind: str, ignored: frozenset[Path]) -> int:
+    """Good to a factor of a few, which is all that a shard size needs. 0 if it cannot be told."""
+    if kind == "folder":
+        names = (name for _, names in listing.walk(source, ignored) for name in names)
+        return sum(split_name(name)[1] in EXTENSIONS for name in names)
+    if kind != "table":
+        return 0
+    files = listing.find_files(source, tabular.SUFFIXES, ignored)
+    sizes = [path.stat().st_size for path in files]
+    largest = files[sizes.index(max(sizes))]
+    return tabular.count_rows(largest) * sum(sizes) // max(*sizes, 1)
+
+
+def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Path]) -> Survey:
+    if kind == "table":
+        return _table(source, flags, ignored)
+    if kind == "hdf5":
+        return _hdf5(_first_file(source, hdf5.SUFFIXES, ignored))
+    if flags.key or flags.image or flags.images:
+        raise PipelineError(f"--key, --image and --images are for tables, and this is a {kind}.")
+    result = Survey(has_texts="none" not in flags.texts)
+    if flags.texts and result.has_texts:
+        chosen = {"caption": list(flags.texts)}
+        result.options = (
+            {"caption_column": flags.texts[0]} if kind == "folder" else {"texts": chosen}
+        )
+    return result
+
+
+def _table(source: Path, flags: Flags, ignored: frozenset[Path]) -> Survey:
+    first, result = _first_file(source, tabular.SUFFIXES, ignored), Survey()
+    if not (rows := _rows(first, _ROWS_READ, result.notes)):
+        raise PipelineError(f"{first} has no rows that can be read. It needs a header and rows.")
+    columns, folder = Columns(first.name, rows), Path(str(listing.root_of(source)))
+    key = columns.named(flags.key) if flags.key else columns.key()
+    image = None if flags.image == "none" else columns.image(flags.image, folder, flags.images)
+    texts = [columns.named(name) for name in flags.texts if name != "none"]
+    if not flags.texts:
+        texts = columns.texts([key, image.column if image else None], required=image is None)
+    result.has_images, result.has_texts = image is not None, bool(texts)
+    if key:
+        result.options["key"] = key
+    default_key = "each image's path" if image else "the digest of the text"
+    result.notes.append(f"key: {f'the column {key!r}' if key else default_key} (--key)")
+    if image:
+        result.options["images"] = {"image": image.template}
+        if image.root != folder:
+            result.options["image_root"] = image.root
+    result.notes.append(f"image: {f'{image.root / image.template}' if image else 'none'} (--image)")
+    if texts:
+        result.options["texts"] = {"caption": texts if len(texts) > 1 else texts[0]}
+    result.notes.append(
+        f"caption: {', '.join(f'the column {t!r}' for t in texts) or 'none'} (--text)"
+    )
+    keyed_by = key or (image.column if image else next(iter(texts), ""))
+    if not (key or image) or (keyed_by and columns.repeats(keyed_by)):
+        result.options["on_duplicate"] = "merge"
+        result.notes.append("rows with the same key become one sample (on_duplicate: merge)")
+    return result
+
+
+def _hdf5(path: Path) -> Survey:
+    images, texts = {}, {}
+    with hdf5.open_source_file(path) as file:
+        group: Any = next((entry for entry in file.values() if isinstance(entry, h5py.Group)), {})
+        for name, dataset in group.items():
+            if isinstance(dataset, h5py.Dataset):
+                label = "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+                if dataset.ndim == 3 or _is_encoded_image(dataset):
+                    images[label] = name
+                elif h5py.check_string_dtype(dataset.dtype):
+                    texts[
+                        f"{label}_text" if label in ("key", "shard", "status", "reason") else label
+                    ] = name
+    if not images and not texts:
+        raise PipelineError(f"{path} has no group with texts or images. It needs one per sample.")
+    notes = [f"images: {', '.join(images) or 'none'}", f"texts: {', '.join(texts) or 'none'}"]
+    options = {name: found for name, found in (("images", images), ("texts", texts)) if found}
+    return Survey(options, bool(images), bool(texts), notes)
+
+
+def _is_encoded_image(dataset: h5py.Dataset) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        return dataset.ndim < 2 and bool(Image.open(io.BytesIO(hdf5.image_bytes(dataset))).format)
+    return False

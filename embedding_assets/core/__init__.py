@@ -1,0 +1,1 @@
+"""What every layer shares: the sample, options, templates, digests and errors."""

@@ -1,0 +1,155 @@
+"""The base of everything that a pipeline file configures."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from embedding_assets.core.errors import unknown
+
+T = TypeVar("T")
+
+S3 = "s3://"
+
+
+def invalid(message: str, *place: str | int) -> PydanticCustomError:
+    """A validation error at `place`, counted from the options being validated."""
+    return PydanticCustomError("invalid", "{message}", {"message": message, "place": place})
+
+
+class Options(BaseModel):
+    """Frozen options that refuse unknown keys."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            for key in data:
+                if key not in cls.model_fields:
+                    raise invalid(unknown("key", key, cls.model_fields), str(key))
+        return data
+
+    def settings(self, *without: str) -> dict[str, Any]:
+        """The options that differ from their defaults, for a digest.
+
+        Leaving defaults out lets a release add an option without making any store stale. It also
+        means that a default can never change.
+        """
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
+
+
+Kind = TypeVar("Kind", bound=Options)
+
+
+def parse_kind(kinds: Mapping[str, type[Kind]], data: Any, default: str | None = None) -> Kind:
+    """Validate `data` as the options of the kind that it names."""
+    if not isinstance(data, Mapping):
+        raise invalid(f"expected a mapping of options, not {data!r}.")
+    kind = data.get("kind", default)
+    if kind is None:
+        raise invalid(f"`kind` is required. Valid choices: {', '.join(kinds)}.")
+    if not isinstance(kind, str) or kind not in kinds:
+        own = "A kind of your own is `my_package.module:Class`."
+        raise invalid(f"{unknown('kind', kind, kinds)} {own}", "kind")
+    return kinds[kind].model_validate({**data, "kind": kind})
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]*", value):
+        raise invalid(f"{value!r} cannot be a name. Use letters, digits, `_` and `-`.")
+    return value
+
+
+def _path(value: str) -> str:
+    if re.search(r"[\x00-\x1f\x85\xa0\u2028\u2029]", value):
+        raise invalid(
+            f"{value!r} holds a control character. Inside double quotes a backslash starts an "
+            "escape: use single quotes or forward slashes."
+        )
+    if "://" in value:
+        raise invalid(f"{value!r} is an address. Give a path on a local or mounted disk.")
+    if not value:
+        raise invalid("a path cannot be empty.")
+    return posixpath.normpath(value.replace("\\", "/"))
+
+
+def _place(value: str) -> str:
+    scheme, separator, rest = value.partition("://")
+    if not separator:
+        return _path(value)
+    if f"{scheme}://" != S3:
+        raise invalid(f"{scheme}:// cannot be read. Give a path, or an {S3} address.")
+    if not re.match(r"[A-Za-z0-9][\w.-]+(/|$)", rest):
+        raise invalid(
+            f"write {S3}bucket/path. Credentials and the endpoint come from AWS_ variables."
+        )
+    return S3 + _path(rest)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+PathText = Annotated[str, AfterValidator(_path)]
+"""A path as the file gives it, with forward slashes. `locate` makes it absolute."""
+PlaceText = Annotated[str, AfterValidator(_place)]
+"""A `PathText`, or an address in object storage."""
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=1)]
+
+
+def locate(base: Path, path: str) -> Path:
+    """`path` from the folder of the pipeline file."""
+    return Path(posixpath.normpath((base / Path(path).expanduser()).as_posix()))
+
+
+class ArrayRef(NamedTuple):
+    """`encoder/field`, or `encoder/field:array` for another array than the main one."""
+
+    column: str
+    array: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "ArrayRef":
+        column, _, array = text.partition(":")
+        return cls(column, array or None)
+
+    @property
+    def field(self) -> str:
+        return self.column.partition("/")[2]
+
+
+class Reference(NamedTuple):
+    """An option that names a column, and what that column must be."""
+
+    place: tuple[str, ...]
+    target: str
+    modality: str | None = None
+    needs: tuple[str, ...] = ()
+    """Arrays that the column's items must have."""
+
+
+class Limits(Options):
+    """Sizes past which a sample fails without being read, and shares that signal trouble."""
+
+    max_image_pixels: PositiveInt = 256_000_000
+    max_text_bytes: PositiveInt = 1_000_000
+    max_file_bytes: PositiveInt = 1_000_000_000
+    max_failed_share: float = Field(0.1, ge=0, le=1)
+    max_lost_share: float = Field(0.5, ge=0, le=1)

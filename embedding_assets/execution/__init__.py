@@ -1,0 +1,1 @@
+"""Finding what is stale and building it, with or without Dagster."""

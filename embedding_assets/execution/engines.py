@@ -1,0 +1,94 @@
+"""Where a stage's units are built: in this process, or on Ray."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, Self
+
+from embedding_assets.compute.options import Compute
+from embedding_assets.compute.ray_pool import RayPool
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.execution.graph import Graph, Observer, Outcome
+from embedding_assets.stages.base import Stage, Work
+from embedding_assets.stages.workspace import Pipeline, Workspace
+
+
+class _Task(NamedTuple):
+    stage: str
+    unit: str
+
+    def __str__(self) -> str:
+        return f"shard {self.unit} of {self.stage}"
+
+
+class _Receipt(NamedTuple):
+    """All that comes back to the driver."""
+
+    unit: str
+    version: str
+    work: Work | None
+    seconds: float
+    worker: str
+
+
+class Engine:
+    """Ray is started, or joined, only when a unit is stale."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._pool: RayPool | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+    def update(self, stage: Stage, units: Sequence[str], observer: Observer) -> Iterator[Outcome]:
+        """Make the units fresh, giving each as it commits. On Ray they come in any order."""
+        graph, compute, tasks = self._graph, self._graph.workspace.compute, []
+        for unit in units:
+            if compute.engine == "ray" and graph.needs_building(stage, unit):
+                tasks.append(_Task(stage.name, unit))
+            else:
+                yield graph.update(stage, unit, observer)
+        if not tasks:
+            return
+        if self._pool is None:
+            self._pool = RayPool(compute, partial(_worker, graph.workspace.pipeline, compute))
+        for receipt in self._pool.map(tasks, observer.warning):
+            outcome = Outcome(stage, *receipt)
+            observer.finished(outcome)
+            yield outcome
+
+
+def _worker(
+    pipeline: Pipeline, compute: Compute, threads: int
+) -> Callable[[_Task], _Receipt | Exception]:
+    """Runs in an actor, whose graph keeps its models loaded."""
+    graph = Graph(Workspace(pipeline, compute.model_copy(update={"workers": threads})))
+
+    def run(task: _Task) -> _Receipt | Exception:
+        try:
+            outcome = graph.update(graph.stage(task.stage), task.unit)
+        except EmbeddingAssetsError as error:  # Subclasses do not survive pickling.
+            return (PipelineError if isinstance(error, PipelineError) else EmbeddingAssetsError)(
+                str(error)
+            )
+        except OSError as error:
+            return error
+        finally:
+            graph.store.close()  # An actor is ended without notice, and must leave nothing behind.
+        work = outcome.work and replace(outcome.work, progress=Work().progress, warn=Work().warn)
+        return _Receipt(
+            task.unit,
+            outcome.version,
+            work,
+            outcome.seconds,
+            f"{socket.gethostname()}, process {os.getpid()}",
+        )
+
+    return run

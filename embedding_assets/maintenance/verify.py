@@ -1,0 +1,75 @@
+"""Reading every stored and exported byte, and marking what is damaged for the next run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from embedding_assets.execution.graph import Graph
+from embedding_assets.maintenance.gc import columns_in_use, require_store
+from embedding_assets.store import locations, tables
+from embedding_assets.store.columns import Column
+from embedding_assets.store.locations import Place
+from embedding_assets.store.reader import HEADERS
+
+
+@dataclass
+class Verification:
+    checked: int = 0
+    damaged: list[Place] = field(default_factory=list)
+
+    def record(self, path: Place, sound: bool) -> bool:
+        self.checked += 1
+        if not sound:
+            self.damaged.append(path)
+        return sound
+
+
+def verify(graph: Graph) -> Verification:
+    """A damaged file of the store is removed. A damaged export is only marked in its ledger."""
+    store, result = graph.store, Verification()
+    require_store(store)
+    with store.alone():
+        segments: dict[Place, tuple[str, Place]] = {}
+        for path in [path for path in store.own_files() if path.suffix != ".h5"]:
+            if not result.record(path, tables.is_intact(path)):
+                path.unlink()
+            elif path.suffix == ".parquet" and (header := tables.read_header(path)):
+                for name, facts in header.facts.get("segments", {}).items():
+                    segments[path.with_name(name)] = facts["digest"], path
+        broken = set()
+        for path, (digest, receipt) in segments.items():
+            if not result.record(path, path.exists() and locations.digest(path) == digest):
+                path.unlink(missing_ok=True)
+                broken.add(receipt)
+        in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
+        for receipt in broken:
+            if receipt.parent not in in_use:  # No run would mend it.
+                receipt.unlink()
+        for path in _expected_files(graph):
+            if not path.exists() and path not in result.damaged:
+                result.record(path, False)
+        for stage in graph.exports:
+            destination = stage.destination
+            if destination.damaged_index():
+                result.record(destination.folder / str(stage.export.index), False)
+            for unit in destination.units():
+                for name, sound in destination.check(unit).items():
+                    result.record(destination.folder / name, sound)
+    return result
+
+
+def _expected_files(graph: Graph) -> Iterator[Place]:
+    """What a shard must have had, since it once reached `selection` or an export."""
+    store, spec = graph.store, graph.workspace.spec
+    homes = [
+        *(store.preprocessed / "texts" / name for name in spec.source.text_columns),
+        *(store.preprocessed / HEADERS / name for name in spec.source.image_fields),
+        *(store.embeddings / name for name in spec.columns),
+    ]
+    columns = [column for home in homes if (column := Column.current(home))]
+    yield store.order
+    for shard in store.shards():
+        yield store.listing(shard)
+        exported = any(stage.destination.ledger(shard).exists() for stage in graph.exports)
+        if exported or store.selection(shard).exists():
+            yield from (store.manifest(shard), store.selection(shard))
+            yield from (column.receipt(shard) for column in columns)

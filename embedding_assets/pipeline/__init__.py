@@ -1,0 +1,1 @@
+"""The pipeline file: its options, loading it, and the recipes."""

@@ -1,0 +1,161 @@
+"""Private. From a pipeline file to a validated pipeline, with errors that say where in the file."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.pipeline.spec import Spec
+from embedding_assets.sources.encodings import decode_text
+from embedding_assets.sources.tabular.structured import WrittenFloat
+from embedding_assets.stages.workspace import Pipeline
+
+PIPELINES_VARIABLE = "EMBEDDING_ASSETS_PIPELINES"
+
+_MOST_ERRORS = 5
+_DAGSTERS_OWN = ("dagster.yaml", "workspace.yaml")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML in which nothing is silently lost or turned into something else."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
+                if key.value in seen:
+                    problem = f"the key {key.value!r} stands twice; remove one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"  # `007` and `no` are labels, not 7 and false.
+        return super().construct_mapping(node, deep)
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        """`0123` may be a commit or a folder. Where a number is wanted, the text is read as one."""
+        text = str(node.value)
+        return text if text.startswith("0") and text != "0" else super().construct_yaml_int(node)
+
+    def construct_yaml_float(self, node: yaml.ScalarNode) -> float:
+        """Where text is wanted, the folder `2024.10` is not `2024.1`."""
+        try:
+            return WrittenFloat(str(node.value))
+        except ValueError:
+            return super().construct_yaml_float(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_yaml_float)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def pipeline_files(places: str) -> list[Path]:
+    """The files that a list of files and folders names."""
+    found: list[Path] = []
+    for place in (Path(text).expanduser().absolute() for text in places.split(os.pathsep) if text):
+        inside = [
+            path
+            for path in sorted(place.glob("[!.]*"))
+            if path.suffix in (".yaml", ".yml") and path.name not in _DAGSTERS_OWN
+        ]
+        if place.is_dir() and not inside:
+            raise PipelineError(f"{place} holds no .yaml file. Check {PIPELINES_VARIABLE}.")
+        found += inside or [place]
+    return list(dict.fromkeys(found))
+
+
+def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
+    file = Path(os.path.abspath(os.path.expanduser(path)))
+    try:
+        data = file.read_bytes()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise PipelineError(
+            f"There is no pipeline file {path}. `embedding-assets init SOURCE` writes one."
+        ) from None
+    return _pipeline(data, file, str(path))
+
+
+def _pipeline(data: bytes, file: Path, name: str) -> Pipeline:
+    spec = parse_spec(decode_text(data)[0], name, file.parent)
+    return Pipeline(spec, file, digest_bytes(data), partial(_pipeline, data, file, name))
+
+
+def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:
+    """`base` is where a user's own kinds and their files are; unset, the working folder."""
+    try:
+        document = yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise PipelineError(_syntax_message(error, name, text)) from None
+    if not isinstance(document, dict):
+        raise PipelineError(
+            f"{name} is not a pipeline file: it needs `name`, `source` and `store`."
+        )
+    try:
+        return Spec.model_validate(document, context={"base": base} if base else None)
+    except ValidationError as error:
+        root = yaml.compose(text, _Loader)
+        assert root is not None
+        by_place: dict[str, str] = {}
+        for details in error.errors():
+            place, problem = _describe(details, root)
+            by_place.setdefault(place, f"{name}{place}: {problem}")
+        raise PipelineError("\n".join(list(by_place.values())[:_MOST_ERRORS])) from None
+
+
+def _syntax_message(error: yaml.YAMLError, name: str, text: str) -> str:
+    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+    if mark is None:
+        return f"{name} is not valid YAML: {problem}."
+    line = "".join(text.split("\n")[mark.line : mark.line + 1])
+    hint = ""
+    if "\\" in line:
+        hint = " Inside double quotes a backslash starts an escape: use single quotes or slashes."
+    elif "\t" in line:
+        hint = " Indent with spaces, not tabs."
+    elif "\xa0" in text:
+        number = text[: text.index("\xa0")].count("\n") + 1
+        hint = f" Line {number} holds a no-break space: type an ordinary one."
+    elif "{" in line:
+        hint = " Put quotes round a path template."
+    return f"{name}, line {mark.line + 1}: {problem}.{hint}"
+
+
+def _describe(details: ErrorDetails, root: yaml.Node) -> tuple[str, str]:
+    """Where an error is, as `, line 4, source.path`, and what it is."""
+    path = [*details["loc"], *details.get("ctx", {}).get("place", ())]
+    found, line = _follow(root, path)
+    problem = details["msg"].removeprefix("Value error, ")
+    if details["type"] == "missing":
+        problem = f"`{path[-1]}` is required."
+    elif details["type"] == "string_type" and isinstance(details["input"], dict):
+        problem = "expected text. Put quotes round a path template."
+    elif details["type"] in ("model_type", "dict_type"):
+        problem = f"expected a mapping of options, not {details['input']!r}."
+    elif details["type"] not in ("invalid", "value_error"):
+        problem = f"{problem[0].lower()}{problem[1:]}, not {details['input']!r}."
+    return (f", line {line}, {'.'.join(found)}" if found else ""), problem
+
+
+def _follow(node: yaml.Node, path: Sequence[str | int]) -> tuple[list[str], int]:
+    """As much of `path` as the file has, and the line of its last key."""
+    found, line = [], 0
+    for step in path:
+        if isinstance(node, yaml.MappingNode):
+            pair = next(((k, v) for k, v in node.value if k.value == str(step)), None)
+        elif (
+            isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value)
+        ):
+            pair = node.value[step], node.value[step]
+        else:
+            pair = None
+        if pair is None:
+            break
+        found.append(str(step))
+        line, node = pair[0].start_mark.line + 1, pair[1]
+    return found, line

@@ -1,0 +1,255 @@
+"""A whole pipeline file, validated: every option known and every reference sound."""
+
+import re
+import zoneinfo
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import PlainValidator, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from embedding_assets.compute.options import Compute
+from embedding_assets.core.errors import unknown
+from embedding_assets.core.options import (
+    ArrayRef,
+    Limits,
+    Name,
+    Options,
+    PlaceText,
+    Reference,
+    invalid,
+    parse_kind,
+)
+from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
+from embedding_assets.encoders.base import Encoder, ImageEncoder
+from embedding_assets.exports import EXPORT_KINDS
+from embedding_assets.exports.base import Export
+from embedding_assets.filters import FILTER_KINDS
+from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
+from embedding_assets.plugins._adapters import (
+    Adapter,
+    PluginExport,
+    PluginFilter,
+    PluginImageEncoder,
+    PluginSource,
+    PluginTextEncoder,
+)
+from embedding_assets.sources import SOURCE_KINDS
+from embedding_assets.sources.base import Source
+
+_OWN_ASSETS = (
+    "source_scan",
+    "refresh",
+    "raw_manifest",
+    "preprocessed_hdf5",
+    "selection",
+    "dataset_selection",
+    "text_embeddings",
+    "image_embeddings",
+)
+_TABLE_COLUMNS = ("key", "shard", "status", "reason")
+
+
+class Preprocess(Options):
+    cache_pixels: bool | Literal["auto"] = "auto"
+
+
+class Automation(Options):
+    attempts: PositiveInt = 3
+    """How often a shard is tried while its source and the pipeline file stay the same."""
+    max_runs: PositiveInt = 10
+    """The most runs that one tick requests."""
+    scan_seconds: PositiveInt = 30
+    """A tick whose scan takes longer hands the work to a run."""
+
+
+class Schedule(Automation):
+    cron: str
+    timezone: str = "UTC"
+
+    @field_validator("timezone")
+    @classmethod
+    def _check_timezone(cls, name: str) -> str:
+        try:
+            zoneinfo.ZoneInfo(name)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise invalid(f"unknown time zone {name!r}. Use a name such as Europe/Paris.") from None
+        return name
+
+    @field_validator("cron")
+    @classmethod
+    def _check_cron(cls, cron: str) -> str:
+        if not re.fullmatch(r"@\w+|\S+( +\S+){4}", cron):
+            raise invalid(f"{cron!r} is not a cron line. It has five fields, as in '0 3 * * *'.")
+        return cron
+
+
+class Sensor(Automation):
+    every_seconds: PositiveInt = 300
+
+
+def _kind(
+    kinds: Mapping[str, type[Options]], adapter: type[Adapter], default: str | None = None
+) -> PlainValidator:
+    """A user's own kind is looked for in the context's `base`, or else in the working folder."""
+
+    def parse(data: Any, info: ValidationInfo) -> Options:
+        if isinstance(data, Mapping) and ":" in str(data.get("kind")):
+            base = info.context["base"] if info.context else Path.cwd()
+            return adapter.around({**data, "kind": str(data["kind"])}, base)
+        return parse_kind(kinds, data, default)
+
+    return PlainValidator(parse)
+
+
+_Text = Annotated[Encoder, _kind(TEXT_KINDS, PluginTextEncoder, "transformers")]
+_Image = Annotated[ImageEncoder, _kind(IMAGE_KINDS, PluginImageEncoder, "transformers")]
+
+
+class Spec(Options):
+    name: Name
+    source: Annotated[Source, _kind(SOURCE_KINDS, PluginSource)]
+    store: PlaceText
+    shard_size: PositiveInt | None = None
+    """Unset, 1000; but a webdataset source gives one shard for each tar."""
+    preprocess: Preprocess = Preprocess()
+    text_embeddings: dict[Name, _Text] = {}
+    image_embeddings: dict[Name, _Image] = {}
+    filters: list[Annotated[Filter, _kind(FILTER_KINDS, PluginFilter)]] = []
+    exports: dict[Name, Annotated[Export, _kind(EXPORT_KINDS, PluginExport)]] = {}
+    limits: Limits = Limits()
+    compute: Compute = Compute()
+    schedule: Schedule | None = None
+    sensor: Sensor | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_sections(cls, data: Any) -> Any:
+        """A section whose entries are all commented out reads as null."""
+        if not isinstance(data, dict):
+            return data
+        switches: dict[str, Any] = {"sensor": {}} if data.get("sensor") is True else {}
+        kept = {k: v for k, v in data.items() if v is not None and (k, v) != ("sensor", False)}
+        return kept | switches
+
+    @property
+    def encoders(self) -> dict[str, Encoder]:
+        return {**self.text_embeddings, **self.image_embeddings}
+
+    @property
+    def gates(self) -> list[Gate]:
+        return [entry for entry in self.filters if isinstance(entry, Gate)]
+
+    @property
+    def sample_filters(self) -> list[SampleFilter]:
+        return [entry for entry in self.filters if isinstance(entry, SampleFilter)]
+
+    @property
+    def dataset_filters(self) -> list[DatasetFilter]:
+        return [entry for entry in self.filters if isinstance(entry, DatasetFilter)]
+
+    @property
+    def filters_in_order(self) -> list[Filter]:
+        """As they run."""
+        return [*self.gates, *self.sample_filters, *self.dataset_filters]
+
+    def fields_of(self, encoder: Encoder) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(encoder.fields or self._fields(encoder.modality)))
+
+    def _fields(self, modality: str) -> tuple[str, ...]:
+        return tuple(self.source.text_columns) if modality == "text" else self.source.image_fields
+
+    @property
+    def columns(self) -> dict[str, Encoder]:
+        """Each `encoder/field`, with its encoder."""
+        return {
+            f"{name}/{field}": encoder
+            for name, encoder in self.encoders.items()
+            for field in self.fields_of(encoder)
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_names()
+        for name, encoder in self.encoders.items():
+            valid, place = self._fields(encoder.modality), (f"{encoder.modality}_embeddings", name)
+            if not valid:
+                raise invalid(f"the source has no {encoder.modality} field to encode.", *place)
+            for field in self.fields_of(encoder):
+                if field not in valid:
+                    raise invalid(
+                        unknown(f"{encoder.modality} field", field, valid), *place, "fields"
+                    )
+        for owner, reference in self._references():
+            self._check_reference(reference, *owner, *reference.place)
+        self._check_mentions()
+        return self
+
+    def _check_mentions(self) -> None:
+        valid = {
+            f"{modality} field": list(self._fields(modality)) for modality in ("text", "image")
+        }
+        valid["score"] = []
+        for entry in self.filters_in_order:
+            place = "filters", self.filters.index(entry)
+            for option, what, name in entry.mentions():
+                if name is None and not valid[what]:
+                    raise invalid(f"the source has no {what}.", *place)
+                if name is not None and name not in valid[what]:
+                    raise invalid(unknown(what, name, valid[what]), *place, option)
+            valid["score"].append(entry.label)
+
+    def _check_names(self) -> None:
+        texts = self.source.text_columns
+        for field in texts:
+            if field in (*self.source.image_fields, *_TABLE_COLUMNS):
+                raise invalid(
+                    f"the field name {field!r} is taken. Choose another.", "source", "texts"
+                )
+        for name in self.text_embeddings.keys() & self.image_embeddings.keys():
+            raise invalid("a text encoder has this name. Choose another.", "image_embeddings", name)
+        taken = {*texts, *_TABLE_COLUMNS}
+        for number, entry in enumerate(self.filters):
+            if entry.label in taken:
+                raise invalid(f"the name {entry.label!r} is taken. Set `name:`.", "filters", number)
+            taken.add(entry.label)
+        seen: dict[tuple[object, ...], str] = {}
+        for name, export in self.exports.items():
+            if name in _OWN_ASSETS:
+                raise invalid("an asset has this name. Choose another.", "exports", name)
+            if export.folder is None and not self.source.image_fields:
+                raise invalid("it writes beside images, and the source has none.", "exports", name)
+            if (other := seen.setdefault(export.identity, name)) != name:
+                raise invalid(f"it writes where {other!r} does. Change its path.", "exports", name)
+
+    def _references(self) -> Iterator[tuple[tuple[str | int, ...], Reference]]:
+        for number, entry in enumerate(self.filters):
+            yield from ((("filters", number), reference) for reference in entry.references())
+        for name, export in self.exports.items():
+            yield from ((("exports", name), reference) for reference in export.references())
+
+    def _check_reference(self, reference: Reference, *place: str | int) -> None:
+        ref = ArrayRef.parse(reference.target)
+        valid = {
+            column: encoder
+            for column, encoder in self.columns.items()
+            if reference.modality in (None, encoder.modality)
+        }
+        if ref.column not in valid:
+            what = f"{reference.modality or 'stored'} column"
+            raise invalid(unknown(what, ref.column, valid), *place)
+        if place[0] == "filters" and valid[ref.column].only == "kept":
+            raise invalid(
+                f"{ref.column} has `only: kept`, so it is computed after the filters. Remove that "
+                "option, or filter on another column.",
+                *place,
+            )
+        arrays = valid[ref.column].array_names
+        if ref.array is not None and ref.array not in arrays:
+            raise invalid(unknown("array", ref.array, arrays), *place)
+        if not set(reference.needs) <= set(arrays):
+            raise invalid(
+                f"needs a column with {' and '.join(reference.needs)}, and {ref.column} has "
+                f"{', '.join(arrays)}. Change that encoder's `output` or `kind`.",
+                *place,
+            )

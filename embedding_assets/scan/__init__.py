@@ -1,0 +1,1 @@
+"""Listing the source, and giving each sample its shard."""

@@ -1,0 +1,303 @@
+"""The scan: list the source, give each key a shard, and store a listing for each shard."""
+
+import threading
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from embedding_assets.core.digests import digest_bytes, digest_of
+from embedding_assets.core.errors import (
+    EmbeddingAssetsError,
+    PipelineError,
+    SampleError,
+    reason_code,
+)
+from embedding_assets.core.sample import Sample
+from embedding_assets.scan import sharding, signature
+from embedding_assets.scan.spool import Spool
+from embedding_assets.sources.base import Found, ScanContext, printable
+from embedding_assets.sources.listing import root_of
+from embedding_assets.stages.base import header_of
+from embedding_assets.stages.workspace import Workspace
+from embedding_assets.store import locations, tables
+from embedding_assets.store.samples import samples_if_any, samples_table
+from embedding_assets.store.store import shard_name
+from embedding_assets.store.tables import Header
+
+_FEWEST_LOST = 20
+
+
+class ScanCancelledError(Exception):
+    """The scan was told to stop, and has changed nothing."""
+
+
+def _trouble(sample: Sample) -> str:
+    """Why a sample cannot be used, if the scan can tell. A gate is no trouble."""
+    if sample.status == "failed":
+        return sample.reason
+    problems = (ref.problem for ref in sample.images.values() if ref.problem)
+    return next(problems, "") if sample.status == "kept" else ""
+
+
+class Scan:
+    """The source as it is now. Nothing is stored until `commit`."""
+
+    def __init__(self, workspace: Workspace, spool: Spool, stop: threading.Event | None) -> None:
+        self._workspace, self._spool, self._store = workspace, spool, workspace.store
+        pipeline, spec = workspace.pipeline, workspace.spec
+        exports = spec.exports.values()
+        self._context = ScanContext(
+            pipeline.base,
+            spec.limits,
+            pipeline.own_folders(),
+            self._store,
+            tuple(column for export in exports for column in export.path_columns),
+        )
+        self.warnings = self._context.warnings
+        self._positions: dict[str, int] = {}
+        self._troubled: dict[int, str] = {}
+        """The reason's code for each sample that cannot be used."""
+        self._claims: dict[str, dict[str, str]] = {name: {} for name in spec.exports}
+        self._repeats = 0
+
+        earlier = sharding.earlier_shards(self._store)
+        placed, part_starts, part = array("i"), [], ""
+        for found in spec.source.samples(self._context):
+            if stop is not None and stop.is_set():
+                raise ScanCancelledError
+            if self._take(found):
+                if found.part != part:
+                    part = found.part
+                    part_starts.append(len(placed))
+                placed.append(earlier.pop(next(reversed(self._positions)), sharding.UNPLACED))
+        self._finish_reading()
+        self._place(np.array(placed, np.int32), earlier, part_starts)
+        workspace.scanned_samples = len(spool)
+
+    def _take(self, found: Found) -> bool:
+        """Returns whether it is a sample of its own, and not a repeat of an earlier key."""
+        position = len(self._spool)
+        if found.sample.key in self._positions:
+            found = self._without_a_failed_rival(found)
+        sample = found.sample
+        if (first := self._positions.setdefault(sample.key, position)) != position:
+            self._take_repeat(found, first)
+            return False
+        self._admit(sample, position)
+        self._spool.append(sample, found.place)
+        return True
+
+    def _admit(self, sample: Sample, position: int) -> None:
+        if sample.status == "kept":
+            self._claim_paths(sample)
+        if trouble := _trouble(sample):
+            self._troubled[position] = reason_code(trouble)
+
+    def _without_a_failed_rival(self, found: Found) -> Found:
+        """Of two rows with one key, a failed row gives way, and is known by its place instead."""
+        first = self._positions[found.sample.key]
+        if found.sample.status != "failed":
+            if first not in self._troubled or self._spool.sample(first).status != "failed":
+                return found
+            rival = Found(self._spool.sample(first), self._spool.place(first), found.part)
+            del self._troubled[first]
+            self._admit(found.sample, first)
+            self._spool.replace(first, found.sample, found.place)
+            found = rival
+        found.sample.key = printable(found.place)
+        return found
+
+    def _take_repeat(self, found: Found, first: int) -> None:
+        policy = self._workspace.spec.source.on_duplicate
+        if policy == "refuse":
+            raise PipelineError(
+                f"The key {found.sample.key!r} stands twice: at {self._spool.place(first)} and at "
+                f"{found.place}. Choose a `source.key` that is unique, or set "
+                "`source.on_duplicate: first` to keep the first, or `merge` to make the texts "
+                "candidates of one sample."
+            )
+        self._repeats += 1
+        if policy == "merge":
+            sample = self._spool.sample(first)
+            for field, texts in found.sample.texts.items():
+                sample.texts[field] += [text for text in texts if text not in sample.texts[field]]
+            if sample.status == "kept":
+                self._claim_paths(sample)
+            self._spool.replace(first, sample, self._spool.place(first))
+
+    def _claim_paths(self, sample: Sample) -> None:
+        for name, export in self._workspace.spec.exports.items():
+            try:
+                claim = export.claim(sample)
+            except SampleError as error:
+                sample.reject("failed", str(error))
+                return
+            if claim and (other := self._claims[name].setdefault(claim, sample.key)) != sample.key:
+                raise PipelineError(
+                    f"The samples {other!r} and {sample.key!r} would share the files named "
+                    f"{claim!r} in the export {name!r}. Rename or remove one of them, or change "
+                    "the export's path."
+                )
+
+    def _finish_reading(self) -> None:
+        spec = self._workspace.spec
+        if self._repeats and spec.source.on_duplicate == "first":
+            self._context.warn(f"{self._repeats} row(s) repeat an earlier key and were left out.")
+        for name, export in spec.exports.items():
+            for warning in export.review(self._claims.pop(name)):
+                self._context.warn(warning)
+
+    def _place(self, shards: np.ndarray, gone: dict[str, int], part_starts: list[int]) -> None:
+        workspace, existing = self._workspace, len(self._store.shards())
+        for key in sharding.follow_renames(
+            self._store, workspace.images, self._spool, shards, gone
+        ):
+            del gone[key]
+        self._refuse_a_great_loss(shards, gone)
+        if not len(shards) and not existing:
+            source = locations.find(workspace.pipeline.base, workspace.spec.source.path)
+            raise PipelineError(
+                " ".join(
+                    [f"The source {source} holds no samples. Check `source:`.", *self.warnings]
+                )
+            )
+        if part_starts and workspace.spec.shard_size is None:
+            sharding.fill_by_part(shards, existing, part_starts)
+        else:
+            size = workspace.spec.shard_size or sharding.DEFAULT_SHARD_SIZE
+            sharding.fill_in_order(shards, existing, size)
+        self._shard_of = shards
+        counts = np.bincount(shards, minlength=existing)
+        members = np.split(np.argsort(shards, kind="stable"), counts.cumsum()[:-1])
+        self._members = {shard_name(number): found for number, found in enumerate(members)}
+        self.shards = list(self._members)
+
+    def _refuse_a_great_loss(self, shards: np.ndarray, gone: dict[str, int]) -> None:
+        """Stop if most good samples have gone at once, which is more often a slip than a wish."""
+        headers = (tables.read_header(self._store.listing(s)) for s in self._store.shards())
+        good = sum(header.facts["good"] for header in headers if header)
+        allowed = max(_FEWEST_LOST - 1, good * self._workspace.spec.limits.max_lost_share)
+        if len(gone) + len(self._troubled) <= allowed:
+            return
+        suspects = {*gone.values(), *shards[list(self._troubled)].tolist()} - {sharding.UNPLACED}
+        causes: Counter[str] = Counter()
+        examples: dict[str, str] = {}
+        for number in sorted(suspects):
+            for before in samples_if_any(self._store.listing(shard_name(number))):
+                position = self._positions.get(before.key, -1)
+                cause = "no longer listed" if before.key in gone else self._troubled.get(position)
+                if cause and not _trouble(before):
+                    causes[cause] += 1
+                    examples.setdefault(cause, before.key)
+        if causes.total() > allowed:
+            cause = causes.most_common(1)[0][0]
+            example = examples[cause]
+            if example in self._positions:
+                cause = _trouble(self._spool.sample(self._positions[example]))
+            raise EmbeddingAssetsError(
+                f"{causes.total()} of the {good} samples that were good are gone, such as "
+                f"{example!r} ({cause}). Nothing was changed. Check that the disk is mounted and "
+                "that `source:` is right. If the loss is meant, set `limits: {max_lost_share: 1}`."
+            )
+
+    def troubles(self) -> list[str]:
+        """A line for each reason why samples will fail, as far as that shows unread."""
+        first = {code: position for position, code in reversed(self._troubled.items())}
+        return [
+            f"{count:,} sample(s) will fail, such as {sample.key!r}: {_trouble(sample)}"
+            for code, count in Counter(self._troubled.values()).most_common()
+            for sample in [self._spool.sample(first[code])]
+        ]
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def version(self, shard: str) -> str:
+        """Follows a shard's samples with their stamps and locations, but not their order."""
+        digests = np.frombuffer(self._spool.digests, np.uint64)[self._members[shard]]
+        return digest_bytes(np.sort(digests).tobytes())
+
+    def samples(self, shard: str) -> list[Sample]:
+        """In the order of their keys."""
+        found = map(self._spool.sample, self._members[shard].tolist())
+        return sorted(found, key=lambda sample: sample.key)
+
+    def order_version(self) -> str:
+        keys = iter(self._positions)
+        blocks = [digest_of(block) for block in iter(lambda: list(islice(keys, 1 << 16)), [])]
+        return digest_of(blocks, digest_bytes(self._shard_of.tobytes()))
+
+    def commit(self) -> None:
+        """Listings are replaced one by one, in order. No key moves, so any prefix is consistent."""
+        store = self._store
+        for shard in self.shards:
+            version, path = self.version(shard), store.listing(shard)
+            if (header := tables.read_header(path)) is None or header.version != version:
+                samples = self.samples(shard)
+                facts = {"samples": len(samples), "good": sum(not _trouble(s) for s in samples)}
+                facts["bytes"] = sum(ref.size for s in samples for ref in s.images.values())
+                store.write_table(path, samples_table(samples), Header(version, version, facts))
+        version = self.order_version()
+        summary = {
+            "samples": len(self),
+            "warnings": self.warnings,
+            "parts": self._context.parts_used,
+        }
+        before = tables.read_header(store.order)
+        if before is None or (before.version, before.facts) != (version, summary):
+            keys = pa.array(iter(self._positions), pa.large_string(), size=len(self))
+            shards = pa.array(self.shards, pa.string()).take(self._shard_of)
+            table = pa.table({"key": keys, "shard": shards})
+            store.write_table(store.order, table, Header(version, version, summary))
+
+
+@contextmanager
+def look_at_source(workspace: Workspace, stop: threading.Event | None = None) -> Iterator[Scan]:
+    store = workspace.store
+    store.check()
+    _refuse_exports_into_the_source(workspace)
+    with closing(Spool(store.scratch if store.writable else None)) as spool:
+        yield Scan(workspace, spool, stop)
+
+
+def scan_source(
+    workspace: Workspace, stop: threading.Event | None = None, *, shared: bool = False
+) -> Header:
+    """Scan and store the result. Returns its summary: `samples` and `warnings`, in `facts`.
+
+    With `shared`, a scan that another job finishes while this one waits is taken as its own.
+    """
+    store, before = (
+        workspace.store,
+        signature.last_scan(workspace.store).get("id") if shared else None,
+    )
+    store.open()
+    workspace.images.close()  # A tar that is held open may have been replaced.
+    with store.lock("scan"):
+        last = signature.last_scan(store) if shared else {}
+        if last.get("id") == before or last.get("pipeline") != workspace.pipeline.digest:
+            seen = signature.glance(workspace)
+            if signature.unchanged_scan(workspace, seen) is None:
+                with look_at_source(workspace, stop) as scan:
+                    scan.commit()
+                signature.remember(workspace, seen)
+        return header_of(store.order)
+
+
+def _refuse_exports_into_the_source(workspace: Workspace) -> None:
+    """In a folder below the source an export is passed over; beside its files it could not be."""
+    pipeline, source = workspace.pipeline, workspace.spec.source
+    location = locations.find(pipeline.base, source.path)
+    if source.kind == "folder" or location.is_file():
+        return
+    for name, export in workspace.spec.exports.items():
+        if export.folder is not None and pipeline.folder_of(export) == root_of(location):
+            raise PipelineError(
+                f"The export {name!r} writes into the source's own folder, where the next scan "
+                "could take its files for input. Give it a folder of its own."
+            )

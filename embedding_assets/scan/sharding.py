@@ -1,0 +1,93 @@
+"""Which shard each sample is in. A key keeps its shard, and so does a renamed sample."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import Array, Sample
+from embedding_assets.scan.spool import Spool
+from embedding_assets.sources.base import ImageReader
+from embedding_assets.store import tables
+from embedding_assets.store.samples import samples_if_any
+from embedding_assets.store.store import Store, shard_name
+
+DEFAULT_SHARD_SIZE = 1000
+UNPLACED = -1
+
+
+def earlier_shards(store: Store) -> dict[str, int]:
+    """Each key's shard number after the last scan. A manifest stands in for a lost listing."""
+    placed: dict[str, int] = {}
+    for shard in store.shards():
+        for path in (store.listing(shard), store.manifest(shard)):
+            try:
+                keys = tables.read_table(path, ["key"])[0]["key"].to_pylist()
+            except DamagedFileError:
+                continue
+            placed.update(dict.fromkeys(keys, int(shard)))
+            break
+    return placed
+
+
+def _identities(sample: Sample, digests: Sequence[str]) -> list[str]:
+    """What a renamed sample is known by, the surest first."""
+    whole = digest_of(digests, sample.texts)
+    return [whole, digest_of(digests)] if any(digests) else [whole]
+
+
+def _sizes(sample: Sample) -> tuple[int, ...]:
+    return tuple(ref.size for ref in sample.images.values())
+
+
+def follow_renames(
+    store: Store, images: ImageReader, spool: Spool, shards: Array, gone: Mapping[str, int]
+) -> set[str]:
+    """Put new keys that hold a gone key's content in that key's shard. Returns those gone keys."""
+    new = np.flatnonzero(shards == UNPLACED).tolist()
+    known: defaultdict[str, list[str]] = defaultdict(list)
+    sizes = set()
+    for number in sorted(set(gone.values())) if new else ():
+        for sample in reversed(samples_if_any(store.manifest(shard_name(number)))):
+            if sample.key in gone:
+                sizes.add(_sizes(sample))
+                for identity in _identities(sample, [ref.digest for ref in sample.images.values()]):
+                    known[identity].append(sample.key)
+    followed: set[str] = set()
+    for position in new if known else ():
+        sample = spool.sample(position)
+        if _sizes(sample) not in sizes:  # Only a file of the same size is worth hashing.
+            continue
+        try:
+            digests = ["" if ref.problem else images.digest(ref) for ref in sample.images.values()]
+        except (FileNotFoundError, PermissionError):
+            continue
+        for identity in _identities(sample, digests):
+            keys = known.get(identity, [])
+            while keys and keys[-1] in followed:
+                keys.pop()
+            if keys:
+                followed.add(keys[-1])
+                shards[position] = gone[keys[-1]]
+                break
+    return followed
+
+
+def fill_in_order(shards: Array, existing: int, size: int) -> None:
+    """New keys fill the last shard, and then open new ones."""
+    new = np.flatnonzero(shards == UNPLACED)
+    room = max(0, size - int((shards == existing - 1).sum())) if existing else 0
+    shards[new[:room]] = existing - 1
+    shards[new[room:]] = existing + np.arange(len(new[room:])) // size
+
+
+def fill_by_part(shards: Array, existing: int, starts: Iterable[int]) -> None:
+    """New keys join the others of their tar, or open a shard for it. `starts` parts the tars."""
+    for part in np.split(shards, list(starts)[1:]):
+        if (new := part == UNPLACED).any():
+            if new.all():
+                part[:], existing = existing, existing + 1
+            else:
+                part[new] = Counter(part[~new].tolist()).most_common(1)[0][0]
