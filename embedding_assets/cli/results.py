@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from pathlib import Path
 from typing import Any
 
 from embedding_assets.cli.progress import RunProgress
@@ -10,8 +11,7 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.plan import Plan
 from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.stages.workspace import Pipeline
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location
 
 _STATUSES = ("kept", "filtered", "failed")
 _ACTIVITIES = {
@@ -24,8 +24,8 @@ _ACTIVITIES = {
 }
 
 
-def shown(path: Place) -> str:
-    if isinstance(path, RemotePath):
+def shown(path: Location | Path) -> str:
+    if isinstance(path, Location) and not path.is_local:
         return str(path)
     relative = os.path.relpath(path)
     return os.fspath(path) if relative.startswith("..") else relative

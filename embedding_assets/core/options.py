@@ -109,7 +109,7 @@ def _listed(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 PathText = Annotated[str, AfterValidator(_path)]
 """A path as the file gives it, with forward slashes. `locate` makes it absolute."""
-PlaceText = Annotated[str, AfterValidator(_place)]
+LocationText = Annotated[str, AfterValidator(_place)]
 """A `PathText`, or an address in object storage."""
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=1)]
 

@@ -13,7 +13,8 @@ from typing import Any
 from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.core.options import locate
-from embedding_assets.store import locations, tables
+from embedding_assets.store import tables
+from embedding_assets.store.locations import Status
 from embedding_assets.store.store import Store
 
 _SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")
@@ -100,11 +101,11 @@ class Checkpoint:
         """
         name = f"fact-{digest_of(self.identity, question)}.json"
         if self._facts.get(name) is None and self.store is not None:
-            self._facts[name] = tables.read_note(self.store.models / name)
+            self._facts[name] = tables.read_json(self.store.models / name)
         if self._facts.get(name) is None and find_out is not None:
             self._facts[name] = find_out()
             if self.store is not None and self.store.writable:
-                self.store.write_note(self.store.models / name, self._facts[name])
+                self.store.write_json(self.store.models / name, self._facts[name])
         return self._facts.get(name)
 
     @cached_property
@@ -136,14 +137,14 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
     )
     names = model_files(everything, folders)
     note = store and store.models / f"folder-{digest_of(model, folders)}.json"
-    before = (note and tables.read_note(note)) or {}
+    before = (note and tables.read_json(note)) or {}
     now = {}
     for name in names:
-        stamp = locations.stamp((folder / name).stat())
+        stamp = Status.of_file(folder / name).stamp
         known = before.get(name)
         now[name] = known if known and known[0] == stamp else [stamp, digest_file(folder / name)]
     if store and note and store.writable and now != before:
-        store.write_note(note, now)
+        store.write_json(note, now)
     identity = digest_of({name: digest for name, (_, digest) in now.items()})
     return Checkpoint(model, identity, tuple(names), folder, store)
 
@@ -152,14 +153,14 @@ def _pinned(model: str, revision: str | None, store: Store | None) -> tuple[str,
     if store is None:
         return _ask_the_hub(model, revision)
     note = store.models / f"pin-{digest_of(model, revision)}.json"
-    pin = tables.read_note(note)
+    pin = tables.read_json(note)
     if pin is None:
         commit, names = _ask_the_hub(model, revision)
         pin = {"model": model, "revision": revision, "commit": commit, "files": names}
         if store.writable:
             with store.lock("models"):  # Of two first runs, the second takes the first's commit.
-                pin = tables.read_note(note) or pin
-                store.write_note(note, pin)
+                pin = tables.read_json(note) or pin
+                store.write_json(note, pin)
     return pin["commit"], pin["files"]
 
 

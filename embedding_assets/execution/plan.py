@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -19,8 +20,7 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnUpdate
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location
 from embedding_assets.store.samples import samples_if_any
 
 _MOST_PARTITIONS = 10_000
@@ -190,12 +190,12 @@ def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
     )
 
 
-def _shortage(needs: list[tuple[Place, int]]) -> str:
+def _shortage(needs: list[tuple[Location, int]]) -> str:
     by_disk: Counter[int] = Counter()
     for folder, size in needs:
-        if isinstance(folder, RemotePath):
+        if not folder.is_local:
             continue
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
         by_disk[existing.stat().st_dev] += size
         needed, free = by_disk[existing.stat().st_dev], shutil.disk_usage(existing).free
         if needed > free:

@@ -8,16 +8,15 @@ from typing import BinaryIO, ClassVar, Literal, NamedTuple
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import ArrayRef, Options, Reference
 from embedding_assets.core.sample import Sample
-from embedding_assets.store import locations
 from embedding_assets.store.ledger import Entry
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetView, ShardView
 
 
 class Existing(NamedTuple):
     """The file that is about to be replaced. `entry` is None if we did not write it."""
 
-    path: Place
+    path: Location
     entry: Entry | None
 
 
@@ -40,7 +39,7 @@ class Scope:
 
     dataset: DatasetView
     shard: str
-    folder: Place
+    folder: Location
     ledger: Mapping[str, Entry]
 
     @property
@@ -101,9 +100,9 @@ class Export(Options):
         """Warnings about the claims of the whole dataset, given with their keys."""
         return []
 
-    def digest(self, path: Place, parts: Sequence[str]) -> str:
+    def digest(self, path: Location, parts: Sequence[str]) -> str:
         """The digest of what is ours in a file."""
-        return locations.digest(path)
+        return path.digest()
 
     def clashes(self, existing: Existing, output: Output) -> bool:
         """Whether writing would destroy something that we did not write."""

@@ -5,6 +5,7 @@ that looks like someone else's. Files are written under temporary names and rena
 """
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,9 @@ import msgspec
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.exports.base import Existing, Export, Output
-from embedding_assets.store import files, locations, tables
+from embedding_assets.store import files, tables
 from embedding_assets.store.ledger import Entry, ledger_table, read_ledger
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location, local
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
@@ -28,23 +28,27 @@ _STAGED_BYTES = 4 << 30
 class Destination:
     """One export's folder, and its ledgers: one for each shard, or one for all."""
 
-    def __init__(self, export: Export, folder: Place, store: Store) -> None:
+    def __init__(self, export: Export, folder: Location, store: Store) -> None:
         self.export, self.folder, self._store = export, folder, store
         self._ledgers = store.ledgers / f"{export.kind}-{digest_of(export.identity)[:16]}"
         self._claims: dict[str, dict[str, Entry]] | None = None
         self._index: tuple[str, dict[str, Any] | None] = "", None
 
-    def _temporary(self, path: Place) -> Path:
+    def _temporary(self, path: Location) -> Path:
         """Hidden, on the same file system, and the same each time so that a rerun clears it."""
-        if isinstance(path, RemotePath):
-            return self._store.scratch / f"{digest_of(path.key)}.tmp"
-        return path.with_name(f".{digest_of(path.name)[:16]}.embedding-assets.tmp")
+        if not path.is_local:
+            return self._store.scratch / f"{digest_of(path.text)}.tmp"
+        return Path(path.parent, f".{digest_of(path.name)[:16]}.embedding-assets.tmp")
 
-    def ledger(self, unit: str) -> Place:
+    def ledger(self, unit: str) -> Location:
         return self._ledgers / f"{unit}.parquet"
 
     def units(self) -> list[str]:
-        return sorted(path.stem for path in self._ledgers.glob("*.parquet"))
+        return sorted(
+            name.removesuffix(".parquet")
+            for name in self._ledgers.names()
+            if name.endswith(".parquet")
+        )
 
     def fresh(self, unit: str, inputs: str) -> Header | None:
         """The ledger's header, if it was made from `inputs` and its files are there in full."""
@@ -59,9 +63,7 @@ class Destination:
         return header if whole else None
 
     def _has_its_size(self, entry: Entry) -> bool:
-        remote = isinstance(self.folder, RemotePath)  # Joining local paths is slower than the stat.
-        path = self.folder / entry.path if remote else f"{self.folder}/{entry.path}"
-        return files.size_of(path) == entry.size
+        return (self.folder / entry.path).size() == entry.size
 
     def check(self, unit: str) -> dict[str, bool]:
         """Read a unit's files. Those that are not what we wrote are marked for rewriting."""
@@ -116,7 +118,7 @@ class Destination:
         if not self._has_its_size(entry):
             if not self._holds(entry):
                 return False
-            size = (self.folder / entry.path).stat().st_size  # Another tool added its own data.
+            size = (self.folder / entry.path).stat().size  # Another tool added its own data.
             entries[output.path] = msgspec.structs.replace(entry, size=size)
         return True
 
@@ -126,7 +128,7 @@ class Destination:
         adopted: dict[str, int] = {}
         for output in changed:
             path, entry = self.folder / output.path, entries.get(output.path)
-            if path.exists() or (isinstance(path, Path) and path.is_symlink()):
+            if path.exists() or (path.is_local and os.path.islink(path)):
                 entry = entry or self._recognise(unit, output.path, by_digest)
                 if self.export.clashes(Existing(path, entry), output):
                     if self._would_be_the_same(path, output):
@@ -154,7 +156,7 @@ class Destination:
         if elsewhere := self._claimed_elsewhere(unit, path):
             return elsewhere
         file = self.folder / path
-        return by_digest.get(locations.digest(file)) if by_digest and file.is_file() else None
+        return by_digest.get(file.digest()) if by_digest and file.is_file() else None
 
     def _claimed_elsewhere(self, unit: str, path: str) -> Entry | None:
         if self._claims is None:
@@ -162,7 +164,7 @@ class Destination:
         others = (claims for other, claims in self._claims.items() if other != unit)
         return next((claims[path] for claims in others if path in claims), None)
 
-    def _would_be_the_same(self, path: Place, output: Output) -> bool:
+    def _would_be_the_same(self, path: Location, output: Output) -> bool:
         """Nothing can be lost by taking such a file over, which mends a lost ledger."""
         if self.export.existing == "replace" or not path.is_file():
             return False
@@ -170,11 +172,13 @@ class Destination:
         try:
             with files.create(trial) as file:
                 output.write(file, None)
-            return self.export.digest(trial, output.parts) == self.export.digest(path, output.parts)
+            return self.export.digest(local(trial), output.parts) == self.export.digest(
+                path, output.parts
+            )
         finally:
             trial.unlink(missing_ok=True)
 
-    def _refuse(self, path: Place) -> None:
+    def _refuse(self, path: Location) -> None:
         if self.export.existing != "replace":
             raise PipelineError(
                 f"{path} is in the way of the {self.export.kind} export, and this pipeline did not "
@@ -190,9 +194,8 @@ class Destination:
                 size += staged[-1].size
                 if size >= _STAGED_BYTES or number == len(changed):
                     for entry in staged:
-                        files.publish(
-                            self._temporary(self.folder / entry.path), self.folder / entry.path
-                        )
+                        path = self.folder / entry.path
+                        path.publish(self._temporary(path))
                         entries[entry.path] = entry
                     staged, size = [], 0
                     if number < len(changed):
@@ -207,7 +210,7 @@ class Destination:
         temporary = self._temporary(path)
         with files.create(temporary) as file:
             output.write(file, Existing(path, claim) if path.exists() else None)
-        size, digest = temporary.stat().st_size, self.export.digest(temporary, output.parts)
+        size, digest = temporary.stat().st_size, self.export.digest(local(temporary), output.parts)
         facts = output.samples, output.basis, list(output.parts)
         return Entry(output.path, output.content, size, digest, *facts)
 
@@ -217,11 +220,11 @@ class Destination:
             if write := self.export.leftover(Existing(path, entry)):
                 with files.create(self._temporary(path)) as file:
                     write(file)
-                files.publish(self._temporary(path), path)
+                path.publish(self._temporary(path))
             else:
                 path.unlink()
         if self.export.folder is not None:  # Also when a killed run removed the file.
-            locations.remove_empty_folders(self.folder, entry.path)
+            path.prune(self.folder)
 
     def _save(self, unit: str, entries: dict[str, Entry], inputs: str = "") -> None:
         """Without `inputs`, the ledger is stale until an update completes."""
@@ -236,7 +239,7 @@ class Destination:
     def _read_index(self) -> dict[str, Any] | None:
         path = self.folder / str(self.export.index)
         try:
-            if (stamp := locations.stamp(path.stat())) != self._index[0]:
+            if (stamp := path.stat().stamp) != self._index[0]:
                 counts = json.loads(path.read_bytes())
                 self._index = stamp, counts if isinstance(counts, dict) else None
         except (FileNotFoundError, ValueError):
@@ -266,5 +269,5 @@ class Destination:
             return False
         if self._read_index() == self._counts_from_ledgers():
             return False
-        (self.folder / self.export.index).unlink(missing_ok=True)
+        (self.folder / self.export.index).unlink()
         return True

@@ -10,7 +10,7 @@ from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import Name, PlaceText, Reference, invalid
+from embedding_assets.core.options import LocationText, Name, Reference, invalid
 from embedding_assets.core.sample import Arrays
 from embedding_assets.exports.base import (
     Existing,
@@ -28,7 +28,7 @@ class EmbeddingsH5(Export):
     summary = "One HDF5 file with a numbered group for each kept sample, in source order."
     file_format = "hdf5"
 
-    path: PlaceText
+    path: LocationText
     arrays: dict[Name, str] = {}
     """Per dataset, its column."""
     columns: dict[Name, Literal["int64", "int32", "float32", "float64"]] = {}

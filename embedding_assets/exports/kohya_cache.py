@@ -15,7 +15,6 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import ArrayRef, Name, Reference, invalid
 from embedding_assets.core.sample import Array, Arrays, Sample
 from embedding_assets.exports.base import Existing, Export, Output, Scope
-from embedding_assets.store import locations
 from embedding_assets.store.reader import KeptSample
 
 
@@ -86,7 +85,7 @@ class KohyaCache(Export):
         @cache
         def latent_files(folder: str) -> dict[str, list[str]]:
             by_stem: dict[str, list[str]] = {}
-            for name in locations.names_in(scope.folder / folder):
+            for name in (scope.folder / folder).names():
                 if found := pattern.fullmatch(posixpath.join(folder, name)):
                     by_stem.setdefault(found[1], []).append(found[0])
             return by_stem
@@ -139,7 +138,7 @@ class KohyaCache(Export):
 
 def _other_resolutions(old: Existing, ending: str) -> Arrays:
     try:
-        with locations.open_bytes(old.path) as file, np.load(file, allow_pickle=False) as before:
+        with old.path.open() as file, np.load(file, allow_pickle=False) as before:
             return {name: before[name] for name in before.files if not name.endswith(ending)}
     except (zipfile.BadZipFile, EOFError, ValueError):
         return {}

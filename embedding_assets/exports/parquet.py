@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import PlaceText, Reference
+from embedding_assets.core.options import LocationText, Reference
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -27,7 +27,7 @@ class ParquetExport(Export):
     summary = "Parquet files of the kept samples: key, texts, scores and vectors."
     file_format = "parquet"
 
-    path: PlaceText
+    path: LocationText
     arrays: dict[str, str] = {}
     """Per Parquet column, a column of pooled vectors."""
 

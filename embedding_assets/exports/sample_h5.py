@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import Name, PlaceText, Reference
+from embedding_assets.core.options import LocationText, Name, Reference
 from embedding_assets.core.sample import Array, Sample
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.exports.base import (
@@ -23,9 +23,8 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.store import locations
 from embedding_assets.store.files import hdf5_writer
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import KeptSample
 from embedding_assets.store.segments import checksum
 
@@ -36,7 +35,7 @@ class SampleH5(Export):
     summary = "An HDF5 file for each kept sample, with its texts and arrays."
     file_format = "hdf5"
 
-    path: Annotated[PlaceText, names_a_column]
+    path: Annotated[LocationText, names_a_column]
     """A template of source columns; `{key}` is the sample's key."""
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], str] = {}
     """Item `i` of a column is written, with a batch axis, as `<entry>_<i>`."""
@@ -105,9 +104,9 @@ class SampleH5(Export):
             )
         return array.astype(self.dtype)
 
-    def digest(self, path: Place, parts: Sequence[str]) -> str:
+    def digest(self, path: Location, parts: Sequence[str]) -> str:
         try:
-            with locations.on_disk(path) as file, h5py.File(file, "r") as hdf5:
+            with path.on_disk() as file, h5py.File(file, "r") as hdf5:
                 return digest_of([(name, _digest_dataset(hdf5[name])) for name in parts])
         except _UNREADABLE as error:
             _raise_if_passing(error)
@@ -146,10 +145,10 @@ def _raise_if_passing(error: Exception) -> None:
         raise error
 
 
-def _names(path: Place) -> set[str] | None:
+def _names(path: Location) -> set[str] | None:
     """What the file's root holds, with its attributes as `@name`; None if it cannot be read."""
     try:
-        with locations.on_disk(path) as file, h5py.File(file, "r") as hdf5:
+        with path.on_disk() as file, h5py.File(file, "r") as hdf5:
             return {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
     except _UNREADABLE as error:
         _raise_if_passing(error)
@@ -169,7 +168,7 @@ def _others_datasets(file: BinaryIO, existing: Existing | None) -> Iterator[h5py
         with hdf5_writer(file) as hdf5:
             yield hdf5
         return
-    with locations.open_bytes(existing.path) as original:
+    with existing.path.open() as original:
         shutil.copyfileobj(original, file)
     with hdf5_writer(file, "r+") as hdf5:
         for name in existing.entry.parts if existing.entry else ():

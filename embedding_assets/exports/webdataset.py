@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.options import PlaceText, Reference, invalid
+from embedding_assets.core.options import LocationText, Reference, invalid
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -37,7 +37,7 @@ class WebDatasetExport(Export):
     holds_images = True
     index = "sizes.json"
 
-    path: PlaceText
+    path: LocationText
     arrays: dict[str, str] = {}
     """Per member, such as `dino.npy`, its column."""
     image_extension: Annotated[str, Field(pattern=r"^[a-z0-9]+$")] | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
-from embedding_assets.store import files, locations, tables
+from embedding_assets.store import tables
 from embedding_assets.store.columns import (
     Column,
     ColumnReader,
@@ -18,15 +18,15 @@ from embedding_assets.store.columns import (
     segment_name,
     write_receipt,
 )
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 from embedding_assets.store.segments import SegmentWriter
 from embedding_assets.store.store import Store, shards_in
 
 
 @dataclass
 class Collection:
-    removed: list[Place] = field(default_factory=list)
-    compacted: list[Place] = field(default_factory=list)
+    removed: list[Location] = field(default_factory=list)
+    compacted: list[Location] = field(default_factory=list)
     """The receipts whose segments were joined."""
     freed_bytes: int = 0
 
@@ -52,12 +52,12 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         needed |= {store.parts / name for name in (order.facts["parts"] if order else ())}
         homes = store.embeddings, store.preprocessed, store.parts
         for path in store.own_files():
-            if path not in needed and any(locations.is_inside(path, home) for home in homes):
+            if path not in needed and any(path.is_inside(home) for home in homes):
                 result.removed.append(path)
-                result.freed_bytes += path.stat().st_size
+                result.freed_bytes += path.stat().size
                 if not dry_run:
                     path.unlink()
-                    locations.remove_empty_folders(store.root, locations.relative(path, store.root))
+                    path.prune(store.root)
     return result
 
 
@@ -72,7 +72,7 @@ def columns_in_use(graph: Graph) -> set[Column]:
 
 def _tidy(
     store: Store, column: Column, shard: str, result: Collection, dry_run: bool
-) -> set[Place]:
+) -> set[Location]:
     """Compact one shard of a column if that would gain anything. Returns the segments it needs."""
     items, header = column.items(shard)
     segments = header.facts["segments"]
@@ -108,7 +108,7 @@ def _compact(
                 for item in group:
                     moved[item.segment, item.row] = name, writer.add(reader.read(item))
             segments[name] = describe_segment(store.scratch / name, len(group), info)
-            files.publish(store.scratch / name, column.folder / name)
+            (column.folder / name).publish(store.scratch / name)
     places = [moved.get((item.segment, item.row), ("", -1)) for item in items]
     items = [
         i._replace(segment=name, row=row) for i, (name, row) in zip(items, places, strict=True)

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.gc import columns_in_use, require_store
-from embedding_assets.store import locations, tables
+from embedding_assets.store import tables
 from embedding_assets.store.columns import Column
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import HEADERS
 
 
 @dataclass
 class Verification:
     checked: int = 0
-    damaged: list[Place] = field(default_factory=list)
+    damaged: list[Location] = field(default_factory=list)
 
-    def record(self, path: Place, sound: bool) -> bool:
+    def record(self, path: Location, sound: bool) -> bool:
         self.checked += 1
         if not sound:
             self.damaged.append(path)
@@ -28,17 +28,17 @@ def verify(graph: Graph) -> Verification:
     store, result = graph.store, Verification()
     require_store(store)
     with store.alone():
-        segments: dict[Place, tuple[str, Place]] = {}
-        for path in [path for path in store.own_files() if path.suffix != ".h5"]:
+        segments: dict[Location, tuple[str, Location]] = {}
+        for path in [path for path in store.own_files() if not path.name.endswith(".h5")]:
             if not result.record(path, tables.is_intact(path)):
                 path.unlink()
-            elif path.suffix == ".parquet" and (header := tables.read_header(path)):
+            elif path.name.endswith(".parquet") and (header := tables.read_header(path)):
                 for name, facts in header.facts.get("segments", {}).items():
-                    segments[path.with_name(name)] = facts["digest"], path
+                    segments[path.parent / name] = facts["digest"], path
         broken = set()
         for path, (digest, receipt) in segments.items():
-            if not result.record(path, path.exists() and locations.digest(path) == digest):
-                path.unlink(missing_ok=True)
+            if not result.record(path, path.exists() and path.digest() == digest):
+                path.unlink()
                 broken.add(receipt)
         in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
         for receipt in broken:
@@ -57,7 +57,7 @@ def verify(graph: Graph) -> Verification:
     return result
 
 
-def _expected_files(graph: Graph) -> Iterator[Place]:
+def _expected_files(graph: Graph) -> Iterator[Location]:
     """What a shard must have had, since it once reached `selection` or an export."""
     store, spec = graph.store, graph.workspace.spec
     homes = [

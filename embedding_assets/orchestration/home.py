@@ -7,7 +7,7 @@ from pathlib import Path
 from embedding_assets.core.digests import digest_of
 from embedding_assets.execution.graph import Freshness, Graph
 from embedding_assets.stages.workspace import Pipeline
-from embedding_assets.store import locations
+from embedding_assets.store.locations import Status
 
 SETTINGS = """\
 telemetry:
@@ -38,7 +38,7 @@ def _state(graph: Graph, state: Freshness) -> str | None:
     written = [*history.glob("runs.db*"), *history.glob("runs/index.db*")]
     written = [path for path in written if not path.name.endswith("-shm")]
     stamps = {
-        str(p): locations.stamp(p.stat()) for p in (*written, history.with_name("dagster.yaml"))
+        str(p): Status.of_file(p).stamp for p in (*written, history.with_name("dagster.yaml"))
     }
     return digest_of(pipeline.digest, versions, stamps)
 

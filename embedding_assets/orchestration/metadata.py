@@ -11,7 +11,7 @@ from embedding_assets.stages.base import Stage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.select import SelectStage
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 
 
 def shard_metadata(outcome: Outcome) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def shard_metadata(outcome: Outcome) -> dict[str, Any]:
             metadata["samples per second"] = round(done / working, 1)
         facts |= {f"seconds: {activity}": round(spent, 3) for activity, spent in seconds.items()}
     for name, value in facts.items():
-        metadata[name] = dg.MetadataValue.path(str(value)) if isinstance(value, Place) else value
+        metadata[name] = dg.MetadataValue.path(str(value)) if isinstance(value, Location) else value
     if isinstance(stage, SelectStage):
         found = previews.of_selection(stage.workspace, outcome.unit, thumbnails=not outcome.worker)
         metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}

@@ -13,7 +13,6 @@ from embedding_assets.orchestration import names, provenance
 from embedding_assets.scan.scan import scan_source
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.store import tables
-from embedding_assets.store.s3 import RemotePath
 from embedding_assets.store.store import shard_name
 from embedding_assets.store.tables import Header
 
@@ -80,7 +79,7 @@ class Planner:
     def _share_of_the_cache(self, unit: str) -> float:
         """Each stage goes through a whole range, so its images must stay cached until the last."""
         workspace = self._graph.workspace
-        if not isinstance(workspace.images.root, RemotePath) or workspace.compute.engine == "ray":
+        if workspace.images.root.is_local or workspace.compute.engine == "ray":
             return 0
         listing = tables.read_header(workspace.store.listing(unit))
         return float(listing.facts["bytes"]) / (workspace.compute.cache_gb * 1e9) if listing else 0

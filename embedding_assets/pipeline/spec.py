@@ -13,9 +13,9 @@ from embedding_assets.core.errors import unknown
 from embedding_assets.core.options import (
     ArrayRef,
     Limits,
+    LocationText,
     Name,
     Options,
-    PlaceText,
     Reference,
     invalid,
     parse_kind,
@@ -109,7 +109,7 @@ _Image = Annotated[ImageEncoder, _kind(IMAGE_KINDS, PluginImageEncoder, "transfo
 class Spec(Options):
     name: Name
     source: Annotated[Source, _kind(SOURCE_KINDS, PluginSource)]
-    store: PlaceText
+    store: LocationText
     shard_size: PositiveInt | None = None
     """Unset, 1000; but a webdataset source gives one shard for each tar."""
     preprocess: Preprocess = Preprocess()

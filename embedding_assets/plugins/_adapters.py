@@ -13,7 +13,7 @@ from embedding_assets import plugins
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError, unknown
-from embedding_assets.core.options import Options, PathText, PlaceText, Reference, locate
+from embedding_assets.core.options import LocationText, Options, PathText, Reference
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
@@ -82,11 +82,10 @@ class PluginSource(Adapter, Source):
         return tuple(self._instance.plugin.image_fields)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        path, root = locate(scan.base, self.path), self.root(scan.base)
-        assert isinstance(root, Path)
+        path, root = scan.locate(self.path), self.root(scan.locate)
         if not path.exists():
             raise listing.missing_source(path)
-        for number, row in enumerate(self._instance.plugin.rows(path), start=1):
+        for number, row in enumerate(self._instance.plugin.rows(Path(path)), start=1):
             place = f"row {number} of {self.kind}"
             self._check(row, place)
             texts = {
@@ -94,7 +93,7 @@ class PluginSource(Adapter, Source):
                 for field, value in row.texts.items()
             }
             images = {
-                field: ImageFiles(root, scan.limits).ref(_relative(Path(file), root))
+                field: ImageFiles(root, scan.limits).ref(_relative(Path(file), Path(root)))
                 for field, file in row.images.items()
                 if file
             }
@@ -242,7 +241,7 @@ class PluginExport(Adapter, Export):
     summary = "A file for each shard, written by a class of your own."
     file_format = "python"
 
-    path: PlaceText
+    path: LocationText
     arrays: dict[str, str] = {}
 
     @classmethod

@@ -15,7 +15,7 @@ from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import invalid, locate
 from embedding_assets.plugins._code import import_class
-from embedding_assets.store import locations
+from embedding_assets.store.locations import Status
 
 P = TypeVar("P", bound=BaseModel)
 
@@ -66,7 +66,7 @@ class Instance(Generic[P]):
 
 
 def _digest(file: Path) -> str:
-    return _digest_at(file, locations.stamp(file.stat()))
+    return _digest_at(file, Status.of_file(file).stamp)
 
 
 @lru_cache(maxsize=4096)

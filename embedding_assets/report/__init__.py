@@ -16,6 +16,7 @@ from embedding_assets.stages.base import header_of
 from embedding_assets.stages.preprocess import stored_bytes
 from embedding_assets.stages.workspace import Pipeline, Workspace
 from embedding_assets.store import files
+from embedding_assets.store.locations import local
 
 
 def write_report(pipeline: Pipeline, path: Path) -> list[str]:
@@ -60,7 +61,7 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
             "exports": _exports(graph, state),
         }
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    files.replace(path, render(data, cards), draft)
+    files.replace(local(path), render(data, cards), draft)
     return warnings
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from embedding_assets.core.errors import SampleError, SourceChangedError
 from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
-from embedding_assets.report.findings import Place, deciding_item
+from embedding_assets.report.findings import SampleRef, deciding_item
 from embedding_assets.store.reader import DatasetView, ShardView
 
 MOST_CARDS = 1200
@@ -31,7 +31,7 @@ class Cards:
         self.unreadable = 0
         self._wanted: defaultdict[str, list[tuple[int, str, Filter | None]]] = defaultdict(list)
 
-    def add(self, place: Place, entry: Filter | None = None) -> int:
+    def add(self, place: SampleRef, entry: Filter | None = None) -> int:
         """The card's number. It shows the text that `entry` judged the sample by."""
         self._wanted[place.shard].append((len(self.cards), place.key, entry))
         self.cards.append({})

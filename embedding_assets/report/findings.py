@@ -14,7 +14,7 @@ from embedding_assets.store.decisions import Decision
 _EXAMPLES = 5
 
 
-class Place(NamedTuple):
+class SampleRef(NamedTuple):
     shard: str
     key: str
 
@@ -34,7 +34,7 @@ class Scores:
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
     passed: bytearray = field(default_factory=bytearray)
-    places: list[Place] = field(default_factory=list)
+    places: list[SampleRef] = field(default_factory=list)
 
 
 def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] | None:
@@ -54,9 +54,9 @@ class Findings:
         self.filters = filters
         self.samples = 0
         self.losses: Counter[Loss] = Counter()
-        self.examples: defaultdict[Loss, list[Place]] = defaultdict(list)
+        self.examples: defaultdict[Loss, list[SampleRef]] = defaultdict(list)
         self.scores = [Scores() for _ in filters]
-        self.copies: list[defaultdict[str, list[Place]]] = [defaultdict(list) for _ in filters]
+        self.copies: list[defaultdict[str, list[SampleRef]]] = [defaultdict(list) for _ in filters]
         """For a `duplicates` filter: under each kept key, the samples dropped in its favour."""
         self.shard_of: dict[str, str] = {}
         self._steps = {entry.label: step for step, entry in enumerate(filters)}
@@ -65,7 +65,7 @@ class Findings:
         """`passed` says that no filter dropped it, though an encoder may have failed it since."""
         self.samples += 1
         self.shard_of[decision.key] = shard
-        place, code = Place(shard, decision.key), reason_code(decision.reason)
+        place, code = SampleRef(shard, decision.key), reason_code(decision.reason)
         items = [deciding_item(entry, decision) for entry in self.filters]
         if passed:
             last = len(self.filters)

@@ -4,7 +4,7 @@ import heapq
 from typing import Any
 
 from embedding_assets.report.cards import MOST_CARDS, Cards
-from embedding_assets.report.findings import Findings, Place
+from embedding_assets.report.findings import Findings, SampleRef
 from embedding_assets.report.slider import slider
 
 _MOST_REASONS = 30
@@ -56,7 +56,7 @@ def _groups(findings: Findings, step: int, cards: Cards) -> list[dict[str, Any]]
     largest = heapq.nsmallest(most, findings.copies[step].items(), lambda e: (-len(e[1]), e[0]))
     return [
         {
-            "kept": cards.add(Place(findings.shard_of[key], key)),
+            "kept": cards.add(SampleRef(findings.shard_of[key], key)),
             "copies": [cards.add(place) for place in copies[:_COPIES_SHOWN]],
             "count": len(copies),
         }

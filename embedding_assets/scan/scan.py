@@ -24,7 +24,7 @@ from embedding_assets.sources.base import Found, ScanContext, printable
 from embedding_assets.sources.listing import root_of
 from embedding_assets.stages.base import header_of
 from embedding_assets.stages.workspace import Workspace
-from embedding_assets.store import locations, tables
+from embedding_assets.store import tables
 from embedding_assets.store.samples import samples_if_any, samples_table
 from embedding_assets.store.store import shard_name
 from embedding_assets.store.tables import Header
@@ -52,7 +52,7 @@ class Scan:
         pipeline, spec = workspace.pipeline, workspace.spec
         exports = spec.exports.values()
         self._context = ScanContext(
-            pipeline.base,
+            pipeline.locate,
             spec.limits,
             pipeline.own_folders(),
             self._store,
@@ -160,7 +160,7 @@ class Scan:
             del gone[key]
         self._refuse_a_great_loss(shards, gone)
         if not len(shards) and not existing:
-            source = locations.find(workspace.pipeline.base, workspace.spec.source.path)
+            source = workspace.pipeline.locate(workspace.spec.source.path)
             raise PipelineError(
                 " ".join(
                     [f"The source {source} holds no samples. Check `source:`.", *self.warnings]
@@ -292,7 +292,7 @@ def scan_source(
 def _refuse_exports_into_the_source(workspace: Workspace) -> None:
     """In a folder below the source an export is passed over; beside its files it could not be."""
     pipeline, source = workspace.pipeline, workspace.spec.source
-    location = locations.find(pipeline.base, source.path)
+    location = pipeline.locate(source.path)
     if source.kind == "folder" or location.is_file():
         return
     for name, export in workspace.spec.exports.items():

@@ -18,7 +18,7 @@ _CODE_VERSION = 1
 def glance(workspace: Workspace) -> str | None:
     """Stands for the pipeline file and the files that list the samples. None if it cannot."""
     pipeline = workspace.pipeline
-    stamps = pipeline.spec.source.glance(pipeline.base, pipeline.own_folders())
+    stamps = pipeline.spec.source.glance(pipeline.locate, pipeline.own_folders())
     return stamps and digest_of(_CODE_VERSION, pipeline.digest, stamps)
 
 
@@ -32,13 +32,13 @@ def _stored(store: Store) -> str:
 def remember(workspace: Workspace, seen: str | None) -> None:
     """After a scan. `seen` is the glance from before it, so that an edit during it counts."""
     note = {"glance": seen, "stored": _stored(workspace.store), "id": uuid.uuid4().hex}
-    workspace.store.write_note(
+    workspace.store.write_json(
         workspace.store.last_scan, note | {"pipeline": workspace.pipeline.digest}
     )
 
 
 def last_scan(store: Store) -> dict[str, Any]:
-    return dict(tables.read_note(store.last_scan) or {})
+    return dict(tables.read_json(store.last_scan) or {})
 
 
 def unchanged_scan(workspace: Workspace, seen: str | None) -> Header | None:
@@ -56,7 +56,7 @@ def _images_are_as_listed(workspace: Workspace) -> bool:
     source, store = workspace.spec.source, workspace.store
     if not source.image_fields or not source.images_are_files:
         return True
-    images = ImageFiles(source.root(workspace.pipeline.base), workspace.spec.limits)
+    images = ImageFiles(source.root(workspace.pipeline.locate), workspace.spec.limits)
     for shard in store.shards():
         table, _ = tables.read_table(
             store.listing(shard), [f"image:{f}" for f in source.image_fields]

@@ -3,23 +3,20 @@
 import json
 import os
 import posixpath
-import stat
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError, is_passing
-from embedding_assets.core.options import Limits, Name, OneOrMore, Options, PlaceText
+from embedding_assets.core.options import Limits, LocationText, Name, OneOrMore, Options
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
-from embedding_assets.store import locations, tables
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import ObjectStatus
+from embedding_assets.store import tables
+from embedding_assets.store.locations import Location, Locator, Status
 from embedding_assets.store.samples import read_samples, samples_table
 from embedding_assets.store.store import Store
 
@@ -46,10 +43,9 @@ class Part(NamedTuple):
 
 @dataclass
 class ScanContext:
-    base: Path
-    """The pipeline file's folder."""
+    locate: Locator
     limits: Limits = field(default_factory=Limits)
-    ignored: frozenset[Place] = frozenset()
+    ignored: frozenset[Location] = frozenset()
     """Our own store and exports, which may lie inside the source."""
     store: Store | None = None
     path_columns: tuple[str, ...] = ()
@@ -61,14 +57,14 @@ class ScanContext:
         if (message := printable(message)) not in self.warnings:
             self.warnings.append(message)
 
-    def part(self, source: "Source", path: Place, name: str, read: Callable[[], Part]) -> Part:
+    def part(self, source: "Source", path: Location, name: str, read: Callable[[], Part]) -> Part:
         """`read()`, remembered for as long as the file's stamp and the options stay the same."""
         if self.store is None:
             return read()
         cache = self.store.parts / f"{digest_of(name)}.parquet"
         self.parts_used.append(cache.name)
         options = source.settings("path", "on_duplicate"), self.limits.settings()
-        inputs = digest_of(options, locations.stamp(path.stat()))
+        inputs = digest_of(options, path.stat().stamp)
         try:
             samples, header = read_samples(cache)
             if header.inputs == inputs:
@@ -87,18 +83,15 @@ class ScanContext:
 class ImageReader:
     """Reads the bytes that an `ImageRef` points to. It is called on many threads."""
 
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: Location) -> None:
         self.root = root
 
     def read(self, ref: ImageRef) -> bytes:
-        with (
-            locations.on_disk(self.root / ref.path, ref.stamp) as path,
-            open(path, "rb", 0) as file,
-        ):
+        with (self.root / ref.path).open(ref.stamp) as file:
             return file.read()
 
     def digest(self, ref: ImageRef) -> str:
-        return ref.digest or locations.digest(self.root / ref.path, ref.stamp)
+        return ref.digest or (self.root / ref.path).digest(ref.stamp)
 
     def close(self) -> None:
         """Let go of open files. Reading may go on afterwards."""
@@ -117,7 +110,7 @@ class Source(Options):
     """Otherwise they lie inside the files that a scan reads."""
 
     kind: str
-    path: PlaceText
+    path: LocationText
     require: OneOrMore[str] | None = None
     """A gate: rows in which one of these columns is blank are filtered."""
     values: dict[str, ValueMap] = {}
@@ -136,29 +129,26 @@ class Source(Options):
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         """Every sample, in source order, without decoding an image."""
 
-    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
+    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         """A digest that changes if any file does that a scan reads; None if there is no such."""
         return None
 
-    def _stamps(self, base: Path, suffixes: tuple[str, ...], ignored: Collection[Place]) -> str:
-        location = locations.find(base, self.path)
+    def _stamps(
+        self, locate: Locator, suffixes: tuple[str, ...], ignored: Collection[Location]
+    ) -> str:
+        location = locate(self.path)
         root, found = listing.root_of(location), listing.find_files(location, suffixes, ignored)
-        return digest_of(
-            [
-                (printable(locations.relative(path, root)), locations.stamp(path.stat()))
-                for path in found
-            ]
-        )
+        return digest_of([(printable(path.relative_to(root)), path.stat().stamp) for path in found])
 
     def has_candidates(self, text_field: str) -> bool:
         return self.on_duplicate == "merge" or len(self.text_columns[text_field]) > 1
 
-    def root(self, base: Path) -> Place:
+    def root(self, locate: Locator) -> Location:
         """The folder that image locations are relative to."""
-        return listing.root_of(locations.find(base, self.path))
+        return listing.root_of(locate(self.path))
 
-    def reader(self, base: Path) -> ImageReader:
-        return ImageReader(self.root(base))
+    def reader(self, locate: Locator) -> ImageReader:
+        return ImageReader(self.root(locate))
 
     def sample(
         self,
@@ -260,13 +250,13 @@ def as_texts(value: object) -> list[str]:
 class ImageFiles:
     """Images that are files of their own, each known from one `stat`, or from a listing."""
 
-    def __init__(self, root: Place, limits: Limits) -> None:
+    def __init__(self, root: Location, limits: Limits) -> None:
         self._root, self._limits = root, limits
-        self._objects: dict[str, ObjectStatus] | None = None
+        self._objects: dict[str, Status] | None = None
 
-    def _stat(self, path: str) -> locations.Status:
-        if isinstance(self._root, Path):
-            return os.stat(path if os.path.isabs(path) else f"{self._root}/{path}")
+    def _stat(self, path: str) -> Status:
+        if self._root.is_local:
+            return Status.of_file(path if os.path.isabs(path) else f"{self._root}/{path}")
         if (name := posixpath.normpath(path)).startswith("../"):
             return (self._root / name).stat()
         if self._objects is None:  # A request lists a thousand objects.
@@ -277,7 +267,7 @@ class ImageFiles:
 
     def stamp(self, path: str) -> str:
         try:
-            return locations.stamp(self._stat(path))
+            return self._stat(path).stamp
         except OSError as error:
             if is_passing(error):
                 raise
@@ -292,10 +282,10 @@ class ImageFiles:
             if error.errno not in listing.LASTING:
                 raise
             return ImageRef(path, problem=f"image_unreadable: {error.strerror}")
-        if isinstance(status, os.stat_result) and not stat.S_ISREG(status.st_mode):
+        if status.kind != "file":
             return ImageRef(path, problem=f"image_missing: {path} is not a file")
-        problem = size_problem(status.st_size, self._limits)
-        return ImageRef(path, status.st_size, locations.stamp(status), problem=problem)
+        problem = size_problem(status.size, self._limits)
+        return ImageRef(path, status.size, status.stamp, problem=problem)
 
 
 def size_problem(size: int, limits: Limits) -> str:

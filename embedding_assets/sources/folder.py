@@ -1,10 +1,8 @@
 """A folder of images, with captions beside them or in a metadata table."""
 
-import os
 import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from embedding_assets.core.digests import digest_of, digest_text
@@ -21,9 +19,7 @@ from embedding_assets.sources.base import (
 )
 from embedding_assets.sources.sidecars import CAPTION_COLUMNS, Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
-from embedding_assets.store import locations
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location, Locator
 
 _CAPTION_FILES = ("txt", "caption")
 _READ_BY_A_SCAN = {*_CAPTION_FILES, "json", "jsonl", "csv", "parquet"}
@@ -55,11 +51,11 @@ class FolderSource(Source):
     def has_candidates(self, text_field: str) -> bool:
         return self.caption_lines == "each" or super().has_candidates(text_field)
 
-    def root(self, base: Path) -> Place:
-        return locations.find(base, self.path)
+    def root(self, locate: Locator) -> Location:
+        return locate(self.path)
 
-    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
-        if not (root := self.root(base)).is_dir():
+    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+        if not (root := self.root(locate)).is_dir():
             return None
         stamps, folders = ImageFiles(root, Limits()), []
         for prefix, names in listing.walk(root, ignored):
@@ -71,13 +67,13 @@ class FolderSource(Source):
         return digest_of(folders)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        root = self.root(scan.base)
+        root = self.root(scan.locate)
         if root.is_file():
             raise PipelineError(f"{root} is a file, not a folder. Check `source.kind`.")
         if not root.is_dir():
             raise listing.missing_source(root)
         for folder in sorted(scan.ignored - {root}, key=str):
-            if locations.is_inside(folder, root) and _holds_images(folder):
+            if folder.is_inside(root) and _holds_images(folder):
                 scan.warn(
                     f"The images in {folder} are passed over, because the pipeline writes there. "
                     "If they are input, give the store or the export another folder."
@@ -85,7 +81,7 @@ class FolderSource(Source):
         return _Walk(self, scan, root).samples()
 
 
-def _holds_images(folder: Place) -> bool:
+def _holds_images(folder: Location) -> bool:
     listed = listing.walk(folder, ()) if folder.is_dir() else ()
     return any(split_name(name)[1] in EXTENSIONS for _, names in listed for name in names)
 
@@ -93,7 +89,7 @@ def _holds_images(folder: Place) -> bool:
 class _Walk:
     """One pass over the folder."""
 
-    def __init__(self, source: FolderSource, scan: ScanContext, root: Place) -> None:
+    def __init__(self, source: FolderSource, scan: ScanContext, root: Location) -> None:
         self._source, self._scan, self._root = source, scan, root
         self._images = ImageFiles(root, scan.limits)
         self._sidecars = Sidecars(scan.limits)
@@ -188,12 +184,8 @@ class _Walk:
     def _read(self, path: str) -> bytes | None:
         """A small file's bytes; None if it is past the limit."""
         try:
-            if isinstance(self._root, RemotePath):
-                data = (self._root / path).read_bytes(last=self._sidecars.largest + 1)
-                return None if len(data) > self._sidecars.largest else data
-            with open(f"{self._root}/{path}", "rb", buffering=0) as file:
-                too_large = os.fstat(file.fileno()).st_size > self._sidecars.largest
-                return None if too_large else file.read()
+            data = (self._root / path).read_bytes(last=self._sidecars.largest + 1)
+            return None if len(data) > self._sidecars.largest else data
         except OSError as error:
             if not isinstance(error, FileNotFoundError) and error.errno not in listing.LASTING:
                 raise

@@ -4,7 +4,6 @@ import io
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import h5py
@@ -26,9 +25,8 @@ from embedding_assets.sources.base import (
     as_texts,
     size_problem,
 )
-from embedding_assets.store import locations
 from embedding_assets.store.files import hdf5_reader
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location, Locator
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5py")
 _ROW_VALUES = 256
@@ -56,16 +54,16 @@ class Hdf5Source(Source):
     def image_fields(self) -> tuple[str, ...]:
         return tuple(self.images)
 
-    def reader(self, base: Path) -> ImageReader:
-        return _Hdf5Reader(self.root(base))
+    def reader(self, locate: Locator) -> ImageReader:
+        return _Hdf5Reader(self.root(locate))
 
-    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
-        return self._stamps(base, SUFFIXES, ignored)
+    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+        return self._stamps(locate, SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        root, location = self.root(scan.base), locations.find(scan.base, self.path)
+        root, location = self.root(scan.locate), scan.locate(self.path)
         for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
-            name = locations.relative(path, root)
+            name = path.relative_to(root)
             part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
             for sample in part.samples:
                 place = f"{name} group {sample.key}"
@@ -73,7 +71,7 @@ class Hdf5Source(Source):
                     sample.key = f"{name}/{sample.key}"
                 yield Found(sample, place)
 
-    def _read(self, path: Place, name: str, limits: Limits) -> Part:
+    def _read(self, path: Location, name: str, limits: Limits) -> Part:
         samples = []
         datasets: dict[str, None] = {}
         with open_source_file(path) as file:
@@ -117,7 +115,7 @@ class Hdf5Source(Source):
         return self.sample(key, texts, images, row, limits, problem)
 
 
-def open_source_file(path: Place) -> h5py.File:
+def open_source_file(path: Location) -> h5py.File:
     try:
         return hdf5_reader(path)
     except OSError as error:
@@ -167,7 +165,7 @@ def _image_ref(dataset: h5py.Dataset, name: str, limits: Limits) -> ImageRef:
 
 
 class _Hdf5Reader(ImageReader):
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: Location) -> None:
         super().__init__(root)
         self._name = ""
         self._file: h5py.File | None = None

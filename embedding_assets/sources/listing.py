@@ -11,9 +11,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.store import locations
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location
 from embedding_assets.store.store import MARKER
 
 LASTING = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
@@ -33,11 +31,11 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
-def is_pattern(path: Place | str) -> bool:
+def is_pattern(path: object) -> bool:
     return bool(_PATTERN.search(str(path)))
 
 
-def root_of(path: Place) -> Place:
+def root_of(path: Location) -> Location:
     """The folder itself, a file's folder, or the folder above a pattern's first wildcard."""
     if path.is_dir():
         return path
@@ -47,7 +45,7 @@ def root_of(path: Place) -> Place:
     return root
 
 
-def missing_source(path: Place) -> PipelineError:
+def missing_source(path: Location) -> PipelineError:
     return PipelineError(
         f"The source {path} was not found. Check `source.path`, which is relative to the pipeline "
         "file, and that its disk is mounted."
@@ -63,11 +61,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False  # A link that cannot be followed fails alone, when it is read.
 
 
-def walk(root: Place, ignored: Collection[Place]) -> Iterator[tuple[str, list[str]]]:
+def walk(root: Location, ignored: Collection[Location]) -> Iterator[tuple[str, list[str]]]:
     """Each folder's path from `root` (empty, or ending in `/`) and its files' names, in order."""
-    if isinstance(root, RemotePath):
+    if not root.is_local:
         return _walk_objects(root, ignored)
-    skipped = {os.path.realpath(path) for path in ignored if isinstance(path, Path)}
+    skipped = {os.path.realpath(path) for path in ignored if path.is_local}
 
     def visit(prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
         real = os.path.realpath(root / prefix)
@@ -88,7 +86,7 @@ def walk(root: Place, ignored: Collection[Place]) -> Iterator[tuple[str, list[st
     return visit("", ())
 
 
-def _walk_objects(root: RemotePath, ignored: Collection[Place]) -> Iterator[tuple[str, list[str]]]:
+def _walk_objects(root: Location, ignored: Collection[Location]) -> Iterator[tuple[str, list[str]]]:
     """In the order of a local walk, so that a copy of a dataset gets the same shards."""
     folders: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for path in root.objects():
@@ -96,15 +94,15 @@ def _walk_objects(root: RemotePath, ignored: Collection[Place]) -> Iterator[tupl
         if not any(map(is_clutter, (*parents, name))):
             folders[tuple(parents)].append(name)
     ours = {root / "/".join(parents) for parents, names in folders.items() if MARKER in names}
-    skipped = [folder for folder in {*ignored, *ours} - {root} if locations.is_inside(folder, root)]
+    skipped = [folder for folder in {*ignored, *ours} - {root} if folder.is_inside(root)]
     for parts in sorted(folders):
         prefix = "".join(f"{part}/" for part in parts)
-        if not any(locations.is_inside(root / prefix, folder) for folder in skipped):
+        if not any((root / prefix).is_inside(folder) for folder in skipped):
             yield prefix, sorted(folders[parts])
 
 
-def _matching(root: Place, patterns: list[str]) -> list[str]:
-    if isinstance(root, RemotePath):
+def _matching(root: Location, patterns: list[str]) -> list[str]:
+    if not root.is_local:
         from fsspec.utils import glob_translate
 
         wild = [re.compile(glob_translate(p)) for p in patterns if is_pattern(p)]
@@ -115,11 +113,11 @@ def _matching(root: Place, patterns: list[str]) -> list[str]:
 
 
 def find_files(
-    path: Place,
+    path: Location,
     suffixes: tuple[str, ...],
-    ignored: Collection[Place],
+    ignored: Collection[Location],
     warn: Callable[[str], None] = lambda message: None,
-) -> list[Place]:
+) -> list[Location]:
     """The files that `path` names. In a folder, those whose names end in one of `suffixes`."""
     if path.is_file():
         return [path]
@@ -137,14 +135,12 @@ def find_files(
                 "`source.kind` and `source.path`."
             )
     else:
-        patterns = list(braceexpand(locations.relative(path, root), escape=False))
+        patterns = list(braceexpand(path.relative_to(root), escape=False))
         names = [
             name
             for name in _matching(root, patterns)
             if not any(map(is_clutter, Path(name).parts))
-            and not any(
-                locations.is_inside(root / name, folder) for folder in ignored if folder != root
-            )
+            and not any((root / name).is_inside(folder) for folder in ignored if folder != root)
         ]
         if not names:
             raise missing_source(path)

@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import Name, PathText, PlaceText, invalid
+from embedding_assets.core.options import LocationText, Name, PathText, invalid
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.sources import tabular
@@ -25,8 +24,7 @@ from embedding_assets.sources.base import (
 from embedding_assets.sources.listing import find_files
 from embedding_assets.sources.tabular.rows import COMMA_DECIMAL, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
-from embedding_assets.store import locations
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location, Locator
 
 WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"[1-9]([.,][0-9]+)?E\+[0-9]{2}")
@@ -36,7 +34,7 @@ class TableSource(Source, Dialect):
     key: str | None = None
     """Unset, the key is the first image's path, or else the digest of the texts."""
     images: dict[Name, Annotated[PathText, names_a_column]] = {}
-    image_root: PlaceText | None = None
+    image_root: LocationText | None = None
     """Where image paths start. Unset, the table's folder."""
     texts: TextColumns = {}
 
@@ -56,19 +54,17 @@ class TableSource(Source, Dialect):
     def image_fields(self) -> tuple[str, ...]:
         return tuple(self.images)
 
-    def root(self, base: Path) -> Place:
-        return (
-            super().root(base) if self.image_root is None else locations.find(base, self.image_root)
-        )
+    def root(self, locate: Locator) -> Location:
+        return super().root(locate) if self.image_root is None else locate(self.image_root)
 
-    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
-        return self._stamps(base, tabular.SUFFIXES, ignored)
+    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+        return self._stamps(locate, tabular.SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        tables_root = super().root(scan.base)
-        location = locations.find(scan.base, self.path)
+        tables_root = super().root(scan.locate)
+        location = scan.locate(self.path)
         for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn):
-            table = _Table(self, scan, locations.relative(path, tables_root))
+            table = _Table(self, scan, path.relative_to(tables_root))
             yield from map(table.found, tabular.read_rows(path, table.request))
 
 
@@ -77,7 +73,7 @@ class _Table:
 
     def __init__(self, source: TableSource, scan: ScanContext, name: str) -> None:
         self._source, self._scan, self._name = source, scan, name
-        self._images = ImageFiles(source.root(scan.base), scan.limits)
+        self._images = ImageFiles(source.root(scan.locate), scan.limits)
         self._templates = {field: template(text) for field, text in source.images.items()}
         as_text = [
             *([source.key] if source.key else []),

@@ -33,8 +33,7 @@ from embedding_assets.sources.base import (
     size_problem,
 )
 from embedding_assets.sources.sidecars import Sidecars
-from embedding_assets.store import locations
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location, Locator
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _BROKEN = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, BadGzipFile)
@@ -62,19 +61,19 @@ class WebDatasetSource(Source):
     def image_fields(self) -> tuple[str, ...]:
         return tuple(self.image_members)
 
-    def reader(self, base: Path) -> ImageReader:
-        return _TarReader(self.root(base))
+    def reader(self, locate: Locator) -> ImageReader:
+        return _TarReader(self.root(locate))
 
-    def glance(self, base: Path, ignored: Collection[Place]) -> str | None:
-        return self._stamps(base, SUFFIXES, ignored)
+    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+        return self._stamps(locate, SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        root = self.root(scan.base)
+        root = self.root(scan.locate)
         first_tar: dict[str, str] = {}
         renamed, example = 0, ""
-        location = locations.find(scan.base, self.path)
+        location = scan.locate(self.path)
         for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
-            name = locations.relative(path, root)
+            name = path.relative_to(root)
             part = scan.part(self, path, name, partial(_read_tar, self, path, name, scan.limits))
             for warning in part.warnings:
                 scan.warn(warning)
@@ -120,11 +119,11 @@ class _Grouping:
         self._last: _Group | None = None
         self._in_order = True
 
-    def read(self, path: Place) -> bool:
+    def read(self, path: Location) -> bool:
         """Returns whether the tar is whole."""
         in_hand = None
         try:
-            with locations.on_disk(path) as file, tarfile.open(file) as tar:
+            with path.on_disk() as file, tarfile.open(file) as tar:
                 for member in tar:
                     in_hand = self._group_of(member)
                     if in_hand is not None:
@@ -195,7 +194,7 @@ class _Grouping:
             in_hand.problem = f"tar_cut_short: {self._name}"
 
 
-def _read_tar(source: WebDatasetSource, path: Place, name: str, limits: Limits) -> Part:
+def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limits) -> Part:
     tar = _Grouping(source, name, limits)
     whole = tar.read(path)
     samples = [_sample(source, group, tar.sidecars, limits) for group in tar.groups]
@@ -240,7 +239,7 @@ class _TarReader(ImageReader):
 
     _MOST_OPEN = 8
 
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: Location) -> None:
         super().__init__(root)
         self._files: OrderedDict[str, IO[bytes]] = OrderedDict()
         self._lock = threading.Lock()
@@ -264,7 +263,7 @@ class _TarReader(ImageReader):
     def read(self, ref: ImageRef) -> bytes:
         with self._lock:
             if ref.path not in self._files:
-                with locations.on_disk(self.root / ref.path) as path:
+                with (self.root / ref.path).on_disk() as path:
                     self._files[ref.path] = self._open(path)
                 if len(self._files) > self._MOST_OPEN:
                     self._files.popitem(last=False)[1].close()

@@ -11,7 +11,7 @@ from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Rows
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 from embedding_assets.store.tables import Header
 
 WHOLE = "all"
@@ -75,12 +75,12 @@ class Stage(ABC):
         """Counts and names that describe a unit that is up to date."""
 
 
-def version_of(path: Place, inputs: str) -> str | None:
+def version_of(path: Location, inputs: str) -> str | None:
     header = tables.read_header(path)
     return header.version if header is not None and header.inputs == inputs else None
 
 
-def header_of(path: Place) -> Header:
+def header_of(path: Location) -> Header:
     header = tables.read_header(path)
     if header is None:
         raise DamagedFileError(path)

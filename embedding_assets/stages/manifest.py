@@ -90,7 +90,7 @@ class ManifestStage(Stage):
 
     def facts(self, unit: str) -> dict[str, Any]:
         path = self.store.manifest(unit)
-        return {**header_of(path).facts, "bytes": path.stat().st_size, "path": path}
+        return {**header_of(path).facts, "bytes": path.size(), "path": path}
 
 
 def content_version(samples: Sequence[Sample]) -> str:

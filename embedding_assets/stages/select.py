@@ -12,7 +12,7 @@ from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.queries import Queries
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision, decisions_table, tally
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import HEADERS, ShardView
 from embedding_assets.store.tables import Header
 
@@ -42,7 +42,7 @@ class SelectStage(Stage):
         outside = [entry.outside_inputs(self.workspace.pipeline.base) for entry in self.filters]
         return digest_of(self.settings(), outside, upstream_versions)
 
-    def table(self, shard: str) -> Place:
+    def table(self, shard: str) -> Location:
         return self.store.selection(shard)
 
     def version(self, unit: str, inputs: str) -> str | None:
@@ -83,7 +83,7 @@ class SelectStage(Stage):
 
     def facts(self, unit: str) -> dict[str, Any]:
         path = self.table(unit)
-        return {**outcome_counts(header_of(path).facts), "bytes": path.stat().st_size, "path": path}
+        return {**outcome_counts(header_of(path).facts), "bytes": path.size(), "path": path}
 
 
 def outcome_counts(facts: dict[str, Any]) -> dict[str, int]:

@@ -13,7 +13,7 @@ from embedding_assets.stages.base import WHOLE, Stage, Work, header_of
 from embedding_assets.stages.select import outcome_counts
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import decisions_table, tally
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import KeptSample, ShardView
 from embedding_assets.store.tables import Header
 
@@ -31,7 +31,7 @@ class DatasetSelectStage(Stage):
     def settings(self) -> object:
         return _CODE_VERSION, [entry.settings() for entry in self.spec.dataset_filters]
 
-    def table(self, shard: str) -> Place:
+    def table(self, shard: str) -> Location:
         return self.store.dataset_selection(shard)
 
     def part_version(self, shard: str) -> str | None:

@@ -14,9 +14,8 @@ from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.exports.base import Export
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources.base import ImageReader
-from embedding_assets.store import locations, tables
-from embedding_assets.store.cache import Cache
-from embedding_assets.store.locations import Place
+from embedding_assets.store import tables
+from embedding_assets.store.locations import Location, Locator
 from embedding_assets.store.reader import DatasetView
 from embedding_assets.store.store import Store
 
@@ -42,18 +41,22 @@ class Pipeline:
     def base(self) -> Path:
         return self.file.parent
 
+    @cached_property
+    def locate(self) -> Locator:
+        return Locator(self.base, self.spec.compute.cache_gb)
+
     def store(self) -> Store:
-        return Store(locations.find(self.base, self.spec.store), self.spec.name)
+        return Store(self.locate(self.spec.store), self.spec.name)
 
-    def folder_of(self, export: Export) -> Place:
+    def folder_of(self, export: Export) -> Location:
         if export.folder is None:
-            return self.spec.source.root(self.base)
-        return locations.find(self.base, export.folder)
+            return self.spec.source.root(self.locate)
+        return self.locate(export.folder)
 
-    def own_folders(self) -> frozenset[Place]:
+    def own_folders(self) -> frozenset[Location]:
         """What we write, which a scan passes over if it lies inside the source."""
         exports = [self.folder_of(e) for e in self.spec.exports.values() if e.folder is not None]
-        return frozenset([self.store().root, self.base / "dagster_home", *exports])
+        return frozenset([self.store().root, self.locate("dagster_home"), *exports])
 
 
 class Workspace:
@@ -63,7 +66,6 @@ class Workspace:
         self.pipeline, self.spec = pipeline, pipeline.spec
         self.compute = compute or self.spec.compute
         self.store = pipeline.store()
-        Cache.most_bytes = self.compute.cache_gb * 1e9
         self.scanned_samples: int | None = None
         self._checkpoints: dict[str, Checkpoint] = {}
         self._loaded: dict[str, Inference] = {}
@@ -88,7 +90,7 @@ class Workspace:
 
     @cached_property
     def images(self) -> ImageReader:
-        return self.spec.source.reader(self.pipeline.base)
+        return self.spec.source.reader(self.pipeline.locate)
 
     def read_image(self, ref: ImageRef) -> bytes:
         """An image's bytes, which are never other than those that its digest stands for."""

@@ -1,20 +1,18 @@
 """Local copies of objects, bounded in size. Each is downloaded in one pass, then read at will."""
 
-import atexit
 import getpass
 import os
 import tempfile
 import threading
 import uuid
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from embedding_assets.store import locks
-from embedding_assets.store.s3 import RemotePath
 
 
 def local_job() -> locks.Job:
@@ -38,48 +36,39 @@ class _Copy:
 class Cache:
     """One process's copies. Those in use stay, so they alone can take it past its bound."""
 
-    most_bytes = 20e9
-
-    def __init__(self) -> None:
-        self._job, self._pid = local_job(), os.getpid()
-        atexit.register(self._remove)
-        self._copies: OrderedDict[tuple[RemotePath, str], _Copy] = OrderedDict()
+    def __init__(self, most_bytes: float) -> None:
+        self._job, self._most_bytes = local_job(), most_bytes
+        weakref.finalize(self, _remove, self._job, os.getpid())
+        self._copies: OrderedDict[Hashable, _Copy] = OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
 
-    def _remove(self) -> None:
-        if os.getpid() == self._pid:  # A forked child inherits this call, and not the folder.
-            self._job.close()
-
     @contextmanager
-    def copy_of(self, path: RemotePath, stamp: str, ready: Path | None = None) -> Iterator[Path]:
-        """`stamp` tells one content from another. A `ready` file is moved in, not downloaded."""
+    def copy_of(self, key: Hashable, fetch: Callable[[Path], object]) -> Iterator[Path]:
+        """`key` tells one content from another. `fetch` puts it at a path, unless it is cached."""
         with self._lock:
-            copy = self._copies.setdefault(
-                (path, stamp), _Copy(self._job.folder / uuid.uuid4().hex)
-            )
-            self._copies.move_to_end((path, stamp))
+            copy = self._copies.setdefault(key, _Copy(self._job.folder / uuid.uuid4().hex))
+            self._copies.move_to_end(key)
             copy.users += 1
         try:
             with copy.fetching:
                 if not copy.file.exists():
-                    self._fetch(path, copy, ready)
+                    self._fetch(copy, fetch)
             yield copy.file
         finally:
             with self._lock:
                 copy.users -= 1
 
-    def _fetch(self, path: RemotePath, copy: _Copy, ready: Path | None) -> None:
-        draft = ready or copy.file.with_suffix(".part")
+    def _fetch(self, copy: _Copy, fetch: Callable[[Path], object]) -> None:
+        draft = copy.file.with_suffix(".part")
         try:
-            if ready is None:
-                path.download(draft)
+            fetch(draft)
             draft.replace(copy.file)
         finally:
             draft.unlink(missing_ok=True)
         with self._lock:
             copy.size = copy.file.stat().st_size
             self._bytes += copy.size
-            while self._bytes > self.most_bytes:
+            while self._bytes > self._most_bytes:
                 oldest = next((key for key, c in self._copies.items() if not c.users), None)
                 if oldest is None:
                     return
@@ -88,14 +77,6 @@ class Cache:
                 self._bytes -= gone.size
 
 
-_making = threading.Lock()
-
-
-@cache
-def _cache_of(pid: int) -> Cache:
-    return Cache()
-
-
-def process_cache() -> Cache:
-    with _making:
-        return _cache_of(os.getpid())
+def _remove(job: locks.Job, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child inherits this call, and not the folder.
+        job.close()

@@ -18,8 +18,8 @@ import pyarrow as pa
 from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Arrays
-from embedding_assets.store import files, tables
-from embedding_assets.store.locations import Place
+from embedding_assets.store import tables
+from embedding_assets.store.locations import Location
 from embedding_assets.store.segments import Segment, SegmentWriter, checksum
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
@@ -59,13 +59,13 @@ _SCHEMA = pa.schema(
 class Column(NamedTuple):
     """The files of one column under one fingerprint."""
 
-    home: Place
+    home: Location
     fingerprint: str
 
     @classmethod
-    def current(cls, home: Place) -> "Column | None":
+    def current(cls, home: Location) -> "Column | None":
         """The fingerprint that readers follow."""
-        fingerprint = tables.read_note(home / "current.json")
+        fingerprint = tables.read_json(home / "current.json")
         return cls(home, fingerprint) if fingerprint else None
 
     def is_current(self) -> bool:
@@ -73,13 +73,13 @@ class Column(NamedTuple):
 
     def make_current(self, store: Store) -> None:
         if not self.is_current():
-            store.write_note(self.home / "current.json", self.fingerprint)
+            store.write_json(self.home / "current.json", self.fingerprint)
 
     @property
-    def folder(self) -> Place:
+    def folder(self) -> Location:
         return self.home / self.fingerprint
 
-    def receipt(self, shard: str) -> Place:
+    def receipt(self, shard: str) -> Location:
         return self.folder / f"{shard}.parquet"
 
     def whole_segments(self, header: Header) -> dict[str, dict[str, Any]]:
@@ -87,7 +87,7 @@ class Column(NamedTuple):
         return {
             name: facts
             for name, facts in header.facts["segments"].items()
-            if files.size_of(self.folder / name) == facts["bytes"]
+            if (self.folder / name).size() == facts["bytes"]
         }
 
     def fresh(self, shard: str, inputs: str) -> Header | None:
@@ -219,7 +219,7 @@ class ColumnUpdate:
         if self._writer is not None:
             written = self._store.scratch / self._name
             self._segments[self._name] = describe_segment(written, self._writer.rows, self.info)
-            files.publish(written, self._column.folder / self._name, read_soon=True)
+            (self._column.folder / self._name).publish(written, read_soon=True)
         items = [self._item(want) for want in self._wants]
         write_receipt(self._store, self._column, self._shard, items, inputs, self._segments)
 

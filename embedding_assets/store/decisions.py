@@ -10,7 +10,7 @@ import pyarrow as pa
 from embedding_assets.core.errors import reason_code
 from embedding_assets.core.sample import Sample, Status
 from embedding_assets.store import tables
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 
 
 class Decision(msgspec.Struct, gc=False):
@@ -66,7 +66,7 @@ def decisions_table(decisions: Sequence[Decision]) -> pa.Table:
     return pa.table(columns)
 
 
-def read_decisions(path: Place) -> tuple[list[Decision], tables.Header]:
+def read_decisions(path: Location) -> tuple[list[Decision], tables.Header]:
     table, header = tables.read_table(path)
     basics = (table[name].to_pylist() for name in ("key", "status", "reason"))
     decisions = [Decision(key, {}, *rest) for key, *rest in zip(*basics, strict=True)]

@@ -9,17 +9,7 @@ from typing import Any, BinaryIO
 
 import h5py
 
-from embedding_assets.store import locations
-from embedding_assets.store.cache import process_cache
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
-
-
-def size_of(path: str | Place) -> int | None:
-    try:
-        return (path.stat() if isinstance(path, RemotePath) else os.stat(path)).st_size
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+from embedding_assets.store.locations import Location
 
 
 class _Sink(io.FileIO):
@@ -46,25 +36,10 @@ def create(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
-def publish(temporary: Path, path: Place, *, read_soon: bool = False) -> None:
-    """Give a finished file its name. Readers see the old file or the new one."""
-    if isinstance(path, Path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(temporary, path)
-        return
-    try:
-        path.upload(temporary)
-        if read_soon:
-            with process_cache().copy_of(path, locations.stamp(path.stat()), ready=temporary):
-                pass
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def replace(path: Place, data: bytes, temporary: Path) -> None:
+def replace(path: Location, data: bytes, temporary: Path) -> None:
     with create(temporary) as file:
         file.write(data)
-    publish(temporary, path)
+    path.publish(temporary)
 
 
 class _DeferredErrors:
@@ -107,8 +82,8 @@ def hdf5_writer(file: BinaryIO, mode: str = "w") -> Iterator[h5py.File]:
         guarded.check()
 
 
-def hdf5_reader(path: Place) -> h5py.File:
+def hdf5_reader(path: Location) -> h5py.File:
     # Without a chunk cache HDF5 reads only the bytes asked for. No lock is needed, because our
     # files are never changed in place.
-    with locations.on_disk(path) as file:
+    with path.on_disk() as file:
         return h5py.File(file, "r", locking=False, rdcc_nbytes=0)

@@ -13,7 +13,7 @@ from typing import Self
 import psutil
 
 from embedding_assets.core.errors import EmbeddingAssetsError
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location
 
 _RENEW_SECONDS = 10.0
 _EXPIRY_SECONDS = 120.0
@@ -43,7 +43,7 @@ def _is_known_dead(content: bytes) -> bool:
 
 
 class Lease:
-    def __init__(self, path: RemotePath, on_wait: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, path: Location, on_wait: Callable[[], None] = lambda: None) -> None:
         self.path, self._on_wait = path, on_wait
         self._token, self._ended = uuid.uuid4().hex, threading.Event()
         self._renewing = threading.Thread(
@@ -52,7 +52,7 @@ class Lease:
 
     def _write(self, **conditions: str) -> None:
         content = [self._token, this_host(), os.getpid(), time.time()]
-        self.path.write_bytes(json.dumps(content).encode(), **conditions)
+        self.path.put(json.dumps(content).encode(), **conditions)
 
     def _is_ours(self) -> bool:
         return self._token.encode() in self.path.read_bytes()
@@ -74,7 +74,7 @@ class Lease:
             with suppress(FileExistsError):
                 return self._write(IfNoneMatch="*")
             with suppress(FileExistsError, FileNotFoundError):
-                etag, content = self.path.stat().etag, self.path.read_bytes()
+                etag, content = self.path.stat().stamp.partition(":")[2], self.path.read_bytes()
                 if self._token.encode() in content:  # Written, though the answer was lost.
                     return None
                 seen = seen if seen[0] == etag else (etag, time.monotonic())
@@ -103,10 +103,10 @@ def sweep_leases(ours: Lease) -> list[str]:
     """Remove the dead leases beside `ours`, and name the living."""
     folder, living = ours.path.parent, []
     found = folder.objects(deep=False)
-    now = max((status.st_mtime for status in found.values()), default=0)
+    now = max((status.modified for status in found.values()), default=0)
     for name, status in found.items():
         with suppress(FileNotFoundError):
-            if now - status.st_mtime > _EXPIRY_SECONDS or _is_known_dead(
+            if now - status.modified > _EXPIRY_SECONDS or _is_known_dead(
                 (folder / name).read_bytes()
             ):
                 (folder / name).unlink()

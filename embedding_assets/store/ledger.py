@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.store import tables
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -34,7 +34,7 @@ def ledger_table(entries: Iterable[Entry]) -> pa.Table:
     return pa.Table.from_pylist([msgspec.structs.asdict(entry) for entry in entries], _SCHEMA)
 
 
-def read_ledger(path: Place) -> dict[str, Entry]:
+def read_ledger(path: Location) -> dict[str, Entry]:
     """The entries by path; none if the ledger is missing or damaged."""
     try:
         table, _ = tables.read_table(path)

@@ -1,79 +1,226 @@
-"""A place is a local path or an object's address. What differs between the two is here."""
+"""One path type for files on a disk and for objects in a bucket, backed by fsspec.
 
+`universal_pathlib` is not used, because its `is_file` and `glob` take a network error for an
+absent file, which would empty a dataset in silence.
+"""
+
+import errno
 import os
-from collections.abc import Iterator
+import posixpath
+import stat
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
-from typing import BinaryIO, TypeAlias
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
+
+from fsspec.implementations.local import LocalFileSystem
 
 from embedding_assets.core.digests import digest_file
 from embedding_assets.core.options import S3, locate
-from embedding_assets.store.cache import process_cache
-from embedding_assets.store.s3 import ObjectStatus, RemotePath
+from embedding_assets.store.s3 import ObjectStorage
 
-Place: TypeAlias = Path | RemotePath
-Status: TypeAlias = os.stat_result | ObjectStatus
+T = TypeVar("T")
 
-
-def find(base: Path, text: str) -> Place:
-    """What a pipeline file in `base` means by `text`."""
-    return RemotePath(text.removeprefix(S3)) if text.startswith(S3) else locate(base, text)
+_DISK = LocalFileSystem()
 
 
-def stamp(status: Status) -> str:
-    """Changes when a file may have. The change time catches copies that keep size and mtime."""
-    if isinstance(status, ObjectStatus):
-        return f"{status.st_size}:{status.etag}"
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+class Status(NamedTuple):
+    kind: Literal["file", "directory", "other"]
+    size: int = 0
+    stamp: str = ""
+    """Changes when the file may have."""
+    modified: float = 0
+    """For an object, by the server's clock."""
+
+    @classmethod
+    def of_file(cls, path: str | Path) -> "Status":
+        """The change time is in the stamp, to catch copies that keep size and mtime."""
+        found = os.stat(path)
+        stamp = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
+        if stat.S_ISREG(found.st_mode):
+            return cls("file", found.st_size, stamp, found.st_mtime)
+        return cls("directory" if stat.S_ISDIR(found.st_mode) else "other")
+
+    @classmethod
+    def of_object(cls, size: int, info: dict[str, Any]) -> "Status":
+        etag = info["ETag"].strip('"')
+        return cls("file", size, f"{size}:{etag}", info["LastModified"].timestamp())
 
 
-def is_inside(place: Place, folder: Place) -> bool:
-    return _pure(place).is_relative_to(_pure(folder))
+@dataclass(frozen=True, order=True, slots=True)
+class Location:
+    """An absolute path, or with `storage` an address such as `s3://bucket/key`."""
 
+    text: str
+    storage: ObjectStorage | None = field(default=None, compare=False, repr=False)
 
-def relative(place: Place, folder: Place) -> str:
-    return _pure(place).relative_to(_pure(folder)).as_posix()
+    @property
+    def is_local(self) -> bool:
+        return self.storage is None
 
+    def __str__(self) -> str:
+        return self.text
 
-def _pure(place: Place) -> PurePosixPath:
-    return PurePosixPath(place.as_posix() if isinstance(place, Path) else str(place))
+    def __fspath__(self) -> str:
+        if not self.is_local:
+            raise TypeError(f"{self} is not on a disk.")
+        return self.text
 
+    def __truediv__(self, name: object) -> "Location":
+        if self.is_local:
+            return Location(posixpath.join(self.text, str(name)).rstrip("/") or "/")
+        key = posixpath.normpath(f"{self.text.removeprefix(S3)}/{name}")
+        return Location(S3 + key, self.storage)
 
-def files_below(folder: Place) -> list[Place]:
-    if isinstance(folder, RemotePath):
-        return [folder / name for name in sorted(folder.objects())]
-    return [*sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)]
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.text)
 
+    @property
+    def parent(self) -> "Location":
+        is_bucket = not self.is_local and "/" not in self.text.removeprefix(S3)
+        return self if is_bucket else Location(posixpath.dirname(self.text), self.storage)
 
-def names_in(folder: Place) -> list[str]:
-    return (
-        list(folder.objects(deep=False)) if isinstance(folder, RemotePath) else os.listdir(folder)
-    )
+    def is_inside(self, folder: "Location") -> bool:
+        return f"{self.text}/".startswith(f"{folder.text.rstrip('/')}/")
 
+    def relative_to(self, folder: "Location") -> str:
+        return self.text[len(folder.text) :].lstrip("/")
 
-def remove_empty_folders(root: Place, path: str) -> None:
-    """Those between `root` and its file `path`, which has gone."""
-    if isinstance(root, Path):
+    def _call(self, call: Callable[[Any], T]) -> T:
+        """`call` gets the fsspec file system."""
+        return self.storage.request(self.text, call) if self.storage else call(_DISK)
+
+    def _call_s3(self, method: str, **arguments: Any) -> Any:
+        bucket = self.text.removeprefix(S3).partition("/")[0]
+        return self._call(lambda system: system.call_s3(method, Bucket=bucket, **arguments))
+
+    @property
+    def _key(self) -> str:
+        return self.text.removeprefix(S3).partition("/")[2]
+
+    def stat(self) -> Status:
+        if self.is_local:
+            return Status.of_file(self.text)
+        info = self._call(lambda system: system.info(self.text, refresh=True))
+        return (
+            Status.of_object(info["size"], info) if info["type"] == "file" else Status("directory")
+        )
+
+    def status(self) -> Status | None:
+        """None if nothing is there."""
+        try:
+            return self.stat()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
+            return None
+
+    def exists(self) -> bool:
+        return self.status() is not None
+
+    def is_file(self) -> bool:
+        return self.size() is not None
+
+    def is_dir(self) -> bool:
+        return (status := self.status()) is not None and status.kind == "directory"
+
+    def size(self) -> int | None:
+        """None if there is no such file."""
+        return status.size if (status := self.status()) and status.kind == "file" else None
+
+    def objects(self, *, deep: bool = True) -> dict[str, Status]:
+        """The objects below this address, by their path from it."""
+        prefix = self._key and f"{self._key}/"
+        asked = {"Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
+        found = {}
+        with suppress(FileNotFoundError):
+            while True:
+                page = self._call_s3("list_objects_v2", **asked)
+                for entry in page.get("Contents", ()):
+                    if not entry["Key"].endswith("/"):
+                        found[entry["Key"][len(prefix) :]] = Status.of_object(entry["Size"], entry)
+                if not page.get("IsTruncated"):
+                    return found
+                asked["ContinuationToken"] = page["NextContinuationToken"]
+        return {}
+
+    def names(self) -> list[str]:
+        """What lies directly in this folder; nothing if there is no such folder."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(self) if self.is_local else list(self.objects(deep=False))
+        return []
+
+    def files_below(self) -> list["Location"]:
+        if not self.is_local:
+            return [self / name for name in sorted(self.objects())]
+        return sorted(Location(top) / name for top, _, names in os.walk(self) for name in names)
+
+    def read_bytes(self, last: int | None = None) -> bytes:
+        return bytes(self._call(lambda system: system.cat_file(self.text, start=last and -last)))
+
+    def put(self, data: bytes, **conditions: str) -> None:
+        """Write an object. FileExistsError if `IfNoneMatch` or `IfMatch` does not hold."""
+        self._call_s3("put_object", Key=self._key, Body=data, **conditions)
+
+    def publish(self, temporary: Path, *, read_soon: bool = False) -> None:
+        """Move a finished file here. Readers see the old file or the new one."""
+        if self.storage is None:
+            os.makedirs(self.parent, exist_ok=True)
+            os.replace(temporary, self.text)
+            return
+        try:
+            self._call(lambda system: system.put_file(str(temporary), self.text))
+            if read_soon:
+                with self.storage.cache.copy_of((self, self.stat().stamp), temporary.replace):
+                    pass
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def unlink(self) -> None:
+        with suppress(FileNotFoundError):
+            self._call(lambda system: system.rm_file(self.text))
+
+    def prune(self, root: "Location") -> None:
+        """Remove the empty folders between `root` and this file, which has gone."""
         with suppress(OSError):
-            for parent in Path(path).parents[:-1]:
-                (root / parent).rmdir()
+            for folder in Path(self.relative_to(root)).parents[:-1] if self.is_local else ():
+                os.rmdir(root / folder)
 
+    @contextmanager
+    def on_disk(self, known_stamp: str = "") -> Iterator[Path]:
+        """A local file to open within the block. What is opened stays readable after it."""
+        if self.storage is None:
+            yield Path(self.text)
+            return
 
-@contextmanager
-def on_disk(place: Place, known_stamp: str = "") -> Iterator[Path]:
-    """A local file to open within the block. What is opened stays readable after it."""
-    if isinstance(place, Path):
-        yield place
-    else:
-        with process_cache().copy_of(place, known_stamp or stamp(place.stat())) as file:
+        def download(file: Path) -> None:
+            self._call(lambda system: system.get_file(self.text, str(file)))
+
+        with self.storage.cache.copy_of((self, known_stamp or self.stat().stamp), download) as file:
             yield file
 
+    def open(self, known_stamp: str = "") -> BinaryIO:
+        with self.on_disk(known_stamp) as file:
+            return file.open("rb")
 
-def open_bytes(place: Place) -> BinaryIO:
-    with on_disk(place) as file:
-        return file.open("rb")
+    def digest(self, known_stamp: str = "") -> str:
+        with self.on_disk(known_stamp) as file:
+            return digest_file(file)
 
 
-def digest(place: Place, known_stamp: str = "") -> str:
-    with on_disk(place, known_stamp) as file:
-        return digest_file(file)
+def local(path: Path) -> Location:
+    return Location(path.absolute().as_posix())
+
+
+class Locator:
+    """Finds what a pipeline file in `base` means by a path or an address."""
+
+    def __init__(self, base: Path, cache_gb: float = 20) -> None:
+        self.base, self._storage = base, ObjectStorage(cache_gb * 1e9)
+
+    def __call__(self, text: str) -> Location:
+        if text.startswith(S3):
+            return Location(text, self._storage)
+        return local(locate(self.base, text))

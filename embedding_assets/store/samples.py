@@ -8,7 +8,7 @@ import pyarrow as pa
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.store import tables
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 
 _IMAGE = pa.struct(
     (field.name, pa.int64() if field.type is int else pa.string())
@@ -32,7 +32,7 @@ def samples_table(samples: Sequence[Sample]) -> pa.Table:
     return pa.table(columns)
 
 
-def read_samples(path: Place) -> tuple[list[Sample], tables.Header]:
+def read_samples(path: Location) -> tuple[list[Sample], tables.Header]:
     table, header = tables.read_table(path)
     basics = (table[name].to_pylist() for name in ("key", "row", "status", "reason"))
     samples = [Sample(key, {}, {}, *rest) for key, *rest in zip(*basics, strict=True)]
@@ -48,7 +48,7 @@ def read_samples(path: Place) -> tuple[list[Sample], tables.Header]:
     return samples, header
 
 
-def samples_if_any(path: Place) -> list[Sample]:
+def samples_if_any(path: Location) -> list[Sample]:
     """The samples of an earlier run, or none if their file is missing or damaged."""
     try:
         return read_samples(path)[0]

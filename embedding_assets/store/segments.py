@@ -21,8 +21,8 @@ import xxhash
 
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays
-from embedding_assets.store import files, locations
-from embedding_assets.store.locations import Place
+from embedding_assets.store import files
+from embedding_assets.store.locations import Location, local
 
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
@@ -149,10 +149,10 @@ class Segment:
     a fraction of the time, and holds no lock that other segments wait for.
     """
 
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Location) -> None:
         self._path, self._lock = path, threading.Lock()
-        with self._reading(), locations.on_disk(path) as file:
-            with files.hdf5_reader(file) as hdf5:
+        with self._reading(), path.on_disk() as file:
+            with files.hdf5_reader(local(file)) as hdf5:
                 names = json.loads(hdf5.attrs["arrays"])
                 self._arrays = {name: _Stored.of(hdf5[name]) for name in names}
             self._file = open(file, "rb", buffering=0)  # noqa: SIM115

@@ -10,11 +10,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
-from embedding_assets.store import files, locations, locks, tables
+from embedding_assets.store import files, locks, tables
 from embedding_assets.store.cache import local_job
 from embedding_assets.store.leases import Lease, sweep_leases
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location
 
 FORMAT = 1
 MARKER = "embedding-assets.json"
@@ -36,16 +35,16 @@ def shard_name(number: int) -> str:
     return f"{number:05d}"
 
 
-def shards_in(folder: Place) -> list[str]:
+def shards_in(folder: Location) -> list[str]:
     """The shards that have a table in `folder`, in order."""
-    names = (path.stem for path in folder.glob("*.parquet"))
-    return sorted((name for name in names if re.fullmatch(r"[0-9]{5,}", name)), key=int)
+    tables = (name for name in folder.names() if re.fullmatch(_TABLE, name))
+    return sorted((name.removesuffix(".parquet") for name in tables), key=int)
 
 
 class Store:
     """One pipeline's store. Reading needs no set-up; writing needs `open` first."""
 
-    def __init__(self, root: Place, pipeline: str) -> None:
+    def __init__(self, root: Location, pipeline: str) -> None:
         self.root = root
         self.pipeline = pipeline
         self.listings = root / "scan"
@@ -62,16 +61,16 @@ class Store:
         self._lease: Lease | None = None
         """Shows the job to other hosts, when its folder is not in the store."""
 
-    def listing(self, shard: str) -> Place:
+    def listing(self, shard: str) -> Location:
         return self.listings / f"{shard}.parquet"
 
-    def manifest(self, shard: str) -> Place:
+    def manifest(self, shard: str) -> Location:
         return self.manifests / f"{shard}.parquet"
 
-    def selection(self, shard: str) -> Place:
+    def selection(self, shard: str) -> Location:
         return self.selections / f"{shard}.parquet"
 
-    def dataset_selection(self, shard: str) -> Place:
+    def dataset_selection(self, shard: str) -> Location:
         return self.selections / "dataset" / f"{shard}.parquet"
 
     def shards(self) -> list[str]:
@@ -79,10 +78,10 @@ class Store:
         known = shards_in(self.listings) + shards_in(self.manifests)
         return [shard_name(number) for number in range(max(map(int, known), default=-1) + 1)]
 
-    def own_files(self) -> list[Place]:
+    def own_files(self) -> list[Location]:
         """The data files that we wrote, told by their place and name. No other is ever removed."""
-        found = locations.files_below(self.root)
-        return [path for path in found if _OWN_FILES.fullmatch(locations.relative(path, self.root))]
+        found = self.root.files_below()
+        return [path for path in found if _OWN_FILES.fullmatch(path.relative_to(self.root))]
 
     def check(self) -> bool:
         """Whether the store has been made. Refuses one that this pipeline must not touch."""
@@ -116,12 +115,12 @@ class Store:
             return
         self.check()
         with self.lock("jobs"):
-            if isinstance(jobs := self.root / "jobs", RemotePath):
+            if not (jobs := self.root / "jobs").is_local:
                 self._job = local_job()
                 self._lease = Lease(jobs / self._job.folder.name).__enter__()
             else:
-                locks.sweep_jobs(jobs)
-                self._job = locks.Job(jobs)
+                locks.sweep_jobs(Path(jobs))
+                self._job = locks.Job(Path(jobs))
             if not self.check():
                 marker = {"format": FORMAT, "pipeline": self.pipeline}
                 self.write(self.root / MARKER, json.dumps(marker).encode() + b"\n")
@@ -153,7 +152,7 @@ class Store:
         self, name: str, on_wait: Callable[[], None] = lambda: None
     ) -> AbstractContextManager[object]:
         path = self.root / "locks" / name
-        return Lease(path, on_wait) if isinstance(path, RemotePath) else locks.hold(path, on_wait)
+        return locks.hold(Path(path), on_wait) if path.is_local else Lease(path, on_wait)
 
     @property
     def scratch(self) -> Path:
@@ -165,11 +164,11 @@ class Store:
     def temporary(self) -> Path:
         return self.scratch / f"{uuid.uuid4().hex}.tmp"
 
-    def write(self, path: Place, data: bytes) -> None:
+    def write(self, path: Location, data: bytes) -> None:
         files.replace(path, data, self.temporary())
 
-    def write_table(self, path: Place, table: pa.Table, header: tables.Header) -> None:
+    def write_table(self, path: Location, table: pa.Table, header: tables.Header) -> None:
         self.write(path, tables.encode_table(table, header))
 
-    def write_note(self, path: Place, value: object) -> None:
-        self.write(path, tables.encode_note(value))
+    def write_json(self, path: Location, value: object) -> None:
+        self.write(path, tables.encode_json(value))

@@ -1,4 +1,4 @@
-"""The store's small files: Parquet tables with a header, and JSON notes. Both carry a checksum.
+"""The store's small files: Parquet tables with a header, and JSON values. Both carry a checksum.
 
 A header says what the table was made from, so freshness is judged from the footer alone.
 """
@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.store.locations import Place
-from embedding_assets.store.s3 import RemotePath
+from embedding_assets.store.locations import Location
 
 _HEADER_KEY = b"embedding_assets"
 _MARK = b'"checksum":"'
@@ -37,7 +36,7 @@ def _with_checksum(data: bytes) -> bytes:
     return before + digest_bytes(before + _BLANK + after).encode() + after
 
 
-def _checked_bytes(path: Place) -> bytes:
+def _checked_bytes(path: Location) -> bytes:
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -47,7 +46,7 @@ def _checked_bytes(path: Place) -> bytes:
     return data
 
 
-def is_intact(path: Place) -> bool:
+def is_intact(path: Location) -> bool:
     try:
         _checked_bytes(path)
     except DamagedFileError:
@@ -69,17 +68,17 @@ def _header(metadata: pq.FileMetaData) -> Header:
     return msgspec.json.decode((metadata.metadata or {})[_HEADER_KEY], type=Header)
 
 
-def _footer(path: RemotePath) -> pa.BufferReader:
+def _footer(path: Location) -> pa.BufferReader:
     end = path.read_bytes(last=_USUAL_FOOTER)
     if (size := int.from_bytes(end[-8:-4], "little") + 8) > len(end) == _USUAL_FOOTER:
         end = path.read_bytes(last=size)
     return pa.BufferReader(b"PAR1" + end)
 
 
-def read_header(path: Place) -> Header | None:
+def read_header(path: Location) -> Header | None:
     """The header, or None if the file is missing or cut short."""
     try:
-        return _header(pq.read_metadata(_footer(path) if isinstance(path, RemotePath) else path))
+        return _header(pq.read_metadata(_footer(path)))
     except (FileNotFoundError, KeyError, ValueError, msgspec.DecodeError):
         return None
     except OSError as error:
@@ -88,18 +87,18 @@ def read_header(path: Place) -> Header | None:
         raise
 
 
-def read_table(path: Place, columns: list[str] | None = None) -> tuple[pa.Table, Header]:
+def read_table(path: Location, columns: list[str] | None = None) -> tuple[pa.Table, Header]:
     """The table, after checking every byte of its file."""
     file = pq.ParquetFile(pa.BufferReader(_checked_bytes(path)))
     return file.read(columns, use_threads=False), _header(file.metadata)
 
 
-def encode_note(value: object) -> bytes:
+def encode_json(value: object) -> bytes:
     return _with_checksum(msgspec.json.encode({"value": value, "checksum": _BLANK.decode()}))
 
 
-def read_note(path: Place) -> Any:
-    """The note's value, or None if it is missing or damaged. Every note can be made again."""
+def read_json(path: Location) -> Any:
+    """The value, or None if it is missing or damaged. Every such file can be made again."""
     try:
         return msgspec.json.decode(_checked_bytes(path))["value"]
     except DamagedFileError:

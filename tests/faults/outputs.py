@@ -2,6 +2,7 @@
 
 import shutil
 from copy import deepcopy
+from pathlib import Path
 
 from embedding_assets.store.store import MARKER
 from tests.kit.project import Photos
@@ -69,6 +70,7 @@ def results(project):
 def strays(project):
     """What the store holds beyond its data files, marker and locks."""
     store = project.graph().store
-    known = {*store.own_files(), store.root / MARKER, *store.root.glob("locks/*")}
-    files = {path for path in store.root.rglob("*") if path.is_file()}
-    return sorted((files - known) | set(store.root.glob("jobs/*")))
+    root = Path(store.root)
+    known = {*map(Path, store.own_files()), root / MARKER, *root.glob("locks/*")}
+    files = {path for path in root.rglob("*") if path.is_file()}
+    return sorted((files - known) | set(root.glob("jobs/*")))

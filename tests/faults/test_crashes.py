@@ -64,7 +64,7 @@ def assert_no_half_file(project, scenario):
         elif data is not None and not name.rpartition("/")[2].startswith("."):
             assert data in (before.get(name), after.get(name)), name
     for path in project.graph().store.own_files():
-        assert path.suffix == ".h5" or tables.is_intact(path)
+        assert path.name.endswith(".h5") or tables.is_intact(path)
 
 
 def assert_recovers(project, scenario, at, through_dagster=False):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from embedding_assets.core.options import Limits
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import ScanContext
+from embedding_assets.store.locations import Locator
 
 
 class Scanned(NamedTuple):
@@ -22,7 +23,7 @@ class Scanned(NamedTuple):
 
 
 def scan(kind, path, limits=None, **options):
-    context = ScanContext(path.parent, Limits(**limits or {}))
+    context = ScanContext(Locator(path.parent), Limits(**limits or {}))
     source = SOURCE_KINDS[kind](kind=kind, path=path.name, **options)
     return Scanned([found.sample for found in source.samples(context)], context.warnings)
 

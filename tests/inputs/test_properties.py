@@ -5,7 +5,6 @@ import gzip
 import io
 import tempfile
 from contextlib import closing
-from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
@@ -17,6 +16,7 @@ from webdataset.tariterators import base_plus_ext
 from embedding_assets.core.templates import Template
 from embedding_assets.exports.webdataset import escape_key
 from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, Want
+from embedding_assets.store.locations import Location
 from embedding_assets.store.store import Store
 from tests.inputs.scanning import scan_table
 
@@ -126,7 +126,7 @@ def test_a_column_gives_back_every_array_and_computes_only_what_it_lacks(values,
     def exact(item):
         return {name: (a.dtype, a.shape, np.asarray(a).tobytes()) for name, a in item.items()}
 
-    with tempfile.TemporaryDirectory() as folder, closing(Store(Path(folder), "p")) as store:
+    with tempfile.TemporaryDirectory() as folder, closing(Store(Location(folder), "p")) as store:
         store.open()
         column, held = Column(store.embeddings / "e/f", "v1"), set()
         for digests in generations:

@@ -16,7 +16,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.store import leases
 from embedding_assets.store import s3 as remote
-from embedding_assets.store.cache import process_cache
+from embedding_assets.store.locations import Locator
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture, tar_bytes
 from tests.kit.project import computed
@@ -131,13 +131,15 @@ def test_tars_are_read_at_most_twice_and_a_new_one_alone(bucket, relay, cache_gb
     assert {name.rpartition("/")[2] for name in relay.fetched if "/in/" in name} == {"5.tar"}
 
 
-def test_the_cache_stays_within_its_bound(bucket, monkeypatch):
-    photos, cache = bucket(count=8), process_cache()
-    monkeypatch.setattr(type(cache), "most_bytes", 3 * len(jpeg(0)))
+def test_each_pipelines_cache_stays_within_its_own_bound(bucket):
+    photos, bound = bucket(count=8), 3 * len(jpeg(0))
+    small, large = Locator(photos.root, bound / 1e9), Locator(photos.root, 1)
     for number in range(8):
-        with cache.copy_of(remote.RemotePath(f"{photos.prefix}/img/{number:04d}.jpg"), "") as file:
+        address = f"s3://{photos.prefix}/img/{number:04d}.jpg"
+        with small(address).on_disk() as file, large(address).on_disk() as other:
             assert file.read_bytes() == jpeg(number)
-            assert sum(path.stat().st_size for path in file.parent.iterdir()) <= cache.most_bytes
+            assert sum(path.stat().st_size for path in file.parent.iterdir()) <= bound
+    assert sum(path.stat().st_size for path in other.parent.iterdir()) > 2 * bound
 
 
 @pytest.mark.parametrize("outlasts_the_retries", [False, True])
@@ -257,7 +259,8 @@ def test_jobs_of_an_array_share_a_store_in_object_storage(bucket):
 
 
 def test_a_lease_keeps_others_out_and_one_that_is_not_renewed_expires(bucket, monkeypatch):
-    path, inside, most = remote.RemotePath(f"{bucket(count=1).prefix}/lock"), [], []
+    photos, inside, most = bucket(count=1), [], []
+    path = Locator(photos.root)(f"s3://{photos.prefix}/lock")
 
     def work():
         for _ in range(5):
@@ -275,7 +278,7 @@ def test_a_lease_keeps_others_out_and_one_that_is_not_renewed_expires(bucket, mo
     assert most == [1] * 20
 
     monkeypatch.setattr(leases, "_EXPIRY_SECONDS", 1)
-    path.write_bytes(json.dumps(["token", "another host", os.getpid(), 0]).encode())
+    path.put(json.dumps(["token", "another host", os.getpid(), 0]).encode())
     with leases.Lease(path):
         assert b"another host" not in path.read_bytes()
     assert not path.exists()

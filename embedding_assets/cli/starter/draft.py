@@ -17,6 +17,7 @@ from embedding_assets.pipeline.loading import parse_spec
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import ScanContext
+from embedding_assets.store.locations import Location, Locator, local
 
 _SIGLIP = "google/siglip-base-patch16-224"
 _SAMPLES_TRIED = 200
@@ -40,7 +41,7 @@ def shard_size_for(samples: int) -> int:
 def draft(source: Path, file: Path, recipe: str | None, flags: Flags) -> Draft:
     """A pipeline file for `source`, tried on its first samples. Both paths are absolute."""
     base = file.parent
-    ignored = frozenset(base / name for name in ("store", "shards", "dagster_home"))
+    ignored = frozenset(local(base / name) for name in ("store", "shards", "dagster_home"))
     if flags.images and not flags.images.is_dir():
         raise PipelineError(f"--images: there is no folder {flags.images}.")
     kind = kind_of(source, ignored)
@@ -61,9 +62,9 @@ def draft(source: Path, file: Path, recipe: str | None, flags: Flags) -> Draft:
     return Draft(text, [f"source: {kind}", *notes, *_doubts(trial)])
 
 
-def _first_samples(spec: Spec, base: Path, ignored: frozenset[Path]) -> list[Sample]:
+def _first_samples(spec: Spec, base: Path, ignored: frozenset[Location]) -> list[Sample]:
     columns = tuple(column for export in spec.exports.values() for column in export.path_columns)
-    scan = ScanContext(base, ignored=ignored, path_columns=columns)
+    scan = ScanContext(Locator(base), ignored=ignored, path_columns=columns)
     samples = [found.sample for found in islice(spec.source.samples(scan), _SAMPLES_TRIED)]
     if not samples:
         raise PipelineError(" ".join([f"{spec.source.path} holds no samples.", *scan.warnings]))
@@ -112,14 +113,14 @@ def _from_recipe(name: str, source: Path, kind: str, flags: Flags, base: Path) -
     if flags.images and wanted != "table":
         raise PipelineError(f"--images is for tables, and this is a {wanted} source.")
     lines = f"  path: {_written(source, base)}\n"
-    images = flags.images or listing.root_of(source) / "images"
+    images = flags.images or Path(listing.root_of(local(source))) / "images"
     if wanted == "table" and images.is_dir():
         lines += f"  image_root: {_written(images, base)}\n"
     return re.sub(r"(?m)^  path: .*\n", lambda _: lines, text, count=1), wanted
 
 
 def _header(source: Path, kind: str, found: Survey, base: Path) -> str:
-    named = source if source.exists() else listing.root_of(source)
+    named = source if source.exists() else Path(listing.root_of(local(source)))
     name = re.sub(r"[^A-Za-z0-9]+", "_", named.name.partition(".")[0]).strip("_") or "dataset"
     options = {"kind": kind, "path": source, **found.options}
     return (

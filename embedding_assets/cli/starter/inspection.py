@@ -19,6 +19,7 @@ from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.sources import hdf5, listing, tabular, webdataset
 from embedding_assets.sources.folder import split_name
 from embedding_assets.sources.tabular.rows import Dialect, Request
+from embedding_assets.store.locations import Location, local
 
 _ROWS_READ = 2000
 _CONTAINERS = {"webdataset": webdataset.SUFFIXES, "hdf5": hdf5.SUFFIXES, "table": tabular.SUFFIXES}
@@ -44,11 +45,11 @@ class Survey:
     """What was chosen, for the user to check."""
 
 
-def _first_file(source: Path, suffixes: tuple[str, ...], ignored: frozenset[Path]) -> Path:
-    return Path(str(listing.find_files(source, suffixes, ignored)[0]))
+def _first_file(source: Path, suffixes: tuple[str, ...], ignored: frozenset[Location]) -> Path:
+    return Path(listing.find_files(local(source), suffixes, ignored)[0])
 
 
-def kind_of(source: Path, ignored: frozenset[Path]) -> str:
+def kind_of(source: Path, ignored: frozenset[Location]) -> str:
     if not source.is_dir():
         first = _first_file(source, (), ignored)
         with first.open("rb") as file:
@@ -60,7 +61,9 @@ def kind_of(source: Path, ignored: frozenset[Path]) -> str:
             raise PipelineError(f"{first} is an image. Give `init` the folder that holds it.")
         return "webdataset" if is_tar and start else "table"
     found: Counter[str] = Counter()
-    for name in islice((n for _, names in listing.walk(source, ignored) for n in names), 5000):
+    for name in islice(
+        (n for _, names in listing.walk(local(source), ignored) for n in names), 5000
+    ):
         found["folder"] += split_name(name)[1] in EXTENSIONS
         for kind, suffixes in _CONTAINERS.items():
             found[kind] += name.lower().endswith(suffixes)
@@ -75,24 +78,26 @@ def kind_of(source: Path, ignored: frozenset[Path]) -> str:
 def _rows(path: Path, count: int, warnings: list[str]) -> list[dict[str, Any]]:
     request = Request(path.name, [], Dialect(), Limits(), warnings.append)
     return [
-        row.values for row in islice(tabular.read_rows(path, request), count) if not row.problem
+        row.values
+        for row in islice(tabular.read_rows(local(path), request), count)
+        if not row.problem
     ]
 
 
-def estimate_samples(source: Path, kind: str, ignored: frozenset[Path]) -> int:
+def estimate_samples(source: Path, kind: str, ignored: frozenset[Location]) -> int:
     """Good to a factor of a few, which is all that a shard size needs. 0 if it cannot be told."""
     if kind == "folder":
-        names = (name for _, names in listing.walk(source, ignored) for name in names)
+        names = (name for _, names in listing.walk(local(source), ignored) for name in names)
         return sum(split_name(name)[1] in EXTENSIONS for name in names)
     if kind != "table":
         return 0
-    files = listing.find_files(source, tabular.SUFFIXES, ignored)
-    sizes = [path.stat().st_size for path in files]
+    files = listing.find_files(local(source), tabular.SUFFIXES, ignored)
+    sizes = [path.stat().size for path in files]
     largest = files[sizes.index(max(sizes))]
     return tabular.count_rows(largest) * sum(sizes) // max(*sizes, 1)
 
 
-def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Path]) -> Survey:
+def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Location]) -> Survey:
     if kind == "table":
         return _table(source, flags, ignored)
     if kind == "hdf5":
@@ -108,11 +113,11 @@ def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Path]) -> S
     return result
 
 
-def _table(source: Path, flags: Flags, ignored: frozenset[Path]) -> Survey:
+def _table(source: Path, flags: Flags, ignored: frozenset[Location]) -> Survey:
     first, result = _first_file(source, tabular.SUFFIXES, ignored), Survey()
     if not (rows := _rows(first, _ROWS_READ, result.notes)):
         raise PipelineError(f"{first} has no rows that can be read. It needs a header and rows.")
-    columns, folder = Columns(first.name, rows), Path(str(listing.root_of(source)))
+    columns, folder = Columns(first.name, rows), Path(listing.root_of(local(source)))
     key = columns.named(flags.key) if flags.key else columns.key()
     image = None if flags.image == "none" else columns.image(flags.image, folder, flags.images)
     texts = [columns.named(name) for name in flags.texts if name != "none"]
@@ -142,7 +147,7 @@ def _table(source: Path, flags: Flags, ignored: frozenset[Path]) -> Survey:
 
 def _hdf5(path: Path) -> Survey:
     images, texts = {}, {}
-    with hdf5.open_source_file(path) as file:
+    with hdf5.open_source_file(local(path)) as file:
         group: Any = next((entry for entry in file.values() if isinstance(entry, h5py.Group)), {})
         for name, dataset in group.items():
             if isinstance(dataset, h5py.Dataset):

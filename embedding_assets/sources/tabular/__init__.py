@@ -14,8 +14,7 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources.encodings import Encoding, sniff_encoding
 from embedding_assets.sources.tabular import delimited, structured
 from embedding_assets.sources.tabular.rows import Request, Row
-from embedding_assets.store import locations
-from embedding_assets.store.locations import Place
+from embedding_assets.store.locations import Location
 
 SUFFIXES = tuple(
     f".{name}{packing}"
@@ -31,9 +30,9 @@ def _open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
 
 
-def count_rows(path: Place) -> int:
+def count_rows(path: Location) -> int:
     """About how many rows a table has, from its footer or the lines in its first megabytes."""
-    with locations.open_bytes(path) as raw:
+    with path.open() as raw:
         magic = raw.read(4)
         raw.seek(0)
         try:
@@ -44,10 +43,10 @@ def count_rows(path: Place) -> int:
             )
         except _DAMAGED:
             return 0
-        return start.count(b"\n") * path.stat().st_size // max(raw.tell(), 1)
+        return start.count(b"\n") * path.stat().size // max(raw.tell(), 1)
 
 
-def read_rows(path: Place, request: Request) -> Iterator[Row]:
+def read_rows(path: Location, request: Request) -> Iterator[Row]:
     """The rows of one table, with the wanted columns spelt as the request spells them."""
     try:
         yield from _read_rows(path, request)
@@ -62,8 +61,8 @@ def read_rows(path: Place, request: Request) -> Iterator[Row]:
         ) from None
 
 
-def _read_rows(path: Place, request: Request) -> Iterator[Row]:
-    with locations.on_disk(path) as local, _open_bytes(local) as file:
+def _read_rows(path: Location, request: Request) -> Iterator[Row]:
+    with path.on_disk() as local, _open_bytes(local) as file:
         magic = file.read(4)
         file.seek(0)
         if magic == b"PAR1":
