@@ -1,7 +1,7 @@
 """The code location for Dagster to load: `dagster dev -m embedding_assets.definitions`.
 
-It holds the pipelines that `EMBEDDING_ASSETS_PIPELINES` names: files or folders of them, parted as
-in `PATH`. When that is unset it holds the demo, whose files it writes to `./demo`.
+It holds the pipelines that `EMBEDDING_ASSETS_PIPELINES` names: files or folders of them, separated
+as in `PATH`. When that is unset it holds the demo, whose files it writes to `./demo`.
 """
 
 import os

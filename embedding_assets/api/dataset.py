@@ -58,7 +58,7 @@ class Dataset:
         """A row for each sample, in source order: key, shard, status, reason, texts and scores.
 
         `reason` is empty for a kept sample. A text field with candidates holds lists. A sample that
-        has been scanned but not yet judged has the status `pending`.
+        has been scanned but not yet filtered has the status `pending`.
         """
         import pandas as pd
 
@@ -152,9 +152,9 @@ class Dataset:
         }
         for ref in refs.values():
             self._check(ref.column)
-        places = [(kept.view.shard, kept.key) for kept in self._view.kept()]
+        shard_keys = [(kept.view.shard, kept.key) for kept in self._view.kept()]
         self._view.close()
-        return TorchDataset(places, partial(self._element, refs))
+        return TorchDataset(shard_keys, partial(self._element, refs))
 
     def _element(self, refs: dict[str, ArrayRef], shard: str, key: str) -> dict[str, Array]:
         kept = self._view.sample(shard, key)

@@ -82,7 +82,7 @@ class Encoder:
             raise TypeError("A text encoder takes strings.")
         results: dict[int, Arrays] = {}
 
-        def deliver(position: int, result: Arrays | SampleError, note: str) -> None:
+        def deliver(position: int, result: Arrays | SampleError, remark: str) -> None:
             if isinstance(result, SampleError):
                 raise result
             results[position] = result

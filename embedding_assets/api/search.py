@@ -112,7 +112,7 @@ class Search:
                         f"{column} has {vectors.shape[1]} dimensions and the query has "
                         f"{len(query)}. Search a column of a model such as SigLIP or CLIP."
                     )
-                # Summed row by row, so that equal vectors tie wherever they stand.
+                # Summed row by row, so that equal vectors tie wherever they are.
                 scores = (unit_length(vectors) * query).sum(axis=1).tolist()
                 best: dict[str, tuple[float, int]] = {}
                 for item, score in zip(items, scores, strict=True):

@@ -96,8 +96,8 @@ def init(
     made = draft(absolute(source), file, recipe, flags)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(made.text, "utf-8")
-    for note in made.notes:
-        say(note)
+    for message in made.messages:
+        say(message)
     say(f"Wrote {output}. Next: embedding-assets run {shlex.quote(str(output))}")
 
 
@@ -180,7 +180,7 @@ def ui(
 
 @app.command()
 def verify(file: File) -> None:
-    """Read every stored and exported byte, and mark what is damaged for the next run to mend."""
+    """Read every stored and exported byte, and mark what is damaged for the next run to fix."""
     from embedding_assets.cli.results import shown
     from embedding_assets.maintenance import verify as stage
 
@@ -201,7 +201,7 @@ def gc(
         bool, typer.Option("--dry-run", help="Only say what would be done.")
     ] = False,
 ) -> None:
-    """Remove stored files that no current option uses, and compact worn segments."""
+    """Remove stored files that no current option uses, and compact fragmented segments."""
     from embedding_assets.cli.results import shown
     from embedding_assets.maintenance.gc import collect
 

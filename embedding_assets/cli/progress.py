@@ -50,12 +50,12 @@ class RunProgress(Observer):
         if not self._bars.disable:
             self._bars.stop()
 
-    def planned(self, stages: list[str], units: int) -> None:
+    def planned(self, stages: list[str], partitions: int) -> None:
         for stage in stages:
-            self._tasks[stage] = self._bars.add_task(stage, total=units, detail="")
+            self._tasks[stage] = self._bars.add_task(stage, total=partitions, detail="")
 
-    def progress(self, stage: str, unit: str, done: int, total: int) -> None:
-        detail = f"shard {unit}: {done:,} of {total:,}"
+    def progress(self, stage: str, partition: str, done: int, total: int) -> None:
+        detail = f"shard {partition}: {done:,} of {total:,}"
         if stage in self._tasks:
             completed = self._finished[stage] + min(done / max(total, 1), 0.99)
             self._bars.update(self._tasks[stage], completed=completed, detail=detail)

@@ -148,8 +148,8 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
             why += "; fewer if the filters drop some"
         rows.append([name, f"{column.computed:,} to compute, {column.reused:,} to reuse", why])
     for stage in graph.exports:
-        units = graph.units(stage) if stage.spans_shards else plan.shards
-        behind = any(plan.freshness.version(stage, unit) is None for unit in units)
+        partitions = graph.partitions(stage) if stage.spans_shards else plan.shards
+        behind = any(plan.freshness.version(stage, partition) is None for partition in partitions)
         written = (
             f", up to {size(plan.export_bytes[stage.name])}"
             if plan.export_bytes[stage.name]

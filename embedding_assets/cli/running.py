@@ -6,7 +6,7 @@ from embedding_assets.execution.ranges import ArrayJob
 from embedding_assets.execution.scheduler import run_directly
 from embedding_assets.execution.summary import summarise
 from embedding_assets.orchestration import home
-from embedding_assets.scan.signature import glance, unchanged_scan
+from embedding_assets.scan.signature import source_signature, unchanged_scan
 from embedding_assets.stages.workspace import Pipeline, Workspace
 
 
@@ -35,7 +35,7 @@ def _nothing_to_do(graph: Graph, observer: Observer) -> bool:
     state = Freshness(graph)
     if not home.is_recorded(graph, state):
         return False
-    if (scan := unchanged_scan(graph.workspace, glance(graph.workspace))) is None:
+    if (scan := unchanged_scan(graph.workspace, source_signature(graph.workspace))) is None:
         return False
     for warning in scan.facts["warnings"]:
         observer.warning(warning)

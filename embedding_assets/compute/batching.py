@@ -14,7 +14,7 @@ class Prepared(NamedTuple):
     """What it costs: its tokens, or an image's patches."""
     shape: Hashable = None
     """Only inputs of one shape share a batch."""
-    note: str = ""
+    remark: str = ""
 
 
 class BatchLimit:

@@ -9,30 +9,30 @@ from embedding_assets.core.errors import PipelineError
 
 @dataclass(frozen=True)
 class Device:
-    place: torch.device
+    target: torch.device
     dtype: torch.dtype
 
     @classmethod
     def choose(cls, name: str, precision: str) -> "Device":
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
-        place = torch.device(name)
-        if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
+        target = torch.device(name)
+        if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
             raise PipelineError(
                 f"The device {name!r} is not here: torch sees {torch.cuda.device_count()} GPUs. "
                 "Set the device to `auto` or `cpu`."
             )
-        if place.type == "mps" and not torch.backends.mps.is_available():
+        if target.type == "mps" and not torch.backends.mps.is_available():
             raise PipelineError("The device 'mps' is not here. Set the device to `auto` or `cpu`.")
         if precision == "auto":
             # Older GPUs only emulate bfloat16, which is slower than float32.
-            native = place.type == "cuda" and torch.cuda.get_device_capability(place)[0] >= 8
+            native = target.type == "cuda" and torch.cuda.get_device_capability(target)[0] >= 8
             precision = "bfloat16" if native else "float32"
-        return cls(place, getattr(torch, precision))
+        return cls(target, getattr(torch, precision))
 
     @property
     def is_cuda(self) -> bool:
-        return self.place.type == "cuda"
+        return self.target.type == "cuda"
 
     @property
     def other_gpus(self) -> int:
@@ -43,9 +43,9 @@ class Device:
         """On a CPU, small batches stay in the cache and are faster. A GPU wants to be full."""
         if not self.is_cuda:
             return 1280
-        gibibytes = torch.cuda.get_device_properties(self.place).total_memory >> 30
+        gibibytes = torch.cuda.get_device_properties(self.target).total_memory >> 30
         return 65536 if gibibytes >= 38 else 16384
 
     def describe(self) -> dict[str, str]:
-        name = torch.cuda.get_device_name(self.place) if self.is_cuda else self.place.type
+        name = torch.cuda.get_device_name(self.target) if self.is_cuda else self.target.type
         return {"device": name, "precision": str(self.dtype).removeprefix("torch.")}

@@ -46,7 +46,7 @@ class Model(ABC):
         return outputs
 
     def move(self, batch: Tensors) -> Tensors:
-        return _each_tensor(batch, lambda t: t.to(self.device.place, non_blocking=t.is_pinned()))
+        return _each_tensor(batch, lambda t: t.to(self.device.target, non_blocking=t.is_pinned()))
 
 
 def _each_tensor(batch: Tensors, change: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
@@ -84,7 +84,7 @@ class Inference:
         """Encode `inputs`, yielding the size of each batch once it has been delivered.
 
         `inputs` is advanced on one thread and `deliver` is called on another, with each input's
-        label, its arrays (or why there are none) and its note.
+        label, its arrays (or why there are none) and its remark.
         """
         collated = ((batch, self._collate(batch, clock)) for batch in batches(inputs, self._limit))
 
@@ -140,7 +140,7 @@ class Inference:
         with nullcontext() if device.is_cuda else clock.timing("model"):
             outputs = self.model.forward(self.model.move(tensors))
             # Told apart here, because after the cast an overflow looks like the model's fault.
-            overflowed = torch.zeros(len(batch), dtype=torch.bool, device=device.place)
+            overflowed = torch.zeros(len(batch), dtype=torch.bool, device=device.target)
             if self._dtype == torch.float16:
                 for output in outputs.values():
                     largest = output.flatten(1).abs().amax(1)
@@ -157,7 +157,7 @@ class Inference:
         if not self.model.device.is_cuda:
             return None
         event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream(self.model.device.place))
+        event.record(torch.cuda.current_stream(self.model.device.target))
         return event
 
     def _deliver(
@@ -171,7 +171,7 @@ class Inference:
             for row, (label, prepared) in enumerate(result.batch):
                 arrays = self.model.finish(prepared, {n: o[row] for n, o in outputs.items()})
                 if all(np.isfinite(arrays[name]).all() for name in outputs):
-                    deliver(label, arrays, prepared.note)
+                    deliver(label, arrays, prepared.remark)
                 else:
                     deliver(label, self._not_finite(bool(result.overflowed[row])), "")
 

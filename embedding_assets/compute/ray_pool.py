@@ -25,19 +25,19 @@ def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
     gpus = compute.gpus_per_worker
     if gpus is None:
         gpus = float(compute.device != "cpu" and any(node.get("GPU") for node in nodes))
-    places = {
+    slots = {
         number: math.floor(1 / gpus + 1e-9) * int(node.get("GPU", 0)) if gpus else 1
         for number, node in enumerate(nodes)
         if node.get("CPU")
     }
-    if not any(places.values()):
+    if not any(slots.values()):
         raise PipelineError(
             f"No Ray node has {'a GPU' if gpus else 'a CPU'} to give. Check `compute.address`, or "
             "lower `compute.gpus_per_worker`."
         )
-    workers = compute.workers or sum(places.values())
-    crowding = workers / sum(places.values())
-    fair = min(nodes[n]["CPU"] / math.ceil(room * crowding) for n, room in places.items() if room)
+    workers = compute.workers or sum(slots.values())
+    crowding = workers / sum(slots.values())
+    fair = min(nodes[n]["CPU"] / math.ceil(room * crowding) for n, room in slots.items() if room)
     return Share(workers, compute.cpus_per_worker or (fair if fair < 1 else int(fair)), gpus)
 
 
@@ -88,7 +88,7 @@ class RayPool:
 
     def map(self, tasks: Sequence[Any], warn: Callable[[str], None]) -> Iterator[Any]:
         """Each task's result, as it comes. After a result that is an exception no task is begun,
-        and it is raised once those in hand have ended."""
+        and it is raised once the running ones have ended."""
         waiting = deque(tasks)
         failure: Exception | None = None
         deaths: Counter[Any] = Counter()

@@ -16,7 +16,7 @@ def in_order(
 ) -> Generator[R, None, None]:
     """`map` on `threads` threads, at most `ahead` results in front of the reader.
 
-    Closing the generator waits for the calls in hand and drops the rest.
+    Closing the generator waits for the running calls and drops the rest.
     """
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads, "embedding-assets")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class EmbeddingAssetsError(Exception):
-    """Something the user can mend. It is shown as one message, with no traceback."""
+    """Something the user can fix. It is shown as one message, with no traceback."""
 
 
 class PipelineError(EmbeddingAssetsError):
@@ -57,7 +57,7 @@ def install_hint(extra: str) -> str:
     return f"install the `{extra}` extra: pip install '.[{extra}]' in a clone of embedding-assets"
 
 
-def is_passing(error: OSError) -> bool:
+def is_transient(error: OSError) -> bool:
     """Whether the same call may succeed in a moment."""
     return isinstance(error, ConnectionError | TimeoutError) or error.errno in {
         errno.EAGAIN,
@@ -71,10 +71,10 @@ def is_passing(error: OSError) -> bool:
 
 def explain(error: OSError) -> EmbeddingAssetsError:
     """An operating system error as a message for the user."""
-    place = f" at {error.filename}" if error.filename else ""
+    where = f" at {error.filename}" if error.filename else ""
     if error.errno in {errno.ENOSPC, errno.EDQUOT}:
         return EmbeddingAssetsError(
-            f"The disk is full{place}. Free some space (`embedding-assets gc` may help) and run "
+            f"The disk is full{where}. Free some space (`embedding-assets gc` may help) and run "
             "again; finished shards are kept."
         )
     check = (
@@ -83,6 +83,6 @@ def explain(error: OSError) -> EmbeddingAssetsError:
         else "the path and its permissions"
     )
     return EmbeddingAssetsError(
-        f"{error.strerror or error}{place}. Check {check}, then run again; "
+        f"{error.strerror or error}{where}. Check {check}, then run again; "
         "finished shards are kept."
     )

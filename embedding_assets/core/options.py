@@ -24,9 +24,11 @@ T = TypeVar("T")
 S3 = "s3://"
 
 
-def invalid(message: str, *place: str | int) -> PydanticCustomError:
-    """A validation error at `place`, counted from the options being validated."""
-    return PydanticCustomError("invalid", "{message}", {"message": message, "place": place})
+def invalid(message: str, *option_path: str | int) -> PydanticCustomError:
+    """A validation error at `option_path`, counted from the options being validated."""
+    return PydanticCustomError(
+        "invalid", "{message}", {"message": message, "option_path": option_path}
+    )
 
 
 class Options(BaseModel):
@@ -89,7 +91,7 @@ def _path(value: str) -> str:
     return posixpath.normpath(value.replace("\\", "/"))
 
 
-def _place(value: str) -> str:
+def _location(value: str) -> str:
     scheme, separator, rest = value.partition("://")
     if not separator:
         return _path(value)
@@ -109,7 +111,7 @@ def _listed(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 PathText = Annotated[str, AfterValidator(_path)]
 """A path as the file gives it, with forward slashes. `locate` makes it absolute."""
-LocationText = Annotated[str, AfterValidator(_place)]
+LocationText = Annotated[str, AfterValidator(_location)]
 """A `PathText`, or an address in object storage."""
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=1)]
 
@@ -138,7 +140,7 @@ class ArrayRef(NamedTuple):
 class Reference(NamedTuple):
     """An option that names a column, and what that column must be."""
 
-    place: tuple[str, ...]
+    option_path: tuple[str, ...]
     target: str
     modality: str | None = None
     needs: tuple[str, ...] = ()

@@ -47,7 +47,7 @@ class Sample(msgspec.Struct, gc=False):
         return msgspec.json.decode(self.row_json, type=dict[str, Any])
 
     def reject(self, status: Status, reason: str) -> None:
-        """Keep the sample from being encoded. The first reason given stands."""
+        """Keep the sample from being encoded. The first reason given is kept."""
         if self.status == "kept":
             self.status, self.reason = status, reason
 

@@ -136,15 +136,15 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
         for name in names
     )
     names = model_files(everything, folders)
-    note = store and store.models / f"folder-{digest_of(model, folders)}.json"
-    before = (note and tables.read_json(note)) or {}
+    file = store and store.models / f"folder-{digest_of(model, folders)}.json"
+    before = (file and tables.read_json(file)) or {}
     now = {}
     for name in names:
         stamp = Status.of_file(folder / name).stamp
         known = before.get(name)
         now[name] = known if known and known[0] == stamp else [stamp, digest_file(folder / name)]
-    if store and note and store.writable and now != before:
-        store.write_json(note, now)
+    if store and file and store.writable and now != before:
+        store.write_json(file, now)
     identity = digest_of({name: digest for name, (_, digest) in now.items()})
     return Checkpoint(model, identity, tuple(names), folder, store)
 
@@ -152,15 +152,15 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
 def _pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:
     if store is None:
         return _ask_the_hub(model, revision)
-    note = store.models / f"pin-{digest_of(model, revision)}.json"
-    pin = tables.read_json(note)
+    file = store.models / f"pin-{digest_of(model, revision)}.json"
+    pin = tables.read_json(file)
     if pin is None:
         commit, names = _ask_the_hub(model, revision)
         pin = {"model": model, "revision": revision, "commit": commit, "files": names}
         if store.writable:
             with store.lock("models"):  # Of two first runs, the second takes the first's commit.
-                pin = tables.read_json(note) or pin
-                store.write_json(note, pin)
+                pin = tables.read_json(file) or pin
+                store.write_json(file, pin)
     return pin["commit"], pin["files"]
 
 

@@ -24,7 +24,7 @@ class VaeEncoder(ImageEncoder):
     """Encode the mirrored pixels too."""
     alpha_mask: bool = False
     random_crop: bool = False
-    """Crop at a place seeded by the image's digest, not at the centre."""
+    """Crop at a position seeded by the image's digest, not at the centre."""
 
     @property
     def array_names(self) -> tuple[str, ...]:

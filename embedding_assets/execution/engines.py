@@ -1,4 +1,4 @@
-"""Where a stage's units are built: in this process, or on Ray."""
+"""Where a stage's partitions are built: in this process, or on Ray."""
 
 import os
 import socket
@@ -11,30 +11,30 @@ from embedding_assets.compute.options import Compute
 from embedding_assets.compute.ray_pool import RayPool
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.execution.graph import Graph, Observer, Outcome
-from embedding_assets.stages.base import Stage, Work
+from embedding_assets.stages.base import BuildStats, Stage
 from embedding_assets.stages.workspace import Pipeline, Workspace
 
 
 class _Task(NamedTuple):
     stage: str
-    unit: str
+    partition: str
 
     def __str__(self) -> str:
-        return f"shard {self.unit} of {self.stage}"
+        return f"shard {self.partition} of {self.stage}"
 
 
 class _Receipt(NamedTuple):
     """All that comes back to the driver."""
 
-    unit: str
+    partition: str
     version: str
-    work: Work | None
+    work: BuildStats | None
     seconds: float
     worker: str
 
 
 class Engine:
-    """Ray is started, or joined, only when a unit is stale."""
+    """Ray is started, or joined, only when a partition is stale."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -47,14 +47,16 @@ class Engine:
         if self._pool is not None:
             self._pool.close()
 
-    def update(self, stage: Stage, units: Sequence[str], observer: Observer) -> Iterator[Outcome]:
-        """Make the units fresh, giving each as it commits. On Ray they come in any order."""
+    def update(
+        self, stage: Stage, partitions: Sequence[str], observer: Observer
+    ) -> Iterator[Outcome]:
+        """Make the partitions fresh, giving each as it commits. On Ray they come in any order."""
         graph, compute, tasks = self._graph, self._graph.workspace.compute, []
-        for unit in units:
-            if compute.engine == "ray" and graph.needs_building(stage, unit):
-                tasks.append(_Task(stage.name, unit))
+        for partition in partitions:
+            if compute.engine == "ray" and graph.needs_building(stage, partition):
+                tasks.append(_Task(stage.name, partition))
             else:
-                yield graph.update(stage, unit, observer)
+                yield graph.update(stage, partition, observer)
         if not tasks:
             return
         if self._pool is None:
@@ -73,7 +75,7 @@ def _worker(
 
     def run(task: _Task) -> _Receipt | Exception:
         try:
-            outcome = graph.update(graph.stage(task.stage), task.unit)
+            outcome = graph.update(graph.stage(task.stage), task.partition)
         except EmbeddingAssetsError as error:  # Subclasses do not survive pickling.
             return (PipelineError if isinstance(error, PipelineError) else EmbeddingAssetsError)(
                 str(error)
@@ -82,9 +84,11 @@ def _worker(
             return error
         finally:
             graph.store.close()  # An actor is ended without notice, and must leave nothing behind.
-        work = outcome.work and replace(outcome.work, progress=Work().progress, warn=Work().warn)
+        work = outcome.work and replace(
+            outcome.work, progress=BuildStats().progress, warn=BuildStats().warn
+        )
         return _Receipt(
-            task.unit,
+            task.partition,
             outcome.version,
             work,
             outcome.seconds,

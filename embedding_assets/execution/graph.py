@@ -1,4 +1,4 @@
-"""A pipeline's stages in order: which units are fresh, and bringing one up to date."""
+"""A pipeline's stages in order: which partitions are fresh, and bringing one up to date."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from embedding_assets.core.errors import EmbeddingAssetsError, SourceChangedError
 from embedding_assets.exports.base import Export
 from embedding_assets.filters.base import Filter
-from embedding_assets.stages.base import WHOLE, Stage, Work
+from embedding_assets.stages.base import WHOLE, BuildStats, Stage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.manifest import ManifestStage
@@ -29,12 +29,12 @@ class StaleInputsError(EmbeddingAssetsError):
 
 @dataclass(frozen=True)
 class Outcome:
-    """A unit that is up to date, and what that took. `work` is None if it already was."""
+    """A partition that is up to date, and what that took. `work` is None if it already was."""
 
     stage: Stage
-    unit: str
+    partition: str
     version: str
-    work: Work | None
+    work: BuildStats | None
     seconds: float
     worker: str = ""
     """The Ray worker that built it."""
@@ -43,13 +43,13 @@ class Outcome:
 class Observer:
     """Follows a run. Its methods are called on the thread that runs the stages."""
 
-    def progress(self, stage: str, unit: str, done: int, total: int) -> None: ...
+    def progress(self, stage: str, partition: str, done: int, total: int) -> None: ...
 
     def waiting(self, message: str) -> None: ...
 
     def warning(self, message: str) -> None: ...
 
-    def planned(self, stages: list[str], units: int) -> None: ...
+    def planned(self, stages: list[str], partitions: int) -> None: ...
 
     def finished(self, outcome: Outcome) -> None: ...
 
@@ -110,7 +110,7 @@ class Graph:
         """Runs of stages that are all per shard, or all span shards. Each waits for the last."""
         return [list(run) for _, run in groupby(self.stages, lambda stage: stage.spans_shards)]
 
-    def units(self, stage: Stage) -> list[str]:
+    def partitions(self, stage: Stage) -> list[str]:
         return [WHOLE] if stage.spans_shards else self.store.shards()
 
     def check_models(self) -> None:
@@ -120,64 +120,66 @@ class Graph:
             if not all(stage.column(field).folder.exists() for field in stage.fields):
                 checkpoint.folder()
 
-    def _judge(self, stage: Stage, unit: str) -> tuple["Freshness", str]:
-        """The state of things, and the digest of the unit's inputs, which must be fresh."""
+    def _judge(self, stage: Stage, partition: str) -> tuple["Freshness", str]:
+        """The digest of the partition's inputs, which must be fresh."""
         if stage in self.phases()[0] or stage is self.decided:
             self._settled = {}
         state = Freshness(self, self._settled)
-        inputs = state.inputs(stage, unit)
+        inputs = state.inputs(stage, partition)
         if inputs is None:
-            raise self._stale_inputs(stage, unit, state)
+            raise self._stale_inputs(stage, partition, state)
         if self.decided.spans_shards and self.decided in stage.upstream:
             self._settled = {(self.decided.name, WHOLE): state.version(self.decided, WHOLE)}
         return state, inputs
 
-    def needs_building(self, stage: Stage, unit: str) -> bool:
-        return self._judge(stage, unit)[0].version(stage, unit) is None
+    def needs_building(self, stage: Stage, partition: str) -> bool:
+        return self._judge(stage, partition)[0].version(stage, partition) is None
 
-    def update(self, stage: Stage, unit: str, observer: Observer | None = None) -> Outcome:
-        """Make one unit fresh. Another job at work on the same shard is waited for."""
+    def update(self, stage: Stage, partition: str, observer: Observer | None = None) -> Outcome:
+        """Make one partition fresh."""
         watcher = observer or Observer()
         self.store.open()
-        message = f"Waiting for another job that holds shard {unit} of {self.store.root}."
-        with self.store.lock(unit, lambda: watcher.waiting(message)):
+        message = f"Waiting for another job that holds shard {partition} of {self.store.root}."
+        with self.store.lock(partition, lambda: watcher.waiting(message)):
             start, work = time.perf_counter(), None
-            state, inputs = self._judge(stage, unit)
-            if (version := state.version(stage, unit)) is None:
-                work = Work(partial(watcher.progress, stage.name, unit), watcher.warning)
-                self._build(stage, unit, inputs, work)
-                version = stage.version(unit, inputs)
+            state, inputs = self._judge(stage, partition)
+            if (version := state.version(stage, partition)) is None:
+                work = BuildStats(partial(watcher.progress, stage.name, partition), watcher.warning)
+                self._build(stage, partition, inputs, work)
+                version = stage.version(partition, inputs)
             if version is None:
                 raise EmbeddingAssetsError(
-                    f"Shard {unit} of {stage.name} changed while it was being built, perhaps by "
+                    f"Shard {partition} of {stage.name} changed while it was being built, perhaps by "
                     "another job with other options. Run the pipeline again."
                 )
-        outcome = Outcome(stage, unit, version, work, time.perf_counter() - start)
+        outcome = Outcome(stage, partition, version, work, time.perf_counter() - start)
         watcher.finished(outcome)
         return outcome
 
-    def _build(self, stage: Stage, unit: str, inputs: str, work: Work) -> None:
+    def _build(self, stage: Stage, partition: str, inputs: str, work: BuildStats) -> None:
         try:
-            stage.build(unit, inputs, work)
+            stage.build(partition, inputs, work)
         except SourceChangedError:
             # Its stamp may not have changed, so forget the digests that the stamps vouch for.
-            if unit != WHOLE:
-                self.manifest.distrust(unit)
+            if partition != WHOLE:
+                self.manifest.distrust(partition)
             raise
 
-    def _stale_inputs(self, stage: Stage, unit: str, state: "Freshness") -> StaleInputsError:
+    def _stale_inputs(self, stage: Stage, partition: str, state: "Freshness") -> StaleInputsError:
         name = self.workspace.spec.name
         behind = {
             earlier: shard
             for earlier in self.stages
             if earlier in set(_ancestors(stage))
             for shard in reversed(
-                self.units(earlier) if unit == WHOLE or earlier.spans_shards else [unit]
+                self.partitions(earlier)
+                if partition == WHOLE or earlier.spans_shards
+                else [partition]
             )
             if state.version(earlier, shard) is None
         }
         first = ", ".join(f"{name}/{earlier.name}" for earlier in behind) or f"{name}/source_scan"
-        shard = next(iter(behind.values()), unit)
+        shard = next(iter(behind.values()), partition)
         where = "" if shard == WHOLE else f" in shard {shard}"
         return StaleInputsError(
             f"{name}/{stage.name} cannot be built, because its inputs are missing or stale"
@@ -192,7 +194,7 @@ def _ancestors(stage: Stage) -> Iterator[Stage]:
 
 
 class Freshness:
-    """Which units are fresh at one moment. A unit is fresh only if all that it reads is."""
+    """Which partitions are fresh at one moment."""
 
     def __init__(
         self, graph: Graph, known: Mapping[tuple[str, str], str | None] | None = None
@@ -200,20 +202,20 @@ class Freshness:
         self._graph = graph
         self._versions = dict(known or {})
 
-    def inputs(self, stage: Stage, unit: str) -> str | None:
+    def inputs(self, stage: Stage, partition: str) -> str | None:
         versions = []
-        for shard in self._graph.store.shards() if unit == WHOLE else [unit]:
+        for shard in self._graph.store.shards() if partition == WHOLE else [partition]:
             for parent in stage.upstream:
                 if (version := self.shard_version(parent, shard)) is None:
                     return None
                 versions.append(version)
-        return stage.inputs(unit, versions)
+        return stage.inputs(partition, versions)
 
-    def version(self, stage: Stage, unit: str) -> str | None:
-        if (stage.name, unit) not in self._versions:
-            inputs = self.inputs(stage, unit)
-            self._versions[stage.name, unit] = inputs and stage.version(unit, inputs)
-        return self._versions[stage.name, unit]
+    def version(self, stage: Stage, partition: str) -> str | None:
+        if (stage.name, partition) not in self._versions:
+            inputs = self.inputs(stage, partition)
+            self._versions[stage.name, partition] = inputs and stage.version(partition, inputs)
+        return self._versions[stage.name, partition]
 
     def shard_version(self, stage: Stage, shard: str) -> str | None:
         """A shard's version, also in a stage that spans shards."""
@@ -221,6 +223,6 @@ class Freshness:
             return self.version(stage, shard)
         return self.version(stage, WHOLE) and stage.part_version(shard)
 
-    def mark_stale(self, stage: Stage, unit: str) -> None:
+    def mark_stale(self, stage: Stage, partition: str) -> None:
         """For a scan that has not been stored."""
-        self._versions[stage.name, unit] = None
+        self._versions[stage.name, partition] = None

@@ -15,7 +15,7 @@ from embedding_assets.core.options import ArrayRef
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.execution.graph import Freshness, Graph
 from embedding_assets.scan.scan import look_at_source
-from embedding_assets.stages.base import WHOLE, Work, header_of
+from embedding_assets.stages.base import WHOLE, BuildStats, header_of
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.store import tables
@@ -76,7 +76,7 @@ class Plan:
             return
         self.stale.append(shard)
         listed = samples()
-        graph.manifest.add_digests(shard, listed, Work(), self._hashed)
+        graph.manifest.add_digests(shard, listed, BuildStats(), self._hashed)
         layout = graph.preprocess.layout(may_import=False)
         for name, columns in (layout or {}).items():
             if columns.pixels:

@@ -23,8 +23,12 @@ def run_directly(
     state = Freshness(graph)
     with Engine(graph) as engine:
         for number, phase in enumerate(graph.phases()):
-            units = graph.units(phase[0]) if phase[0].spans_shards else shards
-            stale = [unit for unit in units if not all(state.version(s, unit) for s in phase)]
+            partitions = graph.partitions(phase[0]) if phase[0].spans_shards else shards
+            stale = [
+                partition
+                for partition in partitions
+                if not all(state.version(s, partition) for s in phase)
+            ]
             if not stale:
                 continue
             if job and phase[0].spans_shards:

@@ -37,7 +37,7 @@ class Summary:
             commonest = max(failures, key=lambda reason: reason.count)
             raise EmbeddingAssetsError(
                 f"No sample succeeded. {commonest.count} of {self.counts['samples']} failed like "
-                f"{commonest.key!r}: {commonest.reason}. Mend that, in the source or the pipeline "
+                f"{commonest.key!r}: {commonest.reason}. Fix that, in the source or the pipeline "
                 "file, and run again."
             )
 

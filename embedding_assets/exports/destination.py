@@ -40,22 +40,22 @@ class Destination:
             return self._store.scratch / f"{digest_of(path.text)}.tmp"
         return Path(path.parent, f".{digest_of(path.name)[:16]}.embedding-assets.tmp")
 
-    def ledger(self, unit: str) -> Location:
-        return self._ledgers / f"{unit}.parquet"
+    def ledger(self, partition: str) -> Location:
+        return self._ledgers / f"{partition}.parquet"
 
-    def units(self) -> list[str]:
+    def partitions(self) -> list[str]:
         return sorted(
             name.removesuffix(".parquet")
             for name in self._ledgers.names()
             if name.endswith(".parquet")
         )
 
-    def fresh(self, unit: str, inputs: str) -> Header | None:
+    def fresh(self, partition: str, inputs: str) -> Header | None:
         """The ledger's header, if it was made from `inputs` and its files are there in full."""
-        header = tables.read_header(self.ledger(unit))
+        header = tables.read_header(self.ledger(partition))
         if header is None or header.inputs != inputs:
             return None
-        entries = read_ledger(self.ledger(unit)).values()
+        entries = read_ledger(self.ledger(partition)).values()
         whole = len(entries) == header.facts["files"] and all(map(self._has_its_size, entries))
         if whole and self.export.index:
             counts = self._read_index() or {}
@@ -65,14 +65,14 @@ class Destination:
     def _has_its_size(self, entry: Entry) -> bool:
         return (self.folder / entry.path).size() == entry.size
 
-    def check(self, unit: str) -> dict[str, bool]:
-        """Read a unit's files. Those that are not what we wrote are marked for rewriting."""
-        entries = read_ledger(self.ledger(unit))
+    def check(self, partition: str) -> dict[str, bool]:
+        """Read a partition's files. Those that are not what we wrote are marked for rewriting."""
+        entries = read_ledger(self.ledger(partition))
         sound = {path: self._holds(entry) for path, entry in entries.items() if entry.digest}
         if not all(sound.values()):
             for path in (path for path in sound if not sound[path]):
                 entries[path] = msgspec.structs.replace(entries[path], content="", basis="")
-            self._save(unit, entries)
+            self._save(partition, entries)
         return sound
 
     def _holds(self, entry: Entry) -> bool:
@@ -81,35 +81,35 @@ class Destination:
 
     def update(
         self,
-        unit: str,
+        partition: str,
         outputs: Iterable[Output],
         inputs: str,
         progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> int:
         """Write the outputs that changed and remove the files that have gone. Returns how many."""
-        entries = read_ledger(self.ledger(unit))
+        entries = read_ledger(self.ledger(partition))
         for entry in entries.values():
             if not entry.content:
                 self._temporary(self.folder / entry.path).unlink(missing_ok=True)
         wanted = {output.path: output for output in outputs}
         changed = [output for output in wanted.values() if not self._is_current(output, entries)]
-        self._claim(unit, changed, entries)
+        self._claim(partition, changed, entries)
         gone = [path for path in entries if path not in wanted]
         for path in gone:
             entries[path] = msgspec.structs.replace(entries[path], content="")
-        self._save(unit, entries)
-        for done, _ in enumerate(self._write(unit, changed, entries), start=1):
+        self._save(partition, entries)
+        for done, _ in enumerate(self._write(partition, changed, entries), start=1):
             progress(done, len(changed))
         for path in gone:
-            self._remove(unit, entries.pop(path))
+            self._remove(partition, entries.pop(path))
         if self.export.index:
             self._write_index(entries, gone)
-        self._save(unit, entries, inputs)
+        self._save(partition, entries, inputs)
         return len(changed) + len(gone)
 
-    def retire(self, unit: str) -> int:
-        """Remove all of a unit's files. Its empty ledger stays, to show that the index is ours."""
-        return self.update(unit, (), "") if read_ledger(self.ledger(unit)) else 0
+    def retire(self, partition: str) -> int:
+        """Remove a partition's files. Its empty ledger stays, to show that the index is ours."""
+        return self.update(partition, (), "") if read_ledger(self.ledger(partition)) else 0
 
     def _is_current(self, output: Output, entries: dict[str, Entry]) -> bool:
         entry = entries.get(output.path)
@@ -122,14 +122,14 @@ class Destination:
             entries[output.path] = msgspec.structs.replace(entry, size=size)
         return True
 
-    def _claim(self, unit: str, changed: list[Output], entries: dict[str, Entry]) -> None:
+    def _claim(self, partition: str, changed: list[Output], entries: dict[str, Entry]) -> None:
         """Refuse any clash, before a single file is touched; then mark the paths as pending."""
         by_digest = {entry.digest: entry for entry in entries.values()}
         adopted: dict[str, int] = {}
         for output in changed:
             path, entry = self.folder / output.path, entries.get(output.path)
             if path.exists() or (path.is_local and os.path.islink(path)):
-                entry = entry or self._recognise(unit, output.path, by_digest)
+                entry = entry or self._recognise(partition, output.path, by_digest)
                 if self.export.clashes(Existing(path, entry), output):
                     if self._would_be_the_same(path, output):
                         adopted[output.path] = output.samples
@@ -137,35 +137,35 @@ class Destination:
                         self._refuse(path)
             for rival in output.rivals:
                 if rival not in entries:
-                    if self._recognise(unit, rival, by_digest) is None:
+                    if self._recognise(partition, rival, by_digest) is None:
                         self._refuse(self.folder / rival)
                     entries[rival] = Entry(rival)
             basis = output.basis if entry and entry.basis == output.basis else ""
             parts = list(dict.fromkeys([*(entry.parts if entry else ()), *output.parts]))
             entries[output.path] = Entry(output.path, basis=basis, parts=parts)
         index = self.export.index
-        if index and (self.folder / index).exists() and not self.units():
+        if index and (self.folder / index).exists() and not self.partitions():
             counts = self._read_index() or {}
             if not adopted or any(counts.get(path) != count for path, count in adopted.items()):
                 self._refuse(self.folder / index)
             if not adopted:
                 (self.folder / index).unlink()
 
-    def _recognise(self, unit: str, path: str, by_digest: dict[str, Entry]) -> Entry | None:
+    def _recognise(self, partition: str, path: str, by_digest: dict[str, Entry]) -> Entry | None:
         """Our entry for a file that another shard wrote, or that moved with its folder."""
-        if elsewhere := self._claimed_elsewhere(unit, path):
+        if elsewhere := self._claimed_elsewhere(partition, path):
             return elsewhere
         file = self.folder / path
         return by_digest.get(file.digest()) if by_digest and file.is_file() else None
 
-    def _claimed_elsewhere(self, unit: str, path: str) -> Entry | None:
+    def _claimed_elsewhere(self, partition: str, path: str) -> Entry | None:
         if self._claims is None:
-            self._claims = {other: read_ledger(self.ledger(other)) for other in self.units()}
-        others = (claims for other, claims in self._claims.items() if other != unit)
+            self._claims = {other: read_ledger(self.ledger(other)) for other in self.partitions()}
+        others = (claims for other, claims in self._claims.items() if other != partition)
         return next((claims[path] for claims in others if path in claims), None)
 
     def _would_be_the_same(self, path: Location, output: Output) -> bool:
-        """Nothing can be lost by taking such a file over, which mends a lost ledger."""
+        """Nothing can be lost by taking such a file over, which fixes a lost ledger."""
         if self.export.existing == "replace" or not path.is_file():
             return False
         trial = self._store.temporary()
@@ -185,7 +185,9 @@ class Destination:
                 "write it. Move it, or set `existing: replace` on the export to replace such files."
             )
 
-    def _write(self, unit: str, changed: list[Output], entries: dict[str, Entry]) -> Iterator[None]:
+    def _write(
+        self, partition: str, changed: list[Output], entries: dict[str, Entry]
+    ) -> Iterator[None]:
         staged: list[Entry] = []
         size = 0
         try:
@@ -199,7 +201,7 @@ class Destination:
                         entries[entry.path] = entry
                     staged, size = [], 0
                     if number < len(changed):
-                        self._save(unit, entries)
+                        self._save(partition, entries)
                 yield
         finally:
             for entry in staged:
@@ -214,9 +216,9 @@ class Destination:
         facts = output.samples, output.basis, list(output.parts)
         return Entry(output.path, output.content, size, digest, *facts)
 
-    def _remove(self, unit: str, entry: Entry) -> None:
+    def _remove(self, partition: str, entry: Entry) -> None:
         path = self.folder / entry.path
-        if path.is_file() and not self._claimed_elsewhere(unit, entry.path):
+        if path.is_file() and not self._claimed_elsewhere(partition, entry.path):
             if write := self.export.leftover(Existing(path, entry)):
                 with files.create(self._temporary(path)) as file:
                     write(file)
@@ -226,15 +228,15 @@ class Destination:
         if self.export.folder is not None:  # Also when a killed run removed the file.
             path.prune(self.folder)
 
-    def _save(self, unit: str, entries: dict[str, Entry], inputs: str = "") -> None:
+    def _save(self, partition: str, entries: dict[str, Entry], inputs: str = "") -> None:
         """Without `inputs`, the ledger is stale until an update completes."""
         ordered = [entries[path] for path in sorted(entries)]
         facts = {"files": len(ordered), "bytes": sum(max(entry.size, 0) for entry in ordered)}
         version = digest_of([(entry.path, entry.content) for entry in ordered])
         header = Header(inputs, version, facts)
-        self._store.write_table(self.ledger(unit), ledger_table(ordered), header)
+        self._store.write_table(self.ledger(partition), ledger_table(ordered), header)
         if self._claims is not None:
-            self._claims[unit] = dict(entries)
+            self._claims[partition] = dict(entries)
 
     def _read_index(self) -> dict[str, Any] | None:
         path = self.folder / str(self.export.index)
@@ -260,12 +262,12 @@ class Destination:
             self._index = "", None
 
     def _counts_from_ledgers(self) -> dict[str, int]:
-        ledgers = (read_ledger(self.ledger(unit)).values() for unit in self.units())
+        ledgers = (read_ledger(self.ledger(partition)).values() for partition in self.partitions())
         return {entry.path: entry.samples for ledger in ledgers for entry in ledger if entry.digest}
 
     def damaged_index(self) -> bool:
         """Remove an index that does not say what the ledgers do, so that a run writes it again."""
-        if not self.export.index or not self.units():
+        if not self.export.index or not self.partitions():
             return False
         if self._read_index() == self._counts_from_ledgers():
             return False

@@ -109,7 +109,7 @@ class SampleH5(Export):
             with path.on_disk() as file, h5py.File(file, "r") as hdf5:
                 return digest_of([(name, _digest_dataset(hdf5[name])) for name in parts])
         except _UNREADABLE as error:
-            _raise_if_passing(error)
+            _raise_if_transient(error)
             return "unreadable"
 
     def clashes(self, existing: Existing, output: Output) -> bool:
@@ -139,7 +139,7 @@ def _digest_dataset(dataset: h5py.Dataset) -> object:
     )
 
 
-def _raise_if_passing(error: Exception) -> None:
+def _raise_if_transient(error: Exception) -> None:
     """A file that another tool has open is locked, not damaged."""
     if isinstance(error, OSError) and error.errno:
         raise error
@@ -151,7 +151,7 @@ def _names(path: Location) -> set[str] | None:
         with path.on_disk() as file, h5py.File(file, "r") as hdf5:
             return {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
     except _UNREADABLE as error:
-        _raise_if_passing(error)
+        _raise_if_transient(error)
         return None
 
 

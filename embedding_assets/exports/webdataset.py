@@ -80,9 +80,9 @@ class WebDatasetExport(Export):
 
     def _tar(self, scope: Scope, number: int, members: dict[str, tuple[str, str]]) -> Output:
         """`members` gives each key's shard and digest."""
-        places = sorted((int(shard), key, shard) for key, (shard, _) in members.items())
-        content = self.content([members[key][1] for _, key, _ in places])
-        write = partial(self._write, scope, [(shard, key) for _, key, shard in places])
+        shard_keys = sorted((int(shard), key, shard) for key, (shard, _) in members.items())
+        content = self.content([members[key][1] for _, key, _ in shard_keys])
+        write = partial(self._write, scope, [(shard, key) for _, key, shard in shard_keys])
         return Output(f"{number:0{self.digits}d}.tar", content, write, len(members))
 
     def _digest(self, kept: KeptSample) -> str:
@@ -93,10 +93,10 @@ class WebDatasetExport(Export):
         return digest_of(kept.key, images, captions, kept.sample.row_json, scores, arrays)
 
     def _write(
-        self, scope: Scope, places: list[tuple[str, str]], file: BinaryIO, _: Existing | None
+        self, scope: Scope, shard_keys: list[tuple[str, str]], file: BinaryIO, _: Existing | None
     ) -> None:
         with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
-            for shard, key in places:
+            for shard, key in shard_keys:
                 for extension, data in self._members(scope.dataset.sample(shard, key)):
                     member = tarfile.TarInfo(f"{escape_key(key)}.{extension}")
                     member.size = len(data)
@@ -115,8 +115,8 @@ class WebDatasetExport(Export):
         if self.scores:
             row["scores"] = {
                 name: dict(zip(sample.texts[field], scores, strict=True))
-                for judged, scores in kept.decision.scores.items()
-                for name, field in [judged.split("/")]
+                for scored, scores in kept.decision.scores.items()
+                for name, field in [scored.split("/")]
                 if field in sample.texts
             }
         yield "json", json.dumps(row, ensure_ascii=False, allow_nan=False).encode()

@@ -12,7 +12,7 @@ from embedding_assets.core.sample import Array, Sample
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ImageHeader, KeptSample, ShardView
 
-Judge: TypeAlias = Callable[[Decision], None]
+Decider: TypeAlias = Callable[[Decision], None]
 """Scores one sample that is kept so far, and may reject it or some of its captions."""
 
 
@@ -24,7 +24,7 @@ class Mention(NamedTuple):
     name: str | None
 
 
-class Surroundings(Protocol):
+class FilterContext(Protocol):
     """What a filter may use besides stored arrays."""
 
     @property
@@ -46,7 +46,7 @@ class Filter(Options):
 
     @property
     def cut(self) -> float | None:
-        """The score that parts kept from filtered, to mark on a histogram."""
+        """The score that separates kept from filtered, to mark on a histogram."""
         return None
 
     @property
@@ -82,14 +82,14 @@ class SampleFilter(Filter):
     """Decides from a sample's own arrays."""
 
     @abstractmethod
-    def judge_of(self, view: ShardView, surroundings: Surroundings) -> Judge: ...
+    def decider(self, view: ShardView, context: FilterContext) -> Decider: ...
 
 
 class DatasetFilter(Filter):
     """Decides only after seeing every shard."""
 
     @abstractmethod
-    def survey(self, samples: Iterable[KeptSample]) -> Judge:
+    def fit(self, samples: Iterable[KeptSample]) -> Decider:
         """Go once through the samples that are kept so far. The order of shards must not count."""
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import ArrayRef, Reference
-from embedding_assets.filters.base import Judge, SampleFilter, Surroundings, unit_length
+from embedding_assets.filters.base import Decider, FilterContext, SampleFilter, unit_length
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ShardView
 
@@ -27,10 +27,10 @@ class CaptionSimilarity(SampleFilter):
             Reference(("text",), self.text, "text", ("embedding",)),
         ]
 
-    def judge_of(self, view: ShardView, surroundings: Surroundings) -> Judge:
-        return partial(self._judge, view)
+    def decider(self, view: ShardView, context: FilterContext) -> Decider:
+        return partial(self._decide, view)
 
-    def _judge(self, view: ShardView, decision: Decision) -> None:
+    def _decide(self, view: ShardView, decision: Decision) -> None:
         key, text = decision.key, ArrayRef.parse(self.text)
         if not decision.captions[text.field]:
             decision.reject("filtered", "no_text")

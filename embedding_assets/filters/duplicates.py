@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import ArrayRef, Reference, invalid
-from embedding_assets.filters.base import DatasetFilter, Judge, unit_length
+from embedding_assets.filters.base import DatasetFilter, Decider, unit_length
 from embedding_assets.filters.near_copies import find_originals
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample
@@ -64,9 +64,9 @@ class Duplicates(DatasetFilter):
             parts = [kept.captions(name) for name in sample.texts]
         return digest_of(parts if any(parts) else sample.key)
 
-    def survey(self, samples: Iterable[KeptSample]) -> Judge:
+    def fit(self, samples: Iterable[KeptSample]) -> Decider:
         numbers: dict[str, int] = {}
-        """Each distinct content's place in `best` and `values`."""
+        """Each distinct content's index in `best` and `values`."""
         best: list[_Rank] = []
         values, members = bytearray(), {}
         for kept in samples:
@@ -89,7 +89,7 @@ class Duplicates(DatasetFilter):
             for row in np.flatnonzero(originals >= 0):
                 near[order[row]] = best[order[originals[row]]].key, float(cosines[row])
 
-        def judge(decision: Decision) -> None:
+        def decide(decision: Decision) -> None:
             number = members[decision.key]
             original, score = near.get(number, (best[number].key, 1.0))
             if original != decision.key:
@@ -97,7 +97,7 @@ class Duplicates(DatasetFilter):
                 what = "near copy" if number in near else "copy"
                 decision.reject("filtered", f"{self.label}: {what} of {original}")
 
-        return judge
+        return decide
 
 
 def _rank(kept: KeptSample) -> _Rank:

@@ -11,7 +11,7 @@ from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import PathText, locate
 from embedding_assets.core.sample import Array
-from embedding_assets.filters.base import Surroundings, unit_length
+from embedding_assets.filters.base import FilterContext, unit_length
 from embedding_assets.filters.scoring import Scorer, VectorFilter
 
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -62,8 +62,8 @@ class LinearHead(VectorFilter):
             raise PipelineError(f"{self.label}: {self.path} holds NaN or infinity. Save it again.")
         return weights[0].ravel(), biases[0].item() if biases else 0.0
 
-    def scorer(self, surroundings: Surroundings) -> Scorer:
-        weight, bias = self._layer(surroundings.base)
+    def scorer(self, context: FilterContext) -> Scorer:
+        weight, bias = self._layer(context.base)
 
         def score(vector: Array) -> tuple[float, str]:
             if len(vector) != len(weight):

@@ -7,7 +7,7 @@ from pydantic import Field, StringConstraints
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import ArrayRef, OneOrMore
 from embedding_assets.core.sample import Array
-from embedding_assets.filters.base import Surroundings, unit_length
+from embedding_assets.filters.base import FilterContext, unit_length
 from embedding_assets.filters.scoring import Scorer, VectorFilter
 
 
@@ -23,9 +23,9 @@ class Prompts(VectorFilter):
     def keeps_above(self) -> bool:
         return self.action == "keep"
 
-    def scorer(self, surroundings: Surroundings) -> Scorer:
+    def scorer(self, context: FilterContext) -> Scorer:
         column = ArrayRef.parse(self.column).column
-        prompts = unit_length(surroundings.text_vectors(column, self.prompts))
+        prompts = unit_length(context.text_vectors(column, self.prompts))
 
         def score(vector: Array) -> tuple[float, str]:
             if len(vector) != prompts.shape[1]:

@@ -9,7 +9,7 @@ from pydantic import FiniteFloat
 
 from embedding_assets.core.options import ArrayRef, Reference
 from embedding_assets.core.sample import Array
-from embedding_assets.filters.base import Judge, SampleFilter, Surroundings
+from embedding_assets.filters.base import Decider, FilterContext, SampleFilter
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ShardView
 
@@ -44,12 +44,12 @@ class VectorFilter(ThresholdFilter):
         return [Reference(("column",), self.column, None, ("embedding",))]
 
     @abstractmethod
-    def scorer(self, surroundings: Surroundings) -> Scorer: ...
+    def scorer(self, context: FilterContext) -> Scorer: ...
 
-    def judge_of(self, view: ShardView, surroundings: Surroundings) -> Judge:
-        ref, scorer = ArrayRef.parse(self.column), self.scorer(surroundings)
+    def decider(self, view: ShardView, context: FilterContext) -> Decider:
+        ref, scorer = ArrayRef.parse(self.column), self.scorer(context)
 
-        def judge(decision: Decision) -> None:
+        def decide(decision: Decision) -> None:
             numbers = decision.captions.get(ref.field) or [0]
             found = {n: scorer(view.array(decision.key, ref, n)) for n in numbers}
             if any(self.fails_on(score, decision) for score, _ in found.values()):
@@ -64,4 +64,4 @@ class VectorFilter(ThresholdFilter):
                 detail = found[numbers[0]][1]
                 decision.reject("filtered", f"{self.label}: {detail}" if detail else self.label)
 
-        return judge
+        return decide

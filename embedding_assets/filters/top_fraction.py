@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from embedding_assets.filters.base import DatasetFilter, Judge, Mention
+from embedding_assets.filters.base import DatasetFilter, Decider, Mention
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample
 
@@ -29,15 +29,15 @@ class TopFraction(DatasetFilter):
         score = decision.best_scores().get(self.score)
         return math.inf if score is None else -score if self.keeps_above else score, decision.key
 
-    def survey(self, samples: Iterable[KeptSample]) -> Judge:
+    def fit(self, samples: Iterable[KeptSample]) -> Decider:
         ranks = sorted(self._rank(kept.decision) for kept in samples)
         # Rounded first, or 0.07 of 100 would be 8.
         last = ranks[max(1, math.ceil(round(self.fraction * len(ranks), 6))) - 1] if ranks else None
 
-        def judge(decision: Decision) -> None:
+        def decide(decision: Decision) -> None:
             if (score := decision.best_scores().get(self.score)) is not None:
                 decision.scores[f"{self.label}/"] = [score]
             if last is not None and self._rank(decision) > last:
                 decision.reject("filtered", self.label)
 
-        return judge
+        return decide

@@ -1,4 +1,4 @@
-"""Removing what no current option uses, and compacting segments that edits have worn."""
+"""Removing what no current option uses, and compacting segments that edits have fragmented."""
 
 from collections import Counter
 from contextlib import closing, nullcontext
@@ -78,8 +78,8 @@ def _tidy(
     segments = header.facts["segments"]
     rows = {(item.segment, item.row): item for item in items if item.segment}
     alike = {digest_of(facts["info"]) for facts in segments.values()}
-    worn = len(segments) > len(alike) or len(rows) < sum(f["rows"] for f in segments.values())
-    if worn and column.whole_segments(header) == segments:
+    fragmented = len(segments) > len(alike) or len(rows) < sum(f["rows"] for f in segments.values())
+    if fragmented and column.whole_segments(header) == segments:
         result.compacted.append(column.receipt(shard))
         if dry_run:
             live = Counter(name for name, _ in rows)

@@ -42,7 +42,7 @@ def verify(graph: Graph) -> Verification:
                 broken.add(receipt)
         in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
         for receipt in broken:
-            if receipt.parent not in in_use:  # No run would mend it.
+            if receipt.parent not in in_use:  # No run would fix it.
                 receipt.unlink()
         for path in _expected_files(graph):
             if not path.exists() and path not in result.damaged:
@@ -51,8 +51,8 @@ def verify(graph: Graph) -> Verification:
             destination = stage.destination
             if destination.damaged_index():
                 result.record(destination.folder / str(stage.export.index), False)
-            for unit in destination.units():
-                for name, sound in destination.check(unit).items():
+            for partition in destination.partitions():
+                for name, sound in destination.check(partition).items():
                     result.record(destination.folder / name, sound)
     return result
 

@@ -56,8 +56,8 @@ def stage_asset(described_graph: Graph, described: Stage) -> dg.AssetsDefinition
         with working_on(step, pipeline) as graph:
             stage, observer = graph.stage(described.name), LoggingObserver(step)
             _begin(step, graph, stage)
-            units = [WHOLE] if stage.spans_shards else context.partition_keys
-            for outcome in worker_of(step).engine(graph).update(stage, units, observer):
+            partitions = [WHOLE] if stage.spans_shards else context.partition_keys
+            for outcome in worker_of(step).engine(graph).update(stage, partitions, observer):
                 yield provenance.materialization(step, outcome, shard_metadata(outcome))
         yield provenance.unrecorded_result(key)
 

@@ -50,7 +50,7 @@ class _Tick:
             state, (per_shard, *later) = Freshness(graph), graph.phases()
             stale = self._planner.stale(per_shard, graph.store.shards(), state)
             for phase in later:
-                stale = stale or self._planner.stale(phase, graph.units(phase[0]), state)
+                stale = stale or self._planner.stale(phase, graph.partitions(phase[0]), state)
             if not stale:
                 return dg.SkipReason(f"All {len(graph.store.shards())} shards are up to date.")
             ranges, busy, given_up = self._planner.select(stale, self._options.attempts)
@@ -60,8 +60,8 @@ class _Tick:
                 return self._by_refresh()
             keys = [key_of(stage) for stage in per_shard]
             return [
-                dg.RunRequest(asset_selection=keys, tags=self._planner.tags(units))
-                for units in ranges[: self._options.max_runs]
+                dg.RunRequest(asset_selection=keys, tags=self._planner.tags(partitions))
+                for partitions in ranges[: self._options.max_runs]
             ]
 
     def _why_not(self, busy: list[str], given_up: list[str]) -> str:

@@ -92,7 +92,7 @@ def _notice(name: str, file: Path, problem: str) -> dg.AssetsDefinition:
     @dg.asset(
         key=["broken_pipelines", name],
         group_name="broken_pipelines",
-        description=f"{file.name} could not be loaded. Mend it, then reload the definitions."
+        description=f"{file.name} could not be loaded. Fix it, then reload the definitions."
         f"\n\n```\n{problem.replace('```', '` ` `')}\n```",
     )
     def notice() -> None:

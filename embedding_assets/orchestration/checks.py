@@ -15,8 +15,10 @@ from embedding_assets.stages.base import Stage, header_of
 _WARN, _ERROR = dg.AssetCheckSeverity.WARN, dg.AssetCheckSeverity.ERROR
 
 
-def _some(units: list[str]) -> str:
-    return ", ".join(units[:5]) + (f" and {len(units) - 5} more" if len(units) > 5 else "")
+def _some(partitions: list[str]) -> str:
+    return ", ".join(partitions[:5]) + (
+        f" and {len(partitions) - 5} more" if len(partitions) > 5 else ""
+    )
 
 
 def _every_row_accounted_for(graph: Graph) -> dg.AssetCheckResult:
@@ -45,13 +47,13 @@ def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
 
 def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
     stage, state = graph.stage(name), Freshness(graph)
-    units = graph.units(stage)
-    behind = [unit for unit in units if state.version(stage, unit) is None]
+    partitions = graph.partitions(stage)
+    behind = [partition for partition in partitions if state.version(stage, partition) is None]
     return dg.AssetCheckResult(
         passed=not behind,
         severity=_WARN,  # As it is while other runs of a backfill are still at work.
         description=f"Missing or stale: {_some(behind)}." if behind else "Every file is there.",
-        metadata={"complete": len(units) - len(behind), "missing or stale": len(behind)},
+        metadata={"complete": len(partitions) - len(behind), "missing or stale": len(behind)},
     )
 
 

@@ -31,7 +31,9 @@ def _state(graph: Graph, state: Freshness) -> str | None:
     the history is not in SQLite files, where a change to it could not be seen."""
     pipeline = graph.workspace.pipeline
     history = _home_of(pipeline) / "history"
-    versions = [state.version(s, unit) for s in graph.stages for unit in graph.units(s)]
+    versions = [
+        state.version(s, partition) for s in graph.stages for partition in graph.partitions(s)
+    ]
     elsewhere = "storage" in history.with_name("dagster.yaml").read_text()
     if elsewhere or not all(versions) or not (history / "runs.db").exists():
         return None

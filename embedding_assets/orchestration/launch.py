@@ -42,7 +42,7 @@ def _instance(home: Path) -> dg.DagsterInstance:
             reference = InstanceRef.from_dir(str(home), overrides=_NO_CAPTURE)
             instance = dg.DagsterInstance.from_ref(reference)
         except (dg.DagsterInvalidConfigError, dg.DagsterInvariantViolationError) as error:
-            raise PipelineError(f"Mend {home / 'dagster.yaml'}: {error}") from None
+            raise PipelineError(f"Fix {home / 'dagster.yaml'}: {error}") from None
         (home / _MAKING).unlink(missing_ok=True)
     return instance
 

@@ -17,7 +17,7 @@ from embedding_assets.store.locations import Location
 def shard_metadata(outcome: Outcome) -> dict[str, Any]:
     """Counts are numbers, so that Dagster plots them over the shards."""
     stage, work = outcome.stage, outcome.work
-    facts = stage.facts(outcome.unit)
+    facts = stage.facts(outcome.partition)
     done = work.done if work else 0
     metadata: dict[str, Any] = {}
     if isinstance(stage, EmbedStage):
@@ -38,7 +38,9 @@ def shard_metadata(outcome: Outcome) -> dict[str, Any]:
     for name, value in facts.items():
         metadata[name] = dg.MetadataValue.path(str(value)) if isinstance(value, Location) else value
     if isinstance(stage, SelectStage):
-        found = previews.of_selection(stage.workspace, outcome.unit, thumbnails=not outcome.worker)
+        found = previews.of_selection(
+            stage.workspace, outcome.partition, thumbnails=not outcome.worker
+        )
         metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}
     return metadata
 

@@ -48,59 +48,63 @@ class Planner:
             self._instance.add_dynamic_partitions(name, new)
         return summary
 
-    def stale(self, phase: list[Stage], units: Iterable[str], state: Freshness) -> list[str]:
-        """Units that the core must build, or that Dagster has not recorded as they are."""
+    def stale(self, phase: list[Stage], partitions: Iterable[str], state: Freshness) -> list[str]:
+        """Partitions that the core must build, or that Dagster has not recorded as they are."""
         recorded = {s.name: provenance.recorded_versions(self._instance, s) for s in phase}
         return [
-            unit
-            for unit in units
+            partition
+            for partition in partitions
             if any(
-                (version := state.version(stage, unit)) is None
-                or version != recorded[stage.name].get(unit)
+                (version := state.version(stage, partition)) is None
+                or version != recorded[stage.name].get(partition)
                 for stage in phase
             )
         ]
 
-    def ranges(self, units: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
+    def ranges(self, partitions: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
         """Consecutive shards, no more in a range than one run may take."""
         most, ranges = self._graph.workspace.compute.shards_per_run, list[list[str]]()
         filled = 0.0
-        for unit in units:
-            last, share = ranges[-1][-1] if ranges else None, self._share_of_the_cache(unit)
-            follows = last is not None and int(unit) == int(last) + 1 and len(ranges[-1]) < most
-            if follows and unit not in alone and last not in alone and filled + share <= 0.5:
-                ranges[-1].append(unit)
+        for partition in partitions:
+            last, share = ranges[-1][-1] if ranges else None, self._share_of_the_cache(partition)
+            follows = (
+                last is not None and int(partition) == int(last) + 1 and len(ranges[-1]) < most
+            )
+            if follows and partition not in alone and last not in alone and filled + share <= 0.5:
+                ranges[-1].append(partition)
                 filled += share
             else:
-                ranges.append([unit])
+                ranges.append([partition])
                 filled = share
         return ranges
 
-    def _share_of_the_cache(self, unit: str) -> float:
+    def _share_of_the_cache(self, partition: str) -> float:
         """Each stage goes through a whole range, so its images must stay cached until the last."""
         workspace = self._graph.workspace
         if workspace.images.root.is_local or workspace.compute.engine == "ray":
             return 0
-        listing = tables.read_header(workspace.store.listing(unit))
+        listing = tables.read_header(workspace.store.listing(partition))
         return float(listing.facts["bytes"]) / (workspace.compute.cache_gb * 1e9) if listing else 0
 
-    def tags(self, units: list[str]) -> dict[str, str]:
+    def tags(self, partitions: list[str]) -> dict[str, str]:
         tags = {names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"}
-        partitioned = provenance.range_tags(units) if units != [WHOLE] else {}
-        return tags | partitioned | {names.WORK_TAG: self._work(units)}
+        partitioned = provenance.range_tags(partitions) if partitions != [WHOLE] else {}
+        return tags | partitioned | {names.WORK_TAG: self._work(partitions)}
 
-    def _work(self, units: list[str]) -> str:
-        shards = self._graph.store.shards() if units == [WHOLE] else units
+    def _work(self, partitions: list[str]) -> str:
+        shards = self._graph.store.shards() if partitions == [WHOLE] else partitions
         listings = [self._graph.manifest.inputs(shard, ()) for shard in shards]
         return digest_of(self._pipeline.digest, listings)[:16]
 
     def select(self, stale: list[str], attempts: int) -> Selection:
         """What may be launched without a person asking for it."""
         busy, failures = self._busy(), self._failures()
-        given_up = {unit for unit in stale if failures[unit] >= attempts}
+        given_up = {partition for partition in stale if failures[partition] >= attempts}
         # On its last attempt a shard runs alone, so that one bad shard does not sink its range.
-        alone = {unit for unit in stale if 0 < failures[unit] == attempts - 1}
-        free = [unit for unit in stale if unit not in busy and unit not in given_up]
+        alone = {partition for partition in stale if 0 < failures[partition] == attempts - 1}
+        free = [
+            partition for partition in stale if partition not in busy and partition not in given_up
+        ]
         return Selection(
             self.ranges(free, alone), [u for u in stale if u in busy], sorted(given_up)
         )
@@ -130,7 +134,7 @@ class Planner:
         }
 
     def _failures(self) -> Mapping[str, int]:
-        """Per unit, the planned runs that failed on today's inputs since the last success."""
+        """Per partition, the planned runs that failed on today's inputs since the last success."""
         ours = dg.RunsFilter(
             tags={names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"},
             statuses=[dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE],
@@ -139,9 +143,11 @@ class Planner:
         settled: set[str] = set()
         for run in self._instance.get_runs(ours, limit=_RUNS_REMEMBERED):
             numbers = provenance.shards_of(run)
-            units = [WHOLE] if numbers is None else [shard_name(number) for number in numbers]
+            partitions = [WHOLE] if numbers is None else [shard_name(number) for number in numbers]
             if run.is_success:
-                settled.update(units)
-            elif not settled.issuperset(units) and run.tags[names.WORK_TAG] == self._work(units):
-                failures.update(unit for unit in units if unit not in settled)
+                settled.update(partitions)
+            elif not settled.issuperset(partitions) and run.tags[names.WORK_TAG] == self._work(
+                partitions
+            ):
+                failures.update(partition for partition in partitions if partition not in settled)
         return failures

@@ -53,9 +53,9 @@ def _latest(
 def materialization(
     context: dg.OpExecutionContext, outcome: Outcome, metadata: Mapping[str, Any]
 ) -> dg.AssetMaterialization:
-    """One unit's event. Without its tags, Dagster would judge staleness by time, not content."""
+    """One partition's event. Without its tags, Dagster's staleness follows time, not content."""
     stage = outcome.stage
-    shard = None if stage.spans_shards else outcome.unit
+    shard = None if stage.spans_shards else outcome.partition
     tags = {
         _DATA_VERSION: outcome.version,
         _CODE_VERSION: code_version(stage),
@@ -80,7 +80,7 @@ def unrecorded_result(key: dg.AssetKey) -> dg.MaterializeResult[None]:
 
 
 def recorded_versions(instance: dg.DagsterInstance, stage: Stage) -> dict[str, str | None]:
-    """Each unit's data version in Dagster's history; none if that has other options."""
+    """Each partition's data version in Dagster's history; none if that has other options."""
     _, latest = _latest(instance, stage) or (0, {})
     if latest.get(_CODE_VERSION) != code_version(stage):
         return {}

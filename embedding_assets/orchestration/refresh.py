@@ -89,9 +89,11 @@ class _Refresh:
             if phase[0].spans_shards and state.inputs(phase[0], WHOLE) is None:
                 context.log.info("Steps that span shards wait until every shard is up to date.")
                 break
-            units = [WHOLE] if phase[0].spans_shards else shards
+            partitions = [WHOLE] if phase[0].spans_shards else shards
             # Dagster shows every shard as unsynced once the asset before them has changed.
-            stale = units if stale == [WHOLE] else self._planner.stale(phase, units, state)
+            stale = (
+                partitions if stale == [WHOLE] else self._planner.stale(phase, partitions, state)
+            )
             if stale:
                 refuse_if_no_room(graph, [] if number else stale)
                 self._run_phase(number, stale)
@@ -113,9 +115,9 @@ class _Refresh:
         stages = [stage.name for stage in self._graph.phases()[number]]
         self._worker.observer.planned(stages, sum(map(len, ranges)))
         job = self._resolved(self._jobs.phase_job(number, with_checks=False))
-        for units in ranges:
-            self._context.log.info(f"Starting {job.name} on {units[0]} to {units[-1]}.")
-            self._launch(job, self._planner.tags(units))
+        for partitions in ranges:
+            self._context.log.info(f"Starting {job.name} on {partitions[0]} to {partitions[-1]}.")
+            self._launch(job, self._planner.tags(partitions))
 
     def _resolved(self, job: Any) -> dg.JobDefinition:
         shared = {"compute": self._context.resources.compute, WORKER: self._worker}

@@ -1,4 +1,4 @@
-"""What every op does round the core: turn its errors into Dagster's, and log its progress."""
+"""What every op does around the core: turn its errors into Dagster's, and log its progress."""
 
 import time
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import dagster as dg
 
-from embedding_assets.core.errors import EmbeddingAssetsError, explain, is_passing
+from embedding_assets.core.errors import EmbeddingAssetsError, explain, is_transient
 from embedding_assets.execution.graph import Graph, Observer, Outcome
 from embedding_assets.orchestration.resources import WORKER, Worker
 from embedding_assets.stages.workspace import Pipeline
@@ -22,13 +22,13 @@ def worker_of(context: dg.OpExecutionContext) -> Worker:
 
 @contextmanager
 def working_on(context: dg.OpExecutionContext, pipeline: Pipeline) -> Iterator[Graph]:
-    """A passing fault is tried again. A fault that the user must mend fails at once."""
+    """A transient error is tried again. A fault that the user must fix fails at once."""
     worker = worker_of(context)
     try:
         yield worker.graph(pipeline, context.resources.compute)
     except OSError as error:
-        if is_passing(error) and context.retry_number < _RETRIES:
-            context.log.warning("A passing fault, to be tried again: %s", error)
+        if is_transient(error) and context.retry_number < _RETRIES:
+            context.log.warning("A transient error, to be tried again: %s", error)
             raise dg.RetryRequested(_RETRIES, seconds_to_wait=2**context.retry_number) from error
         worker.error = explain(error)
         raise dg.Failure(str(worker.error), allow_retries=False) from error
@@ -48,11 +48,11 @@ class LoggingObserver(Observer):
         self._logged = time.monotonic()
         self._warned: set[str] = set()
 
-    def progress(self, stage: str, unit: str, done: int, total: int) -> None:
-        self._next.progress(stage, unit, done, total)
+    def progress(self, stage: str, partition: str, done: int, total: int) -> None:
+        self._next.progress(stage, partition, done, total)
         if time.monotonic() - self._logged >= _LOG_SECONDS:
             self._logged = time.monotonic()
-            self._log.info(f"{stage}, shard {unit}: {done:,} of {total:,} done.")
+            self._log.info(f"{stage}, shard {partition}: {done:,} of {total:,} done.")
 
     def waiting(self, message: str) -> None:
         self._next.waiting(message)

@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
                 if key.value in seen:
-                    problem = f"the key {key.value!r} stands twice; remove one"
+                    problem = f"the key {key.value!r} is a duplicate; remove one"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
                 key.tag = "tag:yaml.org,2002:str"  # `007` and `no` are labels, not 7 and false.
@@ -55,18 +55,18 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_yaml_float)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def pipeline_files(places: str) -> list[Path]:
+def pipeline_files(paths: str) -> list[Path]:
     """The files that a list of files and folders names."""
     found: list[Path] = []
-    for place in (Path(text).expanduser().absolute() for text in places.split(os.pathsep) if text):
+    for named in (Path(text).expanduser().absolute() for text in paths.split(os.pathsep) if text):
         inside = [
             path
-            for path in sorted(place.glob("[!.]*"))
+            for path in sorted(named.glob("[!.]*"))
             if path.suffix in (".yaml", ".yml") and path.name not in _DAGSTERS_OWN
         ]
-        if place.is_dir() and not inside:
-            raise PipelineError(f"{place} holds no .yaml file. Check {PIPELINES_VARIABLE}.")
-        found += inside or [place]
+        if named.is_dir() and not inside:
+            raise PipelineError(f"{named} holds no .yaml file. Check {PIPELINES_VARIABLE}.")
+        found += inside or [named]
     return list(dict.fromkeys(found))
 
 
@@ -101,11 +101,11 @@ def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:
     except ValidationError as error:
         root = yaml.compose(text, _Loader)
         assert root is not None
-        by_place: dict[str, str] = {}
+        by_position: dict[str, str] = {}
         for details in error.errors():
-            place, problem = _describe(details, root)
-            by_place.setdefault(place, f"{name}{place}: {problem}")
-        raise PipelineError("\n".join(list(by_place.values())[:_MOST_ERRORS])) from None
+            position, problem = _describe(details, root)
+            by_position.setdefault(position, f"{name}{position}: {problem}")
+        raise PipelineError("\n".join(list(by_position.values())[:_MOST_ERRORS])) from None
 
 
 def _syntax_message(error: yaml.YAMLError, name: str, text: str) -> str:
@@ -122,19 +122,19 @@ def _syntax_message(error: yaml.YAMLError, name: str, text: str) -> str:
         number = text[: text.index("\xa0")].count("\n") + 1
         hint = f" Line {number} holds a no-break space: type an ordinary one."
     elif "{" in line:
-        hint = " Put quotes round a path template."
+        hint = " Put quotes around a path template."
     return f"{name}, line {mark.line + 1}: {problem}.{hint}"
 
 
 def _describe(details: ErrorDetails, root: yaml.Node) -> tuple[str, str]:
     """Where an error is, as `, line 4, source.path`, and what it is."""
-    path = [*details["loc"], *details.get("ctx", {}).get("place", ())]
+    path = [*details["loc"], *details.get("ctx", {}).get("option_path", ())]
     found, line = _follow(root, path)
     problem = details["msg"].removeprefix("Value error, ")
     if details["type"] == "missing":
         problem = f"`{path[-1]}` is required."
     elif details["type"] == "string_type" and isinstance(details["input"], dict):
-        problem = "expected text. Put quotes round a path template."
+        problem = "expected text. Put quotes around a path template."
     elif details["type"] in ("model_type", "dict_type"):
         problem = f"expected a mapping of options, not {details['input']!r}."
     elif details["type"] not in ("invalid", "value_error"):

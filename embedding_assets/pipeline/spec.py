@@ -172,16 +172,21 @@ class Spec(Options):
     def _check(self) -> Self:
         self._check_names()
         for name, encoder in self.encoders.items():
-            valid, place = self._fields(encoder.modality), (f"{encoder.modality}_embeddings", name)
+            valid, option_path = (
+                self._fields(encoder.modality),
+                (f"{encoder.modality}_embeddings", name),
+            )
             if not valid:
-                raise invalid(f"the source has no {encoder.modality} field to encode.", *place)
+                raise invalid(
+                    f"the source has no {encoder.modality} field to encode.", *option_path
+                )
             for field in self.fields_of(encoder):
                 if field not in valid:
                     raise invalid(
-                        unknown(f"{encoder.modality} field", field, valid), *place, "fields"
+                        unknown(f"{encoder.modality} field", field, valid), *option_path, "fields"
                     )
         for owner, reference in self._references():
-            self._check_reference(reference, *owner, *reference.place)
+            self._check_reference(reference, *owner, *reference.option_path)
         self._check_mentions()
         return self
 
@@ -191,12 +196,12 @@ class Spec(Options):
         }
         valid["score"] = []
         for entry in self.filters_in_order:
-            place = "filters", self.filters.index(entry)
+            option_path = "filters", self.filters.index(entry)
             for option, what, name in entry.mentions():
                 if name is None and not valid[what]:
-                    raise invalid(f"the source has no {what}.", *place)
+                    raise invalid(f"the source has no {what}.", *option_path)
                 if name is not None and name not in valid[what]:
-                    raise invalid(unknown(what, name, valid[what]), *place, option)
+                    raise invalid(unknown(what, name, valid[what]), *option_path, option)
             valid["score"].append(entry.label)
 
     def _check_names(self) -> None:
@@ -228,7 +233,7 @@ class Spec(Options):
         for name, export in self.exports.items():
             yield from ((("exports", name), reference) for reference in export.references())
 
-    def _check_reference(self, reference: Reference, *place: str | int) -> None:
+    def _check_reference(self, reference: Reference, *option_path: str | int) -> None:
         ref = ArrayRef.parse(reference.target)
         valid = {
             column: encoder
@@ -237,19 +242,19 @@ class Spec(Options):
         }
         if ref.column not in valid:
             what = f"{reference.modality or 'stored'} column"
-            raise invalid(unknown(what, ref.column, valid), *place)
-        if place[0] == "filters" and valid[ref.column].only == "kept":
+            raise invalid(unknown(what, ref.column, valid), *option_path)
+        if option_path[0] == "filters" and valid[ref.column].only == "kept":
             raise invalid(
                 f"{ref.column} has `only: kept`, so it is computed after the filters. Remove that "
                 "option, or filter on another column.",
-                *place,
+                *option_path,
             )
         arrays = valid[ref.column].array_names
         if ref.array is not None and ref.array not in arrays:
-            raise invalid(unknown("array", ref.array, arrays), *place)
+            raise invalid(unknown("array", ref.array, arrays), *option_path)
         if not set(reference.needs) <= set(arrays):
             raise invalid(
                 f"needs a column with {' and '.join(reference.needs)}, and {ref.column} has "
                 f"{', '.join(arrays)}. Change that encoder's `output` or `kind`.",
-                *place,
+                *option_path,
             )

@@ -25,7 +25,7 @@ from embedding_assets.exports.base import (
     array_references,
     array_refs,
 )
-from embedding_assets.filters.base import Judge, Surroundings
+from embedding_assets.filters.base import Decider, FilterContext
 from embedding_assets.filters.scoring import ThresholdFilter
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
@@ -86,8 +86,8 @@ class PluginSource(Adapter, Source):
         if not path.exists():
             raise listing.missing_source(path)
         for number, row in enumerate(self._instance.plugin.rows(Path(path)), start=1):
-            place = f"row {number} of {self.kind}"
-            self._check(row, place)
+            origin = f"row {number} of {self.kind}"
+            self._check(row, origin)
             texts = {
                 field: as_texts(list(value) if isinstance(value, tuple) else value)
                 for field, value in row.texts.items()
@@ -97,12 +97,14 @@ class PluginSource(Adapter, Source):
                 for field, file in row.images.items()
                 if file
             }
-            yield Found(self.sample(row.key, texts, images, dict(row.metadata), scan.limits), place)
+            yield Found(
+                self.sample(row.key, texts, images, dict(row.metadata), scan.limits), origin
+            )
 
-    def _check(self, row: object, place: str) -> None:
+    def _check(self, row: object, origin: str) -> None:
         if not (isinstance(row, plugins.Row) and isinstance(row.key, str) and row.key):
             raise PipelineError(
-                f"{place} is {row!r:.200}. Yield an embedding_assets.plugins.Row whose key is a "
+                f"{origin} is {row!r:.200}. Yield an embedding_assets.plugins.Row whose key is a "
                 "string that is not empty."
             )
         for what, given, valid in (
@@ -111,7 +113,7 @@ class PluginSource(Adapter, Source):
         ):
             for field in given.keys() - set(valid):
                 raise PipelineError(
-                    f"{place}: {unknown(f'{what} field', field, valid)} Add it to `{what}_fields`."
+                    f"{origin}: {unknown(f'{what} field', field, valid)} Add it to `{what}_fields`."
                 )
 
 
@@ -218,8 +220,8 @@ class PluginFilter(Adapter, ThresholdFilter):
     def outside_inputs(self, base: Path) -> object:
         return self._instance.digest()
 
-    def judge_of(self, view: ShardView, surroundings: Surroundings) -> Judge:
-        def judge(decision: Decision) -> None:
+    def decider(self, view: ShardView, context: FilterContext) -> Decider:
+        def decide(decision: Decision) -> None:
             sample = _public(KeptSample(view, view.samples[decision.key], decision), self.arrays)
             given = self._instance.plugin.score(sample)
             try:
@@ -233,7 +235,7 @@ class PluginFilter(Adapter, ThresholdFilter):
                 if not self.passes(score):
                     decision.reject("filtered", self.label)
 
-        return judge
+        return decide
 
 
 class PluginExport(Adapter, Export):

@@ -36,7 +36,7 @@ def import_class(kind: str, base: Path) -> tuple[object, str]:
         raise invalid(problem, "kind") from None
     except Exception as error:
         raise invalid(
-            f"importing {name} raised {type(error).__name__}: {error}. Mend the module; "
+            f"importing {name} raised {type(error).__name__}: {error}. Fix the module; "
             f"`python -c 'import {name}'` shows where.",
             "kind",
         ) from None
@@ -91,8 +91,8 @@ def _installed_roots(top: str) -> list[Path]:
     spec = importlib.util.find_spec(top)
     if spec is None:
         return []
-    places = list(spec.submodule_search_locations or filter(None, [spec.origin]))
-    return [Path(place).parent for place in places]
+    paths = list(spec.submodule_search_locations or filter(None, [spec.origin]))
+    return [Path(path).parent for path in paths]
 
 
 def _file_of(module: str, root: Path) -> Path | None:

@@ -82,8 +82,8 @@ def instantiate(
     found, code = import_class(kind, base)
     if not (isinstance(found, type) and issubclass(found, parent)):
         raise invalid(
-            f"{kind} must be a subclass of embedding_assets.plugins.{parent.__name__} to stand "
-            "here. Change its base class, or move it to the section for its kind.",
+            f"{kind} must be a subclass of embedding_assets.plugins.{parent.__name__} to be "
+            "used here. Change its base class, or move it to the section for its kind.",
             "kind",
         )
     if inspect.isabstract(found):

@@ -22,7 +22,7 @@ class PluginModel(Model):
     def __init__(self, kind: str, plugin: TextEncoder | ImageEncoder, device: Device) -> None:
         super().__init__(device)
         self._kind, self._plugin = kind, plugin
-        self._model = plugin.load(str(device.place))
+        self._model = plugin.load(str(device.target))
         self._width: int | None = None
 
     def prepare(self, inputs: Sequence[Any], prefix: str | None = None) -> list[Prepared]:
@@ -53,4 +53,4 @@ class PluginModel(Model):
                 f"{self._kind} gave {what} for {count} input(s). `encode` must return an array "
                 f"of shape ({count}, {self._width or 'width'})."
             )
-        return {"embedding": vectors.to(self.device.place)}
+        return {"embedding": vectors.to(self.device.target)}

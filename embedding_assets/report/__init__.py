@@ -83,8 +83,10 @@ def _columns(graph: Graph, shards: list[str]) -> list[dict[str, Any]]:
 def _exports(graph: Graph, state: Freshness) -> list[dict[str, Any]]:
     rows = []
     for stage in graph.exports:
-        units = graph.units(stage)
-        fresh = [stage.facts(unit) for unit in units if state.version(stage, unit)]
+        partitions = graph.partitions(stage)
+        fresh = [
+            stage.facts(partition) for partition in partitions if state.version(stage, partition)
+        ]
         totals = {name: sum(facts[name] for facts in fresh) for name in ("files", "bytes")}
-        rows.append({"name": stage.name, "behind": len(fresh) < len(units), **totals})
+        rows.append({"name": stage.name, "behind": len(fresh) < len(partitions), **totals})
     return rows

@@ -31,9 +31,9 @@ class Cards:
         self.unreadable = 0
         self._wanted: defaultdict[str, list[tuple[int, str, Filter | None]]] = defaultdict(list)
 
-    def add(self, place: SampleRef, entry: Filter | None = None) -> int:
-        """The card's number. It shows the text that `entry` judged the sample by."""
-        self._wanted[place.shard].append((len(self.cards), place.key, entry))
+    def add(self, sample: SampleRef, entry: Filter | None = None) -> int:
+        """The card's number. It shows the text that `entry` scored."""
+        self._wanted[sample.shard].append((len(self.cards), sample.key, entry))
         self.cards.append({})
         return len(self.cards) - 1
 

@@ -23,7 +23,7 @@ class Loss(NamedTuple):
     """A reason for which samples leave the funnel."""
 
     step: int
-    """The filter's place in the order; -1 before all filters, and one past the last after them."""
+    """The filter's position; -1 before all filters, and one past the last after them."""
     status: str
     code: str
 
@@ -34,7 +34,7 @@ class Scores:
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
     passed: bytearray = field(default_factory=bytearray)
-    places: list[SampleRef] = field(default_factory=list)
+    samples: list[SampleRef] = field(default_factory=list)
 
 
 def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] | None:
@@ -65,23 +65,23 @@ class Findings:
         """`passed` says that no filter dropped it, though an encoder may have failed it since."""
         self.samples += 1
         self.shard_of[decision.key] = shard
-        place, code = SampleRef(shard, decision.key), reason_code(decision.reason)
+        sample, code = SampleRef(shard, decision.key), reason_code(decision.reason)
         items = [deciding_item(entry, decision) for entry in self.filters]
         if passed:
             last = len(self.filters)
         elif decision.status == "filtered" and code in self._steps:
             last = self._steps[code]
             if isinstance(entry := self.filters[last], Duplicates):
-                self.copies[last][entry.original_of(decision)].append(place)
+                self.copies[last][entry.original_of(decision)].append(sample)
         else:
             last = max((step for step, item in enumerate(items) if item), default=-1)
         if decision.status != "kept":
             loss = Loss(last, decision.status, code)
             self.losses[loss] += 1
             if len(self.examples[loss]) < _EXAMPLES:
-                self.examples[loss].append(place)
+                self.examples[loss].append(sample)
         for step, (item, scores) in enumerate(zip(items, self.scores, strict=True)):
             if item is not None:
                 scores.values.append(item[0])
                 scores.passed.append(step != last or code != self.filters[step].label)
-                scores.places.append(place)
+                scores.samples.append(sample)

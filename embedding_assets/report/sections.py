@@ -20,7 +20,7 @@ def sections(findings: Findings, cards: Cards) -> dict[str, Any]:
         {
             **loss._asdict(),
             "count": count,
-            "cards": [cards.add(place) for place in findings.examples[loss]],
+            "cards": [cards.add(sample) for sample in findings.examples[loss]],
         }
         for loss, count in sorted(others, key=lambda entry: -entry[1])[:_MOST_REASONS]
     ]
@@ -57,7 +57,7 @@ def _groups(findings: Findings, step: int, cards: Cards) -> list[dict[str, Any]]
     return [
         {
             "kept": cards.add(SampleRef(findings.shard_of[key], key)),
-            "copies": [cards.add(place) for place in copies[:_COPIES_SHOWN]],
+            "copies": [cards.add(sample) for sample in copies[:_COPIES_SHOWN]],
             "count": len(copies),
         }
         for key, copies in largest

@@ -43,14 +43,14 @@ def slider(entry: Filter, scores: Scores, cards: Cards, allowance: int) -> dict[
         "keepsAbove": entry.keeps_above,
         "exact": entry.cut_alone_decides,
         "examples": [
-            {"score": float(values[rank]), "card": cards.add(scores.places[order[rank]], entry)}
+            {"score": float(values[rank]), "card": cards.add(scores.samples[order[rank]], entry)}
             for rank in ranks
         ],
     }
 
 
 def _between(values: Array, passed: int, keeps_above: bool) -> float | None:
-    """The roundest threshold that parts the sorted scores as a fraction did."""
+    """The roundest threshold that separates the sorted scores as a fraction did."""
     split = len(values) - passed if keeps_above else passed
     if not 0 < split < len(values):
         return None
@@ -74,7 +74,7 @@ def _stops(values: Array, cut: float | None, *, whole: bool) -> list[float]:
 
 
 def _ranks(below: Array, start: int, count: int, allowance: int) -> list[int]:
-    """At most `allowance` places in the sorted scores: around `start`, then nearest each stop."""
+    """At most `allowance` ranks among the scores: around `start`, then nearest each stop."""
     if count <= allowance:
         return list(range(count))
     edge = int(below[start])

@@ -66,17 +66,17 @@ class Scan:
         self._repeats = 0
 
         earlier = sharding.earlier_shards(self._store)
-        placed, part_starts, part = array("i"), [], ""
+        assigned, part_starts, part = array("i"), [], ""
         for found in spec.source.samples(self._context):
             if stop is not None and stop.is_set():
                 raise ScanCancelledError
             if self._take(found):
                 if found.part != part:
                     part = found.part
-                    part_starts.append(len(placed))
-                placed.append(earlier.pop(next(reversed(self._positions)), sharding.UNPLACED))
+                    part_starts.append(len(assigned))
+                assigned.append(earlier.pop(next(reversed(self._positions)), sharding.UNASSIGNED))
         self._finish_reading()
-        self._place(np.array(placed, np.int32), earlier, part_starts)
+        self._assign_shards(np.array(assigned, np.int32), earlier, part_starts)
         workspace.scanned_samples = len(spool)
 
     def _take(self, found: Found) -> bool:
@@ -89,7 +89,7 @@ class Scan:
             self._take_repeat(found, first)
             return False
         self._admit(sample, position)
-        self._spool.append(sample, found.place)
+        self._spool.append(sample, found.origin)
         return True
 
     def _admit(self, sample: Sample, position: int) -> None:
@@ -99,25 +99,25 @@ class Scan:
             self._troubled[position] = reason_code(trouble)
 
     def _without_a_failed_rival(self, found: Found) -> Found:
-        """Of two rows with one key, a failed row gives way, and is known by its place instead."""
+        """Of two rows with one key, a failed row gives way, and is known by its origin instead."""
         first = self._positions[found.sample.key]
         if found.sample.status != "failed":
             if first not in self._troubled or self._spool.sample(first).status != "failed":
                 return found
-            rival = Found(self._spool.sample(first), self._spool.place(first), found.part)
+            rival = Found(self._spool.sample(first), self._spool.origin(first), found.part)
             del self._troubled[first]
             self._admit(found.sample, first)
-            self._spool.replace(first, found.sample, found.place)
+            self._spool.replace(first, found.sample, found.origin)
             found = rival
-        found.sample.key = printable(found.place)
+        found.sample.key = printable(found.origin)
         return found
 
     def _take_repeat(self, found: Found, first: int) -> None:
         policy = self._workspace.spec.source.on_duplicate
         if policy == "refuse":
             raise PipelineError(
-                f"The key {found.sample.key!r} stands twice: at {self._spool.place(first)} and at "
-                f"{found.place}. Choose a `source.key` that is unique, or set "
+                f"The key {found.sample.key!r} is a duplicate, at {self._spool.origin(first)} "
+                f"and at {found.origin}. Choose a `source.key` that is unique, or set "
                 "`source.on_duplicate: first` to keep the first, or `merge` to make the texts "
                 "candidates of one sample."
             )
@@ -128,7 +128,7 @@ class Scan:
                 sample.texts[field] += [text for text in texts if text not in sample.texts[field]]
             if sample.status == "kept":
                 self._claim_paths(sample)
-            self._spool.replace(first, sample, self._spool.place(first))
+            self._spool.replace(first, sample, self._spool.origin(first))
 
     def _claim_paths(self, sample: Sample) -> None:
         for name, export in self._workspace.spec.exports.items():
@@ -152,7 +152,9 @@ class Scan:
             for warning in export.review(self._claims.pop(name)):
                 self._context.warn(warning)
 
-    def _place(self, shards: np.ndarray, gone: dict[str, int], part_starts: list[int]) -> None:
+    def _assign_shards(
+        self, shards: np.ndarray, gone: dict[str, int], part_starts: list[int]
+    ) -> None:
         workspace, existing = self._workspace, len(self._store.shards())
         for key in sharding.follow_renames(
             self._store, workspace.images, self._spool, shards, gone
@@ -184,7 +186,7 @@ class Scan:
         allowed = max(_FEWEST_LOST - 1, good * self._workspace.spec.limits.max_lost_share)
         if len(gone) + len(self._troubled) <= allowed:
             return
-        suspects = {*gone.values(), *shards[list(self._troubled)].tolist()} - {sharding.UNPLACED}
+        suspects = {*gone.values(), *shards[list(self._troubled)].tolist()} - {sharding.UNASSIGNED}
         causes: Counter[str] = Counter()
         examples: dict[str, str] = {}
         for number in sorted(suspects):
@@ -281,7 +283,7 @@ def scan_source(
     with store.lock("scan"):
         last = signature.last_scan(store) if shared else {}
         if last.get("id") == before or last.get("pipeline") != workspace.pipeline.digest:
-            seen = signature.glance(workspace)
+            seen = signature.source_signature(workspace)
             if signature.unchanged_scan(workspace, seen) is None:
                 with look_at_source(workspace, stop) as scan:
                     scan.commit()

@@ -15,21 +15,21 @@ from embedding_assets.store.samples import samples_if_any
 from embedding_assets.store.store import Store, shard_name
 
 DEFAULT_SHARD_SIZE = 1000
-UNPLACED = -1
+UNASSIGNED = -1
 
 
 def earlier_shards(store: Store) -> dict[str, int]:
     """Each key's shard number after the last scan. A manifest stands in for a lost listing."""
-    placed: dict[str, int] = {}
+    assigned: dict[str, int] = {}
     for shard in store.shards():
         for path in (store.listing(shard), store.manifest(shard)):
             try:
                 keys = tables.read_table(path, ["key"])[0]["key"].to_pylist()
             except DamagedFileError:
                 continue
-            placed.update(dict.fromkeys(keys, int(shard)))
+            assigned.update(dict.fromkeys(keys, int(shard)))
             break
-    return placed
+    return assigned
 
 
 def _identities(sample: Sample, digests: Sequence[str]) -> list[str]:
@@ -46,7 +46,7 @@ def follow_renames(
     store: Store, images: ImageReader, spool: Spool, shards: Array, gone: Mapping[str, int]
 ) -> set[str]:
     """Put new keys that hold a gone key's content in that key's shard. Returns those gone keys."""
-    new = np.flatnonzero(shards == UNPLACED).tolist()
+    new = np.flatnonzero(shards == UNASSIGNED).tolist()
     known: defaultdict[str, list[str]] = defaultdict(list)
     sizes = set()
     for number in sorted(set(gone.values())) if new else ():
@@ -77,7 +77,7 @@ def follow_renames(
 
 def fill_in_order(shards: Array, existing: int, size: int) -> None:
     """New keys fill the last shard, and then open new ones."""
-    new = np.flatnonzero(shards == UNPLACED)
+    new = np.flatnonzero(shards == UNASSIGNED)
     room = max(0, size - int((shards == existing - 1).sum())) if existing else 0
     shards[new[:room]] = existing - 1
     shards[new[room:]] = existing + np.arange(len(new[room:])) // size
@@ -86,7 +86,7 @@ def fill_in_order(shards: Array, existing: int, size: int) -> None:
 def fill_by_part(shards: Array, existing: int, starts: Iterable[int]) -> None:
     """New keys join the others of their tar, or open a shard for it. `starts` parts the tars."""
     for part in np.split(shards, list(starts)[1:]):
-        if (new := part == UNPLACED).any():
+        if (new := part == UNASSIGNED).any():
             if new.all():
                 part[:], existing = existing, existing + 1
             else:

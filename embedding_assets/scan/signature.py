@@ -15,10 +15,10 @@ _CODE_VERSION = 1
 """Raised by hand when a change to the code changes what a scan finds."""
 
 
-def glance(workspace: Workspace) -> str | None:
+def source_signature(workspace: Workspace) -> str | None:
     """Stands for the pipeline file and the files that list the samples. None if it cannot."""
     pipeline = workspace.pipeline
-    stamps = pipeline.spec.source.glance(pipeline.locate, pipeline.own_folders())
+    stamps = pipeline.spec.source.signature(pipeline.locate, pipeline.own_folders())
     return stamps and digest_of(_CODE_VERSION, pipeline.digest, stamps)
 
 
@@ -30,7 +30,7 @@ def _stored(store: Store) -> str:
 
 
 def remember(workspace: Workspace, seen: str | None) -> None:
-    """After a scan. `seen` is the glance from before it, so that an edit during it counts."""
+    """After a scan. `seen` is the signature from before it, so that an edit during it counts."""
     note = {"glance": seen, "stored": _stored(workspace.store), "id": uuid.uuid4().hex}
     workspace.store.write_json(
         workspace.store.last_scan, note | {"pipeline": workspace.pipeline.digest}

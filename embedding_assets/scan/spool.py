@@ -17,7 +17,7 @@ _decode = msgspec.msgpack.Decoder(Sample).decode
 class Spool:
     def __init__(self, folder: Path | None) -> None:
         self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder, buffering=1 << 16)  # noqa: SIM115
-        self._starts, self._sizes, self._place_sizes = array("q"), array("i"), array("i")
+        self._starts, self._sizes, self._origin_sizes = array("q"), array("i"), array("i")
         self._end = 0
         self._at_end = True
         self.digests = array("Q")
@@ -26,21 +26,21 @@ class Spool:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def append(self, sample: Sample, place: str) -> None:
-        data, where = _encode(sample), place.encode(errors="backslashreplace")
+    def append(self, sample: Sample, origin: str) -> None:
+        data, where = _encode(sample), origin.encode(errors="backslashreplace")
         if not self._at_end:
             self._file.seek(self._end)
             self._at_end = True
         self._file.write(data + where)
         self._starts.append(self._end)
         self._sizes.append(len(data))
-        self._place_sizes.append(len(where))
+        self._origin_sizes.append(len(where))
         self.digests.append(xxhash.xxh3_64_intdigest(data))
         self._end += len(data) + len(where)
 
-    def replace(self, position: int, sample: Sample, place: str) -> None:
-        self.append(sample, place)
-        for values in (self._starts, self._sizes, self._place_sizes, self.digests):
+    def replace(self, position: int, sample: Sample, origin: str) -> None:
+        self.append(sample, origin)
+        for values in (self._starts, self._sizes, self._origin_sizes, self.digests):
             values[position] = values.pop()
 
     def _read(self, start: int, size: int) -> bytes:
@@ -51,9 +51,9 @@ class Spool:
     def sample(self, position: int) -> Sample:
         return _decode(self._read(self._starts[position], self._sizes[position]))
 
-    def place(self, position: int) -> str:
+    def origin(self, position: int) -> str:
         start = self._starts[position] + self._sizes[position]
-        return self._read(start, self._place_sizes[position]).decode()
+        return self._read(start, self._origin_sizes[position]).decode()
 
     def close(self) -> None:
         self._file.close()

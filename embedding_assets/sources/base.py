@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import msgspec
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import DamagedFileError, is_passing
+from embedding_assets.core.errors import DamagedFileError, is_transient
 from embedding_assets.core.options import Limits, LocationText, Name, OneOrMore, Options
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
@@ -28,8 +28,8 @@ _encode = msgspec.json.Encoder(
 
 class Found(NamedTuple):
     sample: Sample
-    place: str
-    """Where it stands, for messages: `photos.csv line 12`."""
+    origin: str
+    """Where it is, for messages: `photos.csv line 12`."""
     part: str = ""
     """Samples of one part share a shard, unless `shard_size` is set."""
 
@@ -129,7 +129,7 @@ class Source(Options):
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         """Every sample, in source order, without decoding an image."""
 
-    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         """A digest that changes if any file does that a scan reads; None if there is no such."""
         return None
 
@@ -269,7 +269,7 @@ class ImageFiles:
         try:
             return self._stat(path).stamp
         except OSError as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             return ""
 

@@ -54,7 +54,7 @@ class FolderSource(Source):
     def root(self, locate: Locator) -> Location:
         return locate(self.path)
 
-    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         if not (root := self.root(locate)).is_dir():
             return None
         stamps, folders = ImageFiles(root, Limits()), []
@@ -94,7 +94,7 @@ class _Walk:
         self._images = ImageFiles(root, scan.limits)
         self._sidecars = Sidecars(scan.limits)
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
-        """Metadata rows, each with its place, for images that the walk has yet to reach."""
+        """Metadata rows, each with its origin, for images that the walk has yet to reach."""
         self._orphans: list[str] = []
 
     def samples(self) -> Iterator[Found]:
@@ -136,10 +136,10 @@ class _Walk:
         for line, values, problem, untyped in tabular.read_rows(
             self._root / (prefix + name), request
         ):
-            place = f"{prefix}{name} line {line}"
+            origin = f"{prefix}{name} line {line}"
             file_name = "".join(as_texts(values.get("file_name"))).strip().replace("\\", "/")
             if problem or not file_name:
-                scan.warn(f"{place} was not used: {problem or 'its file_name is blank'}.")
+                scan.warn(f"{origin} was not used: {problem or 'its file_name is blank'}.")
                 continue
             if untyped:
                 values = {
@@ -147,12 +147,12 @@ class _Walk:
                     for column, cell in values.items()
                 }
             path = posixpath.normpath(prefix + file_name)
-            self._described.setdefault(path, []).append((place, values))
+            self._described.setdefault(path, []).append((origin, values))
 
     def _image(self, path: str, caption_file: str | None, json_file: str | None) -> Iterator[Found]:
         limits = self._scan.limits
         image = self._images.ref(path)
-        for place, row in self._described.pop(path, None) or [(path, {})]:
+        for origin, row in self._described.pop(path, None) or [(path, {})]:
             captions, problem = [], ""
             try:
                 if json_file is not None:
@@ -161,7 +161,7 @@ class _Walk:
             except SampleError as error:
                 problem = str(error)
             texts, images = {"caption": captions}, {"image": image}
-            yield Found(self._source.sample(path, texts, images, row, limits, problem), place)
+            yield Found(self._source.sample(path, texts, images, row, limits, problem), origin)
 
     def _captions(self, path: str, caption_file: str | None, row: dict[str, Any]) -> list[str]:
         source = self._source

@@ -57,7 +57,7 @@ class Hdf5Source(Source):
     def reader(self, locate: Locator) -> ImageReader:
         return _Hdf5Reader(self.root(locate))
 
-    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         return self._stamps(locate, SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
@@ -66,10 +66,10 @@ class Hdf5Source(Source):
             name = path.relative_to(root)
             part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
             for sample in part.samples:
-                place = f"{name} group {sample.key}"
+                origin = f"{name} group {sample.key}"
                 if path != location:  # Every file numbers its groups from 0.
                     sample.key = f"{name}/{sample.key}"
-                yield Found(sample, place)
+                yield Found(sample, origin)
 
     def _read(self, path: Location, name: str, limits: Limits) -> Part:
         samples = []

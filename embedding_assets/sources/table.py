@@ -57,7 +57,7 @@ class TableSource(Source, Dialect):
     def root(self, locate: Locator) -> Location:
         return super().root(locate) if self.image_root is None else locate(self.image_root)
 
-    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         return self._stamps(locate, tabular.SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
@@ -90,20 +90,20 @@ class _Table:
 
     def found(self, row: Row) -> Found:
         source, problem = self._source, row.problem
-        place = f"{self._name} line {row.line}"
+        origin = f"{self._name} line {row.line}"
         values = self._typed(row) if row.untyped else self._as_written(row.values)
         texts = {
             field: [text for column in columns for text in as_texts(values.get(column))]
             for field, columns in source.texts.items()
         }
-        paths = {} if problem else self._image_paths(values, place)
-        key = self._key(values, texts, paths, place)
+        paths = {} if problem else self._image_paths(values, origin)
+        key = self._key(values, texts, paths, origin)
         if not key:
-            key, problem = place, problem or f"blank_key: {place}"
+            key, problem = origin, problem or f"blank_key: {origin}"
         # A row that a gate filters costs no look at the disk.
         gated = any(values.get(column, True) is None for column in source.require or ())
         images = {} if gated else {field: self._image(path) for field, path in paths.items()}
-        return Found(source.sample(key, texts, images, values, self._scan.limits, problem), place)
+        return Found(source.sample(key, texts, images, values, self._scan.limits, problem), origin)
 
     def _as_written(self, values: dict[str, Any]) -> dict[str, Any]:
         """The id `1e3` must not become `1000.0` when its row is stored."""
@@ -127,7 +127,7 @@ class _Table:
                 )
         return values
 
-    def _image_paths(self, values: Mapping[str, Any], place: str) -> dict[str, str]:
+    def _image_paths(self, values: Mapping[str, Any], origin: str) -> dict[str, str]:
         paths = {}
         for field, path in self._templates.items():
             try:
@@ -136,7 +136,7 @@ class _Table:
                 continue
             if "://" in filled and WEB_ADDRESS.search(filled):
                 raise PipelineError(
-                    f"{place}: the image {filled!r} is a web address. Download the images first "
+                    f"{origin}: the image {filled!r} is a web address. Download the images first "
                     "(img2dataset does this), then point the pipeline at its tars or folders."
                 )
         return paths
@@ -152,13 +152,13 @@ class _Table:
         values: Mapping[str, Any],
         texts: Mapping[str, list[str]],
         paths: Mapping[str, str],
-        place: str,
+        origin: str,
     ) -> str:
         if self._source.key is not None:
             key = "".join(as_texts(values.get(self._source.key))).strip()
             if "E+" in key and _ROUNDED_BY_A_SPREADSHEET.fullmatch(key):
                 raise PipelineError(
-                    f"{place}: the key {key!r} is a long number that a spreadsheet has rounded. "
+                    f"{origin}: the key {key!r} is a long number that a spreadsheet has rounded. "
                     "Export the table again with that column formatted as text."
                 )
             return key

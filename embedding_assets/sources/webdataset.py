@@ -64,7 +64,7 @@ class WebDatasetSource(Source):
     def reader(self, locate: Locator) -> ImageReader:
         return _TarReader(self.root(locate))
 
-    def glance(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         return self._stamps(locate, SUFFIXES, ignored)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
@@ -84,7 +84,7 @@ class WebDatasetSource(Source):
                 yield Found(sample, f"{name} sample {number}", name)
         if renamed:
             scan.warn(
-                f"{renamed} key(s) also stand in an earlier tar, and were given their tar's path "
+                f"{renamed} key(s) are also in an earlier tar, and were given their tar's path "
                 f"as a prefix, such as {example}."
             )
 
@@ -121,26 +121,26 @@ class _Grouping:
 
     def read(self, path: Location) -> bool:
         """Returns whether the tar is whole."""
-        in_hand = None
+        current = None
         try:
             with path.on_disk() as file, tarfile.open(file) as tar:
                 for member in tar:
-                    in_hand = self._group_of(member)
-                    if in_hand is not None:
-                        self._take(tar, member, *in_hand)
+                    current = self._group_of(member)
+                    if current is not None:
+                        self._take(tar, member, *current)
                     # Passing over a member does not notice that it was cut. Never seek back: a
                     # compressed tar would be unpacked again from its start.
                     if tar.fileobj.tell() < (end := member.offset_data + member.size):
                         tar.fileobj.seek(end - 1)
                         if not tar.fileobj.read(1):
                             raise EOFError
-                    in_hand = None
+                    current = None
                 tar.fileobj.seek(tar.offset)
                 if tar.fileobj.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE):
                     return True
         except _BROKEN:
             pass
-        self._fail_the_cut(in_hand[0] if in_hand else None)
+        self._fail_the_cut(current[0] if current else None)
         return False
 
     def _group_of(self, member: tarfile.TarInfo) -> tuple[_Group, str] | None:
@@ -177,12 +177,14 @@ class _Grouping:
         if extension in self._images:
             problem = size_problem(member.size, self._limits)
             digest = "" if problem else digest_bytes(read())
-            place = member.offset_data, printable(member.name)
-            group.images[extension] = ImageRef(self._name, member.size, "", *place, digest, problem)
+            position = member.offset_data, printable(member.name)
+            group.images[extension] = ImageRef(
+                self._name, member.size, "", *position, digest, problem
+            )
         elif extension in self._small:
             group.small[extension] = read() if member.size <= self.sidecars.largest else None
 
-    def _fail_the_cut(self, in_hand: _Group | None) -> None:
+    def _fail_the_cut(self, current: _Group | None) -> None:
         """Fail the sample that the cut went through, and those whose other members lay past it."""
         fullest: set[str] = max((group.kinds() for group in self.groups), key=len, default=set())
         for group in self.groups[-1:] if self._in_order else self.groups:
@@ -190,8 +192,8 @@ class _Grouping:
             lone = len(self.groups) == 1 and not (group.images and group.small)
             if lone or group.kinds() < fullest:
                 group.problem = f"tar_cut_short: {self._name}"
-        if in_hand is not None:
-            in_hand.problem = f"tar_cut_short: {self._name}"
+        if current is not None:
+            current.problem = f"tar_cut_short: {self._name}"
 
 
 def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limits) -> Part:
@@ -252,7 +254,7 @@ class _TarReader(ImageReader):
             try:
                 with tarfile.open(path) as tar:
                     tar.fileobj.seek(0)
-                    # `read` would drop the bytes in hand when it meets a cut.
+                    # `read` would drop the buffered bytes when it meets a cut.
                     while block := cast(BufferedIOBase, tar.fileobj).read1(1 << 20):
                         unpacked.write(block)
             except _BROKEN:

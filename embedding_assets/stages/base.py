@@ -1,4 +1,4 @@
-"""A stage: one asset's worth of work, judged and done one unit at a time."""
+"""A stage: one asset's worth of work, judged and done one partition at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from embedding_assets.store.locations import Location
 from embedding_assets.store.tables import Header
 
 WHOLE = "all"
-"""The one unit of a stage that spans shards. Other stages have a unit for each shard."""
+"""The one partition of a stage that spans shards. Other stages have a partition for each shard."""
 
 
 def _ignore(*_: object) -> None:
@@ -23,8 +23,8 @@ def _ignore(*_: object) -> None:
 
 
 @dataclass
-class Work:
-    """What a stage reports while it builds one unit."""
+class BuildStats:
+    """What a stage reports while it builds one partition."""
 
     progress: Callable[[int, int], None] = _ignore
     warn: Callable[[str], None] = _ignore
@@ -55,12 +55,12 @@ class Stage(ABC):
     def settings(self) -> object:
         """All in the pipeline file that shapes the output. It touches no file."""
 
-    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str | None:
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         """The digest of what the output must be made from; None if the scan has not given it."""
         return digest_of(self.settings(), upstream_versions)
 
     @abstractmethod
-    def version(self, unit: str, inputs: str) -> str | None:
+    def version(self, partition: str, inputs: str) -> str | None:
         """The stored output's data version, if it is whole and was made from `inputs`."""
 
     def part_version(self, shard: str) -> str | None:
@@ -68,11 +68,11 @@ class Stage(ABC):
         return None
 
     @abstractmethod
-    def build(self, unit: str, inputs: str, work: Work) -> None: ...
+    def build(self, partition: str, inputs: str, work: BuildStats) -> None: ...
 
     @abstractmethod
-    def facts(self, unit: str) -> dict[str, Any]:
-        """Counts and names that describe a unit that is up to date."""
+    def facts(self, partition: str) -> dict[str, Any]:
+        """Counts and names that describe a partition that is up to date."""
 
 
 def version_of(path: Location, inputs: str) -> str | None:

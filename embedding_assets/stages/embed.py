@@ -12,17 +12,17 @@ from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, Sample
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import Picture
-from embedding_assets.stages.base import Stage, Work, header_of
+from embedding_assets.stages.base import BuildStats, Stage, header_of
 from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.preprocess import (
     FieldColumns,
     PreprocessStage,
+    requests_of,
     stored_bytes,
-    wants_of,
     without_failures,
 )
 from embedding_assets.stages.workspace import Workspace
-from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, Want
+from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, ItemRequest
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ImageHeader, ShardView
 from embedding_assets.store.samples import read_samples
@@ -62,7 +62,7 @@ class EmbedStage(Stage):
     def settings(self) -> object:
         return self.options.settings()
 
-    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str:
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         gates = [gate.settings() for gate in self.spec.gates]
         return digest_of(self.options.skips_empty_text, gates, upstream_versions)
 
@@ -70,11 +70,11 @@ class EmbedStage(Stage):
         fingerprint = self.options.fingerprint(self.workspace.checkpoint(self.encoder))
         return Column(self.store.embeddings / self.encoder / field, fingerprint)
 
-    def version(self, unit: str, inputs: str) -> str | None:
+    def version(self, partition: str, inputs: str) -> str | None:
         versions = {}
         for field in self.fields:
             column = self.column(field)
-            if (header := column.fresh(unit, inputs)) is None or not column.is_current():
+            if (header := column.fresh(partition, inputs)) is None or not column.is_current():
                 return None
             versions[field] = header.version
         return digest_of(versions)
@@ -99,30 +99,37 @@ class EmbedStage(Stage):
         field: str,
         decisions: Mapping[str, Decision] | None,
     ) -> ColumnUpdate:
-        wants = wants_of(samples, field)
+        requests = requests_of(samples, field)
         if decisions is not None:
-            wants = (
-                want if _survives(want, decisions[want.key], field) else want._replace(skip=True)
-                for want in wants
+            requests = (
+                request
+                if _survives(request, decisions[request.key], field)
+                else request._replace(skip=True)
+                for request in requests
             )
         if self.options.skips_empty_text:
-            wants = (
-                want._replace(skip=True) if want.digest == _EMPTY_TEXT else want for want in wants
+            requests = (
+                request._replace(skip=True) if request.digest == _EMPTY_TEXT else request
+                for request in requests
             )
         elif self.options.modality == "image" and (headers := self._preprocess.headers()[field]):
-            wants = without_failures(wants, ColumnUpdate(self.store, headers, shard, ()))
-        return ColumnUpdate(self.store, self.column(field), shard, wants)
+            requests = without_failures(requests, ColumnUpdate(self.store, headers, shard, ()))
+        return ColumnUpdate(self.store, self.column(field), shard, requests)
 
-    def build(self, unit: str, inputs: str, work: Work) -> None:
-        samples, _ = read_samples(self.store.manifest(unit))
+    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
+        samples, _ = read_samples(self.store.manifest(partition))
         layout = self._preprocess.full_layout()
         decisions = (
-            self.judged(unit) if self.options.only == "kept" else self.admitted(unit, samples)
+            self.judged(partition)
+            if self.options.only == "kept"
+            else self.admitted(partition, samples)
         )
         for field in self.fields:
-            with self.update(unit, samples, field, decisions) as update:
+            with self.update(partition, samples, field, decisions) as update:
                 if update.missing:
-                    self._compute(_Feed(self, unit, layout[field], update, work), samples, field)
+                    self._compute(
+                        _Feed(self, partition, layout[field], update, work), samples, field
+                    )
                 with work.clock.timing("write"):
                     update.commit(inputs)
             self.column(field).make_current(self.store)
@@ -140,11 +147,11 @@ class EmbedStage(Stage):
         else:
             inputs = feed.texts(inference.model)
 
-        def deliver(digest: str, result: Arrays | SampleError, note: str) -> None:
+        def deliver(digest: str, result: Arrays | SampleError, remark: str) -> None:
             if isinstance(result, SampleError):
                 update.fail(digest, str(result))
             else:
-                update.add(digest, result, note)
+                update.add(digest, result, remark)
 
         done = 0
         with closing(inputs), closing(inference.run(inputs, deliver, work.clock)) as batches:
@@ -152,11 +159,11 @@ class EmbedStage(Stage):
                 done += size
                 work.progress(done, len(update.missing))
 
-    def facts(self, unit: str) -> dict[str, Any]:
+    def facts(self, partition: str) -> dict[str, Any]:
         counts: Counter[str] = Counter(bytes=0, samples=0)
         facts: dict[str, Any] = {}
         for field in self.fields:
-            stored = header_of(self.column(field).receipt(unit)).facts
+            stored = header_of(self.column(field).receipt(partition)).facts
             counts.update(stored["notes"], samples=stored["samples"], bytes=stored_bytes(stored))
             for name in ("device", "precision"):
                 if used := {segment["info"][name] for segment in stored["segments"].values()}:
@@ -166,26 +173,31 @@ class EmbedStage(Stage):
         return {**counts, **facts, "model": self.options.model, "commit": commit, "path": path}
 
 
-def _survives(want: Want, decision: Decision, field: str) -> bool:
-    return decision.status == "kept" and want.number in (decision.captions.get(field) or [0])
+def _survives(request: ItemRequest, decision: Decision, field: str) -> bool:
+    return decision.status == "kept" and request.number in (decision.captions.get(field) or [0])
 
 
 class _Feed:
     """The missing items of one column and shard, in an order that batches well."""
 
     def __init__(
-        self, stage: EmbedStage, shard: str, columns: FieldColumns, update: ColumnUpdate, work: Work
+        self,
+        stage: EmbedStage,
+        shard: str,
+        columns: FieldColumns,
+        update: ColumnUpdate,
+        work: BuildStats,
     ) -> None:
         self._stage, self._shard, self._columns = stage, shard, columns
         self.update, self.work = update, work
 
     def texts(self, model: "Model") -> Inputs:
-        wants, clock = list(self.update.missing.values()), self.work.clock
+        requests, clock = list(self.update.missing.values()), self.work.clock
         with closing(ColumnReader(self._columns.main, self._shard)) as stored:
-            for start in range(0, len(wants), _TEXTS_SORTED_AT_ONCE):
-                window = wants[start : start + _TEXTS_SORTED_AT_ONCE]
+            for start in range(0, len(requests), _TEXTS_SORTED_AT_ONCE):
+                window = requests[start : start + _TEXTS_SORTED_AT_ONCE]
                 with clock.timing("read"):
-                    items = (stored.by_key[want.key][want.number] for want in window)
+                    items = (stored.by_key[request.key][request.number] for request in window)
                     texts = [stored.read(item)["text"].tobytes().decode() for item in items]
                 with clock.timing("decode"):
                     prepared = zip((w.digest for w in window), model.prepare(texts), strict=True)
@@ -204,30 +216,33 @@ class _Feed:
                 if cached.fingerprint == preparation.fingerprint:
                     cache = stack.enter_context(closing(ColumnReader(column, self._shard)))
 
-            def order(want: Want) -> tuple[object, ...]:
-                header = ImageHeader.of(headers.read(headers.by_key[want.key][0]))
-                ref = samples[want.key].images[field]
+            def order(request: ItemRequest) -> tuple[object, ...]:
+                header = ImageHeader.of(headers.read(headers.by_key[request.key][0]))
+                ref = samples[request.key].images[field]
                 return preparation.batch_order(*header[:3]), ref.path, ref.offset
 
-            def pixels(want: Want) -> Arrays | str:
+            def pixels(request: ItemRequest) -> Arrays | str:
                 """The model's input, or the reason why there is none."""
                 with clock.timing("read"):
-                    if cache is not None and (item := cache.by_key[want.key][0]).state != "skipped":
+                    if (
+                        cache is not None
+                        and (item := cache.by_key[request.key][0]).state != "skipped"
+                    ):
                         return cache.read(item) if item.state == "done" else item.note
-                    data = workspace.read_image(samples[want.key].images[field])
+                    data = workspace.read_image(samples[request.key].images[field])
                 with clock.timing("decode"):
                     try:
                         picture = Picture(data, workspace.spec.limits.max_image_pixels)
-                        return preparation(picture, want.digest)
+                        return preparation(picture, request.digest)
                     except SampleError as error:
                         return str(error)
 
-            wants = sorted(self.update.missing.values(), key=order)
+            requests = sorted(self.update.missing.values(), key=order)
             results = stack.enter_context(
-                closing(in_order(pixels, wants, workspace.compute.threads))
+                closing(in_order(pixels, requests, workspace.compute.threads))
             )
-            for want, result in zip(wants, results, strict=True):
+            for request, result in zip(requests, results, strict=True):
                 if isinstance(result, str):
-                    self.update.fail(want.digest, result)
+                    self.update.fail(request.digest, result)
                 else:
-                    yield want.digest, model.prepare([result])[0]
+                    yield request.digest, model.prepare([result])[0]

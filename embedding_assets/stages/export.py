@@ -8,7 +8,7 @@ from typing import Any
 from embedding_assets.core.digests import digest_of
 from embedding_assets.exports.base import Scope
 from embedding_assets.exports.destination import Destination
-from embedding_assets.stages.base import WHOLE, Stage, Work, header_of
+from embedding_assets.stages.base import WHOLE, BuildStats, Stage, header_of
 from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.ledger import read_ledger
@@ -32,24 +32,31 @@ class ExportStage(Stage):
     def settings(self) -> object:
         return self.export.code_version, self.export.settings("existing")
 
-    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str | None:
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         order = tables.read_header(self.store.order) if self.spans_shards else None
         return digest_of(self.settings(), upstream_versions, order and order.version)
 
-    def version(self, unit: str, inputs: str) -> str | None:
-        header = self.destination.fresh(unit, inputs)
+    def version(self, partition: str, inputs: str) -> str | None:
+        header = self.destination.fresh(partition, inputs)
         return header.version if header else None
 
-    def build(self, unit: str, inputs: str, work: Work) -> None:
+    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
         destination = self.destination
         # Switching `repack` on or off leaves the other layout's files, which go first.
-        for other in destination.units() if self.spans_shards else [WHOLE]:
-            if other != unit and destination.ledger(other).exists():
+        for other in destination.partitions() if self.spans_shards else [WHOLE]:
+            if other != partition and destination.ledger(other).exists():
                 with self.store.lock("retire"):
                     work.done += destination.retire(other)
         with closing(self.workspace.view()) as dataset, work.clock.timing("write"):
-            scope = Scope(dataset, unit, destination.folder, read_ledger(destination.ledger(unit)))
-            work.done += destination.update(unit, self.export.outputs(scope), inputs, work.progress)
+            scope = Scope(
+                dataset, partition, destination.folder, read_ledger(destination.ledger(partition))
+            )
+            work.done += destination.update(
+                partition, self.export.outputs(scope), inputs, work.progress
+            )
 
-    def facts(self, unit: str) -> dict[str, Any]:
-        return {**header_of(self.destination.ledger(unit)).facts, "path": self.destination.folder}
+    def facts(self, partition: str) -> dict[str, Any]:
+        return {
+            **header_of(self.destination.ledger(partition)).facts,
+            "path": self.destination.folder,
+        }

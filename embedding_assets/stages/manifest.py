@@ -10,7 +10,7 @@ from embedding_assets.compute.threads import in_order
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources.listing import LASTING
-from embedding_assets.stages.base import Stage, Work, header_of, version_of
+from embedding_assets.stages.base import BuildStats, Stage, header_of, version_of
 from embedding_assets.store import tables
 from embedding_assets.store.samples import read_samples, samples_if_any, samples_table
 from embedding_assets.store.tables import Header
@@ -26,23 +26,27 @@ class ManifestStage(Stage):
     def settings(self) -> object:
         return self.spec.source.settings("path", "image_root")
 
-    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str | None:
-        listing = tables.read_header(self.store.listing(unit))
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
+        listing = tables.read_header(self.store.listing(partition))
         return listing.version if listing else None
 
-    def version(self, unit: str, inputs: str) -> str | None:
-        return version_of(self.store.manifest(unit), inputs)
+    def version(self, partition: str, inputs: str) -> str | None:
+        return version_of(self.store.manifest(partition), inputs)
 
-    def build(self, unit: str, inputs: str, work: Work) -> None:
-        samples, listing = read_samples(self.store.listing(unit))
+    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
+        samples, listing = read_samples(self.store.listing(partition))
         with work.clock.timing("read"):
-            self.add_digests(unit, samples, work, self.hashed)
+            self.add_digests(partition, samples, work, self.hashed)
         header = Header(listing.version, content_version(samples), {"samples": len(samples)})
         with work.clock.timing("write"):
-            self.store.write_table(self.store.manifest(unit), samples_table(samples), header)
+            self.store.write_table(self.store.manifest(partition), samples_table(samples), header)
 
     def add_digests(
-        self, shard: str, samples: list[Sample], work: Work, hashed: Callable[[ImageRef], ImageRef]
+        self,
+        shard: str,
+        samples: list[Sample],
+        work: BuildStats,
+        hashed: Callable[[ImageRef], ImageRef],
     ) -> None:
         """Give each image a digest: the last manifest's, unless its stamp has changed."""
         before = samples_if_any(self.store.manifest(shard)) if self.spec.source.image_fields else []
@@ -88,8 +92,8 @@ class ManifestStage(Stage):
         stale = Header("", header.version, header.facts)
         self.store.write_table(self.store.manifest(shard), samples_table(samples), stale)
 
-    def facts(self, unit: str) -> dict[str, Any]:
-        path = self.store.manifest(unit)
+    def facts(self, partition: str) -> dict[str, Any]:
+        path = self.store.manifest(partition)
         return {**header_of(path).facts, "bytes": path.size(), "path": path}
 
 

@@ -13,8 +13,8 @@ from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, ImageRef, Sample
 from embedding_assets.images.decode import DecodeError, Picture, reads_heic
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.stages.base import Stage, Work, header_of
-from embedding_assets.store.columns import Column, ColumnUpdate, Want
+from embedding_assets.stages.base import BuildStats, Stage, header_of
+from embedding_assets.store.columns import Column, ColumnUpdate, ItemRequest
 from embedding_assets.store.reader import HEADERS
 from embedding_assets.store.samples import read_samples
 
@@ -22,20 +22,25 @@ _CODE_VERSION = 1
 _AUTO_CACHE_BYTES = 2 << 30
 
 
-def wants_of(samples: Sequence[Sample], field: str) -> Iterator[Want]:
+def requests_of(samples: Sequence[Sample], field: str) -> Iterator[ItemRequest]:
     """A field's items. A sample with no text has one item, the empty text."""
     for sample in samples:
         gated = sample.status != "kept"
         if field in sample.images:
             ref = sample.images[field]
-            yield Want(sample.key, 0, ref.digest, gated or bool(ref.problem))
+            yield ItemRequest(sample.key, 0, ref.digest, gated or bool(ref.problem))
         else:
             for number, text in enumerate(sample.texts[field] or [""]):
-                yield Want(sample.key, number, digest_text(text), gated)
+                yield ItemRequest(sample.key, number, digest_text(text), gated)
 
 
-def without_failures(wants: Iterator[Want], earlier: ColumnUpdate) -> Iterator[Want]:
-    return (want._replace(skip=want.skip or earlier.has_failed(want.digest)) for want in wants)
+def without_failures(
+    requests: Iterator[ItemRequest], earlier: ColumnUpdate
+) -> Iterator[ItemRequest]:
+    return (
+        request._replace(skip=request.skip or earlier.has_failed(request.digest))
+        for request in requests
+    )
 
 
 class FieldColumns(NamedTuple):
@@ -56,7 +61,7 @@ class PreprocessStage(Stage):
     def settings(self) -> object:
         return self.spec.preprocess.settings(), self.spec.limits.max_image_pixels
 
-    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str:
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         return digest_of(upstream_versions)  # The options are in each column's fingerprint.
 
     def layout(self, *, may_import: bool = True) -> dict[str, FieldColumns] | None:
@@ -111,17 +116,17 @@ class PreprocessStage(Stage):
         assert layout is not None
         return layout
 
-    def version(self, unit: str, inputs: str) -> str | None:
+    def version(self, partition: str, inputs: str) -> str | None:
         layout = self.layout(may_import=False)
         if layout is None:
             return None
         versions = {}
         for field, (main, pixels, _) in layout.items():
-            header = main.fresh(unit, inputs)
+            header = main.fresh(partition, inputs)
             if (
                 header is None
                 or not main.is_current()
-                or not all(c.fresh(unit, inputs) for c in pixels)
+                or not all(c.fresh(partition, inputs) for c in pixels)
             ):
                 return None
             versions[field] = header.version  # Pixels are only a cache.
@@ -130,18 +135,20 @@ class PreprocessStage(Stage):
     def updates(
         self, shard: str, samples: Sequence[Sample], field: str, columns: FieldColumns
     ) -> tuple[ColumnUpdate, list[tuple[ColumnUpdate, Preparation]]]:
-        main = ColumnUpdate(self.store, columns.main, shard, wants_of(samples, field))
-        wants = list(without_failures(wants_of(samples, field), main)) if columns.pixels else []
+        main = ColumnUpdate(self.store, columns.main, shard, requests_of(samples, field))
+        requests = (
+            list(without_failures(requests_of(samples, field), main)) if columns.pixels else []
+        )
         return main, [
-            (ColumnUpdate(self.store, column, shard, wants), preparation)
+            (ColumnUpdate(self.store, column, shard, requests), preparation)
             for column, preparation in columns.pixels.items()
         ]
 
-    def build(self, unit: str, inputs: str, work: Work) -> None:
-        samples, _ = read_samples(self.store.manifest(unit))
+    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
+        samples, _ = read_samples(self.store.manifest(partition))
         by_key = {sample.key: sample for sample in samples}
         for field, columns in self.full_layout().items():
-            main, pixels = self.updates(unit, samples, field, columns)
+            main, pixels = self.updates(partition, samples, field, columns)
             updates = [main, *(update for update, _ in pixels)]
             with ExitStack() as stack:
                 for update in updates:
@@ -152,7 +159,7 @@ class PreprocessStage(Stage):
                         main.add(digest, {"text": np.frombuffer(text.encode(), np.uint8)})
                 else:
                     missing = {d: w for update in updates for d, w in update.missing.items()}
-                    refs = [by_key[want.key].images[field] for want in missing.values()]
+                    refs = [by_key[request.key].images[field] for request in missing.values()]
                     self._decode(refs, main, pixels, columns.decodes, work)
                 with work.clock.timing("write"):
                     for update in updates:
@@ -165,7 +172,7 @@ class PreprocessStage(Stage):
         headers: ColumnUpdate,
         pixels: list[tuple[ColumnUpdate, Preparation]],
         decodes: bool,
-        work: Work,
+        work: BuildStats,
     ) -> None:
         """Each image is read and decoded once, for all the columns that lack it."""
 
@@ -198,11 +205,11 @@ class PreprocessStage(Stage):
                 work.progress(done, len(refs))
         work.done += len(refs)
 
-    def facts(self, unit: str) -> dict[str, Any]:
+    def facts(self, partition: str) -> dict[str, Any]:
         facts: Counter[str] = Counter(bytes=0, rotated=0)
         for main, pixels, _ in self.full_layout().values():
             for column in (main, *pixels):
-                stored = header_of(column.receipt(unit)).facts
+                stored = header_of(column.receipt(partition)).facts
                 facts.update(stored["notes"], bytes=stored_bytes(stored))
         return {**facts, "path": self.store.preprocessed}
 

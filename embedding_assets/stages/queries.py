@@ -65,7 +65,7 @@ class Queries:
             inference = self._loaded[fingerprint]
             vector: list[float] = []
 
-            def deliver(_: int, result: Arrays | SampleError, note: str) -> None:
+            def deliver(_: int, result: Arrays | SampleError, remark: str) -> None:
                 if isinstance(result, SampleError):
                     raise PipelineError(f"The text {text!r} could not be encoded: {result}")
                 vector.extend(result["embedding"].tolist())

@@ -7,7 +7,7 @@ from typing import Any
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Filter
-from embedding_assets.stages.base import Stage, Work, header_of, version_of
+from embedding_assets.stages.base import BuildStats, Stage, header_of, version_of
 from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.queries import Queries
 from embedding_assets.store.columns import Column
@@ -38,39 +38,39 @@ class SelectStage(Stage):
     def settings(self) -> object:
         return _CODE_VERSION, [entry.settings() for entry in self.filters], self._later_steps()
 
-    def inputs(self, unit: str, upstream_versions: Sequence[str]) -> str:
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         outside = [entry.outside_inputs(self.workspace.pipeline.base) for entry in self.filters]
         return digest_of(self.settings(), outside, upstream_versions)
 
     def table(self, shard: str) -> Location:
         return self.store.selection(shard)
 
-    def version(self, unit: str, inputs: str) -> str | None:
-        return version_of(self.table(unit), inputs)
+    def version(self, partition: str, inputs: str) -> str | None:
+        return version_of(self.table(partition), inputs)
 
-    def build(self, unit: str, inputs: str, work: Work) -> None:
+    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
         spec = self.spec
         early = {name: encoder for name, encoder in spec.columns.items() if encoder.only == "all"}
         needed = {name.partition("/")[2] for name, e in spec.columns.items() if e.skips_empty_text}
         with closing(self.workspace.view()) as dataset, work.clock.timing("read"):
-            view = dataset.shard(unit)
+            view = dataset.shard(partition)
             failures, samples = self._failures(view, list(early)), view.samples.values()
             decisions = [_decide(sample, failures.get(sample.key), needed) for sample in samples]
             usable = sum(decision.status == "kept" for decision in decisions)
             home = self.store.preprocessed / HEADERS
             headers = {field: Column.current(home / field) for field in spec.source.image_fields}
-            apply_gates(spec.gates, zip(samples, decisions, strict=True), unit, headers)
+            apply_gates(spec.gates, zip(samples, decisions, strict=True), partition, headers)
             for entry in spec.sample_filters:
-                judge = entry.judge_of(view, Queries(self.workspace))
+                decide = entry.decider(view, Queries(self.workspace))
                 for decision in decisions:
                     if decision.status == "kept":
-                        judge(decision)
+                        decide(decision)
         work.done = len(decisions)
         facts = tally(decisions) | self._later_steps()
-        facts |= {"usable": usable, "manifest": header_of(self.store.manifest(unit)).version}
+        facts |= {"usable": usable, "manifest": header_of(self.store.manifest(partition)).version}
         header = Header(inputs, digest_of(decisions), facts)
         with work.clock.timing("write"):
-            self.store.write_table(self.table(unit), decisions_table(decisions), header)
+            self.store.write_table(self.table(partition), decisions_table(decisions), header)
 
     def _failures(self, view: ShardView, columns: list[str]) -> dict[str, str]:
         """For each sample that failed in a column, the earliest reason."""
@@ -81,8 +81,8 @@ class SelectStage(Stage):
             failures = view.failures(column) | failures
         return failures
 
-    def facts(self, unit: str) -> dict[str, Any]:
-        path = self.table(unit)
+    def facts(self, partition: str) -> dict[str, Any]:
+        path = self.table(partition)
         return {**outcome_counts(header_of(path).facts), "bytes": path.size(), "path": path}
 
 

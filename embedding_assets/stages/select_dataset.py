@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.filters.base import Judge
-from embedding_assets.stages.base import WHOLE, Stage, Work, header_of
+from embedding_assets.filters.base import Decider
+from embedding_assets.stages.base import WHOLE, BuildStats, Stage, header_of
 from embedding_assets.stages.select import outcome_counts
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import decisions_table, tally
@@ -38,40 +38,42 @@ class DatasetSelectStage(Stage):
         header = tables.read_header(self.table(shard))
         return header.version if header else None
 
-    def version(self, unit: str, inputs: str) -> str | None:
+    def version(self, partition: str, inputs: str) -> str | None:
         header = tables.read_header(self.table(WHOLE))
         if header is None or header.inputs != inputs:
             return None
         parts = [self.part_version(shard) for shard in self.store.shards()]
         return header.version if header.version == digest_of(parts) else None
 
-    def _judged(self, judges: Sequence[Judge]) -> Iterator[ShardView]:
-        """Each shard, read afresh, with `judges` applied to its `selected`."""
+    def _judged(self, deciders: Sequence[Decider]) -> Iterator[ShardView]:
+        """Each shard, read afresh, with `deciders` applied to its `selected`."""
         for shard in self.store.shards():
             with closing(ShardView(self.store, shard, self.workspace.read_image)) as view:
                 for decision in view.selected.values():
-                    for judge in judges:
+                    for decide in deciders:
                         if decision.status == "kept":
-                            judge(decision)
+                            decide(decision)
                 yield view
 
-    def build(self, unit: str, inputs: str, work: Work) -> None:
-        judges: list[Judge] = []
+    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
+        deciders: list[Decider] = []
         shards = len(self.store.shards())
 
         def kept_so_far() -> Iterator[KeptSample]:
-            for done, view in enumerate(self._judged(judges), start=1):
+            for done, view in enumerate(self._judged(deciders), start=1):
                 for key, decision in view.selected.items():
                     if decision.status == "kept":
                         yield KeptSample(view, view.samples[key], decision)
-                work.progress(len(judges) * shards + done, len(self.spec.dataset_filters) * shards)
+                work.progress(
+                    len(deciders) * shards + done, len(self.spec.dataset_filters) * shards
+                )
 
         with work.clock.timing("read"):
             for entry in self.spec.dataset_filters:
-                judges.append(entry.survey(kept_so_far()))
+                deciders.append(entry.fit(kept_so_far()))
         versions = []
         with work.clock.timing("write"):
-            for view in self._judged(judges):
+            for view in self._judged(deciders):
                 decisions = list(view.selected.values())
                 selection = header_of(self.store.selection(view.shard))
                 version = digest_of(selection.version, decisions)
@@ -86,7 +88,7 @@ class DatasetSelectStage(Stage):
             table = pa.table({"shard": self.store.shards(), "version": versions})
             self.store.write_table(self.table(WHOLE), table, Header(inputs, digest_of(versions)))
 
-    def facts(self, unit: str) -> dict[str, Any]:
+    def facts(self, partition: str) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         for shard in self.store.shards():
             counts.update(outcome_counts(header_of(self.table(shard)).facts))

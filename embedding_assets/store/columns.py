@@ -25,7 +25,7 @@ from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
 
-class Want(NamedTuple):
+class ItemRequest(NamedTuple):
     """An item that a shard should have."""
 
     key: str
@@ -146,9 +146,11 @@ class ColumnUpdate:
     `missing` lists what must be given to `add`, `fail` or `skip`: one item for each unknown digest.
     """
 
-    def __init__(self, store: Store, column: Column, shard: str, wants: Iterable[Want]) -> None:
+    def __init__(
+        self, store: Store, column: Column, shard: str, requests: Iterable[ItemRequest]
+    ) -> None:
         self._store, self._column, self._shard = store, column, shard
-        self._wants = list(wants)
+        self._requests = list(requests)
         self._known: dict[str, Item] = {}
         self._segments: dict[str, dict[str, Any]] = {}
         try:
@@ -161,10 +163,10 @@ class ColumnUpdate:
                 self._known[item.digest] = item._replace(state="done")
             elif item.state == "failed":
                 self._known[item.digest] = item
-        self.missing: dict[str, Want] = {}
-        for want in self._wants:
-            if not want.skip and want.digest not in self._known:
-                self.missing.setdefault(want.digest, want)
+        self.missing: dict[str, ItemRequest] = {}
+        for request in self._requests:
+            if not request.skip and request.digest not in self._known:
+                self.missing.setdefault(request.digest, request)
         self.info: dict[str, Any] = {}
         """Recorded in the new segment."""
         self._name = segment_name(shard)
@@ -187,9 +189,13 @@ class ColumnUpdate:
 
     def rows(self) -> Rows:
         """What the update will do, as far as is known; after the work, what it did."""
-        live = [want for want in self._wants if not (want.skip or self.has_failed(want.digest))]
-        computed = {want.key for want in live if self.missing.get(want.digest) == want}
-        return Rows(len(computed), len({want.key for want in live} - computed))
+        live = [
+            request
+            for request in self._requests
+            if not (request.skip or self.has_failed(request.digest))
+        ]
+        computed = {request.key for request in live if self.missing.get(request.digest) == request}
+        return Rows(len(computed), len({request.key for request in live} - computed))
 
     def add(self, digest: str, arrays: Arrays, note: str = "") -> None:
         if self._writer is None:
@@ -205,8 +211,8 @@ class ColumnUpdate:
         """Leave an item uncomputed because an earlier column failed on it."""
         self._known[digest] = Item("", 0, digest, "skipped")
 
-    def _item(self, want: Want) -> Item:
-        key, number, digest, skip = want
+    def _item(self, request: ItemRequest) -> Item:
+        key, number, digest, skip = request
         if not skip:
             return Item(key, number, *self._known[digest][2:])
         known = self._known.get(digest)
@@ -220,7 +226,7 @@ class ColumnUpdate:
             written = self._store.scratch / self._name
             self._segments[self._name] = describe_segment(written, self._writer.rows, self.info)
             (self._column.folder / self._name).publish(written, read_soon=True)
-        items = [self._item(want) for want in self._wants]
+        items = [self._item(request) for request in self._requests]
         write_receipt(self._store, self._column, self._shard, items, inputs, self._segments)
 
 

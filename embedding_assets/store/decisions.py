@@ -30,7 +30,7 @@ class Decision(msgspec.Struct, gc=False):
         return cls(sample.key, captions, sample.status, sample.reason)
 
     def reject(self, status: Status, reason: str) -> None:
-        """The first reason given stands."""
+        """The first reason given is kept."""
         if self.status == "kept":
             self.status, self.reason = status, reason
 

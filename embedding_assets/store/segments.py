@@ -134,10 +134,10 @@ class _Stored(NamedTuple):
         values, addresses = group["values"], {}
         (chunk,) = values.chunks
 
-        def note(found: Any) -> None:
+        def record(found: Any) -> None:
             addresses[found.chunk_offset[0] // chunk] = found.byte_offset
 
-        values.id.chunk_iter(note)
+        values.id.chunk_iter(record)
         index = group["offsets"][:], group["shapes"][:]
         return cls(values.dtype, chunk * values.dtype.itemsize, addresses, *index)
 

@@ -79,7 +79,7 @@ class Store:
         return [shard_name(number) for number in range(max(map(int, known), default=-1) + 1)]
 
     def own_files(self) -> list[Location]:
-        """The data files that we wrote, told by their place and name. No other is ever removed."""
+        """The data files that we wrote, told by their folder and name. No other is ever removed."""
         found = self.root.files_below()
         return [path for path in found if _OWN_FILES.fullmatch(path.relative_to(self.root))]
 

@@ -1,6 +1,6 @@
 """The store's small files: Parquet tables with a header, and JSON values. Both carry a checksum.
 
-A header says what the table was made from, so freshness is judged from the footer alone.
+A header says what the table was made from, so freshness is known from the footer alone.
 """
 
 from typing import Any

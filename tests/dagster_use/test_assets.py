@@ -99,8 +99,8 @@ def fail_on(monkeypatch, shard, errors):
 
 
 def test_a_failure_keeps_the_earlier_shards_and_a_mistake_is_not_retried(history, monkeypatch):
-    tried = fail_on(monkeypatch, "00002", [PipelineError("Mend the file.")])
-    assert "Mend the file." in failure_of(history.materialize(["refresh"]))
+    tried = fail_on(monkeypatch, "00002", [PipelineError("Fix the file.")])
+    assert "Fix the file." in failure_of(history.materialize(["refresh"]))
     assert tried == SHARDS
     assert history.shards(STAGES[4]) == SHARDS[:2]
 

@@ -197,17 +197,17 @@ def test_a_full_disk_while_the_scan_spools(scenarios, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("action", ["write", "rename", "renamed", "remove"])
 def test_a_kill_in_gc_loses_nothing(scenarios, tmp_path, action):
-    worn = copy_of(scenarios["update"].start, tmp_path / "worn")
-    worn.run()
-    project = copy_of(worn, tmp_path / "p")
-    steps = Run(worn, "gc").wait().steps
+    fragmented = copy_of(scenarios["update"].start, tmp_path / "fragmented")
+    fragmented.run()
+    project = copy_of(fragmented, tmp_path / "p")
+    steps = Run(fragmented, "gc").wait().steps
     at = random.Random(action).choice([n for n, step in enumerate(steps) if step.action == action])
     assert Run(project, "gc", signal.SIGKILL, at).wait().status == -signal.SIGKILL
 
     assert results(project) == scenarios["update"].expected
     assert set(computed(project.run()).values()) == {0}
     assert project.cli("gc", "pipeline.yaml").status == 0
-    assert len(project.graph().store.own_files()) == len(worn.graph().store.own_files())
+    assert len(project.graph().store.own_files()) == len(fragmented.graph().store.own_files())
     assert strays(project) == []
 
 

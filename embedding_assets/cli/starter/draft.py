@@ -9,7 +9,13 @@ from typing import Any
 
 import yaml
 
-from embedding_assets.cli.starter.inspection import Flags, Survey, estimate_samples, kind_of, survey
+from embedding_assets.cli.starter.inspection import (
+    Flags,
+    Inspection,
+    estimate_samples,
+    inspect_source,
+    kind_of,
+)
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Sample
 from embedding_assets.pipeline import recipes
@@ -30,7 +36,7 @@ _NO_CAPTIONS = "caption: none (--text). If a table holds the captions, run `init
 @dataclass(frozen=True)
 class Draft:
     text: str
-    notes: list[str]
+    messages: list[str]
 
 
 def shard_size_for(samples: int) -> int:
@@ -46,20 +52,20 @@ def draft(source: Path, file: Path, recipe: str | None, flags: Flags) -> Draft:
         raise PipelineError(f"--images: there is no folder {flags.images}.")
     kind = kind_of(source, ignored)
     if recipe is None:
-        found = survey(source, kind, flags, ignored)
+        found = inspect_source(source, kind, flags, ignored)
         header = _header(source, kind, found, base)
         trial = _first_samples(parse_spec(header, file.name), base, ignored)
         found.has_texts &= any(any(sample.texts.values()) for sample in trial)
         if kind in ("folder", "webdataset"):
-            found.notes.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
-        text, notes = header + _body(found, kind), found.notes
+            found.messages.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
+        text, messages = header + _body(found, kind), found.messages
     else:
         text, kind = _from_recipe(recipe, source, kind, flags, base)
-        trial, notes = _first_samples(parse_spec(text, file.name), base, ignored), []
+        trial, messages = _first_samples(parse_spec(text, file.name), base, ignored), []
     size = shard_size_for(estimate_samples(source, kind, ignored))
     text = re.sub(r"(?m)^shard_size: (\d+)", lambda m: f"shard_size: {max(size, int(m[1]))}", text)
     parse_spec(text, file.name)
-    return Draft(text, [f"source: {kind}", *notes, *_doubts(trial)])
+    return Draft(text, [f"source: {kind}", *messages, *_doubts(trial)])
 
 
 def _first_samples(spec: Spec, base: Path, ignored: frozenset[Location]) -> list[Sample]:
@@ -119,7 +125,7 @@ def _from_recipe(name: str, source: Path, kind: str, flags: Flags, base: Path) -
     return re.sub(r"(?m)^  path: .*\n", lambda _: lines, text, count=1), wanted
 
 
-def _header(source: Path, kind: str, found: Survey, base: Path) -> str:
+def _header(source: Path, kind: str, found: Inspection, base: Path) -> str:
     named = source if source.exists() else Path(listing.root_of(local(source)))
     name = re.sub(r"[^A-Za-z0-9]+", "_", named.name.partition(".")[0]).strip("_") or "dataset"
     options = {"kind": kind, "path": source, **found.options}
@@ -132,7 +138,7 @@ def _header(source: Path, kind: str, found: Survey, base: Path) -> str:
     )
 
 
-def _body(found: Survey, kind: str) -> str:
+def _body(found: Inspection, kind: str) -> str:
     lines = (
         ["# Each tar is a shard; set `shard_size` to change that."]
         if kind == "webdataset"

@@ -36,12 +36,12 @@ class Flags:
 
 
 @dataclass
-class Survey:
+class Inspection:
     options: dict[str, Any] = field(default_factory=dict)
     """For `source:`, beyond its kind and path. Paths are absolute."""
     has_images: bool = True
     has_texts: bool = True
-    notes: list[str] = field(default_factory=list)
+    messages: list[str] = field(default_factory=list)
     """What was chosen, for the user to check."""
 
 
@@ -97,14 +97,16 @@ def estimate_samples(source: Path, kind: str, ignored: frozenset[Location]) -> i
     return tabular.count_rows(largest) * sum(sizes) // max(*sizes, 1)
 
 
-def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Location]) -> Survey:
+def inspect_source(
+    source: Path, kind: str, flags: Flags, ignored: frozenset[Location]
+) -> Inspection:
     if kind == "table":
         return _table(source, flags, ignored)
     if kind == "hdf5":
         return _hdf5(_first_file(source, hdf5.SUFFIXES, ignored))
     if flags.key or flags.image or flags.images:
         raise PipelineError(f"--key, --image and --images are for tables, and this is a {kind}.")
-    result = Survey(has_texts="none" not in flags.texts)
+    result = Inspection(has_texts="none" not in flags.texts)
     if flags.texts and result.has_texts:
         chosen = {"caption": list(flags.texts)}
         result.options = (
@@ -113,9 +115,9 @@ def survey(source: Path, kind: str, flags: Flags, ignored: frozenset[Location]) 
     return result
 
 
-def _table(source: Path, flags: Flags, ignored: frozenset[Location]) -> Survey:
-    first, result = _first_file(source, tabular.SUFFIXES, ignored), Survey()
-    if not (rows := _rows(first, _ROWS_READ, result.notes)):
+def _table(source: Path, flags: Flags, ignored: frozenset[Location]) -> Inspection:
+    first, result = _first_file(source, tabular.SUFFIXES, ignored), Inspection()
+    if not (rows := _rows(first, _ROWS_READ, result.messages)):
         raise PipelineError(f"{first} has no rows that can be read. It needs a header and rows.")
     columns, folder = Columns(first.name, rows), Path(listing.root_of(local(source)))
     key = columns.named(flags.key) if flags.key else columns.key()
@@ -127,25 +129,27 @@ def _table(source: Path, flags: Flags, ignored: frozenset[Location]) -> Survey:
     if key:
         result.options["key"] = key
     default_key = "each image's path" if image else "the digest of the text"
-    result.notes.append(f"key: {f'the column {key!r}' if key else default_key} (--key)")
+    result.messages.append(f"key: {f'the column {key!r}' if key else default_key} (--key)")
     if image:
         result.options["images"] = {"image": image.template}
         if image.root != folder:
             result.options["image_root"] = image.root
-    result.notes.append(f"image: {f'{image.root / image.template}' if image else 'none'} (--image)")
+    result.messages.append(
+        f"image: {f'{image.root / image.template}' if image else 'none'} (--image)"
+    )
     if texts:
         result.options["texts"] = {"caption": texts if len(texts) > 1 else texts[0]}
-    result.notes.append(
+    result.messages.append(
         f"caption: {', '.join(f'the column {t!r}' for t in texts) or 'none'} (--text)"
     )
     keyed_by = key or (image.column if image else next(iter(texts), ""))
     if not (key or image) or (keyed_by and columns.repeats(keyed_by)):
         result.options["on_duplicate"] = "merge"
-        result.notes.append("rows with the same key become one sample (on_duplicate: merge)")
+        result.messages.append("rows with the same key become one sample (on_duplicate: merge)")
     return result
 
 
-def _hdf5(path: Path) -> Survey:
+def _hdf5(path: Path) -> Inspection:
     images, texts = {}, {}
     with hdf5.open_source_file(local(path)) as file:
         group: Any = next((entry for entry in file.values() if isinstance(entry, h5py.Group)), {})
@@ -160,9 +164,9 @@ def _hdf5(path: Path) -> Survey:
                     ] = name
     if not images and not texts:
         raise PipelineError(f"{path} has no group with texts or images. It needs one per sample.")
-    notes = [f"images: {', '.join(images) or 'none'}", f"texts: {', '.join(texts) or 'none'}"]
+    messages = [f"images: {', '.join(images) or 'none'}", f"texts: {', '.join(texts) or 'none'}"]
     options = {name: found for name, found in (("images", images), ("texts", texts)) if found}
-    return Survey(options, bool(images), bool(texts), notes)
+    return Inspection(options, bool(images), bool(texts), messages)
 
 
 def _is_encoded_image(dataset: h5py.Dataset) -> bool:

@@ -117,7 +117,7 @@ def load_tower(
         model = module = call = model.get_encoder()
     else:
         module = call = model
-    model.eval().requires_grad_(False).to(device.place)
+    model.eval().requires_grad_(False).to(device.target)
     speed_up_linear_layers(model, device)
     if hasattr(module.config, "use_cache"):
         module.config.use_cache = False

@@ -35,7 +35,7 @@ def _is_faster_here() -> bool:
 
 
 def speed_up_linear_layers(model: torch.nn.Module, device: Device) -> None:
-    if device.place.type == "cpu" and device.dtype == torch.float32 and _is_faster_here():
+    if device.target.type == "cpu" and device.dtype == torch.float32 and _is_faster_here():
         for layer in model.modules():
             if type(layer) is torch.nn.Linear and layer.weight.is_contiguous():
                 layer.__class__ = _Linear

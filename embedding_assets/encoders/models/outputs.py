@@ -96,7 +96,7 @@ class Readout:
 
 
 def _pool(states: torch.Tensor, pooling: str, mask: torch.Tensor | None) -> torch.Tensor:
-    if states.ndim == 4:  # A convolutional map, whose places are its tokens.
+    if states.ndim == 4:  # A convolutional map, whose positions are its tokens.
         states = states.flatten(2).transpose(1, 2)
     if pooling == "cls":
         return states[:, 0]

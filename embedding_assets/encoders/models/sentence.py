@@ -29,7 +29,7 @@ class SentenceModel(Model):
         allow_sentencepiece()
         self._model = model = SentenceTransformer(
             str(checkpoint.folder() / (options.subfolder or "")),
-            device=str(device.place),
+            device=str(device.target),
             trust_remote_code=options.trust_remote_code,
             model_kwargs={"dtype": device.dtype},
         )
@@ -64,8 +64,8 @@ class SentenceModel(Model):
         texts = [prefix + text for text in inputs]
         counted = tokenize(self._model.tokenizer, texts, self._model.max_seq_length)
         return [
-            Prepared(text, len(ids), prefix, note)
-            for text, (ids, note) in zip(inputs, counted, strict=True)
+            Prepared(text, len(ids), prefix, remark)
+            for text, (ids, remark) in zip(inputs, counted, strict=True)
         ]
 
     def collate(self, batch: Sequence[Prepared]) -> Tensors:

@@ -26,7 +26,7 @@ _UNLIMITED = 1_000_000
 
 
 def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[tuple[list[int], str]]:
-    """Each text's ids, cut to `max_length` with its end token, and a note if it was cut."""
+    """Each text's ids, cut to `max_length` with its end token, and a remark if it was cut."""
 
     def ids_within(some: list[str], limit: int) -> list[list[int]]:
         encoded = tokenizer(
@@ -110,10 +110,12 @@ class TextModel(Model):
     def prepare(self, inputs: Sequence[str], prefix: str | None = None) -> list[Prepared]:
         prefix = (self._options.prefix or "") if prefix is None else prefix
         prepared = []
-        for ids, note in tokenize(self._tokenizer, [prefix + t for t in inputs], self._max_length):
+        for ids, remark in tokenize(
+            self._tokenizer, [prefix + t for t in inputs], self._max_length
+        ):
             ids = ids or [self._pad_id]  # Some tokenizers give nothing at all for an empty text.
             shape = len(ids) if self._equal_lengths_only else None
-            prepared.append(Prepared(ids, self._padded_length or len(ids), shape, note))
+            prepared.append(Prepared(ids, self._padded_length or len(ids), shape, remark))
         return prepared
 
     def _padded(self, batch: Sequence[Prepared], length: int) -> Arrays:
@@ -146,8 +148,8 @@ class TextModel(Model):
 
 def _load_tokenizer(options: "TextEncoder", checkpoint: Checkpoint, backbone: str) -> Any:
     allow_sentencepiece()
-    places = [options.tokenizer_subfolder] if options.tokenizer_subfolder else []
-    for folder in places or (backbone, *options.folders(), ""):
+    named = [options.tokenizer_subfolder] if options.tokenizer_subfolder else []
+    for folder in named or (backbone, *options.folders(), ""):
         # Given a folder with no tokenizer, transformers makes an empty one and says nothing.
         if any(checkpoint.has(folder, name) for name in (*_TOKENIZER_FILES, "spiece.model")):
             return transformers.AutoTokenizer.from_pretrained(

@@ -39,7 +39,7 @@ class VaeModel(Model):
         )
         refuse_missing_weights(options.model, list(report["missing_keys"]))
         vae.decoder = None
-        self._vae: Any = vae.eval().requires_grad_(False).to(device.place)
+        self._vae: Any = vae.eval().requires_grad_(False).to(device.target)
         self.info |= {
             "scaling_factor": vae.config.scaling_factor,
             "shift_factor": vae.config.shift_factor or 0.0,

@@ -37,7 +37,7 @@ class VisionModel(Model):
         tower = load_tower(options.model, folder, "vision", device, options.trust_remote_code)
         if isinstance(preparation, Transform):
             self._mean, self._std = (
-                torch.tensor(value, dtype=torch.float32, device=device.place).reshape(-1, 1, 1)
+                torch.tensor(value, dtype=torch.float32, device=device.target).reshape(-1, 1, 1)
                 for value in (preparation.mean, preparation.std)
             )
         patch = getattr(tower.config, "patch_size", None)

@@ -44,7 +44,7 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        """The next line of the record in hand, for the csv module."""
+        """The next line of the current record, for the csv module."""
         line = self._returned.popleft() if self._returned else next(self._lines)
         self.taken.append(line)
         self._size += len(line)
@@ -175,8 +175,8 @@ def _is_quoted(text: IO[str], layout: _Layout, request: Request) -> bool:
         )
     elif doubtful and not stray:
         request.warn(
-            f"{request.name}: the quotes round a cell on line {doubtful} were removed. If they are "
-            "part of the text, set `source.quoting: false`; `true` silences this."
+            f"{request.name}: the quotes around a cell on line {doubtful} were removed. If they "
+            "are part of the text, set `source.quoting: false`; `true` silences this."
         )
     return not (stray or joined)
 
@@ -214,7 +214,7 @@ class _Doubts:
             doubt = (
                 f" has {len(record.cells)} cell(s) and the header has {self._named}. The rest are "
                 "read as blank, in such rows further on too. Remove a line that is not a row, and "
-                "put quotes round a cell that holds a line break."
+                "put quotes around a cell that holds a line break."
             )
             self._warn("short", record, doubt)
         if "joined" in self._open and quoting and _may_be_stray_quotes(record, self._layout):
@@ -258,7 +258,7 @@ def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
         elif len(cells) > width:
             problem = (
                 f"bad_row: {request.name} line {line} has {len(cells)} cells and the header has "
-                f"{width}; put quotes round a cell that holds {layout.delimiter[0]!r}"
+                f"{width}; put quotes around a cell that holds {layout.delimiter[0]!r}"
             )
         else:
             doubts.check(record, quoting)

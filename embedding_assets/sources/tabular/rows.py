@@ -66,7 +66,7 @@ def fold(name: str) -> str:
 
 
 def spell(columns: Iterable[str], wanted: Sequence[str]) -> list[str]:
-    """`columns` without spaces round them, and in the letter case that the pipeline uses."""
+    """`columns` without spaces around them, and in the letter case that the pipeline uses."""
     names = [name.strip() for name in columns]
     spelling = {fold(name): name for name in wanted if name not in names}
     return [name if name in wanted else spelling.get(fold(name), name) for name in names]
@@ -104,7 +104,7 @@ COMMA_DECIMAL = re.compile(r"-?[0-9]+,[0-9]+")
 
 
 def typed(cell: str, decimal: str) -> str | int | float | None:
-    """A cell's value. It is judged alone, so that editing one row never changes another."""
+    """A cell's value. It is typed alone, so that editing one row never changes another."""
     number = cell.strip()
     if not number:
         return None

@@ -97,7 +97,7 @@ def _document_rows(text: IO[str], request: Request) -> Iterator[Row]:
     try:
         document = parse_json(text.read().lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
-        raise PipelineError(f"{request.name} is not valid JSON: {error}. Mend it there.") from None
+        raise PipelineError(f"{request.name} is not valid JSON: {error}. Fix it there.") from None
     values = _rows_in(document, request) if isinstance(document, dict) else document
     if values is None:
         raise PipelineError(
