@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from embedding_assets.compute.options import Compute
+from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import OneOrMore, Options, PathText, invalid
@@ -62,9 +63,9 @@ class Encoder(Options):
         if not any(
             checkpoint.has(self.subfolder or "", n) for n in ("config.json", "modules.json")
         ):
-            place = f"its subfolder {self.subfolder!r}" if self.subfolder else "its top folder"
+            where = f"its subfolder {self.subfolder!r}" if self.subfolder else "its top folder"
             raise PipelineError(
-                f"The model {self.model!r} has no config.json in {place}. Check `model:` and "
+                f"The model {self.model!r} has no config.json in {where}. Check `model:` and "
                 "`subfolder:`; in a diffusers repository that is `text_encoder` or `vae`."
             )
         return checkpoint
@@ -73,6 +74,10 @@ class Encoder(Options):
         outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
         values = self.modality, self.code_version, checkpoint.identity, self.settings(*outside)
         return digest_of(*values)[:16]
+
+    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
+        """Those that can apply to this model, told from its settings files without torch."""
+        return []
 
     def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
         from embedding_assets.compute.device import Device
