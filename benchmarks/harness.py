@@ -17,7 +17,7 @@ from embedding_assets import open_dataset
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.scheduler import run_directly
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.stages.workspace import Workspace
+from embedding_assets.pipeline.pipeline import Workspace
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 

@@ -14,7 +14,7 @@ _SCAN = """
 import sys
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.scan import scan_source
-from embedding_assets.stages.workspace import Workspace
+from embedding_assets.pipeline.pipeline import Workspace
 workspace = Workspace(load_pipeline(sys.argv[1]))
 print(scan_source(workspace).facts["samples"])
 workspace.close()

@@ -10,7 +10,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError, unknown
 from embedding_assets.core.options import ArrayRef
 from embedding_assets.core.sample import Array
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.stages.workspace import Workspace
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import DatasetView, NotStoredError
 from embedding_assets.store.samples import samples_if_any

@@ -13,8 +13,8 @@ from embedding_assets.core.errors import PipelineError, SampleError, unknown
 from embedding_assets.core.options import ArrayRef
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import unit_length
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.stages.queries import Queries
-from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store.columns import Column
 from embedding_assets.store.reader import NotStoredError
 

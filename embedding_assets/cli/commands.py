@@ -29,7 +29,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 def _graph(file: Path) -> "Graph":
     from embedding_assets.execution.graph import Graph
     from embedding_assets.pipeline.loading import load_pipeline
-    from embedding_assets.stages.workspace import Workspace
+    from embedding_assets.pipeline.pipeline import Workspace
 
     return Graph(Workspace(load_pipeline(file)))
 
@@ -134,7 +134,7 @@ def run(
     from embedding_assets.cli import results
     from embedding_assets.cli.progress import RunProgress
     from embedding_assets.cli.running import bring_up_to_date
-    from embedding_assets.execution.ranges import ArrayJob
+    from embedding_assets.execution.share import ArrayJob
     from embedding_assets.pipeline.loading import load_pipeline
 
     job = None

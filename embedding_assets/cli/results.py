@@ -10,7 +10,7 @@ from embedding_assets.cli.terminal import aligned, counted, size
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.plan import Plan
 from embedding_assets.execution.summary import Summary, summarise
-from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.store.locations import Location
 
 _STATUSES = ("kept", "filtered", "failed")

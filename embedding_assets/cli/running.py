@@ -2,12 +2,12 @@
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.execution.graph import Freshness, Graph, Observer
-from embedding_assets.execution.ranges import ArrayJob
 from embedding_assets.execution.scheduler import run_directly
+from embedding_assets.execution.share import ArrayJob
 from embedding_assets.execution.summary import summarise
 from embedding_assets.orchestration import home
+from embedding_assets.pipeline.pipeline import Pipeline, Workspace
 from embedding_assets.scan.signature import source_signature, unchanged_scan
-from embedding_assets.stages.workspace import Pipeline, Workspace
 
 
 def bring_up_to_date(

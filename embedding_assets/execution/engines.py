@@ -11,8 +11,8 @@ from embedding_assets.compute.options import Compute
 from embedding_assets.compute.ray_pool import RayPool
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.execution.graph import Graph, Observer, Outcome
+from embedding_assets.pipeline.pipeline import Pipeline, Workspace
 from embedding_assets.stages.base import BuildStats, Stage
-from embedding_assets.stages.workspace import Pipeline, Workspace
 
 
 class _Task(NamedTuple):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from embedding_assets.core.errors import EmbeddingAssetsError, SourceChangedError
 from embedding_assets.exports.base import Export
 from embedding_assets.filters.base import Filter
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.stages.base import WHOLE, BuildStats, Stage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
@@ -17,7 +18,6 @@ from embedding_assets.stages.manifest import ManifestStage
 from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.select import SelectStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
-from embedding_assets.stages.workspace import Workspace
 
 if TYPE_CHECKING:
     from embedding_assets.execution.summary import Summary

@@ -3,7 +3,7 @@
 from embedding_assets.execution.engines import Engine
 from embedding_assets.execution.graph import Freshness, Graph, Observer
 from embedding_assets.execution.plan import refuse_if_no_room
-from embedding_assets.execution.ranges import ArrayJob
+from embedding_assets.execution.share import ArrayJob
 from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.scan.scan import scan_source
 

@@ -14,8 +14,8 @@ from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.pipeline.loading import load_pipeline
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.pipeline.spec import Automation
-from embedding_assets.stages.workspace import Workspace
 
 Answer = list[dg.RunRequest] | dg.SkipReason
 

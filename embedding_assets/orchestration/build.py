@@ -16,7 +16,7 @@ from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.refresh import refresh_asset, source_scan_asset
 from embedding_assets.orchestration.resources import DEFAULT_RESOURCES
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.pipeline.pipeline import Pipeline
 
 
 def build_definitions(pipeline_file: str | os.PathLike[str]) -> dg.Definitions:

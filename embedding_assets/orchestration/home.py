@@ -6,7 +6,7 @@ from pathlib import Path
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.execution.graph import Freshness, Graph
-from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.store.locations import Status
 
 SETTINGS = """\

@@ -10,7 +10,7 @@ from embedding_assets.orchestration import names
 from embedding_assets.orchestration.assets import stage_asset
 from embedding_assets.orchestration.checks import dataset_checks
 from embedding_assets.orchestration.provenance import key_of
-from embedding_assets.stages.workspace import Pipeline, Workspace
+from embedding_assets.pipeline.pipeline import Pipeline, Workspace
 
 
 def asset_job(pipeline: Pipeline, name: str, selection: dg.AssetSelection, description: str) -> Any:

@@ -17,7 +17,7 @@ from embedding_assets.orchestration.home import prepare_home
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.refresh import refresh_asset
 from embedding_assets.orchestration.resources import WORKER, ComputeResource, Worker
-from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.pipeline.pipeline import Pipeline
 
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
 # Capturing a step's output would take the terminal from the progress bars.

@@ -2,7 +2,7 @@
 
 import dagster as dg
 
-from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.pipeline.pipeline import Pipeline
 
 GPU_POOL = "gpu"
 

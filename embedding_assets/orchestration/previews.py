@@ -10,7 +10,7 @@ import numpy as np
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
-from embedding_assets.stages.workspace import Workspace
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ShardView
 

@@ -7,15 +7,15 @@ from pydantic import Field
 
 from embedding_assets.execution.graph import Freshness, Graph
 from embedding_assets.execution.plan import refuse_if_no_room
-from embedding_assets.execution.ranges import pick_shards
+from embedding_assets.execution.share import pick_shards
 from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.resources import RESOURCE_KEYS, WORKER
 from embedding_assets.orchestration.steps import worker_of, working_on
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import WHOLE
-from embedding_assets.stages.workspace import Pipeline
 
 
 class RefreshConfig(dg.Config):

@@ -10,7 +10,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.engines import Engine
 from embedding_assets.execution.graph import Graph, Observer
 from embedding_assets.orchestration import recovery
-from embedding_assets.stages.workspace import Pipeline, Workspace
+from embedding_assets.pipeline.pipeline import Pipeline, Workspace
 
 WORKER = "embedding_assets_worker"
 RESOURCE_KEYS = {"compute", WORKER}

@@ -9,7 +9,7 @@ import dagster as dg
 from embedding_assets.core.errors import EmbeddingAssetsError, explain, is_transient
 from embedding_assets.execution.graph import Graph, Observer, Outcome
 from embedding_assets.orchestration.resources import WORKER, Worker
-from embedding_assets.stages.workspace import Pipeline
+from embedding_assets.pipeline.pipeline import Pipeline
 
 _RETRIES = 3
 _LOG_SECONDS = 15.0

@@ -12,10 +12,10 @@ from pydantic_core import ErrorDetails
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources.encodings import decode_text
 from embedding_assets.sources.tabular.structured import WrittenFloat
-from embedding_assets.stages.workspace import Pipeline
 
 PIPELINES_VARIABLE = "EMBEDDING_ASSETS_PIPELINES"
 

@@ -8,13 +8,13 @@ from typing import Any
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.execution.graph import Freshness, Graph
 from embedding_assets.execution.summary import summarise
+from embedding_assets.pipeline.pipeline import Pipeline, Workspace
 from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Findings
 from embedding_assets.report.page import render
 from embedding_assets.report.sections import sections
 from embedding_assets.stages.base import header_of
 from embedding_assets.stages.preprocess import stored_bytes
-from embedding_assets.stages.workspace import Pipeline, Workspace
 from embedding_assets.store import files
 from embedding_assets.store.locations import local
 

@@ -18,12 +18,12 @@ from embedding_assets.core.errors import (
     reason_code,
 )
 from embedding_assets.core.sample import Sample
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.scan import sharding, signature
 from embedding_assets.scan.spool import Spool
 from embedding_assets.sources.base import Found, ScanContext, printable
 from embedding_assets.sources.listing import root_of
 from embedding_assets.stages.base import header_of
-from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.samples import samples_if_any, samples_table
 from embedding_assets.store.store import shard_name

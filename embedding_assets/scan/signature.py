@@ -5,8 +5,8 @@ from typing import Any
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.sources.base import ImageFiles
-from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from embedding_assets.compute.clock import Clock
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.stages.workspace import Workspace
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Rows
 from embedding_assets.store.locations import Location

@@ -12,6 +12,7 @@ from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, Sample
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import Picture
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.stages.base import BuildStats, Stage, header_of
 from embedding_assets.stages.gates import apply_gates
 from embedding_assets.stages.preprocess import (
@@ -21,7 +22,6 @@ from embedding_assets.stages.preprocess import (
     stored_bytes,
     without_failures,
 )
-from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, ItemRequest
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ImageHeader, ShardView

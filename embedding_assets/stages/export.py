@@ -8,8 +8,8 @@ from typing import Any
 from embedding_assets.core.digests import digest_of
 from embedding_assets.exports.base import Scope
 from embedding_assets.exports.destination import Destination
+from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.stages.base import WHOLE, BuildStats, Stage, header_of
-from embedding_assets.stages.workspace import Workspace
 from embedding_assets.store import tables
 from embedding_assets.store.ledger import read_ledger
 

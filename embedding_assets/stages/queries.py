@@ -15,7 +15,7 @@ from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
-from embedding_assets.stages.workspace import Workspace
+from embedding_assets.pipeline.pipeline import Workspace
 
 if TYPE_CHECKING:
     from embedding_assets.compute.inference import Inference

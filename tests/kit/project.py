@@ -16,7 +16,7 @@ from embedding_assets.cli.progress import RunProgress
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.scheduler import run_directly
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.stages.workspace import Workspace
+from embedding_assets.pipeline.pipeline import Workspace
 from tests.kit.data import csv_text, jpeg
 
 
