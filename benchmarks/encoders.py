@@ -12,6 +12,8 @@ from PIL import Image
 from benchmarks import baselines, data, ray_data
 from benchmarks.harness import Ours, Row, alternate, faster, require_close, timed
 from embedding_assets import open_dataset
+from embedding_assets.execution.local_engine import LocalEngine
+from embedding_assets.execution.observer import Observer
 from embedding_assets.scan.scan import scan_source
 from embedding_assets.store.columns import ColumnReader
 
@@ -252,13 +254,15 @@ def preprocessing(folder: Path, count: int = 400) -> Iterator[Row]:
     def stage() -> float:
         ours.clear()
         with ours.graph() as graph:
-            scan_source(graph.workspace)
-            graph.update(graph.manifest, "00000")
-            seconds = timed(lambda: graph.update(graph.preprocess, "00000"))
-            reader = ColumnReader(
-                next(iter(graph.preprocess.full_layout()["image"].pixels)), "00000"
+            scan_source(graph.pipeline, graph.store)
+            LocalEngine(graph).update_one(graph.manifest, "00000", Observer())
+            seconds = timed(
+                lambda: LocalEngine(graph).update_one(graph.preprocess, "00000", Observer())
             )
-            ours_pixels[:] = [reader.read(reader.by_key[path.stem][0])["pixels"] for path in paths]
+            reader = ColumnReader(
+                next(iter(graph.preprocess.layout()[graph.dataset.fields["image"]].pixels)), "00000"
+            )
+            ours_pixels[:] = [reader.read(reader.items[path.stem][0])["pixels"] for path in paths]
         return seconds
 
     def pillow() -> None:

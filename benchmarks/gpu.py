@@ -124,7 +124,7 @@ def out_of_memory(folder: Path, source: dict) -> None:
     """With room for little more than the weights, a huge batch is halved, to the same values."""
     spec = {"source": source, "image_embeddings": {"model": {"model": str(folder / "dino")}}}
     cramped = Ours(folder / "cramped", compute={"batch_size": 1000}, **spec)
-    cramped.graph().workspace.close()
+    cramped.graph().store.close()
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (2 << 30)) / total)

@@ -15,9 +15,8 @@ import yaml
 
 from embedding_assets import open_dataset
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.scheduler import run_directly
+from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.pipeline.pipeline import Workspace
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 
@@ -94,16 +93,17 @@ class Ours:
 
     def graph(self) -> Graph:
         """With its models loaded already, as the baselines' are."""
-        workspace = Workspace(load_pipeline(self.file))
+        graph = Graph(load_pipeline(self.file))
         if self._models is None:
-            workspace.store.open()
-            self._models = {name: workspace.model(name) for name in workspace.spec.encoders}
-        workspace.model = self._models.__getitem__
-        return Graph(workspace)
+            graph.store.open()
+            self._models = {name: graph.models.load(name) for name in graph.spec.encoders}
+        graph.models.load = self._models.__getitem__
+        return graph
 
     def rerun(self) -> float:
         with self.graph() as graph:
-            return timed(lambda: run_directly(graph))
+            scheduler = Scheduler(graph)
+            return timed(lambda: (scheduler.scan(), scheduler.run()))
 
     def first_run(self) -> float:
         self.clear()

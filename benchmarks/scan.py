@@ -14,10 +14,10 @@ _SCAN = """
 import sys
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.scan import scan_source
-from embedding_assets.pipeline.pipeline import Workspace
-workspace = Workspace(load_pipeline(sys.argv[1]))
-print(scan_source(workspace).facts["samples"])
-workspace.close()
+pipeline = load_pipeline(sys.argv[1])
+store = pipeline.store()
+print(scan_source(pipeline, store).samples)
+store.close()
 """
 
 

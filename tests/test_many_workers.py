@@ -56,14 +56,14 @@ def test_a_job_takes_the_scan_that_another_finished_while_it_waited(photos, monk
 
         def overtaken(name, *rest):
             if name == "scan":
-                scan.scan_source(first.workspace, shared=True)
+                scan.scan_source(first.pipeline, first.store, shared=True)
                 photos.add(1)
             return lock(name, *rest)
 
         with monkeypatch.context() as patch:
             patch.setattr(second.store, "lock", overtaken)
-            assert scan.scan_source(second.workspace, shared=True).facts["samples"] == 8
-        assert scan.scan_source(second.workspace, shared=True).facts["samples"] == 9
+            assert scan.scan_source(second.pipeline, second.store, shared=True).samples == 8
+        assert scan.scan_source(second.pipeline, second.store, shared=True).samples == 9
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from embedding_assets.api.search import Hit, Search
 from embedding_assets.core.errors import EmbeddingAssetsError, unknown
-from embedding_assets.core.options import ArrayRef
+from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import DatasetView, NotStoredError
+from embedding_assets.store.reader import DatasetReader, NotStoredError
 from embedding_assets.store.samples import samples_if_any
 
 if TYPE_CHECKING:
@@ -26,33 +25,35 @@ class Dataset:
 
     def __init__(self, pipeline_file: str | os.PathLike[str]) -> None:
         pipeline = load_pipeline(pipeline_file)
-        self._file, self._spec = pipeline.file, pipeline.spec
-        self._workspace = Workspace(pipeline)
-        self._workspace.store.check()
-        if not self._workspace.store.order.exists():
+        self._pipeline, self._spec, self._store = pipeline, pipeline.spec, pipeline.store()
+        self._store.check()
+        if not self._store.order.exists():
             raise EmbeddingAssetsError(
-                f"There is nothing in {self._workspace.store.root} yet. Run `embedding-assets run "
+                f"There is nothing in {self._store.root} yet. Run `embedding-assets run "
                 f"{pipeline_file}` first."
             )
-        self._opened: tuple[int, DatasetView] | None = None
+        self._opened: tuple[int, DatasetReader] | None = None
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        return type(self), (self._file,)
+        return type(self), (self._pipeline.file,)
+
+    def _new_reader(self) -> DatasetReader:
+        return DatasetReader(self._store, self._spec.fields, self._pipeline.images().read)
 
     @property
-    def _view(self) -> DatasetView:
+    def _reader(self) -> DatasetReader:
         if self._opened is None or self._opened[0] != os.getpid():  # A forked worker opens its own.
-            self._opened = os.getpid(), self._workspace.view()
+            self._opened = os.getpid(), self._new_reader()
         return self._opened[1]
 
     @cached_property
     def _shard_of(self) -> dict[str, str]:
-        return self._view.order()
+        return self._reader.order()
 
     @property
     def columns(self) -> list[str]:
         """Every `encoder/field` of the pipeline."""
-        return list(self._spec.columns)
+        return list(map(str, self._spec.columns))
 
     def table(self) -> "pd.DataFrame":
         """A row for each sample, in source order: key, shard, status, reason, texts and scores.
@@ -65,55 +66,54 @@ class Dataset:
         rows = {row["key"]: row for row in self._rows()}
         ordered = [rows[key] for key in self._shard_of if key in rows]
         source, scores = self._spec.source, [entry.label for entry in self._spec.filters]
-        for field in source.text_columns:
-            if not source.has_candidates(field) and all(len(row[field]) < 2 for row in ordered):
+        texts = self._spec.field_names("text")
+        for field in texts:
+            listed = field in source.text_columns and source.has_candidates(field)
+            if not listed and all(len(row[field]) < 2 for row in ordered):
                 for row in ordered:
                     row[field] = "".join(row[field])
-        names = ["key", "shard", "status", "reason", *source.text_columns, *scores]
+        names = ["key", "shard", "status", "reason", *texts, *scores]
         return pd.DataFrame(ordered, columns=names).astype(dict.fromkeys(scores, "float64"))
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        store = self._workspace.store
-        for shard in store.shards():
-            view = self._view.shard(shard) if store.manifest(shard).exists() else None
-            for sample in samples_if_any(store.listing(shard)):
-                built = view.samples.get(sample.key) if view else None
+        store, fields = self._store, self._spec.field_names("text")
+        for name in store.shards():
+            shard = self._reader.shard(name) if store.manifest(name).exists() else None
+            for sample in samples_if_any(store.listing(name)):
+                built = shard.samples.get(sample.key) if shard else None
                 decision: Decision | None = None
-                if view and built and built.texts == sample.texts:
-                    decision = view.decisions.get(sample.key)
+                if shard and built and built.texts == built.texts | sample.texts:
+                    sample, decision = built, shard.decisions.get(sample.key)
                 yield {
                     "key": sample.key,
-                    "shard": shard,
+                    "shard": name,
                     "status": decision.status if decision else "pending",
                     "reason": decision.reason if decision else "",
-                    **{
-                        field: sample.texts.get(field, [])
-                        for field in self._spec.source.text_columns
-                    },
+                    **{field: list(sample.texts.get(field, [])) for field in fields},
                     **(decision.best_scores() if decision else {}),
                 }
 
-    def _check(self, column: str) -> None:
+    def _check(self, column: ColumnName) -> None:
         if column not in self._spec.columns:
-            raise NotStoredError(unknown("column", column, self.columns))
+            raise NotStoredError(unknown("column", str(column), self.columns))
 
     def get(self, key: str, column: str, *, item: int = 0, array: str | None = None) -> Array:
         """One array of a sample, also of one that a score filtered. KeyError if there is none.
 
         `item` picks a candidate caption, and `array` (or `column:array`) another than the main one.
         """
-        ref = ArrayRef(column, array) if array else ArrayRef.parse(column)
+        ref = ArrayRef.parse(f"{column}:{array}" if array else column)
         self._check(ref.column)
         if key not in self._shard_of:
             raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
-        view = self._view.shard(self._shard_of[key])
-        if key not in view.samples:
+        shard = self._reader.shard(self._shard_of[key])
+        if key not in shard.samples:
             raise NotStoredError(f"The sample {key!r} has not been built yet. Run the pipeline.")
-        return view.array(key, ref, item)
+        return shard.array(key, ref, item)
 
     @cached_property
     def _search(self) -> Search:
-        return Search(self._workspace)
+        return Search(self._pipeline, self._new_reader())
 
     def search(
         self,
@@ -152,12 +152,12 @@ class Dataset:
         }
         for ref in refs.values():
             self._check(ref.column)
-        shard_keys = [(kept.view.shard, kept.key) for kept in self._view.kept()]
-        self._view.close()
+        with self._reader as reader:
+            shard_keys = [(kept.shard.name, kept.key) for kept in reader.kept()]
         return TorchDataset(shard_keys, partial(self._element, refs))
 
     def _element(self, refs: dict[str, ArrayRef], shard: str, key: str) -> dict[str, Array]:
-        kept = self._view.sample(shard, key)
+        kept = self._reader.shard(shard).kept_sample(key)
         return {name: kept.array(ref) for name, ref in refs.items()}
 
 

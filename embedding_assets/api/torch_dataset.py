@@ -1,4 +1,4 @@
-"""Private. The kept samples as a torch Dataset."""
+"""The kept samples as a torch Dataset."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Private. The command line: it parses, calls and prints."""
+"""The command line: it parses, calls and prints."""
 
 import os
 import sys

@@ -29,9 +29,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 def _graph(file: Path) -> "Graph":
     from embedding_assets.execution.graph import Graph
     from embedding_assets.pipeline.loading import load_pipeline
-    from embedding_assets.pipeline.pipeline import Workspace
 
-    return Graph(Workspace(load_pipeline(file)))
+    return Graph(load_pipeline(file))
 
 
 @app.command()
@@ -134,20 +133,16 @@ def run(
     from embedding_assets.cli import results
     from embedding_assets.cli.progress import RunProgress
     from embedding_assets.cli.running import bring_up_to_date
-    from embedding_assets.execution.share import ArrayJob
+    from embedding_assets.execution.share import Share
     from embedding_assets.pipeline.loading import load_pipeline
 
-    job = None
-    if job_offset is not None and job_count is not None:
-        job = ArrayJob(job_offset, job_count, shards)
-    elif job_offset is not None or job_count is not None:
-        raise PipelineError("--job-offset and --job-count go together. Give both.")
+    share = Share(shards, job_offset, job_count)
     pipeline = load_pipeline(file)
     compute = pipeline.spec.compute.overridden(
         device=device, batch_size=batch_size, workers=workers
     )
     with RunProgress() as progress:
-        bring_up_to_date(pipeline, compute, job or shards, progress)
+        bring_up_to_date(pipeline, compute, share, progress)
     (remark if json else say)("\n".join(results.run_lines(pipeline, progress)))
     if json:
         say_json(results.run_object(pipeline, progress))

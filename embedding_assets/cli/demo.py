@@ -1,4 +1,4 @@
-"""Private. A small real dataset: photos from scikit-image, with some wrong captions."""
+"""A small real dataset: photos from scikit-image, with some wrong captions."""
 
 import csv
 import importlib.util

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from embedding_assets.cli.terminal import remark
-from embedding_assets.execution.graph import Observer, Outcome
+from embedding_assets.core.references import ColumnName
+from embedding_assets.execution.observer import Observer, Outcome
 from embedding_assets.execution.summary import Summary
 
 _LINE_SECONDS = 30
@@ -19,7 +20,7 @@ class RunProgress(Observer):
 
     def __init__(self) -> None:
         self.summary = Summary()
-        self.computed: Counter[str] = Counter()
+        self.computed: Counter[ColumnName] = Counter()
         self.written: Counter[str] = Counter()
         """Per stage, its own count of work done."""
         self.seconds: defaultdict[str, defaultdict[str, float]] = defaultdict(
@@ -72,14 +73,14 @@ class RunProgress(Observer):
             remark(f"warning: {message}")
 
     def finished(self, outcome: Outcome) -> None:
-        stage = outcome.stage.name
+        stage = outcome.stage
         self._finished[stage] += 1
         if stage in self._tasks:
             self._bars.update(self._tasks[stage], completed=self._finished[stage], detail="")
-        if (work := outcome.work) is not None:
-            self.computed.update({column: rows.computed for column, rows in work.rows.items()})
-            self.written[stage] += work.done
-            for activity, seconds in {"total": outcome.seconds, **work.clock.seconds}.items():
+        if (stats := outcome.stats) is not None:
+            self.computed.update({column: rows.computed for column, rows in stats.rows.items()})
+            self.written[stage] += stats.done
+            for activity, seconds in {"total": outcome.seconds, **stats.clock.seconds}.items():
                 self.seconds[stage][activity] += seconds
 
     def summarised(self, summary: Summary) -> None:

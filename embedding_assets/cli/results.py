@@ -34,16 +34,16 @@ def shown(path: Location | Path) -> str:
 def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
     summary = run.summary
     return {
-        **{name: summary.counts[name] for name in ("samples", *_STATUSES)},
+        **summary.tally.counts(),
         "shards": summary.shards,
         "columns": {
-            name: {
+            str(name): {
                 "computed": run.computed[name],
                 "reused": summary.stored[name] - run.computed[name],
             }
             for name in pipeline.spec.columns
         },
-        "reasons": {code: reason.count for code, reason in summary.reasons.items()},
+        "reasons": {code: reason.count for code, reason in summary.tally.reasons.items()},
         "seconds": {
             stage: {activity: round(seconds, 3) for activity, seconds in spent.items()}
             for stage, spent in run.seconds.items()
@@ -53,8 +53,8 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
 
 def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
     summary, spec = run.summary, pipeline.spec
-    outcomes = ", ".join(f"{summary.counts[status]:,} {status}" for status in _STATUSES)
-    where = f"{counted(summary.counts['samples'], 'sample')} in {counted(summary.shards, 'shard')}"
+    outcomes = ", ".join(f"{summary.tally.counts()[status]:,} {status}" for status in _STATUSES)
+    where = f"{counted(summary.tally.samples, 'sample')} in {counted(summary.shards, 'shard')}"
     rows = [
         [name, f"{rows['computed']:,} computed, {rows['reused']:,} reused"]
         for name, rows in run_object(pipeline, run)["columns"].items()
@@ -73,10 +73,12 @@ def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
 
 
 def _reasons(pipeline: Pipeline, summary: Summary) -> list[str]:
-    if not summary.reasons:
+    if not summary.tally.reasons:
         return []
     rows = []
-    for code, found in sorted(summary.reasons.items(), key=lambda e: (e[1].status, -e[1].count)):
+    for code, found in sorted(
+        summary.tally.reasons.items(), key=lambda e: (e[1].status, -e[1].count)
+    ):
         detail = " ".join(found.reason.partition(":")[2].split())[:200]
         example = f"such as {found.key!r}" + (f": {detail}" if detail else "")
         rows.append([f"{found.count:,} {found.status}", code, example])
@@ -96,7 +98,7 @@ def _remarks(pipeline: Pipeline, summary: Summary) -> list[str]:
             "applies unless its transform has `exif: ignore`."
         )
     limit = pipeline.spec.limits.max_failed_share
-    if summary.counts["failed"] > limit * summary.counts["samples"]:
+    if summary.tally.failed > limit * summary.tally.samples:
         lines.append(f"warning: over {limit:.0%} of the samples failed (limits.max_failed_share).")
     if summary.pending:
         why = "A filter needs every shard. " if pipeline.spec.dataset_filters else ""
@@ -127,11 +129,14 @@ def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
     summary = summarise(graph, plan.shards, plan.freshness)
     return {
         "samples": plan.samples,
-        **{status: None if summary.pending else summary.counts[status] for status in _STATUSES},
+        **{
+            status: None if summary.pending else summary.tally.counts()[status]
+            for status in _STATUSES
+        },
         "shards": len(plan.shards),
         "stale_shards": plan.stale,
         "columns": {
-            name: {"computed": c.computed, "reused": c.reused, "why": c.why, "bytes": c.bytes}
+            str(name): {"computed": c.computed, "reused": c.reused, "why": c.why, "bytes": c.bytes}
             for name, c in plan.columns.items()
         },
         "store_bytes": plan.store_bytes,
@@ -144,9 +149,9 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
     rows = []
     for name, column in plan.columns.items():
         why = column.why
-        if column.computed and graph.workspace.spec.columns[name].only == "kept":
+        if column.computed and graph.spec.columns[name].only == "kept":
             why += "; fewer if the filters drop some"
-        rows.append([name, f"{column.computed:,} to compute, {column.reused:,} to reuse", why])
+        rows.append([str(name), f"{column.computed:,} to compute, {column.reused:,} to reuse", why])
     for stage in graph.exports:
         partitions = graph.partitions(stage) if stage.spans_shards else plan.shards
         behind = any(plan.freshness.version(stage, partition) is None for partition in partitions)
@@ -156,7 +161,7 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
             else ""
         )
         rows.append([stage.name, f"to update{written}" if behind else "up to date", ""])
-    lines = [f"{graph.workspace.spec.name}: {where}, {len(plan.stale):,} stale.", *aligned(rows)]
+    lines = [f"{graph.spec.name}: {where}, {len(plan.stale):,} stale.", *aligned(rows)]
     if plan.store_bytes:
         lines.append(f"The store would grow by about {size(plan.store_bytes)}.")
     return lines

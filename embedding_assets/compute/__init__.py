@@ -1,1 +1,1 @@
-"""Private. Devices, batches and threads. Nothing here changes a value that is stored."""
+"""Devices, batches and threads. Nothing here changes a value that is stored."""

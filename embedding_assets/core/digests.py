@@ -21,6 +21,11 @@ def digest_of(*values: object) -> str:
     return digest_bytes(_canonical.encode(values))
 
 
+def raised(**code_versions: int) -> dict[str, int]:
+    """Those above 1. A digest that gains these stays as it was stored until one is raised."""
+    return {name: version for name, version in code_versions.items() if version > 1}
+
+
 def digest_file(path: str | os.PathLike[str]) -> str:
     hasher = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:

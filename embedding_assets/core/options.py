@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -119,32 +119,6 @@ OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=
 def locate(base: Path, path: str) -> Path:
     """`path` from the folder of the pipeline file."""
     return Path(posixpath.normpath((base / Path(path).expanduser()).as_posix()))
-
-
-class ArrayRef(NamedTuple):
-    """`encoder/field`, or `encoder/field:array` for another array than the main one."""
-
-    column: str
-    array: str | None
-
-    @classmethod
-    def parse(cls, text: str) -> "ArrayRef":
-        column, _, array = text.partition(":")
-        return cls(column, array or None)
-
-    @property
-    def field(self) -> str:
-        return self.column.partition("/")[2]
-
-
-class Reference(NamedTuple):
-    """An option that names a column, and what that column must be."""
-
-    option_path: tuple[str, ...]
-    target: str
-    modality: str | None = None
-    needs: tuple[str, ...] = ()
-    """Arrays that the column's items must have."""
 
 
 class Limits(Options):

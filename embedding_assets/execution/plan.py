@@ -11,16 +11,20 @@ import msgspec
 import numpy as np
 
 from embedding_assets.core.errors import EmbeddingAssetsError
-from embedding_assets.core.options import ArrayRef
+from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import ImageRef, Sample
-from embedding_assets.execution.graph import Freshness, Graph
+from embedding_assets.execution.freshness import Freshness
+from embedding_assets.execution.graph import Graph
 from embedding_assets.scan.scan import look_at_source
-from embedding_assets.stages.base import WHOLE, BuildStats, header_of
+from embedding_assets.stages.base import WHOLE, BuildStats
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.store import tables
-from embedding_assets.store.columns import Column, ColumnUpdate
+from embedding_assets.store.column_update import ColumnUpdate
+from embedding_assets.store.columns import Column, ColumnReader
+from embedding_assets.store.ledger import LedgerFacts
 from embedding_assets.store.locations import Location
+from embedding_assets.store.reader import ShardReader
 from embedding_assets.store.samples import samples_if_any
 
 _MOST_PARTITIONS = 10_000
@@ -38,18 +42,32 @@ class ColumnPlan:
         return ", ".join(f"{count} {cause}" for cause, count in self.causes.items()) or "up to date"
 
 
+class _PlannedShard(ShardReader):
+    """A shard as a scan that is not stored lists it. What has not been built reads as empty."""
+
+    def __init__(self, graph: Graph, name: str, samples: list[Sample]) -> None:
+        super().__init__(graph.dataset, name)
+        self.layout = graph.preprocess.layout(may_import=False)
+        self.samples = self._filled(samples)
+
+    def headers(self, field: str) -> ColumnReader:
+        home = self._store.headers(field)
+        column = self.layout[self.fields[field]].main if self.layout else Column.current(home)
+        return self.reader(column or Column(home, "none"), missing_ok=True)
+
+
 class Plan:
     """Bytes are estimates. Row counts are exact, but for the images that will prove undecodable or
     too small, and the samples that filters will keep from an `only: kept` encoder."""
 
     def __init__(self, graph: Graph, hashed: Callable[[ImageRef], ImageRef]) -> None:
         self._graph, self._hashed = graph, hashed
-        self.freshness = Freshness(graph)
+        self.freshness = Freshness(graph.store)
         self.samples = 0
         self.shards: list[str] = []
         self.stale: list[str] = []
         self.warnings: list[str] = []
-        self.columns = {name: ColumnPlan() for name in graph.workspace.spec.columns}
+        self.columns = {name: ColumnPlan() for name in graph.spec.columns}
         self.pixel_bytes = 0
         self.export_bytes: Counter[str] = Counter()
         self.export_growth: Counter[str] = Counter()
@@ -62,64 +80,56 @@ class Plan:
     @property
     def certain_bytes(self) -> int:
         """`store_bytes`, but for the encoders that a filter may spare most of their work."""
-        late = (name for name, e in self._graph.workspace.spec.columns.items() if e.only == "kept")
-        return self.store_bytes - sum(self.columns[name].bytes for name in late)
+        return self.store_bytes - sum(self.columns[n].bytes for n in self._graph.spec.late_columns)
 
-    def add(self, shard: str, samples: Callable[[], list[Sample]]) -> None:
+    def add(self, name: str, samples: Callable[[], list[Sample]]) -> None:
         graph, state = self._graph, self.freshness
-        self.shards.append(shard)
-        if all(state.version(s, shard) for s in graph.stages if not s.spans_shards):
+        self.shards.append(name)
+        if all(state.version(s, name) for s in graph.stages if not s.spans_shards):
             for stage in graph.encoders.values():
-                for name in stage.fields:
-                    stored = header_of(stage.column(name).receipt(shard)).facts
-                    self.columns[f"{stage.encoder}/{name}"].reused += stored["samples"]
+                for column in stage.columns:
+                    self.columns[column].reused += stage.column(column).facts(name).samples
             return
-        self.stale.append(shard)
+        self.stale.append(name)
         listed = samples()
-        graph.manifest.add_digests(shard, listed, BuildStats(), self._hashed)
-        layout = graph.preprocess.layout(may_import=False)
-        for name, columns in (layout or {}).items():
-            if columns.pixels:
-                for update, make in graph.preprocess.updates(shard, listed, name, columns)[1]:
+        graph.manifest.add_digests(name, listed, BuildStats(), self._hashed)
+        with _PlannedShard(graph, name, listed) as shard:
+            for entry in (entry for entry in shard.layout.items() if entry[1].pixels):
+                for update, make in graph.preprocess.updates(shard, *entry)[1].items():
                     self.pixel_bytes += len(update.missing) * (make.nbytes or 0)
-        for stage in graph.encoders.values():
-            # Until the filters have run, all that they may keep is counted.
-            known = stage.options.only == "kept" and state.shard_version(graph.decided, shard)
-            decisions = (
-                stage.judged(shard) if known else stage.admitted(shard, listed, planning=True)
-            )
-            for name in stage.fields:
-                self._add_column(stage, name, listed, stage.update(shard, listed, name, decisions))
+            for stage in graph.encoders.values():
+                # Until the filters have run, all that they may keep is counted.
+                known = stage.is_late and state.shard_version(graph.last_filter, name)
+                decisions = shard.filtered if known else stage.admitted(shard)
+                for column in stage.columns:
+                    self._add_column(stage, column, shard, stage.update(shard, column, decisions))
         for export in graph.exports:
-            if export.spans_shards or not state.version(export, shard):
-                self._add_export(export, shard, listed)
+            if export.spans_shards or not state.version(export, name):
+                self._add_export(export, name, listed)
 
-    def _bytes_of(self, stage: EmbedStage, sample: Sample, name: str, number: int = 0) -> int:
-        characters = len((sample.texts.get(name) or [""])[number]) // 16 * 16 + 8
-        if (stage.encoder, characters) not in self._elements:
-            checkpoint = self._graph.workspace.checkpoint(stage.encoder)
-            self._elements[stage.encoder, characters] = stage.options.elements(
-                checkpoint, characters
-            )
-        return self._elements[stage.encoder, characters] * np.dtype(stage.options.dtype).itemsize
+    def _bytes_of(self, column: ColumnName, sample: Sample, number: int = 0) -> int:
+        name, options = column.encoder, self._graph.spec.columns[column]
+        characters = len((sample.texts.get(column.field) or [""])[number]) // 16 * 16 + 8
+        if (name, characters) not in self._elements:
+            checkpoint = self._graph.models.checkpoint(name)
+            self._elements[name, characters] = options.elements(checkpoint, characters)
+        return self._elements[name, characters] * np.dtype(options.dtype).itemsize
 
     def _add_column(
-        self, stage: EmbedStage, name: str, samples: list[Sample], update: ColumnUpdate
+        self, stage: EmbedStage, name: ColumnName, shard: ShardReader, update: ColumnUpdate
     ) -> None:
-        plan, by_key = self.columns[f"{stage.encoder}/{name}"], {s.key: s for s in samples}
-        computed, reused = update.rows()
+        plan, column, (computed, reused) = self.columns[name], stage.column(name), update.rows()
         plan.computed += computed
         plan.reused += reused
-        column = stage.column(name)
-        current = Column.current(column.home)
-        before = {(item.key, item.number): item for item in update.previous}
+        replaces_another = Column.current(column.home) not in (None, column)
         causes = {}
         for key, number, digest, _ in update.missing.values():
-            plan.bytes += self._bytes_of(stage, by_key[key], name, number)
-            item = before.get((key, number))
-            if item is None and current not in (None, column):
+            plan.bytes += self._bytes_of(name, shard.samples[key], number)
+            before = update.previous.items.get(key, [])
+            item = before[number] if number < len(before) else None
+            if item is None and replaces_another:
                 causes[key] = "under a changed model or option"
-            elif item is None and (key, 0) not in before:
+            elif not before:
                 causes[key] = "new"
             elif item is None or (item.digest and item.digest != digest):
                 causes[key] = "changed"
@@ -128,24 +138,22 @@ class Plan:
         plan.causes.update(causes.values())
 
     def _add_export(self, stage: ExportStage, shard: str, samples: list[Sample]) -> None:
-        refs = [ArrayRef.parse(reference.target) for reference in stage.export.references()]
-        size = 0
+        columns, size = [reference.target.column for reference in stage.export.references()], 0
         for sample in samples:
             if sample.status == "kept" and not any(r.problem for r in sample.images.values()):
-                for ref in refs:
-                    encoder = self._graph.encoders[ref.column.partition("/")[0]]
-                    size += self._bytes_of(encoder, sample, ref.field)
+                size += sum(self._bytes_of(column, sample) for column in columns)
                 if stage.export.holds_images:
                     size += sum(image.size for image in sample.images.values())
         self.export_bytes[stage.name] += size
-        before = tables.read_header(stage.destination.ledger(shard))
-        self.export_growth[stage.name] += max(0, size - (before.facts["bytes"] if before else 0))
+        before = tables.read_header(stage.destination.ledger(shard), LedgerFacts)
+        self.export_growth[stage.name] += max(0, size - (before.facts.bytes if before else 0))
 
 
 def make_plan(graph: Graph) -> Plan:
     """Scans the source and hashes the files whose stamps changed, but stores nothing."""
     plan = Plan(graph, graph.manifest.hashed)
-    with look_at_source(graph.workspace) as scan:
+    with look_at_source(graph.pipeline, graph.store) as scan:
+        graph.preprocess.dataset_size = len(scan)
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
         if len(scan.shards) > _MOST_PARTITIONS:
             plan.warnings.append(
@@ -157,11 +165,10 @@ def make_plan(graph: Graph) -> Plan:
             if scan.version(shard) != graph.manifest.inputs(shard, ()):
                 plan.freshness.mark_stale(graph.manifest, shard)
         if len(scan.shards) != len(graph.store.shards()):
-            plan.freshness.mark_stale(graph.decided, WHOLE)
+            plan.freshness.mark_stale(graph.last_filter, WHOLE)
         for shard in scan.shards:
             plan.add(shard, partial(scan.samples, shard))
-        order = tables.read_header(graph.store.order)
-        if order is None or order.version != scan.order_version():
+        if tables.version_of(graph.store.order) != scan.order_version():
             for stage in graph.exports:
                 plan.freshness.mark_stale(stage, WHOLE)
     return plan
@@ -180,7 +187,7 @@ def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
         for shard in stale:
             plan.add(shard, partial(samples_if_any, store.listing(shard)))
         needs = [(store.root, plan.certain_bytes)]
-        if not graph.workspace.spec.filters:  # How much a filter will keep cannot be known.
+        if not graph.spec.filters:  # How much a filter will keep cannot be known.
             needs += [(s.destination.folder, plan.export_growth[s.name]) for s in graph.exports]
         if not (shortage := _shortage(needs)):
             return

@@ -1,48 +1,108 @@
-"""Running the stages with no orchestrator: for job arrays, benchmarks and hosts without Dagster."""
+"""The one scheduler: scan, find what is stale phase by phase, and hand it out to be built.
 
-from embedding_assets.execution.engines import Engine
-from embedding_assets.execution.graph import Freshness, Graph, Observer
+The command line, a job of an array, `refresh` and a tick differ only in who builds a step, and in
+whether a history must also record it.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import NamedTuple
+
+from embedding_assets.execution.freshness import Freshness
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.local_engine import LocalEngine
+from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.plan import refuse_if_no_room
-from embedding_assets.execution.share import ArrayJob
+from embedding_assets.execution.ray_engine import RayEngine
+from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.scan.scan import scan_source
+from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.store.samples import ScanFacts
 
 
-def run_directly(
-    graph: Graph, observer: Observer | None = None, job: ArrayJob | None = None
-) -> Summary:
-    """Scan, and bring every stage up to date.
+class Step(NamedTuple):
+    """The stale partitions of one phase."""
 
-    A `job` does only its own shards, and stops at a step that spans shards and is stale.
-    """
-    watcher, compute = observer or Observer(), graph.workspace.compute
-    for warning in scan_source(graph.workspace, shared=job is not None).facts["warnings"]:
-        watcher.warning(warning)
-    graph.check_models()
-    shards = job.pick(graph.store.shards()) if job else graph.store.shards()
-    state = Freshness(graph)
-    with Engine(graph) as engine:
-        for number, phase in enumerate(graph.phases()):
-            partitions = graph.partitions(phase[0]) if phase[0].spans_shards else shards
-            stale = [
-                partition
-                for partition in partitions
-                if not all(state.version(s, partition) for s in phase)
-            ]
+    phase: int
+    stages: list[Stage]
+    partitions: list[str]
+
+
+def engine_for(graph: Graph) -> LocalEngine:
+    return (RayEngine if graph.compute.engine == "ray" else LocalEngine)(graph)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        graph: Graph,
+        observer: Observer | None = None,
+        share: Share = EVERYTHING,
+        recorded: Callable[[Stage], Mapping[str, str | None]] | None = None,
+    ) -> None:
+        """With `recorded`, a partition is also stale unless that gives its present version."""
+        self._graph, self._share, self._recorded = graph, share, recorded
+        self._observer = observer or Observer()
+        self.freshness = Freshness(graph.store)
+
+    def scan(self, stop: threading.Event | None = None) -> ScanFacts:
+        graph = self._graph
+        graph.images.close()  # A tar that is held open may have been replaced.
+        facts = scan_source(graph.pipeline, graph.store, stop, shared=self._share.is_array_job)
+        graph.preprocess.dataset_size = facts.samples
+        self.freshness = Freshness(graph.store)
+        for warning in facts.warnings:
+            self._observer.warning(warning)
+        return facts
+
+    def steps(self) -> Iterator[Step]:
+        """What is stale since the scan. Each step must be built before the next is asked for."""
+        shards, stale = self._share.pick(self._graph.store.shards()), list[str]()
+        for number, stages in enumerate(self._graph.phases()):
+            spans = stages[0].spans_shards
+            partitions = [WHOLE] if spans else shards
+            # A history shows every shard as unsynced once the asset before them has changed.
+            stale = (
+                partitions
+                if self._recorded and stale == [WHOLE]
+                else self._stale(stages, partitions)
+            )
             if not stale:
                 continue
-            if job and phase[0].spans_shards:
-                break
-            refuse_if_no_room(graph, [] if number else stale)
-            watcher.planned([stage.name for stage in phase], len(stale))
-            # Alone, a shard goes through every stage while its images are still in a cache.
-            step = compute.shards_per_run if compute.engine == "ray" else 1
-            for start in range(0, len(stale), step):
-                for stage in phase:
-                    list(engine.update(stage, stale[start : start + step], watcher))
-            state = Freshness(graph)
-    summary = summarise(graph, shards, state)
-    watcher.summarised(summary)
-    if job is None:
-        summary.refuse_if_nothing_succeeded()
-    return summary
+            if spans and (self._share.is_array_job or not self.freshness.inputs(stages[0], WHOLE)):
+                return  # It waits for the other shards.
+            yield Step(number, stages, stale)
+            self.freshness = Freshness(self._graph.store)
+
+    def _stale(self, stages: list[Stage], partitions: list[str]) -> list[str]:
+        recorded = {stage: self._recorded(stage) for stage in stages} if self._recorded else {}
+
+        def is_fresh(stage: Stage, partition: str) -> bool:
+            version = self.freshness.version(stage, partition)
+            return bool(version) and (not recorded or recorded[stage].get(partition) == version)
+
+        return [p for p in partitions if not all(is_fresh(stage, p) for stage in stages)]
+
+    def run(self, build: Callable[[Step], None] | None = None) -> Summary:
+        """After the scan, have every step built: by `build`, or else by the pipeline's engine."""
+        graph = self._graph
+        shards = self._share.pick(graph.store.shards())
+        graph.check_models()
+        with closing(engine_for(graph)) as engine:
+            for step in self.steps():
+                refuse_if_no_room(graph, [] if step.phase else step.partitions)
+                self._observer.planned([stage.name for stage in step.stages], len(step.partitions))
+                build(step) if build else self._build(engine, step)
+        summary = summarise(graph, shards, self.freshness)
+        self._observer.summarised(summary)
+        if self._share == EVERYTHING:
+            summary.refuse_if_nothing_succeeded()
+        return summary
+
+    def _build(self, engine: LocalEngine, step: Step) -> None:
+        for start in range(0, len(step.partitions), engine.shards_at_once):
+            some = step.partitions[start : start + engine.shards_at_once]
+            for stage in step.stages:
+                list(engine.update(stage, some, self._observer))

@@ -6,33 +6,42 @@ from dataclasses import dataclass
 from embedding_assets.core.errors import PipelineError
 
 
-def pick_shards(wanted: str | None, shards: list[str]) -> list[str]:
-    if wanted is None:
-        return shards
-    if not (found := re.fullmatch(r"([0-9]+)(?:\.\.\.([0-9]+))?", wanted)):
-        raise PipelineError(f"{wanted!r} is not a range of shards. Write `3` or `0...9`.")
-    first, last = int(found[1]), int(found[2] or found[1])
-    if not first <= last < len(shards):
-        raise PipelineError(
-            f"There are no shards {wanted}. Choose a range within {shards[0]}...{shards[-1]}."
-        )
-    return shards[first : last + 1]
-
-
 @dataclass(frozen=True)
-class ArrayJob:
-    """One job of an array. It takes the shards whose number is `offset` modulo `count`."""
+class Share:
+    """A job of an array takes the shards whose number is `job_offset` modulo `job_count`."""
 
-    offset: int
-    count: int
     shards: str | None = None
+    """As `3` or `0...9`. Unset, all."""
+    job_offset: int | None = None
+    job_count: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.offset < self.count:
+        if (self.job_offset is None) != (self.job_count is None):
+            raise PipelineError("--job-offset and --job-count go together. Give both.")
+        if self.is_array_job and self.job_offset not in range(self.job_count or 0):
             raise PipelineError(
-                f"--job-offset counts from 0 and must be below --job-count ({self.count}), not "
-                f"{self.offset}."
+                f"--job-offset counts from 0 and must be below --job-count ({self.job_count}), not "
+                f"{self.job_offset}."
             )
 
+    @property
+    def is_array_job(self) -> bool:
+        return self.job_count is not None
+
     def pick(self, shards: list[str]) -> list[str]:
-        return [s for s in pick_shards(self.shards, shards) if int(s) % self.count == self.offset]
+        if self.shards is not None:
+            if not (found := re.fullmatch(r"([0-9]+)(?:\.\.\.([0-9]+))?", self.shards)):
+                raise PipelineError(
+                    f"{self.shards!r} is not a range of shards. Write `3` or `0...9`."
+                )
+            first, last = int(found[1]), int(found[2] or found[1])
+            if not first <= last < len(shards):
+                raise PipelineError(
+                    f"There are no shards {self.shards}. Choose a range within "
+                    f"{shards[0]}...{shards[-1]}."
+                )
+            shards = shards[first : last + 1]
+        return [s for s in shards if int(s) % (self.job_count or 1) == (self.job_offset or 0)]
+
+
+EVERYTHING = Share()

@@ -5,38 +5,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from embedding_assets.core.errors import EmbeddingAssetsError
-from embedding_assets.execution.graph import Freshness, Graph
-from embedding_assets.stages.base import header_of
-from embedding_assets.store.decisions import tally
-
-
-@dataclass
-class Reason:
-    status: str
-    count: int
-    key: str
-    """An example."""
-    reason: str
+from embedding_assets.core.references import ColumnName
+from embedding_assets.execution.freshness import Freshness
+from embedding_assets.execution.graph import Graph
+from embedding_assets.store.decisions import Tally
 
 
 @dataclass
 class Summary:
     shards: int = 0
     pending: list[str] = field(default_factory=list)
-    """Shards whose selection is not up to date. Their samples are not in `counts` or `reasons`."""
-    counts: Counter[str] = field(default_factory=Counter)
-    reasons: dict[str, Reason] = field(default_factory=dict)
-    stored: Counter[str] = field(default_factory=Counter)
+    """Shards whose selection is not up to date. Their samples are not in `tally`."""
+    tally: Tally = field(default_factory=Tally)
+    stored: Counter[ColumnName] = field(default_factory=Counter)
     """Per column, the samples that have arrays."""
-    truncated: Counter[str] = field(default_factory=Counter)
+    truncated: Counter[ColumnName] = field(default_factory=Counter)
     rotated: int = 0
 
     def refuse_if_nothing_succeeded(self) -> None:
-        failures = [reason for reason in self.reasons.values() if reason.status == "failed"]
-        if failures and not self.counts["usable"]:
+        failures = [reason for reason in self.tally.reasons.values() if reason.status == "failed"]
+        if failures and not self.tally.usable:
             commonest = max(failures, key=lambda reason: reason.count)
             raise EmbeddingAssetsError(
-                f"No sample succeeded. {commonest.count} of {self.counts['samples']} failed like "
+                f"No sample succeeded. {commonest.count} of {self.tally.samples} failed like "
                 f"{commonest.key!r}: {commonest.reason}. Fix that, in the source or the pipeline "
                 "file, and run again."
             )
@@ -45,30 +36,26 @@ class Summary:
 def summarise(
     graph: Graph, shards: Iterable[str] | None = None, state: Freshness | None = None
 ) -> Summary:
-    summary, state = Summary(), state or Freshness(graph)
+    summary, state = Summary(), state or Freshness(graph.store)
+    late = [stage for stage in graph.encoders.values() if stage.is_late]
     for shard in graph.store.shards() if shards is None else shards:
         summary.shards += 1
         for stage in graph.encoders.values():
-            for name in stage.fields if state.version(stage, shard) else ():
-                stored = header_of(stage.column(name).receipt(shard)).facts
-                summary.stored[f"{stage.encoder}/{name}"] += stored["samples"]
-                summary.truncated[f"{stage.encoder}/{name}"] += stored["notes"].get("truncated", 0)
-        if not all(state.shard_version(s, shard) for s in (graph.decided, *graph.late_encoders)):
+            for name in stage.columns if state.version(stage, shard) else ():
+                facts = stage.column(name).facts(shard)
+                summary.stored[name] += facts.samples
+                summary.truncated[name] += facts.remarks.get("truncated", 0)
+        if not all(state.shard_version(stage, shard) for stage in (graph.last_filter, *late)):
             summary.pending.append(shard)
             continue
-        facts = header_of(graph.decided.table(shard)).facts
-        if graph.late_encoders:
-            final = tally(graph.workspace.view().shard(shard).decisions.values())
+        tally = graph.last_filter.tally(shard)
+        if late:
+            with graph.dataset.open(shard) as reader:
+                final = Tally.of(reader.decisions.values())
             # A late failure of every sample that was left is no success either.
-            spoilt = final["failed"] > facts["failed"] and not final["kept"]
-            facts = final | {"usable": 0 if spoilt else facts["usable"]}
-        summary.counts.update(
-            {n: facts[n] for n in ("samples", "kept", "filtered", "failed", "usable")}
-        )
-        for code, reason in facts["reasons"].items():
-            summary.reasons.setdefault(code, Reason(**reason | {"count": 0})).count += reason[
-                "count"
-            ]
-        if graph.workspace.spec.source.image_fields:
-            summary.rotated += graph.preprocess.facts(shard)["rotated"]
+            final.usable = 0 if final.failed > tally.failed and not final.kept else tally.usable
+            tally = final
+        summary.tally.add(tally)
+        if graph.spec.source.image_fields:
+            summary.rotated += graph.preprocess.metadata(shard)["rotated"]
     return summary

@@ -1,4 +1,4 @@
-"""Private. The kinds of export: each says which files there should be, and how to write one."""
+"""The kinds of export: each says which files there should be, and how to write one."""
 
 from embedding_assets.exports.base import Export
 from embedding_assets.exports.embeddings_h5 import EmbeddingsH5

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import BinaryIO, ClassVar, Literal, NamedTuple
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.options import ArrayRef, Options, Reference
+from embedding_assets.core.options import Options
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Sample
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
-from embedding_assets.store.reader import DatasetView, ShardView
+from embedding_assets.store.reader import DatasetReader, ShardReader
 
 
 class Existing(NamedTuple):
@@ -37,13 +38,13 @@ class Output(NamedTuple):
 class Scope:
     """What an export is asked to write: one shard, or with `spans_shards` the whole dataset."""
 
-    dataset: DatasetView
+    dataset: DatasetReader
     shard: str
     folder: Location
     ledger: Mapping[str, Entry]
 
     @property
-    def view(self) -> ShardView:
+    def reader(self) -> ShardReader:
         return self.dataset.shard(self.shard)
 
 
@@ -113,9 +114,7 @@ class Export(Options):
         return None
 
 
-def array_references(arrays: Mapping[str, str], needs: tuple[str, ...] = ()) -> list[Reference]:
+def array_references(
+    arrays: Mapping[str, ArrayRef], needs: tuple[str, ...] = ()
+) -> list[Reference]:
     return [Reference(("arrays", name), target, None, needs) for name, target in arrays.items()]
-
-
-def array_refs(arrays: Mapping[str, str]) -> dict[str, ArrayRef]:
-    return {name: ArrayRef.parse(target) for name, target in arrays.items()}

@@ -16,7 +16,7 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.exports.base import Existing, Export, Output
 from embedding_assets.store import files, tables
-from embedding_assets.store.ledger import Entry, ledger_table, read_ledger
+from embedding_assets.store.ledger import Entry, LedgerFacts, ledger_table, read_ledger
 from embedding_assets.store.locations import Location, local
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
@@ -50,17 +50,17 @@ class Destination:
             if name.endswith(".parquet")
         )
 
-    def fresh(self, partition: str, inputs: str) -> Header | None:
-        """The ledger's header, if it was made from `inputs` and its files are there in full."""
-        header = tables.read_header(self.ledger(partition))
+    def version(self, partition: str, inputs: str) -> str | None:
+        """The ledger's version, if it was made from `inputs` and its files are there in full."""
+        header = tables.read_header(self.ledger(partition), LedgerFacts)
         if header is None or header.inputs != inputs:
             return None
         entries = read_ledger(self.ledger(partition)).values()
-        whole = len(entries) == header.facts["files"] and all(map(self._has_its_size, entries))
+        whole = len(entries) == header.facts.files and all(map(self._has_its_size, entries))
         if whole and self.export.index:
             counts = self._read_index() or {}
             whole = all(counts.get(entry.path) == entry.samples for entry in entries)
-        return header if whole else None
+        return header.version if whole else None
 
     def _has_its_size(self, entry: Entry) -> bool:
         return (self.folder / entry.path).size() == entry.size
@@ -231,7 +231,7 @@ class Destination:
     def _save(self, partition: str, entries: dict[str, Entry], inputs: str = "") -> None:
         """Without `inputs`, the ledger is stale until an update completes."""
         ordered = [entries[path] for path in sorted(entries)]
-        facts = {"files": len(ordered), "bytes": sum(max(entry.size, 0) for entry in ordered)}
+        facts = LedgerFacts(len(ordered), sum(max(entry.size, 0) for entry in ordered))
         version = digest_of([(entry.path, entry.content) for entry in ordered])
         header = Header(inputs, version, facts)
         self._store.write_table(self.ledger(partition), ledger_table(ordered), header)

@@ -10,7 +10,8 @@ from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import LocationText, Name, Reference, invalid
+from embedding_assets.core.options import LocationText, Name, invalid
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Arrays
 from embedding_assets.exports.base import (
     Existing,
@@ -18,7 +19,6 @@ from embedding_assets.exports.base import (
     Output,
     Scope,
     array_references,
-    array_refs,
 )
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.reader import KeptSample
@@ -29,7 +29,7 @@ class EmbeddingsH5(Export):
     file_format = "hdf5"
 
     path: LocationText
-    arrays: dict[Name, str] = {}
+    arrays: dict[Name, ArrayRef] = {}
     """Per dataset, its column."""
     columns: dict[Name, Literal["int64", "int32", "float32", "float64"]] = {}
     """Columns of the source row, such as labels, to write as arrays of this dtype."""
@@ -63,7 +63,7 @@ class EmbeddingsH5(Export):
         yield Output(posixpath.basename(self.path), content, write, len(keys))
 
     def _digest(self, kept: KeptSample) -> str:
-        arrays = [kept.checksums(ref)[0] for ref in array_refs(self.arrays).values()]
+        arrays = [kept.checksums(ref)[0] for ref in self.arrays.values()]
         values = [array.tolist() for array in self._row_arrays(kept).values()]
         return digest_of(kept.key, arrays, values)
 
@@ -86,7 +86,6 @@ class EmbeddingsH5(Export):
     def _write(
         self, scope: Scope, numbers: dict[str, int], file: BinaryIO, _: Existing | None
     ) -> None:
-        refs = array_refs(self.arrays)
         # Readers count the root's entries, so keys and provenance go in attributes.
         with hdf5_writer(file) as hdf5:
             for kept in scope.dataset.kept():
@@ -94,8 +93,7 @@ class EmbeddingsH5(Export):
                 group.attrs["key"] = kept.key
                 for name, array in self._row_arrays(kept).items():
                     group[name] = array
-                for name, ref in refs.items():
+                for name, ref in self.arrays.items():
                     group[name] = kept.array(ref)
                     if name not in hdf5.attrs:
-                        made = kept.arrays(ref)[1]
-                        hdf5.attrs[name] = f"{ref.column} from {made['commit']}"
+                        hdf5.attrs[name] = f"{ref.column} from {kept.info(ref)['commit']}"

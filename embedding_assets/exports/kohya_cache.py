@@ -12,7 +12,8 @@ from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import ArrayRef, Name, Reference, invalid
+from embedding_assets.core.options import Name, invalid
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Array, Arrays, Sample
 from embedding_assets.exports.base import Existing, Export, Output, Scope
 from embedding_assets.store.reader import KeptSample
@@ -22,9 +23,9 @@ class KohyaCache(Export):
     summary = "Text and latent caches for kohya-ss/sd-scripts, beside each kept image."
     file_format = "numpy"
 
-    text: str | None = None
+    text: ArrayRef | None = None
     """A column of token states."""
-    latents: str | None = None
+    latents: ArrayRef | None = None
     """A column of a `vae` encoder."""
     suffix: Name
     """The trainer's name for the architecture, which ends each file's name."""
@@ -46,14 +47,12 @@ class KohyaCache(Export):
         return self.kind, self.suffix
 
     def references(self) -> list[Reference]:
-        wanted = (
-            Reference(("text",), self.text or "", "text", ("hidden_state",)),
-            Reference(("latents",), self.latents or "", "image", ("mean", "std")),
-        )
-        return [reference for reference in wanted if reference.target]
+        text = self.text and Reference(("text",), self.text, "text", ("hidden_state",))
+        latents = self.latents and Reference(("latents",), self.latents, "image", ("mean", "std"))
+        return [reference for reference in (text, latents) if reference]
 
     def _image_field(self, sample: Sample) -> str:
-        return ArrayRef.parse(self.latents).field if self.latents else next(iter(sample.images))
+        return self.latents.field if self.latents else next(iter(sample.images))
 
     def claim(self, sample: Sample) -> str | None:
         """The image's path without its extension, with which both caches' names begin."""
@@ -90,21 +89,21 @@ class KohyaCache(Export):
                     by_stem.setdefault(found[1], []).append(found[0])
             return by_stem
 
-        for kept in scope.view.kept():
+        for kept in scope.reader.kept():
             stem = str(self.claim(kept.sample))
             if self.text is not None:
-                ref = ArrayRef.parse(self.text)
+                ref = self.text
                 content = digest_of(self.code_version, kept.checksums(ref)[0], _padding(kept, ref))
                 yield Output(
                     f"{stem}_{self.suffix}_te.npz", content, partial(_write_text, kept, ref)
                 )
             if self.latents is not None:
-                output = self._latents(kept, ArrayRef.parse(self.latents), stem)
+                output = self._latents(kept, self.latents, stem)
                 beside = latent_files(posixpath.dirname(stem)).get(stem, ())
                 yield output._replace(rivals=[path for path in beside if path != output.path])
 
     def _latents(self, kept: KeptSample, ref: ArrayRef, stem: str) -> Output:
-        arrays, info = kept.arrays(ref)
+        arrays, info = kept.arrays(ref), kept.info(ref)
         width, height = arrays["original_size"]
         image = kept.sample.images[ref.field].digest
         basis = digest_of(self.code_version, image, info["commit"], info["basis"], self.sample)
@@ -115,7 +114,7 @@ class KohyaCache(Export):
     def _write_latents(
         self, kept: KeptSample, ref: ArrayRef, basis: str, file: BinaryIO, old: Existing | None
     ) -> None:
-        stored, info = kept.arrays(ref)
+        stored, info = kept.arrays(ref), kept.info(ref)
         # RandomState's stream is frozen, so the same image gives the same noise in any NumPy.
         noise = np.random.RandomState(list(bytes.fromhex(kept.sample.images[ref.field].digest)))
 
@@ -146,14 +145,13 @@ def _other_resolutions(old: Existing, ending: str) -> Arrays:
 
 def _padding(kept: KeptSample, ref: ArrayRef) -> tuple[int, int]:
     """The padded length, a multiple of 8, and the id to pad with."""
-    view = kept.view
-    info = view.reader(ref.column).info(view.item(kept.key, ref.column, kept.numbers(ref)[0]))
+    info = kept.info(ref)
     return -(-info["max_length"] // 8) * 8, info["pad_token_id"]
 
 
 def _write_text(kept: KeptSample, ref: ArrayRef, file: BinaryIO, _: Existing | None) -> None:
     """Rows past those stored are zeros; the trainer masks them."""
-    stored, (length, pad_id) = kept.arrays(ref)[0], _padding(kept, ref)
+    stored, (length, pad_id) = kept.arrays(ref), _padding(kept, ref)
     missing = length - len(stored["input_ids"])
     arrays = {
         "hidden_state": np.pad(stored["hidden_state"].astype(np.float32), ((0, missing), (0, 0))),

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import LocationText, Reference
+from embedding_assets.core.options import LocationText
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.exports.base import (
     Existing,
     Export,
     Output,
     Scope,
     array_references,
-    array_refs,
 )
 from embedding_assets.store.reader import KeptSample
 
@@ -28,7 +28,7 @@ class ParquetExport(Export):
     file_format = "parquet"
 
     path: LocationText
-    arrays: dict[str, str] = {}
+    arrays: dict[str, ArrayRef] = {}
     """Per Parquet column, a column of pooled vectors."""
 
     @property
@@ -40,8 +40,8 @@ class ParquetExport(Export):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         # A shard with nothing kept has no file: its vectors' width, and so its schema, is unknown.
-        if samples := scope.view.kept():
-            refs = array_refs(self.arrays).values()
+        if samples := scope.reader.kept():
+            refs = self.arrays.values()
             rows = [
                 (_plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples
             ]
@@ -64,7 +64,7 @@ class ParquetExport(Export):
             columns.append((f"{field}_all", pa.array(captions, pa.list_(pa.string()))))
         scores = [kept.decision.best_scores() for kept in samples]
         columns += [(name, pa.array([row[name] for row in scores])) for name in scores[0]]
-        for name, ref in array_refs(self.arrays).items():
+        for name, ref in self.arrays.items():
             if name in dict(columns):
                 raise PipelineError(
                     f"The parquet export already has a column named {name!r}, for a key, text or "

@@ -12,7 +12,8 @@ from pydantic import Field, PositiveInt
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import LocationText, Name, Reference
+from embedding_assets.core.options import LocationText, Name
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Array, Sample
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.exports.base import (
@@ -21,7 +22,6 @@ from embedding_assets.exports.base import (
     Output,
     Scope,
     array_references,
-    array_refs,
 )
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.locations import Location
@@ -37,7 +37,7 @@ class SampleH5(Export):
 
     path: Annotated[LocationText, names_a_column]
     """A template of source columns; `{key}` is the sample's key."""
-    arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], str] = {}
+    arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayRef] = {}
     """Item `i` of a column is written, with a batch axis, as `<entry>_<i>`."""
     dtype: Literal["float32", "float16"] | None = None
     """Unset, as stored."""
@@ -71,13 +71,14 @@ class SampleH5(Export):
         return path
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        refs = array_refs(self.arrays)
-        for kept in scope.view.kept():
+        for kept in scope.reader.kept():
             texts = [text for field in kept.sample.texts for text in kept.captions(field)]
             names = [
-                f"{name}_{i}" for name, ref in refs.items() for i in range(len(kept.numbers(ref)))
+                f"{name}_{i}"
+                for name, ref in self.arrays.items()
+                for i in range(len(kept.numbers(ref)))
             ]
-            content = self.content(texts, [kept.checksums(ref) for ref in refs.values()])
+            content = self.content(texts, [kept.checksums(ref) for ref in self.arrays.values()])
             parts = [*names, self.texts_dataset]
             yield Output(
                 self.claim(kept.sample), content, partial(self._write, kept, texts), parts=parts
@@ -87,9 +88,9 @@ class SampleH5(Export):
         self, kept: KeptSample, texts: list[str], file: BinaryIO, existing: Existing | None
     ) -> None:
         with _others_datasets(file, existing) as hdf5:
-            for name, ref in array_refs(self.arrays).items():
+            for name, ref in self.arrays.items():
                 for index, number in enumerate(kept.numbers(ref)):
-                    array = kept.view.array(kept.key, ref, number)
+                    array = kept.shard.array(kept.key, ref, number)
                     hdf5[f"{name}_{index}"] = self._cast(array, kept.key)[None]
             slots = texts + [""] * (self.text_slots - len(texts))
             hdf5.create_dataset(self.texts_dataset, data=slots, dtype=h5py.string_dtype())

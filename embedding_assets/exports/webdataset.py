@@ -13,14 +13,14 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.options import LocationText, Reference, invalid
+from embedding_assets.core.options import LocationText, invalid
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.exports.base import (
     Existing,
     Export,
     Output,
     Scope,
     array_references,
-    array_refs,
 )
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.reader import KeptSample
@@ -38,7 +38,7 @@ class WebDatasetExport(Export):
     index = "sizes.json"
 
     path: LocationText
-    arrays: dict[str, str] = {}
+    arrays: dict[str, ArrayRef] = {}
     """Per member, such as `dino.npy`, its column."""
     image_extension: Annotated[str, Field(pattern=r"^[a-z0-9]+$")] | None = None
     """Unset, each image's true format. The bytes are the originals either way."""
@@ -69,10 +69,10 @@ class WebDatasetExport(Export):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         if self.repack is None:
-            members = {kept.key: (scope.shard, self._digest(kept)) for kept in scope.view.kept()}
+            members = {kept.key: (scope.shard, self._digest(kept)) for kept in scope.reader.kept()}
             yield self._tar(scope, int(scope.shard), members)
             return
-        members = {kept.key: (kept.view.shard, self._digest(kept)) for kept in scope.dataset.kept()}
+        members = {kept.key: (kept.shard.name, self._digest(kept)) for kept in scope.dataset.kept()}
         earlier = [entry.parts for entry in sorted(scope.ledger.values(), key=_tar_number)]
         for number, keys in enumerate(_pack(members, earlier, self.repack)):
             tar = self._tar(scope, number, {key: members[key] for key in keys})
@@ -86,7 +86,7 @@ class WebDatasetExport(Export):
         return Output(f"{number:0{self.digits}d}.tar", content, write, len(members))
 
     def _digest(self, kept: KeptSample) -> str:
-        arrays = [kept.checksums(ref)[0] for ref in array_refs(self.arrays).values()]
+        arrays = [kept.checksums(ref)[0] for ref in self.arrays.values()]
         images = [(field, ref.digest) for field, ref in kept.sample.images.items()]
         captions = [(field, kept.captions(field)) for field in kept.sample.texts]
         scores = (kept.decision.scores, kept.sample.texts) if self.scores else None
@@ -97,7 +97,7 @@ class WebDatasetExport(Export):
     ) -> None:
         with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
             for shard, key in shard_keys:
-                for extension, data in self._members(scope.dataset.sample(shard, key)):
+                for extension, data in self._members(scope.dataset.shard(shard).kept_sample(key)):
                     member = tarfile.TarInfo(f"{escape_key(key)}.{extension}")
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
@@ -106,8 +106,8 @@ class WebDatasetExport(Export):
         """The first image and text field get bare extensions, and later ones their field's name."""
         sample = kept.sample
         for position, (field, ref) in enumerate(sample.images.items()):
-            extension = self.image_extension or kept.view.image_header(kept.key, field).extension
-            yield f"{field}.{extension}" if position else extension, kept.view.read_image(ref)
+            extension = self.image_extension or kept.shard.image_header(kept.key, field).extension
+            yield f"{field}.{extension}" if position else extension, kept.shard.read_image(ref)
         for position, field in enumerate(sample.texts):
             lines = dict.fromkeys(" ".join(text.splitlines()) for text in kept.captions(field))
             yield f"{field}.txt" if position else "txt", "\n".join(lines).encode()
@@ -120,7 +120,7 @@ class WebDatasetExport(Export):
                 if field in sample.texts
             }
         yield "json", json.dumps(row, ensure_ascii=False, allow_nan=False).encode()
-        for name, array in array_refs(self.arrays).items():
+        for name, array in self.arrays.items():
             buffer = io.BytesIO()
             np.save(buffer, kept.array(array), allow_pickle=False)
             yield name, buffer.getvalue()

@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from embedding_assets.core.options import Name, Options, Reference
+from embedding_assets.core.digests import raised
+from embedding_assets.core.options import Name, Options
+from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.core.sample import Array, Sample
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import ImageHeader, KeptSample, ShardView
+from embedding_assets.store.reader import ImageHeader, KeptSample, ShardReader
 
 Decider: TypeAlias = Callable[[Decision], None]
 """Scores one sample that is kept so far, and may reject it or some of its captions."""
@@ -31,11 +33,14 @@ class FilterContext(Protocol):
     def base(self) -> Path:
         """The pipeline file's folder."""
 
-    def text_vectors(self, column: str, texts: Sequence[str]) -> Array:
+    def text_vectors(self, column: ColumnName, texts: Sequence[str]) -> Array:
         """(texts, width), in the space of `column`. A model loads only for a text not seen yet."""
 
 
 class Filter(Options):
+    code_version: ClassVar[int] = 1
+    """Raised by hand when a change to the code changes the decisions."""
+
     kind: str
     name: Name | None = None
     """Names its score and its reason. Unset, the kind."""
@@ -58,6 +63,9 @@ class Filter(Options):
     def cut_alone_decides(self) -> bool:
         """False if it may also drop a sample whose score is on the kept side."""
         return True
+
+    def fingerprint(self) -> object:
+        return self.settings() | raised(code_version=self.code_version)
 
     def references(self) -> list[Reference]:
         return []
@@ -82,7 +90,7 @@ class SampleFilter(Filter):
     """Decides from a sample's own arrays."""
 
     @abstractmethod
-    def decider(self, view: ShardView, context: FilterContext) -> Decider: ...
+    def decider(self, shard: ShardReader, context: FilterContext) -> Decider: ...
 
 
 class DatasetFilter(Filter):

@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.options import ArrayRef, Reference, invalid
+from embedding_assets.core.options import invalid
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.filters.base import DatasetFilter, Decider, unit_length
 from embedding_assets.filters.near_copies import find_originals
 from embedding_assets.store.decisions import Decision
@@ -25,7 +26,7 @@ class _Rank(NamedTuple):
 class Duplicates(DatasetFilter):
     """Only a dropped sample gets a score, so that new data leaves kept samples as they are."""
 
-    column: str | None = None
+    column: ArrayRef | None = None
     """Unset, only exact copies are dropped."""
     threshold: float = Field(0.95, gt=0, lt=1)
     exact: bool = False
@@ -55,7 +56,7 @@ class Duplicates(DatasetFilter):
 
     def _content(self, kept: KeptSample) -> str:
         """Equal for exact copies, which therefore have the same vector in `column`."""
-        sample, field = kept.sample, ArrayRef.parse(self.column or "").field
+        sample, field = kept.sample, self.column.field if self.column else ""
         if field in sample.texts:
             parts: list[object] = [*kept.captions(field)[:1]]
         elif sample.images:
@@ -77,7 +78,7 @@ class Duplicates(DatasetFilter):
                 continue
             best.append(rank)
             if self.column is not None:
-                vector = unit_length(kept.array(ArrayRef.parse(self.column)))
+                vector = unit_length(kept.array(self.column))
                 values += vector.astype(np.float32).tobytes()
 
         near: dict[int, tuple[str, float]] = {}
@@ -102,6 +103,6 @@ class Duplicates(DatasetFilter):
 
 def _rank(kept: KeptSample) -> _Rank:
     images = kept.sample.images
-    headers = (kept.view.image_header(kept.key, field) for field in images)
+    headers = (kept.shard.image_header(kept.key, field) for field in images)
     pixels = sum(header.width * header.height for header in headers)
     return _Rank(-pixels, -sum(ref.size for ref in images.values()), kept.key)

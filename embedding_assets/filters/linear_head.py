@@ -87,6 +87,6 @@ def _read_safetensors(data: bytes) -> dict[str, Array]:
         first, last = entry["data_offsets"]
         values = np.frombuffer(data[start + first : start + last], _DTYPES[entry["dtype"]])
         if entry["dtype"] == "BF16":
-            values = (values.astype("<u4") << 16).view("<f4")
+            values = (values.astype("<u4") << 16).shard("<f4")
         tensors[name] = values.astype(np.float64).reshape(entry["shape"])
     return tensors

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import ArrayRef, OneOrMore
+from embedding_assets.core.options import OneOrMore
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import FilterContext, unit_length
 from embedding_assets.filters.scoring import Scorer, VectorFilter
@@ -24,7 +24,7 @@ class Prompts(VectorFilter):
         return self.action == "keep"
 
     def scorer(self, context: FilterContext) -> Scorer:
-        column = ArrayRef.parse(self.column).column
+        column = self.column.column
         prompts = unit_length(context.text_vectors(column, self.prompts))
 
         def score(vector: Array) -> tuple[float, str]:

@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 from pydantic import FiniteFloat
 
-from embedding_assets.core.options import ArrayRef, Reference
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import Decider, FilterContext, SampleFilter
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import ShardView
+from embedding_assets.store.reader import ShardReader
 
 Scorer: TypeAlias = Callable[[Array], tuple[float, str]]
 """A vector's score, and the detail of the reason if that drops it."""
@@ -38,7 +38,7 @@ class ThresholdFilter(SampleFilter):
 class VectorFilter(ThresholdFilter):
     """On a text column it drops single candidates, and a sample that has none left."""
 
-    column: str
+    column: ArrayRef
 
     def references(self) -> list[Reference]:
         return [Reference(("column",), self.column, None, ("embedding",))]
@@ -46,15 +46,15 @@ class VectorFilter(ThresholdFilter):
     @abstractmethod
     def scorer(self, context: FilterContext) -> Scorer: ...
 
-    def decider(self, view: ShardView, context: FilterContext) -> Decider:
-        ref, scorer = ArrayRef.parse(self.column), self.scorer(context)
+    def decider(self, shard: ShardReader, context: FilterContext) -> Decider:
+        ref, scorer = self.column, self.scorer(context)
 
         def decide(decision: Decision) -> None:
             numbers = decision.captions.get(ref.field) or [0]
-            found = {n: scorer(view.array(decision.key, ref, n)) for n in numbers}
+            found = {n: scorer(shard.array(decision.key, ref, n)) for n in numbers}
             if any(self.fails_on(score, decision) for score, _ in found.values()):
                 return
-            items = range(len(view.samples[decision.key].texts.get(ref.field) or [0]))
+            items = range(len(shard.samples[decision.key].texts.get(ref.field) or [0]))
             scores = [found[n][0] if n in found else None for n in items]
             decision.scores[f"{self.label}/{ref.field}"] = scores
             passing = [n for n in numbers if self.passes(found[n][0])]

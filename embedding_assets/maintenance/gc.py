@@ -1,24 +1,18 @@
 """Removing what no current option uses, and compacting segments that edits have fragmented."""
 
 from collections import Counter
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
 from embedding_assets.store import tables
-from embedding_assets.store.columns import (
-    Column,
-    ColumnReader,
-    Item,
-    describe_segment,
-    segment_name,
-    write_receipt,
-)
+from embedding_assets.store.column_update import publish_segment, segment_name
+from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFacts
 from embedding_assets.store.locations import Location
+from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.segments import SegmentWriter
 from embedding_assets.store.store import Store, shards_in
 
@@ -47,10 +41,12 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         for column in columns:
             needed.add(column.home / "current.json")
             for shard in shards_in(column.folder):
-                needed |= {column.receipt(shard), *_tidy(store, column, shard, result, dry_run)}
-        order = tables.read_header(store.order)
-        needed |= {store.parts / name for name in (order.facts["parts"] if order else ())}
-        homes = store.embeddings, store.preprocessed, store.parts
+                with graph.dataset.open(shard) as reader:
+                    segments = _tidy(store, shard, reader.reader(column), result, dry_run)
+                needed |= {column.receipt(shard), *(column.folder / name for name in segments)}
+        order = tables.read_header(store.order, ScanFacts)
+        needed |= {store.parts / name for name in (order.facts.parts if order else ())}
+        homes = store.root / "embeddings", store.preprocessed, store.parts
         for path in store.own_files():
             if path not in needed and any(path.is_inside(home) for home in homes):
                 result.removed.append(path)
@@ -63,55 +59,48 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
 
 def columns_in_use(graph: Graph) -> set[Column]:
     """Those of the pipeline file's options, and those that readers follow until the next run."""
-    columns = {stage.column(name) for stage in graph.encoders.values() for name in stage.fields}
-    layout = graph.preprocess.full_layout().values()
+    columns = {stage.column(name) for stage in graph.encoders.values() for name in stage.columns}
+    layout = graph.preprocess.layout().values()
     columns |= {entry.main for entry in layout}
     followed = {Column.current(column.home) for column in columns}
     return columns | {c for c in followed if c} | {c for entry in layout for c in entry.pixels}
 
 
 def _tidy(
-    store: Store, column: Column, shard: str, result: Collection, dry_run: bool
-) -> set[Location]:
+    store: Store, shard: str, reader: ColumnReader, result: Collection, dry_run: bool
+) -> dict[str, SegmentFacts]:
     """Compact one shard of a column if that would gain anything. Returns the segments it needs."""
-    items, header = column.items(shard)
-    segments = header.facts["segments"]
-    rows = {(item.segment, item.row): item for item in items if item.segment}
-    alike = {digest_of(facts["info"]) for facts in segments.values()}
-    fragmented = len(segments) > len(alike) or len(rows) < sum(f["rows"] for f in segments.values())
-    if fragmented and column.whole_segments(header) == segments:
+    column, segments = reader.column, reader.header.facts.segments
+    rows = {(item.segment, item.row): item for item in reader.all_items() if item.segment}
+    alike = {digest_of(segment.info) for segment in segments.values()}
+    fragmented = len(segments) > len(alike) or len(rows) < sum(s.rows for s in segments.values())
+    if fragmented and column.whole_segments(reader.header.facts) == segments:
         result.compacted.append(column.receipt(shard))
         if dry_run:
             live = Counter(name for name, _ in rows)
-            copied = (f["bytes"] * live[name] / f["rows"] for name, f in segments.items())
-            result.freed_bytes -= int(sum(copied))
-            return set()
-        segments = _compact(store, column, shard, items, list(rows.values()))
-        result.freed_bytes -= sum(facts["bytes"] for facts in segments.values())
-    return {column.folder / name for name in segments}
+            result.freed_bytes -= int(sum(s.bytes * live[n] / s.rows for n, s in segments.items()))
+            return {}
+        segments = _compact(store, shard, reader, list(rows.values()))
+        result.freed_bytes -= sum(segment.bytes for segment in segments.values())
+    return segments
 
 
 def _compact(
-    store: Store, column: Column, shard: str, items: list[Item], distinct: list[Item]
-) -> dict[str, dict[str, Any]]:
+    store: Store, shard: str, reader: ColumnReader, distinct: list[Item]
+) -> dict[str, SegmentFacts]:
     """Copy the live rows into one segment for each device and precision that made them."""
-    segments, moved = {}, {}
-    with closing(ColumnReader(column, shard)) as reader:
+    segments, moved = {}, {("", -1): ("", -1)}
 
-        def maker(item: Item) -> str:
-            return digest_of(reader.info(item))
+    def maker(item: Item) -> str:
+        return digest_of(reader.info(item))
 
-        for _, run in groupby(sorted(distinct, key=maker), maker):
-            group, name = list(run), segment_name(shard)
-            info = reader.info(group[0])
-            with SegmentWriter.create(store.scratch / name, info) as writer:
-                for item in group:
-                    moved[item.segment, item.row] = name, writer.add(reader.read(item))
-            segments[name] = describe_segment(store.scratch / name, len(group), info)
-            (column.folder / name).publish(store.scratch / name)
-    places = [moved.get((item.segment, item.row), ("", -1)) for item in items]
-    items = [
-        i._replace(segment=name, row=row) for i, (name, row) in zip(items, places, strict=True)
-    ]
-    write_receipt(store, column, shard, items, reader.header.inputs, segments)
+    for _, run in groupby(sorted(distinct, key=maker), maker):
+        group, name = list(run), segment_name(shard)
+        info = reader.info(group[0])
+        with SegmentWriter.create(store.scratch / name, info) as writer:
+            for item in group:
+                moved[item.segment, item.row] = name, writer.add(reader.read(item))
+        segments[name] = publish_segment(store, reader.column, name, len(group), info)
+    items = [Item(*i[:5], *moved[i.segment, i.row], i.checksum) for i in reader.all_items()]
+    reader.column.write_receipt(store, shard, items, reader.header.inputs, segments)
     return segments

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.gc import columns_in_use, require_store
 from embedding_assets.store import tables
-from embedding_assets.store.columns import Column
+from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.locations import Location
-from embedding_assets.store.reader import HEADERS
 
 
 @dataclass
@@ -32,9 +31,11 @@ def verify(graph: Graph) -> Verification:
         for path in [path for path in store.own_files() if not path.name.endswith(".h5")]:
             if not result.record(path, tables.is_intact(path)):
                 path.unlink()
-            elif path.name.endswith(".parquet") and (header := tables.read_header(path)):
-                for name, facts in header.facts.get("segments", {}).items():
-                    segments[path.parent / name] = facts["digest"], path
+            elif path.name.endswith(".parquet") and (
+                header := tables.read_header(path, ReceiptFacts)
+            ):
+                for name, facts in header.facts.segments.items():
+                    segments[path.parent / name] = facts.digest, path
         broken = set()
         for path, (digest, receipt) in segments.items():
             if not result.record(path, path.exists() and path.digest() == digest):
@@ -59,11 +60,11 @@ def verify(graph: Graph) -> Verification:
 
 def _expected_files(graph: Graph) -> Iterator[Location]:
     """What a shard must have had, since it once reached `selection` or an export."""
-    store, spec = graph.store, graph.workspace.spec
+    store, spec = graph.store, graph.spec
     homes = [
-        *(store.preprocessed / "texts" / name for name in spec.source.text_columns),
-        *(store.preprocessed / HEADERS / name for name in spec.source.image_fields),
-        *(store.embeddings / name for name in spec.columns),
+        *map(store.texts, spec.source.text_columns),
+        *map(store.headers, spec.source.image_fields),
+        *map(store.embeddings, spec.columns),
     ]
     columns = [column for home in homes if (column := Column.current(home))]
     yield store.order

@@ -1,1 +1,1 @@
-"""Private. The only code that imports Dagster, which launches, limits and records the work."""
+"""The only code that imports Dagster, which launches, limits and records the work."""

@@ -24,15 +24,14 @@ def _begin(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -> None:
     selected = context.job_def.asset_layer.executable_asset_keys
     follows_another = any(provenance.key_of(parent) in selected for parent in stage.upstream)
     if not follows_another and names.SCANNED_TAG not in context.run.tags:
-        for warning in Planner(graph, context.instance).scan().facts["warnings"]:
-            context.log.warning("%s", warning)
+        Planner(graph, context.instance, LoggingObserver(context)).scan()
         if any(provenance.key_of(encoder) in selected for encoder in graph.encoders.values()):
             graph.check_models()
 
 
 def stage_asset(described_graph: Graph, described: Stage) -> dg.AssetsDefinition:
     """The arguments give only the asset's shape. A run works on a graph of its own."""
-    pipeline, key = described_graph.workspace.pipeline, provenance.key_of(described)
+    pipeline, key = described_graph.pipeline, provenance.key_of(described)
     spec = dg.AssetSpec(
         key,
         deps=[provenance.key_of(parent) for parent in described.upstream],
@@ -58,7 +57,8 @@ def stage_asset(described_graph: Graph, described: Stage) -> dg.AssetsDefinition
             _begin(step, graph, stage)
             partitions = [WHOLE] if stage.spans_shards else context.partition_keys
             for outcome in worker_of(step).engine(graph).update(stage, partitions, observer):
-                yield provenance.materialization(step, outcome, shard_metadata(outcome))
+                metadata = shard_metadata(graph, stage, outcome)
+                yield provenance.materialization(step, stage, outcome, metadata)
         yield provenance.unrecorded_result(key)
 
     return materialise

@@ -8,13 +8,12 @@ from typing import Any
 import dagster as dg
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.execution.graph import Freshness, Graph
+from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.pipeline.spec import Automation
 
 Answer = list[dg.RunRequest] | dg.SkipReason
@@ -26,7 +25,7 @@ class _Tick:
     def __init__(self, jobs: StageJobs, options: Automation, instance: dg.DagsterInstance) -> None:
         self._jobs, self._options, self._instance = jobs, options, instance
         # The code server lives long, and each run loads the file anew, so plan from the file too.
-        self._graph = Graph(Workspace(load_pipeline(jobs.pipeline.file)))
+        self._graph = Graph(load_pipeline(jobs.pipeline.file))
         self._planner = Planner(self._graph, instance)
 
     def answer(self) -> Answer:
@@ -47,18 +46,14 @@ class _Tick:
     def _plan(self, stop: threading.Event) -> Answer:
         with self._graph as graph:
             self._planner.scan(stop)
-            state, (per_shard, *later) = Freshness(graph), graph.phases()
-            stale = self._planner.stale(per_shard, graph.store.shards(), state)
-            for phase in later:
-                stale = stale or self._planner.stale(phase, graph.partitions(phase[0]), state)
-            if not stale:
+            if (step := next(self._planner.scheduler.steps(), None)) is None:
                 return dg.SkipReason(f"All {len(graph.store.shards())} shards are up to date.")
-            ranges, busy, given_up = self._planner.select(stale, self._options.attempts)
+            ranges, busy, given_up = self._planner.select(step.partitions, self._options.attempts)
             if not ranges:
                 return dg.SkipReason(self._why_not(busy, given_up))
-            if later:  # One run must then follow the others, which only `refresh` can arrange.
+            if len(graph.phases()) > 1:  # Only `refresh` can make one run follow the others.
                 return self._by_refresh()
-            keys = [key_of(stage) for stage in per_shard]
+            keys = [key_of(stage) for stage in step.stages]
             return [
                 dg.RunRequest(asset_selection=keys, tags=self._planner.tags(partitions))
                 for partitions in ranges[: self._options.max_runs]
@@ -129,7 +124,7 @@ def sensors(jobs: StageJobs, job: Any) -> list[dg.SensorDefinition]:
 
 
 def _shape(graph: Graph) -> list[tuple[str, bool]]:
-    return [(f"{graph.workspace.spec.name}/{s.name}", s.spans_shards) for s in graph.stages]
+    return [(f"{graph.spec.name}/{s.name}", s.spans_shards) for s in graph.stages]
 
 
 def _on_a_thread(work: Callable[[], Answer]) -> Future[Answer]:

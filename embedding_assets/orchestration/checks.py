@@ -5,12 +5,16 @@ from functools import partial
 
 import dagster as dg
 
-from embedding_assets.execution.graph import Freshness, Graph
+from embedding_assets.execution.freshness import Freshness
+from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import summarise
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.resources import RESOURCE_KEYS
 from embedding_assets.orchestration.steps import working_on
-from embedding_assets.stages.base import Stage, header_of
+from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.stages.base import Stage
+from embedding_assets.store.samples import ScanFacts
+from embedding_assets.store.tables import facts_of
 
 _WARN, _ERROR = dg.AssetCheckSeverity.WARN, dg.AssetCheckSeverity.ERROR
 
@@ -22,8 +26,8 @@ def _some(partitions: list[str]) -> str:
 
 
 def _every_row_accounted_for(graph: Graph) -> dg.AssetCheckResult:
-    summary, scanned = summarise(graph), header_of(graph.store.order).facts["samples"]
-    counts = {status: summary.counts[status] for status in ("kept", "filtered", "failed")}
+    summary, scanned = summarise(graph), facts_of(graph.store.order, ScanFacts).samples
+    counts = {status: summary.tally.counts()[status] for status in ("kept", "filtered", "failed")}
     behind = f" Not up to date: {_some(summary.pending)}." if summary.pending else ""
     return dg.AssetCheckResult(
         passed=sum(counts.values()) == scanned and not summary.pending,
@@ -34,9 +38,9 @@ def _every_row_accounted_for(graph: Graph) -> dg.AssetCheckResult:
 
 
 def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
-    summary, limit = summarise(graph), graph.workspace.spec.limits.max_failed_share
-    share = summary.counts["failed"] / max(summary.counts["samples"], 1)
-    failures = {code: r.count for code, r in summary.reasons.items() if r.status == "failed"}
+    summary, limit = summarise(graph), graph.spec.limits.max_failed_share
+    share = summary.tally.failed / max(summary.tally.samples, 1)
+    failures = {code: r.count for code, r in summary.tally.reasons.items() if r.status == "failed"}
     return dg.AssetCheckResult(
         passed=share <= limit,
         severity=_ERROR,
@@ -46,7 +50,7 @@ def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
 
 
 def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
-    stage, state = graph.stage(name), Freshness(graph)
+    stage, state = graph.stage(name), Freshness(graph.store)
     partitions = graph.partitions(stage)
     behind = [partition for partition in partitions if state.version(stage, partition) is None]
     return dg.AssetCheckResult(
@@ -58,10 +62,12 @@ def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
 
 
 def _check(
-    stage: Stage, name: str, description: str, evaluate: Callable[[Graph], dg.AssetCheckResult]
+    pipeline: Pipeline,
+    stage: Stage,
+    name: str,
+    description: str,
+    evaluate: Callable[[Graph], dg.AssetCheckResult],
 ) -> dg.AssetChecksDefinition:
-    pipeline = stage.workspace.pipeline
-
     @dg.asset_check(
         asset=key_of(stage),
         name=name,
@@ -78,19 +84,22 @@ def _check(
 def dataset_checks(graph: Graph) -> list[dg.AssetChecksDefinition]:
     return [
         _check(
-            graph.decided,
+            graph.pipeline,
+            graph.last_filter,
             "every_row_accounted_for",
             "Kept, filtered and failed samples add up to those that the scan found.",
             _every_row_accounted_for,
         ),
         _check(
-            graph.decided,
+            graph.pipeline,
+            graph.last_filter,
             "failure_share_within_limit",
             "No more samples failed than `limits.max_failed_share` allows.",
             _failure_share_within_limit,
         ),
         *(
             _check(
+                graph.pipeline,
                 stage,
                 "export_complete",
                 "Every file is up to date and there at its full size.",

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.execution.graph import Freshness, Graph
+from embedding_assets.execution.freshness import Freshness
+from embedding_assets.execution.graph import Graph
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.store.locations import Status
 
@@ -29,7 +30,7 @@ def _home_of(pipeline: Pipeline) -> Path:
 def _state(graph: Graph, state: Freshness) -> str | None:
     """Stands for every data version and the history's files. None if anything is stale, or if
     the history is not in SQLite files, where a change to it could not be seen."""
-    pipeline = graph.workspace.pipeline
+    pipeline = graph.pipeline
     history = _home_of(pipeline) / "history"
     versions = [
         state.version(s, partition) for s in graph.stages for partition in graph.partitions(s)
@@ -45,26 +46,26 @@ def _state(graph: Graph, state: Freshness) -> str | None:
     return digest_of(pipeline.digest, versions, stamps)
 
 
-def _note(graph: Graph) -> Path:
-    return _home_of(graph.workspace.pipeline) / f".recorded-{graph.workspace.spec.name}"
+def _marker(pipeline: Pipeline) -> Path:
+    return _home_of(pipeline) / f".recorded-{pipeline.spec.name}"
 
 
-def note_as_recorded(graph: Graph) -> None:
-    """After a refresh. A note that is lost or cut short only costs the next run its short cut."""
+def has_marker(pipeline: Pipeline) -> bool:
+    return _marker(pipeline).exists()
+
+
+def mark_as_recorded(graph: Graph) -> None:
+    """After a refresh. If the marker is lost or cut short, the next run only starts Dagster."""
     with suppress(OSError, ValueError):
-        _note(graph).write_text(_state(graph, Freshness(graph)) or "")
+        _marker(graph.pipeline).write_text(_state(graph, Freshness(graph.store)) or "")
 
 
 def is_recorded(graph: Graph, state: Freshness) -> bool:
     """Whether a refresh would find nothing to build or to record. It does not import Dagster."""
     try:
-        return _note(graph).read_text() == _state(graph, state)
+        return _marker(graph.pipeline).read_text() == _state(graph, state)
     except (OSError, ValueError):
         return False
-
-
-def may_be_recorded(graph: Graph) -> bool:
-    return _note(graph).exists()
 
 
 def prepare_home(pipeline: Pipeline) -> Path:

@@ -10,7 +10,7 @@ from embedding_assets.orchestration import names
 from embedding_assets.orchestration.assets import stage_asset
 from embedding_assets.orchestration.checks import dataset_checks
 from embedding_assets.orchestration.provenance import key_of
-from embedding_assets.pipeline.pipeline import Pipeline, Workspace
+from embedding_assets.pipeline.pipeline import Pipeline
 
 
 def asset_job(pipeline: Pipeline, name: str, selection: dg.AssetSelection, description: str) -> Any:
@@ -27,7 +27,7 @@ def asset_job(pipeline: Pipeline, name: str, selection: dg.AssetSelection, descr
 class StageJobs:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.graph = Graph(Workspace(pipeline))
+        self.graph = Graph(pipeline)
         """For its shape only. A run makes its own."""
 
     @cached_property

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.execution.graph import Observer
+from embedding_assets.execution.observer import Observer
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.build import refresh_job
 from embedding_assets.orchestration.home import prepare_home
@@ -47,9 +47,14 @@ def _instance(home: Path) -> dg.DagsterInstance:
     return instance
 
 
-def refresh(pipeline: Pipeline, compute: Compute, shards: str | None, observer: Observer) -> None:
+def refresh(
+    pipeline: Pipeline, compute: Compute, shards: str | None, observer: Observer, scanned: bool
+) -> None:
     """Bring the pipeline up to date. What ends the run is raised as the core raised it."""
-    with _instance(prepare_home(pipeline)) as instance, closing(Worker(observer)) as worker:
+    with (
+        _instance(prepare_home(pipeline)) as instance,
+        closing(Worker(observer, scanned)) as worker,
+    ):
         chosen = ComputeResource(**compute.model_dump(include=set(ComputeResource.model_fields)))
         asset, job = refresh_asset(StageJobs(pipeline)), refresh_job(pipeline)
         resources = {"compute": chosen, WORKER: worker}

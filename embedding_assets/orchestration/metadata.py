@@ -4,7 +4,8 @@ from typing import Any
 
 import dagster as dg
 
-from embedding_assets.execution.graph import Graph, Outcome
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.observer import Outcome
 from embedding_assets.orchestration import previews
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.stages.base import Stage
@@ -14,14 +15,13 @@ from embedding_assets.stages.select import SelectStage
 from embedding_assets.store.locations import Location
 
 
-def shard_metadata(outcome: Outcome) -> dict[str, Any]:
+def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, Any]:
     """Counts are numbers, so that Dagster plots them over the shards."""
-    stage, work = outcome.stage, outcome.work
-    facts = stage.facts(outcome.partition)
-    done = work.done if work else 0
+    stats, facts = outcome.stats, stage.metadata(outcome.partition)
+    done = stats.done if stats else 0
     metadata: dict[str, Any] = {}
     if isinstance(stage, EmbedStage):
-        done = sum(rows.computed for rows in work.rows.values()) if work else 0
+        done = sum(rows.computed for rows in stats.rows.values()) if stats else 0
         metadata = {"rows computed": done, "rows reused": facts.pop("samples") - done}
     elif isinstance(stage, ExportStage):
         metadata = {"files written or removed": done}
@@ -29,8 +29,8 @@ def shard_metadata(outcome: Outcome) -> dict[str, Any]:
         metadata["worker"] = outcome.worker
     if "samples" in facts:
         metadata["dagster/partition_row_count"] = facts.pop("samples")
-    if work is not None:
-        seconds = work.clock.seconds
+    if stats is not None:
+        seconds = stats.clock.seconds
         if done and not isinstance(stage, ExportStage):
             working = max(outcome.seconds - seconds.get("load", 0), 1e-6)
             metadata["samples per second"] = round(done / working, 1)
@@ -38,9 +38,7 @@ def shard_metadata(outcome: Outcome) -> dict[str, Any]:
     for name, value in facts.items():
         metadata[name] = dg.MetadataValue.path(str(value)) if isinstance(value, Location) else value
     if isinstance(stage, SelectStage):
-        found = previews.of_selection(
-            stage.workspace, outcome.partition, thumbnails=not outcome.worker
-        )
+        found = previews.of_selection(graph, outcome.partition, thumbnails=not outcome.worker)
         metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}
     return metadata
 
@@ -67,7 +65,7 @@ _Column = tuple[str, str, list[tuple[Stage, str]]]
 
 
 def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
-    spec = graph.workspace.spec
+    spec = graph.spec
     texts, images = spec.source.text_columns, spec.source.image_fields
     manifest, preprocess = graph.manifest, graph.preprocess
     if stage is manifest:
@@ -87,7 +85,7 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
         }
     if isinstance(stage, EmbedStage):
         arrays = ", ".join(stage.options.array_names)
-        return {f: (stage.options.dtype, arrays, [(preprocess, f)]) for f in stage.fields}
+        return {f: (stage.options.dtype, arrays, [(preprocess, f)]) for _, f in stage.columns}
     if stage is not graph.selection:
         return {}
     columns: dict[str, _Column] = {
@@ -96,7 +94,7 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
         "reason": ("string", "Why it was not kept.", []),
     }
     for entry in graph.selection.filters:
-        read = (reference.target.partition(":")[0].split("/") for reference in entry.references())
+        read = (reference.target.column for reference in entry.references())
         parents: list[tuple[Stage, str]] = [(graph.encoders[name], field) for name, field in read]
         columns[entry.label] = "list<float64>", "A score for each candidate.", parents
     return columns

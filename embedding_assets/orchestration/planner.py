@@ -1,20 +1,23 @@
-"""The one planner behind `refresh`, the schedule and the sensor: scan, register, find the stale."""
+"""The scheduler on Dagster's history, and its steps as ranges of shards that runs may take."""
 
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import dagster as dg
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.execution.graph import Freshness, Graph
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.observer import Observer
+from embedding_assets.execution.scheduler import Scheduler
+from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import names, provenance
-from embedding_assets.scan.scan import scan_source
-from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
+from embedding_assets.store.samples import ScanFacts, ShardFacts
 from embedding_assets.store.store import shard_name
-from embedding_assets.store.tables import Header
 
 _ACTIVE = [
     dg.DagsterRunStatus.QUEUED,
@@ -35,35 +38,30 @@ class Selection(NamedTuple):
 
 
 class Planner:
-    def __init__(self, graph: Graph, instance: dg.DagsterInstance) -> None:
-        self._graph, self._instance = graph, instance
-        self._pipeline = graph.workspace.pipeline
+    def __init__(
+        self,
+        graph: Graph,
+        instance: dg.DagsterInstance,
+        observer: Observer | None = None,
+        share: Share = EVERYTHING,
+    ) -> None:
+        self._graph, self._instance, self._pipeline = graph, instance, graph.pipeline
+        self.scheduler = Scheduler(
+            graph, observer, share, partial(provenance.recorded_versions, instance)
+        )
 
-    def scan(self, stop: threading.Event | None = None) -> Header:
+    def scan(self, stop: threading.Event | None = None, *, again: bool = True) -> ScanFacts:
         """Scan, and register the new shards in ascending order, which ranges follow."""
-        summary = scan_source(self._graph.workspace, stop)
-        name = str(names.partitions(self._pipeline).name)
+        store, name = self._graph.store, str(names.partitions(self._pipeline).name)
+        facts = self.scheduler.scan(stop) if again else tables.facts_of(store.order, ScanFacts)
         known = set(self._instance.get_dynamic_partitions(name))
-        if new := [shard for shard in self._graph.store.shards() if shard not in known]:
+        if new := [shard for shard in store.shards() if shard not in known]:
             self._instance.add_dynamic_partitions(name, new)
-        return summary
-
-    def stale(self, phase: list[Stage], partitions: Iterable[str], state: Freshness) -> list[str]:
-        """Partitions that the core must build, or that Dagster has not recorded as they are."""
-        recorded = {s.name: provenance.recorded_versions(self._instance, s) for s in phase}
-        return [
-            partition
-            for partition in partitions
-            if any(
-                (version := state.version(stage, partition)) is None
-                or version != recorded[stage.name].get(partition)
-                for stage in phase
-            )
-        ]
+        return facts
 
     def ranges(self, partitions: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
         """Consecutive shards, no more in a range than one run may take."""
-        most, ranges = self._graph.workspace.compute.shards_per_run, list[list[str]]()
+        most, ranges = self._graph.compute.shards_per_run, list[list[str]]()
         filled = 0.0
         for partition in partitions:
             last, share = ranges[-1][-1] if ranges else None, self._share_of_the_cache(partition)
@@ -80,11 +78,11 @@ class Planner:
 
     def _share_of_the_cache(self, partition: str) -> float:
         """Each stage goes through a whole range, so its images must stay cached until the last."""
-        workspace = self._graph.workspace
-        if workspace.images.root.is_local or workspace.compute.engine == "ray":
+        graph = self._graph
+        if graph.images.reader.root.is_local or graph.compute.engine == "ray":
             return 0
-        listing = tables.read_header(workspace.store.listing(partition))
-        return float(listing.facts["bytes"]) / (workspace.compute.cache_gb * 1e9) if listing else 0
+        listing = tables.read_header(graph.store.listing(partition), ShardFacts)
+        return listing.facts.bytes / (graph.compute.cache_gb * 1e9) if listing else 0
 
     def tags(self, partitions: list[str]) -> dict[str, str]:
         tags = {names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"}

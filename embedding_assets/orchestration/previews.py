@@ -3,16 +3,15 @@
 import base64
 import io
 import re
-from contextlib import closing
 
 import numpy as np
 
 from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.execution.graph import Graph
 from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
-from embedding_assets.pipeline.pipeline import Workspace
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import ShardView
+from embedding_assets.store.reader import ShardReader
 
 _EXAMPLES = 3
 _THUMBNAIL = 96
@@ -20,14 +19,13 @@ _BINS = 10
 _BAR = 24
 
 
-def of_selection(workspace: Workspace, shard: str, *, thumbnails: bool) -> dict[str, str]:
+def of_selection(graph: Graph, name: str, *, thumbnails: bool) -> dict[str, str]:
     """Without `thumbnails` no image is read, as befits the driver of a cluster."""
     previews = {}
-    max_pixels = workspace.spec.limits.max_image_pixels if thumbnails else 0
-    with closing(workspace.view()) as dataset:
-        view = dataset.shard(shard)
-        decisions = list(view.selected.values())
-        for entry in (*workspace.spec.gates, *workspace.spec.sample_filters):
+    max_pixels = graph.spec.limits.max_image_pixels if thumbnails else 0
+    with graph.dataset.open(name) as shard:
+        decisions = list(shard.selected.values())
+        for entry in graph.selection.filters:
             best = (decision.best_scores().get(entry.label) for decision in decisions)
             if scores := [score for score in best if score is not None]:
                 previews[f"histogram: {entry.label}"] = _histogram(scores, entry)
@@ -37,7 +35,7 @@ def of_selection(workspace: Workspace, shard: str, *, thumbnails: bool) -> dict[
         dropped = [decision for decision in reversed(decisions) if decision.status != "kept"]
         for title, some in (("examples: kept", kept), ("examples: dropped", dropped)):
             if some:
-                rows = [_row(view, d, max_pixels) for d in some[:_EXAMPLES]]
+                rows = [_row(shard, d, max_pixels) for d in some[:_EXAMPLES]]
                 previews[title] = "\n".join(
                     ["| image | key | text | outcome |", "|-|-|-|-|", *rows]
                 )
@@ -70,14 +68,14 @@ def _literal(text: str) -> str:
     return line and f"{fence} {line.replace('|', '¦')} {fence}"
 
 
-def _row(view: ShardView, decision: Decision, max_pixels: int) -> str:
-    sample = view.samples[decision.key]
+def _row(shard: ShardReader, decision: Decision, max_pixels: int) -> str:
+    sample = shard.samples[decision.key]
     image = ""
     for ref in (
         list(sample.images.values())[:1] if max_pixels and decision.status != "failed" else ()
     ):
         try:
-            pixels = Picture(view.read_image(ref), max_pixels).pixels("apply", "white", _THUMBNAIL)
+            pixels = Picture(shard.read_image(ref), max_pixels).pixels("apply", "white", _THUMBNAIL)
         except (EmbeddingAssetsError, OSError):  # A preview is not worth a failed run.
             break
         pixels.thumbnail((_THUMBNAIL, _THUMBNAIL))

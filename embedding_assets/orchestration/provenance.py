@@ -6,8 +6,7 @@ from typing import Any
 import dagster as dg
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.execution.graph import Outcome
-from embedding_assets.orchestration.names import asset_key
+from embedding_assets.execution.observer import Outcome
 from embedding_assets.stages.base import WHOLE, Stage
 
 _RANGE_START = "dagster/asset_partition_range_start"
@@ -32,7 +31,7 @@ def shards_of(run: dg.DagsterRun) -> range | None:
 
 
 def key_of(stage: Stage) -> dg.AssetKey:
-    return asset_key(stage.workspace.pipeline, stage.name)
+    return dg.AssetKey([stage.store.pipeline, *stage.name.split("/")])
 
 
 def code_version(stage: Stage) -> str:
@@ -51,10 +50,9 @@ def _latest(
 
 
 def materialization(
-    context: dg.OpExecutionContext, outcome: Outcome, metadata: Mapping[str, Any]
+    context: dg.OpExecutionContext, stage: Stage, outcome: Outcome, metadata: Mapping[str, Any]
 ) -> dg.AssetMaterialization:
     """One partition's event. Without its tags, Dagster's staleness follows time, not content."""
-    stage = outcome.stage
     shard = None if stage.spans_shards else outcome.partition
     tags = {
         _DATA_VERSION: outcome.version,

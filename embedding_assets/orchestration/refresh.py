@@ -5,17 +5,15 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from embedding_assets.execution.graph import Freshness, Graph
-from embedding_assets.execution.plan import refuse_if_no_room
-from embedding_assets.execution.share import pick_shards
-from embedding_assets.execution.summary import Summary, summarise
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.scheduler import Step
+from embedding_assets.execution.share import Share
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.resources import RESOURCE_KEYS, WORKER
-from embedding_assets.orchestration.steps import worker_of, working_on
+from embedding_assets.orchestration.steps import LoggingObserver, worker_of, working_on
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.stages.base import WHOLE
 
 
 class RefreshConfig(dg.Config):
@@ -24,11 +22,8 @@ class RefreshConfig(dg.Config):
 
 def _scan(context: dg.OpExecutionContext, planner: Planner) -> dict[str, Any]:
     worker_of(context).begin(context)
-    summary = planner.scan()
-    for warning in summary.facts["warnings"]:
-        context.log.warning("%s", warning)
-        worker_of(context).observer.warning(warning)
-    return {"samples": summary.facts["samples"], "warnings": len(summary.facts["warnings"])}
+    facts = planner.scan(again=not worker_of(context).scanned)
+    return {"samples": facts.samples, "warnings": len(facts.warnings)}
 
 
 def source_scan_asset(pipeline: Pipeline) -> dg.AssetsDefinition:
@@ -44,7 +39,7 @@ def source_scan_asset(pipeline: Pipeline) -> dg.AssetsDefinition:
     def source_scan(context: dg.AssetExecutionContext) -> dg.MaterializeResult[None]:
         step = context.op_execution_context
         with working_on(step, pipeline) as graph:
-            found = _scan(step, Planner(graph, step.instance))
+            found = _scan(step, Planner(graph, step.instance, LoggingObserver(step)))
             return dg.MaterializeResult(metadata=found | {"shards": len(graph.store.shards())})
 
     return source_scan
@@ -65,56 +60,36 @@ def refresh_asset(jobs: StageJobs) -> dg.AssetsDefinition:
     ) -> dg.MaterializeResult[None]:
         step = context.op_execution_context
         with working_on(step, jobs.pipeline) as graph:
-            return dg.MaterializeResult(metadata=_Refresh(step, graph, jobs).run(config.shards))
+            refreshing = _Refresh(step, graph, jobs, Share(config.shards))
+            return dg.MaterializeResult(metadata=refreshing.run())
 
     return refresh
 
 
 class _Refresh:
-    def __init__(self, context: dg.OpExecutionContext, graph: Graph, jobs: StageJobs) -> None:
-        self._context, self._graph, self._jobs = context, graph, jobs
-        self._planner, self._worker = Planner(graph, context.instance), worker_of(context)
+    def __init__(
+        self, context: dg.OpExecutionContext, graph: Graph, jobs: StageJobs, share: Share
+    ) -> None:
+        self._context, self._jobs, self._worker = context, jobs, worker_of(context)
+        self._planner = Planner(graph, context.instance, LoggingObserver(context), share)
         self._launched = 0
 
-    def run(self, wanted: str | None) -> dict[str, Any]:
-        graph, context = self._graph, self._context
-        found = _scan(context, self._planner)
+    def run(self) -> dict[str, Any]:
+        found = _scan(self._context, self._planner)
         key = names.asset_key(self._jobs.pipeline, "source_scan")
-        context.log_event(dg.AssetMaterialization(key, metadata=found))
-        shards = pick_shards(wanted, graph.store.shards())
-        graph.check_models()
-        state = Freshness(graph)
-        stale: list[str] = []
-        for number, phase in enumerate(graph.phases()):
-            if phase[0].spans_shards and state.inputs(phase[0], WHOLE) is None:
-                context.log.info("Steps that span shards wait until every shard is up to date.")
-                break
-            partitions = [WHOLE] if phase[0].spans_shards else shards
-            # Dagster shows every shard as unsynced once the asset before them has changed.
-            stale = (
-                partitions if stale == [WHOLE] else self._planner.stale(phase, partitions, state)
-            )
-            if stale:
-                refuse_if_no_room(graph, [] if number else stale)
-                self._run_phase(number, stale)
-                state = Freshness(graph)
+        self._context.log_event(dg.AssetMaterialization(key, metadata=found))
+        summary = self._planner.scheduler.run(self._build)
         if self._launched:
             self._launch(self._resolved(self._jobs.checks_job()), {})
-        summary = summarise(graph, shards, state)
-        self._worker.observer.summarised(summary)
-        if wanted is None:
-            summary.refuse_if_nothing_succeeded()
-        return self._metadata(summary)
+        return summary.tally.counts() | {"shards": summary.shards, "runs started": self._launched}
 
-    def _run_phase(self, number: int, stale: list[str]) -> None:
-        ranges = self._planner.ranges(stale)
+    def _build(self, step: Step) -> None:
+        ranges = self._planner.ranges(step.partitions)
         if attempts := self._context.run.tags.get(names.AUTOMATIC_TAG):
-            ranges, _, given_up = self._planner.select(stale, int(attempts))
+            ranges, _, given_up = self._planner.select(step.partitions, int(attempts))
             if given_up:
                 self._context.log.warning(f"Out of attempts, and left: {', '.join(given_up)}.")
-        stages = [stage.name for stage in self._graph.phases()[number]]
-        self._worker.observer.planned(stages, sum(map(len, ranges)))
-        job = self._resolved(self._jobs.phase_job(number, with_checks=False))
+        job = self._resolved(self._jobs.phase_job(step.phase, with_checks=False))
         for partitions in ranges:
             self._context.log.info(f"Starting {job.name} on {partitions[0]} to {partitions[-1]}.")
             self._launch(job, self._planner.tags(partitions))
@@ -134,7 +109,3 @@ class _Refresh:
         )
         if not result.success:
             raise self._worker.why_failed(result)
-
-    def _metadata(self, summary: Summary) -> dict[str, Any]:
-        counts = {name: summary.counts[name] for name in ("samples", "kept", "filtered", "failed")}
-        return counts | {"shards": summary.shards, "runs started": self._launched}

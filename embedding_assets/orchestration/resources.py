@@ -7,10 +7,12 @@ import dagster as dg
 from pydantic import Field
 
 from embedding_assets.core.errors import EmbeddingAssetsError
-from embedding_assets.execution.engines import Engine
-from embedding_assets.execution.graph import Graph, Observer
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.local_engine import LocalEngine
+from embedding_assets.execution.observer import Observer
+from embedding_assets.execution.scheduler import engine_for
 from embedding_assets.orchestration import recovery
-from embedding_assets.pipeline.pipeline import Pipeline, Workspace
+from embedding_assets.pipeline.pipeline import Pipeline
 
 WORKER = "embedding_assets_worker"
 RESOURCE_KEYS = {"compute", WORKER}
@@ -30,25 +32,27 @@ class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 class Worker:
     """The loaded models, which last from op to op and across the runs that a `refresh` starts."""
 
-    def __init__(self, observer: Observer | None = None) -> None:
+    def __init__(self, observer: Observer | None = None, scanned: bool = False) -> None:
+        self.scanned = scanned
+        """This process has just scanned the source, so `refresh` need not."""
         self.observer = observer or Observer()
         self.error: Exception | None = None
         """What ended the last op that failed, as it was raised."""
         self._graphs: dict[str, Graph] = {}
-        self._engines: dict[Graph, Engine] = {}
+        self._engines: dict[Graph, LocalEngine] = {}
         self._open = ExitStack()
         self._watching = False
 
     def graph(self, pipeline: Pipeline, compute: ComputeResource | None = None) -> Graph:
         if pipeline.spec.name not in self._graphs:
             chosen = pipeline.spec.compute.overridden(**(compute.model_dump() if compute else {}))
-            graph = self._open.enter_context(Graph(Workspace(pipeline, chosen)))
+            graph = self._open.enter_context(Graph(pipeline, chosen))
             self._graphs[pipeline.spec.name] = graph
         return self._graphs[pipeline.spec.name]
 
-    def engine(self, graph: Graph) -> Engine:
+    def engine(self, graph: Graph) -> LocalEngine:
         if graph not in self._engines:
-            self._engines[graph] = self._open.enter_context(Engine(graph))
+            self._engines[graph] = self._open.enter_context(closing(engine_for(graph)))
         return self._engines[graph]
 
     def begin(self, context: dg.OpExecutionContext) -> None:

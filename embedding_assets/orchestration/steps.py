@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import dagster as dg
 
 from embedding_assets.core.errors import EmbeddingAssetsError, explain, is_transient
-from embedding_assets.execution.graph import Graph, Observer, Outcome
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.observer import Observer, Outcome
+from embedding_assets.execution.summary import Summary
 from embedding_assets.orchestration.resources import WORKER, Worker
 from embedding_assets.pipeline.pipeline import Pipeline
 
@@ -63,6 +65,12 @@ class LoggingObserver(Observer):
         if message not in self._warned:
             self._warned.add(message)
             self._log.warning("%s", message)
+
+    def planned(self, stages: list[str], partitions: int) -> None:
+        self._next.planned(stages, partitions)
+
+    def summarised(self, summary: Summary) -> None:
+        self._next.summarised(summary)
 
     def finished(self, outcome: Outcome) -> None:
         self._next.finished(outcome)

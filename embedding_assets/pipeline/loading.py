@@ -1,4 +1,4 @@
-"""Private. From a pipeline file to a validated pipeline, with errors that say where in the file."""
+"""From a pipeline file to a validated pipeline, with errors that say where in the file."""
 
 import os
 from collections.abc import Sequence

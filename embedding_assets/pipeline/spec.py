@@ -2,7 +2,8 @@
 
 import re
 import zoneinfo
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,16 +11,8 @@ from pydantic import PlainValidator, PositiveInt, ValidationInfo, field_validato
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.errors import unknown
-from embedding_assets.core.options import (
-    ArrayRef,
-    Limits,
-    LocationText,
-    Name,
-    Options,
-    Reference,
-    invalid,
-    parse_kind,
-)
+from embedding_assets.core.options import Limits, LocationText, Name, Options, invalid, parse_kind
+from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.exports import EXPORT_KINDS
@@ -36,6 +29,7 @@ from embedding_assets.plugins._adapters import (
 )
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import Source
+from embedding_assets.store.fields import Field, ImageField, TextField
 
 _OWN_ASSETS = (
     "source_scan",
@@ -153,34 +147,45 @@ class Spec(Options):
         """As they run."""
         return [*self.gates, *self.sample_filters, *self.dataset_filters]
 
-    def fields_of(self, encoder: Encoder) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(encoder.fields or self._fields(encoder.modality)))
+    @property
+    def fields(self) -> list[Field]:
+        texts = (TextField(name) for name in self.source.text_columns)
+        return [*texts, *(ImageField(name) for name in self.source.image_fields)]
 
-    def _fields(self, modality: str) -> tuple[str, ...]:
-        return tuple(self.source.text_columns) if modality == "text" else self.source.image_fields
+    def field_names(self, modality: str) -> list[str]:
+        return [field.name for field in self.fields if field.modality == modality]
+
+    @cached_property
+    def columns(self) -> dict[ColumnName, Encoder]:
+        return {
+            ColumnName(name, field): encoder
+            for name, encoder in self.encoders.items()
+            for field in encoder.fields or self.field_names(encoder.modality)
+        }
 
     @property
-    def columns(self) -> dict[str, Encoder]:
-        """Each `encoder/field`, with its encoder."""
-        return {
-            f"{name}/{field}": encoder
-            for name, encoder in self.encoders.items()
-            for field in self.fields_of(encoder)
-        }
+    def late_columns(self) -> list[ColumnName]:
+        """Those that are computed after the filters."""
+        return [name for name, encoder in self.columns.items() if encoder.only == "kept"]
+
+    def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
+        """The columns that they name, in the order in which those are computed."""
+        named = {reference.target.column for entry in readers for reference in entry.references()}
+        return sorted((c for c in self.columns if c in named), key=self.late_columns.__contains__)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._check_names()
         for name, encoder in self.encoders.items():
             valid, option_path = (
-                self._fields(encoder.modality),
+                self.field_names(encoder.modality),
                 (f"{encoder.modality}_embeddings", name),
             )
             if not valid:
                 raise invalid(
                     f"the source has no {encoder.modality} field to encode.", *option_path
                 )
-            for field in self.fields_of(encoder):
+            for field in encoder.fields or ():
                 if field not in valid:
                     raise invalid(
                         unknown(f"{encoder.modality} field", field, valid), *option_path, "fields"
@@ -191,9 +196,7 @@ class Spec(Options):
         return self
 
     def _check_mentions(self) -> None:
-        valid = {
-            f"{modality} field": list(self._fields(modality)) for modality in ("text", "image")
-        }
+        valid = {f"{modality} field": self.field_names(modality) for modality in ("text", "image")}
         valid["score"] = []
         for entry in self.filters_in_order:
             option_path = "filters", self.filters.index(entry)
@@ -205,7 +208,7 @@ class Spec(Options):
             valid["score"].append(entry.label)
 
     def _check_names(self) -> None:
-        texts = self.source.text_columns
+        texts = self.field_names("text")
         for field in texts:
             if field in (*self.source.image_fields, *_TABLE_COLUMNS):
                 raise invalid(
@@ -234,7 +237,7 @@ class Spec(Options):
             yield from ((("exports", name), reference) for reference in export.references())
 
     def _check_reference(self, reference: Reference, *option_path: str | int) -> None:
-        ref = ArrayRef.parse(reference.target)
+        ref = reference.target
         valid = {
             column: encoder
             for column, encoder in self.columns.items()
@@ -242,7 +245,7 @@ class Spec(Options):
         }
         if ref.column not in valid:
             what = f"{reference.modality or 'stored'} column"
-            raise invalid(unknown(what, ref.column, valid), *option_path)
+            raise invalid(unknown(what, str(ref.column), map(str, valid)), *option_path)
         if option_path[0] == "filters" and valid[ref.column].only == "kept":
             raise invalid(
                 f"{ref.column} has `only: kept`, so it is computed after the filters. Remove that "

@@ -13,7 +13,8 @@ from embedding_assets import plugins
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError, unknown
-from embedding_assets.core.options import LocationText, Options, PathText, Reference
+from embedding_assets.core.options import LocationText, Options, PathText
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
@@ -23,7 +24,6 @@ from embedding_assets.exports.base import (
     Output,
     Scope,
     array_references,
-    array_refs,
 )
 from embedding_assets.filters.base import Decider, FilterContext
 from embedding_assets.filters.scoring import ThresholdFilter
@@ -33,7 +33,7 @@ from embedding_assets.plugins._instance import Instance, instantiate
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import Found, ImageFiles, ScanContext, Source, as_texts
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import KeptSample, ShardView
+from embedding_assets.store.reader import KeptSample, ShardReader
 from embedding_assets.store.store import Store
 
 if TYPE_CHECKING:
@@ -188,21 +188,21 @@ class PluginImageEncoder(_PluginEncoder, ImageEncoder):
         return _WholeImage()
 
 
-def _public(kept: KeptSample, arrays: Mapping[str, str]) -> plugins.Sample:
+def _public(kept: KeptSample, arrays: Mapping[str, ArrayRef]) -> plugins.Sample:
     return plugins.Sample(
         key=kept.key,
         texts={field: kept.captions(field) for field in kept.sample.texts},
         metadata=kept.sample.row,
         scores=kept.decision.best_scores(),
-        arrays={name: kept.array(ref) for name, ref in array_refs(arrays).items()},
-        read_image=lambda field: kept.view.read_image(kept.sample.images[field]),
+        arrays={name: kept.array(ref) for name, ref in arrays.items()},
+        read_image=lambda field: kept.shard.read_image(kept.sample.images[field]),
     )
 
 
 class PluginFilter(Adapter, ThresholdFilter):
     parent = plugins.Filter
 
-    arrays: dict[str, str] = {}
+    arrays: dict[str, ArrayRef] = {}
     keep: Literal["above", "below"] = "above"
 
     @property
@@ -220,9 +220,9 @@ class PluginFilter(Adapter, ThresholdFilter):
     def outside_inputs(self, base: Path) -> object:
         return self._instance.digest()
 
-    def decider(self, view: ShardView, context: FilterContext) -> Decider:
+    def decider(self, shard: ShardReader, context: FilterContext) -> Decider:
         def decide(decision: Decision) -> None:
-            sample = _public(KeptSample(view, view.samples[decision.key], decision), self.arrays)
+            sample = _public(KeptSample(shard, shard.samples[decision.key], decision), self.arrays)
             given = self._instance.plugin.score(sample)
             try:
                 score = float(given)
@@ -244,7 +244,7 @@ class PluginExport(Adapter, Export):
     file_format = "python"
 
     path: LocationText
-    arrays: dict[str, str] = {}
+    arrays: dict[str, ArrayRef] = {}
 
     @classmethod
     def _completed(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -262,8 +262,8 @@ class PluginExport(Adapter, Export):
         return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        if samples := scope.view.kept():
-            refs = array_refs(self.arrays).values()
+        if samples := scope.reader.kept():
+            refs = self.arrays.values()
             rows = [
                 digest_of(kept.sample.content(), kept.decision, [kept.checksums(r) for r in refs])
                 for kept in samples

@@ -1,20 +1,18 @@
-"""Private. One HTML file that shows what a pipeline kept and dropped, and works offline."""
+"""One HTML file that shows what a pipeline kept and dropped, and works offline."""
 
 import uuid
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
-from embedding_assets.execution.graph import Freshness, Graph
+from embedding_assets.execution.freshness import Freshness
+from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import summarise
-from embedding_assets.pipeline.pipeline import Pipeline, Workspace
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Findings
 from embedding_assets.report.page import render
 from embedding_assets.report.sections import sections
-from embedding_assets.stages.base import header_of
-from embedding_assets.stages.preprocess import stored_bytes
 from embedding_assets.store import files
 from embedding_assets.store.locations import local
 
@@ -23,9 +21,9 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
     """Covers the shards that are up to date with the last scan. Returns the page's warnings."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise PipelineError(f"{path} is not an HTML file. Give `-o` a name that ends in .html.")
-    with Graph(Workspace(pipeline)) as graph:
+    with Graph(pipeline) as graph:
         graph.store.check()
-        state = Freshness(graph)
+        state = Freshness(graph.store)
         pending = set(summarise(graph, state=state).pending)
         shards = [shard for shard in graph.store.shards() if shard not in pending]
         if not shards:
@@ -34,14 +32,13 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
                 f"Run `embedding-assets run {pipeline.file}` first."
             )
         findings = Findings(pipeline.spec.filters_in_order)
-        for shard in shards:
-            with closing(graph.workspace.view()) as dataset:
-                view = dataset.shard(shard)
-                for key, decision in view.decisions.items():
-                    findings.add(shard, decision, passed=view.judged[key].status == "kept")
+        for name in shards:
+            with graph.dataset.open(name) as shard:
+                for key, decision in shard.decisions.items():
+                    findings.add(name, decision, passed=shard.filtered[key].status == "kept")
         cards = Cards()
         data = sections(findings, cards)
-        cards.fill(graph.workspace.view, pipeline.spec.limits.max_image_pixels)
+        cards.fill(graph.dataset, pipeline.spec.limits.max_image_pixels)
         warnings = [
             f"{count:,} {problem}. Run the pipeline, then report again."
             for count, problem in (
@@ -68,15 +65,15 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
 def _columns(graph: Graph, shards: list[str]) -> list[dict[str, Any]]:
     return [
         {
-            "name": f"{name}/{field}",
+            "name": str(column),
             "model": stage.options.model,
-            "commit": graph.workspace.checkpoint(name).identity,
-            "samples": sum(facts["samples"] for facts in receipts),
-            "bytes": sum(map(stored_bytes, receipts)),
+            "commit": graph.models.checkpoint(name).identity,
+            "samples": sum(facts.samples for facts in receipts),
+            "bytes": sum(facts.bytes for facts in receipts),
         }
         for name, stage in graph.encoders.items()
-        for field in stage.fields
-        for receipts in [[header_of(stage.column(field).receipt(s)).facts for s in shards]]
+        for column in stage.columns
+        for receipts in [[stage.column(column).facts(s) for s in shards]]
     ]
 
 
@@ -85,7 +82,7 @@ def _exports(graph: Graph, state: Freshness) -> list[dict[str, Any]]:
     for stage in graph.exports:
         partitions = graph.partitions(stage)
         fresh = [
-            stage.facts(partition) for partition in partitions if state.version(stage, partition)
+            stage.metadata(partition) for partition in partitions if state.version(stage, partition)
         ]
         totals = {name: sum(facts[name] for facts in fresh) for name in ("files", "bytes")}
         rows.append({"name": stage.name, "behind": len(fresh) < len(partitions), **totals})

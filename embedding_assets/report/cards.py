@@ -3,15 +3,13 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 from embedding_assets.core.errors import SampleError, SourceChangedError
 from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
 from embedding_assets.report.findings import SampleRef, deciding_item
-from embedding_assets.store.reader import DatasetView, ShardView
+from embedding_assets.store.reader import DatasetReader, ShardReader
 
 MOST_CARDS = 1200
 """Each is under 16 kB: 12 of base64, and three texts of at most 6 bytes a character."""
@@ -37,21 +35,20 @@ class Cards:
         self.cards.append({})
         return len(self.cards) - 1
 
-    def fill(self, open_view: Callable[[], DatasetView], max_pixels: int) -> None:
-        for shard, wanted in self._wanted.items():
-            with closing(open_view()) as dataset:
-                view = dataset.shard(shard)
+    def fill(self, dataset: DatasetReader, max_pixels: int) -> None:
+        for name, wanted in self._wanted.items():
+            with dataset.open(name) as shard:
                 keys = dict.fromkeys(key for _, key, _ in wanted)
-                images = {key: self._image(view, key, max_pixels) for key in keys}
+                images = {key: self._image(shard, key, max_pixels) for key in keys}
                 for number, key, entry in wanted:
-                    self.cards[number] = _card(view, key, entry) | {"image": images[key]}
+                    self.cards[number] = _card(shard, key, entry) | {"image": images[key]}
 
-    def _image(self, view: ShardView, key: str, max_pixels: int) -> int | None:
-        ref = next(iter(view.samples[key].images.values()), None)
+    def _image(self, shard: ShardReader, key: str, max_pixels: int) -> int | None:
+        ref = next(iter(shard.samples[key].images.values()), None)
         if ref is None or not ref.digest or ref.problem:
             return None
         try:
-            data = _thumbnail(view.read_image(ref), max_pixels)
+            data = _thumbnail(shard.read_image(ref), max_pixels)
         except SampleError:  # It has failed, or is a ready tensor.
             return None
         except (SourceChangedError, OSError):
@@ -61,8 +58,8 @@ class Cards:
         return len(self.images) - 1
 
 
-def _card(view: ShardView, key: str, entry: Filter | None) -> dict[str, Any]:
-    texts, decision = view.samples[key].texts, view.decisions[key]
+def _card(shard: ShardReader, key: str, entry: Filter | None) -> dict[str, Any]:
+    texts, decision = shard.samples[key].texts, shard.decisions[key]
     item = deciding_item(entry, decision) if entry else None
     if item and texts.get(item[1]):
         text = texts[item[1]][item[2]]

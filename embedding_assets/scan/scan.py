@@ -18,15 +18,14 @@ from embedding_assets.core.errors import (
     reason_code,
 )
 from embedding_assets.core.sample import Sample
-from embedding_assets.pipeline.pipeline import Workspace
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import sharding, signature
 from embedding_assets.scan.spool import Spool
 from embedding_assets.sources.base import Found, ScanContext, printable
 from embedding_assets.sources.listing import root_of
-from embedding_assets.stages.base import header_of
 from embedding_assets.store import tables
-from embedding_assets.store.samples import samples_if_any, samples_table
-from embedding_assets.store.store import shard_name
+from embedding_assets.store.samples import ScanFacts, ShardFacts, samples_if_any, samples_table
+from embedding_assets.store.store import Store, shard_name
 from embedding_assets.store.tables import Header
 
 _FEWEST_LOST = 20
@@ -47,9 +46,11 @@ def _trouble(sample: Sample) -> str:
 class Scan:
     """The source as it is now. Nothing is stored until `commit`."""
 
-    def __init__(self, workspace: Workspace, spool: Spool, stop: threading.Event | None) -> None:
-        self._workspace, self._spool, self._store = workspace, spool, workspace.store
-        pipeline, spec = workspace.pipeline, workspace.spec
+    def __init__(
+        self, pipeline: Pipeline, store: Store, spool: Spool, stop: threading.Event | None
+    ) -> None:
+        self._pipeline, self._store, self._spool = pipeline, store, spool
+        spec = self._spec = pipeline.spec
         exports = spec.exports.values()
         self._context = ScanContext(
             pipeline.locate,
@@ -77,7 +78,6 @@ class Scan:
                 assigned.append(earlier.pop(next(reversed(self._positions)), sharding.UNASSIGNED))
         self._finish_reading()
         self._assign_shards(np.array(assigned, np.int32), earlier, part_starts)
-        workspace.scanned_samples = len(spool)
 
     def _take(self, found: Found) -> bool:
         """Returns whether it is a sample of its own, and not a repeat of an earlier key."""
@@ -113,7 +113,7 @@ class Scan:
         return found
 
     def _take_repeat(self, found: Found, first: int) -> None:
-        policy = self._workspace.spec.source.on_duplicate
+        policy = self._spec.source.on_duplicate
         if policy == "refuse":
             raise PipelineError(
                 f"The key {found.sample.key!r} is a duplicate, at {self._spool.origin(first)} "
@@ -131,7 +131,7 @@ class Scan:
             self._spool.replace(first, sample, self._spool.origin(first))
 
     def _claim_paths(self, sample: Sample) -> None:
-        for name, export in self._workspace.spec.exports.items():
+        for name, export in self._spec.exports.items():
             try:
                 claim = export.claim(sample)
             except SampleError as error:
@@ -145,7 +145,7 @@ class Scan:
                 )
 
     def _finish_reading(self) -> None:
-        spec = self._workspace.spec
+        spec = self._spec
         if self._repeats and spec.source.on_duplicate == "first":
             self._context.warn(f"{self._repeats} row(s) repeat an earlier key and were left out.")
         for name, export in spec.exports.items():
@@ -155,23 +155,22 @@ class Scan:
     def _assign_shards(
         self, shards: np.ndarray, gone: dict[str, int], part_starts: list[int]
     ) -> None:
-        workspace, existing = self._workspace, len(self._store.shards())
-        for key in sharding.follow_renames(
-            self._store, workspace.images, self._spool, shards, gone
-        ):
-            del gone[key]
+        existing = len(self._store.shards())
+        with closing(self._pipeline.images().reader) as images:
+            for key in sharding.follow_renames(self._store, images, self._spool, shards, gone):
+                del gone[key]
         self._refuse_a_great_loss(shards, gone)
         if not len(shards) and not existing:
-            source = workspace.pipeline.locate(workspace.spec.source.path)
+            source = self._pipeline.locate(self._spec.source.path)
             raise PipelineError(
                 " ".join(
                     [f"The source {source} holds no samples. Check `source:`.", *self.warnings]
                 )
             )
-        if part_starts and workspace.spec.shard_size is None:
+        if part_starts and self._spec.shard_size is None:
             sharding.fill_by_part(shards, existing, part_starts)
         else:
-            size = workspace.spec.shard_size or sharding.DEFAULT_SHARD_SIZE
+            size = self._spec.shard_size or sharding.DEFAULT_SHARD_SIZE
             sharding.fill_in_order(shards, existing, size)
         self._shard_of = shards
         counts = np.bincount(shards, minlength=existing)
@@ -181,9 +180,11 @@ class Scan:
 
     def _refuse_a_great_loss(self, shards: np.ndarray, gone: dict[str, int]) -> None:
         """Stop if most good samples have gone at once, which is more often a slip than a wish."""
-        headers = (tables.read_header(self._store.listing(s)) for s in self._store.shards())
-        good = sum(header.facts["good"] for header in headers if header)
-        allowed = max(_FEWEST_LOST - 1, good * self._workspace.spec.limits.max_lost_share)
+        headers = (
+            tables.read_header(self._store.listing(s), ShardFacts) for s in self._store.shards()
+        )
+        good = sum(header.facts.good for header in headers if header)
+        allowed = max(_FEWEST_LOST - 1, good * self._spec.limits.max_lost_share)
         if len(gone) + len(self._troubled) <= allowed:
             return
         suspects = {*gone.values(), *shards[list(self._troubled)].tolist()} - {sharding.UNASSIGNED}
@@ -239,18 +240,14 @@ class Scan:
         store = self._store
         for shard in self.shards:
             version, path = self.version(shard), store.listing(shard)
-            if (header := tables.read_header(path)) is None or header.version != version:
+            if tables.version_of(path) != version:
                 samples = self.samples(shard)
-                facts = {"samples": len(samples), "good": sum(not _trouble(s) for s in samples)}
-                facts["bytes"] = sum(ref.size for s in samples for ref in s.images.values())
+                size = sum(ref.size for sample in samples for ref in sample.images.values())
+                facts = ShardFacts(len(samples), sum(not _trouble(s) for s in samples), size)
                 store.write_table(path, samples_table(samples), Header(version, version, facts))
         version = self.order_version()
-        summary = {
-            "samples": len(self),
-            "warnings": self.warnings,
-            "parts": self._context.parts_used,
-        }
-        before = tables.read_header(store.order)
+        summary = ScanFacts(len(self), self.warnings, self._context.parts_used)
+        before = tables.read_header(store.order, ScanFacts)
         if before is None or (before.version, before.facts) != (version, summary):
             keys = pa.array(iter(self._positions), pa.large_string(), size=len(self))
             shards = pa.array(self.shards, pa.string()).take(self._shard_of)
@@ -259,45 +256,42 @@ class Scan:
 
 
 @contextmanager
-def look_at_source(workspace: Workspace, stop: threading.Event | None = None) -> Iterator[Scan]:
-    store = workspace.store
+def look_at_source(
+    pipeline: Pipeline, store: Store, stop: threading.Event | None = None
+) -> Iterator[Scan]:
     store.check()
-    _refuse_exports_into_the_source(workspace)
+    _refuse_exports_into_the_source(pipeline)
     with closing(Spool(store.scratch if store.writable else None)) as spool:
-        yield Scan(workspace, spool, stop)
+        yield Scan(pipeline, store, spool, stop)
 
 
 def scan_source(
-    workspace: Workspace, stop: threading.Event | None = None, *, shared: bool = False
-) -> Header:
-    """Scan and store the result. Returns its summary: `samples` and `warnings`, in `facts`.
+    pipeline: Pipeline, store: Store, stop: threading.Event | None = None, *, shared: bool = False
+) -> ScanFacts:
+    """Scan and store the result.
 
     With `shared`, a scan that another job finishes while this one waits is taken as its own.
     """
-    store, before = (
-        workspace.store,
-        signature.last_scan(workspace.store).get("id") if shared else None,
-    )
+    before = signature.LastScan.of(store) if shared else signature.LastScan()
     store.open()
-    workspace.images.close()  # A tar that is held open may have been replaced.
     with store.lock("scan"):
-        last = signature.last_scan(store) if shared else {}
-        if last.get("id") == before or last.get("pipeline") != workspace.pipeline.digest:
-            seen = signature.source_signature(workspace)
-            if signature.unchanged_scan(workspace, seen) is None:
-                with look_at_source(workspace, stop) as scan:
+        last = signature.LastScan.of(store) if shared else before
+        if last.id == before.id or last.pipeline != pipeline.digest:
+            seen = signature.source_signature(pipeline)
+            if not signature.is_unchanged(pipeline, store, seen):
+                with look_at_source(pipeline, store, stop) as scan:
                     scan.commit()
-                signature.remember(workspace, seen)
-        return header_of(store.order)
+                signature.remember(pipeline, store, seen)
+        return tables.facts_of(store.order, ScanFacts)
 
 
-def _refuse_exports_into_the_source(workspace: Workspace) -> None:
+def _refuse_exports_into_the_source(pipeline: Pipeline) -> None:
     """In a folder below the source an export is passed over; beside its files it could not be."""
-    pipeline, source = workspace.pipeline, workspace.spec.source
+    source = pipeline.spec.source
     location = pipeline.locate(source.path)
     if source.kind == "folder" or location.is_file():
         return
-    for name, export in workspace.spec.exports.items():
+    for name, export in pipeline.spec.exports.items():
         if export.folder is not None and pipeline.folder_of(export) == root_of(location):
             raise PipelineError(
                 f"The export {name!r} writes into the source's own folder, where the next scan "

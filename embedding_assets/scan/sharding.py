@@ -24,7 +24,7 @@ def earlier_shards(store: Store) -> dict[str, int]:
     for shard in store.shards():
         for path in (store.listing(shard), store.manifest(shard)):
             try:
-                keys = tables.read_table(path, ["key"])[0]["key"].to_pylist()
+                keys = tables.read_table(path, tables.NoFacts, ["key"])[0]["key"].to_pylist()
             except DamagedFileError:
                 continue
             assigned.update(dict.fromkeys(keys, int(shard)))

@@ -1,65 +1,67 @@
 """Seeing that the source is as the last scan found it, from file stamps alone."""
 
 import uuid
-from typing import Any
+from typing import Self
+
+import msgspec
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.pipeline.pipeline import Workspace
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.sources.base import ImageFiles
 from embedding_assets.store import tables
 from embedding_assets.store.store import Store
-from embedding_assets.store.tables import Header
-
-_CODE_VERSION = 1
-"""Raised by hand when a change to the code changes what a scan finds."""
 
 
-def source_signature(workspace: Workspace) -> str | None:
+class LastScan(msgspec.Struct):
+    signature: str | None = msgspec.field(default=None, name="glance")
+    stored: str = ""
+    """The digest of the listings that it left."""
+    id: str = ""
+    pipeline: str = ""
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        return msgspec.convert(tables.read_json(store.last_scan) or {}, cls)
+
+
+def source_signature(pipeline: Pipeline) -> str | None:
     """Stands for the pipeline file and the files that list the samples. None if it cannot."""
-    pipeline = workspace.pipeline
-    stamps = pipeline.spec.source.signature(pipeline.locate, pipeline.own_folders())
-    return stamps and digest_of(_CODE_VERSION, pipeline.digest, stamps)
+    source = pipeline.spec.source
+    stamps = source.signature(pipeline.locate, pipeline.own_folders())
+    return stamps and digest_of(source.code_version, pipeline.digest, stamps)
 
 
 def _stored(store: Store) -> str:
     paths = [store.order, *map(store.listing, store.shards())]
-    return digest_of(
-        [header.version if header else None for header in map(tables.read_header, paths)]
-    )
+    return digest_of([tables.version_of(path) for path in paths])
 
 
-def remember(workspace: Workspace, seen: str | None) -> None:
-    """After a scan. `seen` is the signature from before it, so that an edit during it counts."""
-    note = {"glance": seen, "stored": _stored(workspace.store), "id": uuid.uuid4().hex}
-    workspace.store.write_json(
-        workspace.store.last_scan, note | {"pipeline": workspace.pipeline.digest}
-    )
+def remember(pipeline: Pipeline, store: Store, signature: str | None) -> None:
+    """After a scan. `signature` is from before it, so that an edit during it counts."""
+    last = LastScan(signature, _stored(store), uuid.uuid4().hex, pipeline.digest)
+    store.write_json(store.last_scan, last)
 
 
-def last_scan(store: Store) -> dict[str, Any]:
-    return dict(tables.read_json(store.last_scan) or {})
-
-
-def unchanged_scan(workspace: Workspace, seen: str | None) -> Header | None:
-    """The last scan's summary, if a new scan would store the same."""
-    store, last = workspace.store, last_scan(workspace.store)
-    if seen is None or last.get("glance") != seen or last["stored"] != _stored(store):
-        return None
+def is_unchanged(pipeline: Pipeline, store: Store, signature: str | None) -> bool:
+    """Whether a new scan would store what the last one did."""
+    last = LastScan.of(store)
+    if signature is None or last.signature != signature or last.stored != _stored(store):
+        return False
     try:
-        return tables.read_header(store.order) if _images_are_as_listed(workspace) else None
+        return _images_are_as_listed(pipeline, store)
     except DamagedFileError:
-        return None
+        return False
 
 
-def _images_are_as_listed(workspace: Workspace) -> bool:
-    source, store = workspace.spec.source, workspace.store
+def _images_are_as_listed(pipeline: Pipeline, store: Store) -> bool:
+    source = pipeline.spec.source
     if not source.image_fields or not source.images_are_files:
         return True
-    images = ImageFiles(source.root(workspace.pipeline.locate), workspace.spec.limits)
+    images = ImageFiles(source.root(pipeline.locate), pipeline.spec.limits)
     for shard in store.shards():
         table, _ = tables.read_table(
-            store.listing(shard), [f"image:{f}" for f in source.image_fields]
+            store.listing(shard), tables.NoFacts, [f"image:{f}" for f in source.image_fields]
         )
         for column in table.columns:
             refs = column.combine_chunks()

@@ -17,7 +17,7 @@ from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location, Locator, Status
-from embedding_assets.store.samples import read_samples, samples_table
+from embedding_assets.store.samples import ScanFacts, read_samples, samples_table
 from embedding_assets.store.store import Store
 
 _encode = msgspec.json.Encoder(
@@ -64,18 +64,17 @@ class ScanContext:
         cache = self.store.parts / f"{digest_of(name)}.parquet"
         self.parts_used.append(cache.name)
         options = source.settings("path", "on_duplicate"), self.limits.settings()
-        inputs = digest_of(options, path.stat().stamp)
+        inputs = digest_of(source.code_version, options, path.stat().stamp)
         try:
-            samples, header = read_samples(cache)
+            samples, header = read_samples(cache, ScanFacts)
             if header.inputs == inputs:
-                return Part(samples, header.facts["warnings"])
+                return Part(samples, header.facts.warnings)
         except DamagedFileError:
             pass
         part = read()
         if self.store.writable:
-            header = tables.Header(
-                inputs, inputs, {"warnings": list(map(printable, part.warnings))}
-            )
+            facts = ScanFacts(len(part.samples), list(map(printable, part.warnings)))
+            header = tables.Header(inputs, inputs, facts)
             self.store.write_table(cache, samples_table(part.samples), header)
         return part
 
@@ -106,6 +105,8 @@ class ValueMap(Options):
 
 
 class Source(Options):
+    code_version: ClassVar[int] = 1
+    """Raised by hand when a change to the code changes what a scan finds."""
     images_are_files: ClassVar[bool] = True
     """Otherwise they lie inside the files that a scan reads."""
 

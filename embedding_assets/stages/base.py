@@ -1,21 +1,31 @@
-"""A stage: one asset's worth of work, judged and done one partition at a time."""
+"""A stage: one asset's work, checked and done one partition at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from enum import Enum, auto
+from typing import Any, ClassVar, TypeAlias
 
 from embedding_assets.compute.clock import Clock
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.pipeline.pipeline import Workspace
-from embedding_assets.store import tables
-from embedding_assets.store.columns import Rows
-from embedding_assets.store.locations import Location
-from embedding_assets.store.tables import Header
+from embedding_assets.core.references import ColumnName
+from embedding_assets.store.column_update import Rows
+from embedding_assets.store.reader import DatasetReader
 
 WHOLE = "all"
-"""The one partition of a stage that spans shards. Other stages have a partition for each shard."""
+"""The one partition of a stage that spans shards. Other stages have one for each shard."""
+
+
+class Table(Enum):
+    MANIFEST = auto()
+    PREPROCESSED = auto()
+    SELECTION = auto()
+    FILTERED = auto()
+    """The decisions after the last filter."""
+
+
+Product: TypeAlias = Table | ColumnName
+"""What one stage writes and others read. The graph's shape follows from these."""
 
 
 def _ignore(*_: object) -> None:
@@ -29,27 +39,36 @@ class BuildStats:
     progress: Callable[[int, int], None] = _ignore
     warn: Callable[[str], None] = _ignore
     clock: Clock = field(default_factory=Clock)
-    rows: dict[str, Rows] = field(default_factory=dict)
-    """Per column of an encoder."""
+    rows: dict[ColumnName, Rows] = field(default_factory=dict)
     done: int = 0
-    """Images hashed or decoded, samples judged, or files written and removed."""
+    """Images hashed or decoded, samples decided, or files written and removed."""
 
 
 class Stage(ABC):
     uses_model: ClassVar[bool] = False
+    description: str
     formats: tuple[str, ...]
     """What it stores or runs on, as Dagster's kinds."""
     spans_shards = False
+    upstream: Sequence["Stage"] = ()
+    """The stages that write what it reads, in that order. The graph sets this."""
 
-    def __init__(self, workspace: Workspace, name: str, upstream: Sequence["Stage"]) -> None:
-        self.workspace, self.store, self.spec = workspace, workspace.store, workspace.spec
+    def __init__(
+        self,
+        name: str,
+        dataset: DatasetReader,
+        reads: Iterable[Product],
+        writes: Iterable[Product] = (),
+        fields: Iterable[str] = (),
+    ) -> None:
+        """The order of `reads` is part of stored digests. It sees a field that a column backs only
+        if that is among `fields`, so it can never read what it does not wait for."""
         self.name = name
         """The asset's key, without the pipeline's name."""
-        self.upstream = tuple(upstream)
-
-    @property
-    @abstractmethod
-    def description(self) -> str: ...
+        self.store, named = dataset.store, set(fields)
+        seen = [f for f in dataset.fields.values() if f.column is None or f.name in named]
+        self.dataset = DatasetReader(self.store, seen, dataset.read_image)
+        self.reads, self.writes = [*reads, *(f.column for f in seen if f.column)], list(writes)
 
     @abstractmethod
     def settings(self) -> object:
@@ -68,20 +87,8 @@ class Stage(ABC):
         return None
 
     @abstractmethod
-    def build(self, partition: str, inputs: str, work: BuildStats) -> None: ...
+    def build(self, partition: str, inputs: str, stats: BuildStats) -> None: ...
 
     @abstractmethod
-    def facts(self, partition: str) -> dict[str, Any]:
-        """Counts and names that describe a partition that is up to date."""
-
-
-def version_of(path: Location, inputs: str) -> str | None:
-    header = tables.read_header(path)
-    return header.version if header is not None and header.inputs == inputs else None
-
-
-def header_of(path: Location) -> Header:
-    header = tables.read_header(path)
-    if header is None:
-        raise DamagedFileError(path)
-    return header
+    def metadata(self, partition: str) -> dict[str, Any]:
+        """For people: counts and names that describe a partition that is up to date."""

@@ -1,35 +1,33 @@
 """The gates of one shard. Encoders skip by them and `selection` reports them, so both agree."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
 
-from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Gate
-from embedding_assets.store.columns import Column, ColumnReader
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import ImageHeader
+from embedding_assets.store.fields import Field
+from embedding_assets.store.reader import ImageHeader, ShardReader
+
+
+def gated_fields(gates: Sequence[Gate], fields: Iterable[Field]) -> list[str]:
+    """The fields that a gate may read."""
+    mentioned = {(what, name) for gate in gates for _, what, name in gate.mentions()}
+    return [
+        f.name for f in fields if mentioned & {(f"{f.modality} field", n) for n in (f.name, None)}
+    ]
 
 
 def apply_gates(
-    gates: Sequence[Gate],
-    judged: Iterable[tuple[Sample, Decision]],
-    shard: str,
-    headers: Mapping[str, Column | None],
-    *,
-    planning: bool = False,
+    gates: Sequence[Gate], shard: ShardReader, decisions: Mapping[str, Decision]
 ) -> None:
-    """While `planning`, an image whose header is not stored yet passes."""
+    """An image whose header is not stored passes: it has failed, or this is a plan."""
     known: dict[str, ImageHeader] = {}
-    wanted = any(mention.what == "image field" for gate in gates for mention in gate.mentions())
-    for column in filter(None, headers.values()) if wanted else ():
-        with (
-            suppress(*[DamagedFileError] * planning),
-            closing(ColumnReader(column, shard)) as reader,
-        ):
-            done = (item for item, *_ in reader.by_key.values() if item.segment)
-            known |= {item.digest: ImageHeader.of(reader.read(item)) for item in done}
-    for sample, decision in judged:
+    for field in gated_fields(gates, (f for f in shard.fields.values() if f.modality == "image")):
+        reader = shard.headers(field)
+        whole = reader.column.whole_segments(reader.header.facts)
+        stored = (item for item, *_ in reader.items.values() if item.segment in whole)
+        known |= {item.digest: ImageHeader.of(reader.read(item)) for item in stored}
+    for key, decision in decisions.items() if gates else ():
+        sample = shard.samples[key]
         sizes = {f: known[ref.digest] for f, ref in sample.images.items() if ref.digest in known}
         for gate in gates:
             if decision.status == "kept":

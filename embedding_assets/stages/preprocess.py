@@ -1,46 +1,31 @@
 """preprocessed_hdf5: texts, image sizes and decode errors, and pixels while they are small."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedding_assets.compute.threads import in_order
-from embedding_assets.core.digests import digest_of, digest_text
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
-from embedding_assets.core.sample import Arrays, ImageRef, Sample
+from embedding_assets.core.sample import Arrays, ImageRef
+from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import DecodeError, Picture, reads_heic
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.stages.base import BuildStats, Stage, header_of
-from embedding_assets.store.columns import Column, ColumnUpdate, ItemRequest
-from embedding_assets.store.reader import HEADERS
-from embedding_assets.store.samples import read_samples
+from embedding_assets.pipeline.spec import Spec
+from embedding_assets.stages.base import BuildStats, Stage, Table
+from embedding_assets.stages.models import Models
+from embedding_assets.store import tables
+from embedding_assets.store.column_update import ColumnUpdate
+from embedding_assets.store.columns import Column
+from embedding_assets.store.fields import Field
+from embedding_assets.store.reader import DatasetReader, ShardReader
+from embedding_assets.store.samples import ScanFacts
 
-_CODE_VERSION = 1
 _AUTO_CACHE_BYTES = 2 << 30
-
-
-def requests_of(samples: Sequence[Sample], field: str) -> Iterator[ItemRequest]:
-    """A field's items. A sample with no text has one item, the empty text."""
-    for sample in samples:
-        gated = sample.status != "kept"
-        if field in sample.images:
-            ref = sample.images[field]
-            yield ItemRequest(sample.key, 0, ref.digest, gated or bool(ref.problem))
-        else:
-            for number, text in enumerate(sample.texts[field] or [""]):
-                yield ItemRequest(sample.key, number, digest_text(text), gated)
-
-
-def without_failures(
-    requests: Iterator[ItemRequest], earlier: ColumnUpdate
-) -> Iterator[ItemRequest]:
-    return (
-        request._replace(skip=request.skip or earlier.has_failed(request.digest))
-        for request in requests
-    )
 
 
 class FieldColumns(NamedTuple):
@@ -52,116 +37,103 @@ class FieldColumns(NamedTuple):
 
 
 class PreprocessStage(Stage):
+    code_version = 1
     formats = ("hdf5",)
     description = (
         "One item for each text and image of the shard: the text, or the image's size and any "
         "decode error. While the dataset is small, also uint8 pixels for each distinct transform."
     )
 
+    def __init__(self, spec: Spec, dataset: DatasetReader, models: Models) -> None:
+        super().__init__("preprocessed_hdf5", dataset, [Table.MANIFEST], [Table.PREPROCESSED])
+        self._spec, self._models = spec, models
+
+    @cached_property
+    def dataset_size(self) -> int:
+        """In samples, as last scanned. A newer scan sets it."""
+        header = tables.read_header(self.store.order, ScanFacts)
+        return header.facts.samples if header else 0
+
     def settings(self) -> object:
-        return self.spec.preprocess.settings(), self.spec.limits.max_image_pixels
+        return self._spec.preprocess.settings(), self._spec.limits.max_image_pixels
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         return digest_of(upstream_versions)  # The options are in each column's fingerprint.
 
-    def layout(self, *, may_import: bool = True) -> dict[str, FieldColumns] | None:
-        """Each field's columns. None only without `may_import`, while a transform is unknown."""
-        wanted = self._preparations(may_import)
-        if wanted is None:
-            return None
-        home = self.store.preprocessed
-        layout = {
-            field: FieldColumns(Column(home / "texts" / field, f"v{_CODE_VERSION}"), {}, False)
-            for field in self.spec.source.text_columns
-        }
-        encoded = {c.partition("/")[2] for c, e in self.spec.columns.items() if e.only == "all"}
-        for field, preparations in wanted.items():
-            decodes = bool(preparations) or field not in encoded
-            rules = _CODE_VERSION, decodes, self.spec.limits.max_image_pixels, reads_heic()
-            pixels = {Column(home / "pixels" / field, p.fingerprint[:16]): p for p in preparations}
-            headers = Column(home / HEADERS / field, digest_of(rules)[:16])
+    def layout(self, *, may_import: bool = True) -> dict[Field, FieldColumns]:
+        """Each field's columns. Without `may_import`, none while a transform is unknown."""
+        if (wanted := self._preparations(may_import)) is None:
+            return {}
+        spec, layout = self._spec, {}
+        encoded = {name.field for name in spec.columns if name not in spec.late_columns}
+        for name, field in self.dataset.fields.items():
+            if field.modality == "text":
+                texts = Column(self.store.texts(name), f"v{self.code_version}")
+                layout[field] = FieldColumns(texts, {}, False)
+                continue
+            decodes = bool(wanted.get(name)) or name not in encoded
+            rules = self.code_version, decodes, spec.limits.max_image_pixels, reads_heic()
+            headers = Column(self.store.headers(name), digest_of(rules)[:16])
+            pixels = {self._pixels(name, entry): entry for entry in wanted.get(name, ())}
             layout[field] = FieldColumns(headers, pixels, decodes)
         return layout
 
+    def _pixels(self, field: str, preparation: Preparation) -> Column:
+        return Column(self.store.preprocessed / "pixels" / field, preparation.fingerprint[:16])
+
+    def pixel_cache(self, field: str, preparation: Preparation) -> Column | None:
+        column = self._pixels(field, preparation)
+        return column if column in self.layout()[self.dataset.fields[field]].pixels else None
+
     def _preparations(self, may_import: bool) -> dict[str, list[Preparation]] | None:
         """Per image field, the distinct preparations whose pixels are to be cached."""
-        mode = self.spec.preprocess.cache_pixels
-        found: dict[str, dict[str, Preparation]] = {f: {} for f in self.spec.source.image_fields}
-        for name, encoder in self.spec.image_embeddings.items() if mode else ():
-            if encoder.only == "kept":  # Most of its pixels might never be used.
-                continue
-            preparation = encoder.preparation(
-                self.workspace.checkpoint(name), may_import=may_import
-            )
-            if preparation is None:
-                return None
-            for field in self.spec.fields_of(encoder) if preparation.nbytes else ():
-                found[field][preparation.fingerprint] = preparation
+        mode = self._spec.preprocess.cache_pixels
+        found: dict[str, dict[str, Preparation]] = {}
+        for (name, field), encoder in self._spec.columns.items() if mode else ():
+            # Most pixels of an `only: kept` encoder might never be used.
+            if isinstance(encoder, ImageEncoder) and encoder.only == "all":
+                made = encoder.preparation(self._models.checkpoint(name), may_import=may_import)
+                if made is None:
+                    return None
+                if made.nbytes:
+                    found.setdefault(field, {})[made.fingerprint] = made
         each = sum(p.nbytes or 0 for distinct in found.values() for p in distinct.values())
-        cache = mode is True or each * self.workspace.sample_count() <= _AUTO_CACHE_BYTES
-        return {
-            field: list(distinct.values()) if cache else [] for field, distinct in found.items()
-        }
-
-    def headers(self) -> dict[str, Column | None]:
-        """Each image field's column of headers, found without importing torch."""
-        layout, home = self.layout(may_import=False), self.store.preprocessed / HEADERS
-        return {
-            field: layout[field].main if layout else Column.current(home / field)
-            for field in self.spec.source.image_fields
-        }
-
-    def full_layout(self) -> dict[str, FieldColumns]:
-        layout = self.layout()
-        assert layout is not None
-        return layout
+        cache = mode is True or each * self.dataset_size <= _AUTO_CACHE_BYTES
+        return {field: list(distinct.values()) for field, distinct in found.items() if cache}
 
     def version(self, partition: str, inputs: str) -> str | None:
-        layout = self.layout(may_import=False)
-        if layout is None:
-            return None
         versions = {}
-        for field, (main, pixels, _) in layout.items():
-            header = main.fresh(partition, inputs)
-            if (
-                header is None
-                or not main.is_current()
-                or not all(c.fresh(partition, inputs) for c in pixels)
-            ):
-                return None
-            versions[field] = header.version  # Pixels are only a cache.
-        return digest_of(versions)
+        for field, (main, pixels, _) in self.layout(may_import=False).items():
+            cached = all(column.version(partition, inputs, followed=False) for column in pixels)
+            versions[field.name] = cached and main.version(partition, inputs)
+        return digest_of(versions) if versions and all(versions.values()) else None
 
     def updates(
-        self, shard: str, samples: Sequence[Sample], field: str, columns: FieldColumns
-    ) -> tuple[ColumnUpdate, list[tuple[ColumnUpdate, Preparation]]]:
-        main = ColumnUpdate(self.store, columns.main, shard, requests_of(samples, field))
-        requests = (
-            list(without_failures(requests_of(samples, field), main)) if columns.pixels else []
-        )
-        return main, [
-            (ColumnUpdate(self.store, column, shard, requests), preparation)
+        self, shard: ShardReader, field: Field, columns: FieldColumns
+    ) -> tuple[ColumnUpdate, dict[ColumnUpdate, Preparation]]:
+        requests = list(field.requests(shard.samples.values()))
+        main = ColumnUpdate(self.store, columns.main, shard.name, requests)
+        usable = [r._replace(skip=True) if main.has_failed(r.digest) else r for r in requests]
+        return main, {
+            ColumnUpdate(self.store, column, shard.name, usable): preparation
             for column, preparation in columns.pixels.items()
-        ]
+        }
 
-    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
-        samples, _ = read_samples(self.store.manifest(partition))
-        by_key = {sample.key: sample for sample in samples}
-        for field, columns in self.full_layout().items():
-            main, pixels = self.updates(partition, samples, field, columns)
-            updates = [main, *(update for update, _ in pixels)]
+    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+        shard = self.dataset.open(partition)
+        for field, columns in self.layout().items():
+            main, pixels = self.updates(shard, field, columns)
             with ExitStack() as stack:
-                for update in updates:
-                    stack.enter_context(update)
-                if field in self.spec.source.text_columns:
+                updates = [stack.enter_context(update) for update in (main, *pixels)]
+                if field.modality == "text":
                     for key, number, digest, _ in main.missing.values():
-                        text = (by_key[key].texts[field] or [""])[number]
-                        main.add(digest, {"text": np.frombuffer(text.encode(), np.uint8)})
+                        text = shard.value(key, field, number).encode()
+                        main.add(digest, {"text": np.frombuffer(text, np.uint8)})
                 else:
-                    missing = {d: w for update in updates for d, w in update.missing.items()}
-                    refs = [by_key[request.key].images[field] for request in missing.values()]
-                    self._decode(refs, main, pixels, columns.decodes, work)
-                with work.clock.timing("write"):
+                    missing = {d: r for update in updates for d, r in update.missing.items()}
+                    refs = [shard.samples[r.key].images[field.name] for r in missing.values()]
+                    self._decode(refs, main, pixels, columns.decodes, stats)
+                with stats.clock.timing("write"):
                     for update in updates:
                         update.commit(inputs)
             columns.main.make_current(self.store)
@@ -170,19 +142,19 @@ class PreprocessStage(Stage):
         self,
         refs: list[ImageRef],
         headers: ColumnUpdate,
-        pixels: list[tuple[ColumnUpdate, Preparation]],
+        pixels: dict[ColumnUpdate, Preparation],
         decodes: bool,
-        work: BuildStats,
+        stats: BuildStats,
     ) -> None:
         """Each image is read and decoded once, for all the columns that lack it."""
 
         def process(ref: ImageRef) -> dict[ColumnUpdate, Arrays | SampleError | None]:
-            with work.clock.timing("read"):
-                data = self.workspace.read_image(ref)
-            lacking = {update: make for update, make in pixels if ref.digest in update.missing}
-            with work.clock.timing("decode"):
+            with stats.clock.timing("read"):
+                data = self.dataset.read_image(ref)
+            lacking = {u: make for u, make in pixels.items() if ref.digest in u.missing}
+            with stats.clock.timing("decode"):
                 try:
-                    picture = Picture(data, self.spec.limits.max_image_pixels)
+                    picture = Picture(data, self._spec.limits.max_image_pixels)
                     if decodes and not lacking and picture.tensor is None:
                         picture.load()
                     made = {u: _prepared(make, picture, ref.digest) for u, make in lacking.items()}
@@ -191,9 +163,9 @@ class PreprocessStage(Stage):
                     return {headers: error, **dict.fromkeys(lacking)}
 
         refs.sort(key=lambda ref: (ref.path, ref.offset))
-        with closing(in_order(process, refs, self.workspace.compute.threads)) as results:
+        with closing(in_order(process, refs, self._models.compute.threads)) as results:
             for done, (ref, result) in enumerate(zip(refs, results, strict=True), start=1):
-                with work.clock.timing("write"):
+                with stats.clock.timing("write"):
                     for update, value in result.items():
                         if value is None:
                             update.skip(ref.digest)
@@ -202,20 +174,15 @@ class PreprocessStage(Stage):
                         elif ref.digest in update.missing:
                             rotated = update is headers and value["geometry"][2] != 1
                             update.add(ref.digest, value, "rotated" if rotated else "")
-                work.progress(done, len(refs))
-        work.done += len(refs)
+                stats.progress(done, len(refs))
+        stats.done += len(refs)
 
-    def facts(self, partition: str) -> dict[str, Any]:
-        facts: Counter[str] = Counter(bytes=0, rotated=0)
-        for main, pixels, _ in self.full_layout().values():
-            for column in (main, *pixels):
-                stored = header_of(column.receipt(partition)).facts
-                facts.update(stored["notes"], bytes=stored_bytes(stored))
-        return {**facts, "path": self.store.preprocessed}
-
-
-def stored_bytes(receipt_facts: dict[str, Any]) -> int:
-    return sum(segment["bytes"] for segment in receipt_facts["segments"].values())
+    def metadata(self, partition: str) -> dict[str, Any]:
+        counts: Counter[str] = Counter(bytes=0, rotated=0)
+        for main, pixels, _ in self.layout().values():
+            for facts in (column.facts(partition) for column in (main, *pixels)):
+                counts.update(facts.remarks, bytes=facts.bytes)
+        return {**counts, "path": self.store.preprocessed}
 
 
 def _prepared(make: Preparation, picture: Picture, digest: str) -> Arrays | SampleError:

@@ -2,51 +2,40 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from embedding_assets.compute.clock import Clock
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import ArrayRef
+from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
-from embedding_assets.pipeline.pipeline import Workspace
-
-if TYPE_CHECKING:
-    from embedding_assets.compute.inference import Inference
+from embedding_assets.pipeline.spec import Spec
+from embedding_assets.stages.models import Models
 
 
 class Queries:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._loaded: dict[str, Inference] = {}
+    def __init__(self, spec: Spec, models: Models) -> None:
+        self._spec, self._models, self.base = spec, models, models.base
 
-    @property
-    def base(self) -> Path:
-        return self._workspace.pipeline.base
-
-    def text_encoder(self, column: str) -> tuple[Encoder, Checkpoint] | None:
+    def text_encoder(self, column: ColumnName) -> tuple[Encoder, Checkpoint] | None:
         """The column's own encoder, the one a filter pairs it with, or its model's other tower."""
-        workspace, spec = self._workspace, self._workspace.spec
-        paired = [
-            e.text for e in spec.filters if isinstance(e, CaptionSimilarity) and e.image == column
-        ]
-        for name in (column, *paired):
-            if (encoder := spec.columns[ArrayRef.parse(name).column]).modality == "text":
-                return encoder, workspace.checkpoint(name.partition("/")[0])
-        image, checkpoint = spec.columns[column], workspace.checkpoint(column.partition("/")[0])
+        spec = self._spec
+        pairs = (entry for entry in spec.filters if isinstance(entry, CaptionSimilarity))
+        for name in (column, *(e.text.column for e in pairs if e.image == ArrayRef(column))):
+            if (encoder := spec.columns[name]).modality == "text":
+                return encoder, self._models.checkpoint(name.encoder)
+        image, checkpoint = spec.columns[column], self._models.checkpoint(column.encoder)
         config = checkpoint.read_json(checkpoint.backbone(image.subfolder), "config.json")
         if "text_config" not in config or not getattr(image, "wants_own_vector", False):
             return None
         shared = {"model", "revision", "subfolder", "trust_remote_code"}
         return TextEncoder(kind="transformers", **image.model_dump(include=shared)), checkpoint
 
-    def text_vectors(self, column: str, texts: Sequence[str]) -> Array:
+    def text_vectors(self, column: ColumnName, texts: Sequence[str]) -> Array:
         """Each is kept in the store, so that a new threshold loads no model."""
         found = self.text_encoder(column)
         if found is None:
@@ -55,14 +44,10 @@ class Queries:
                 "a column of a model such as SigLIP or CLIP."
             )
         encoder, checkpoint = found
-        # On the CPU, because only embedding steps hold the GPU pool.
-        compute = self._workspace.compute.overridden(device="cpu")
         fingerprint = encoder.fingerprint(checkpoint)
 
         def encode(text: str) -> list[float]:
-            if fingerprint not in self._loaded:
-                self._loaded[fingerprint] = encoder.load(checkpoint, compute)
-            inference = self._loaded[fingerprint]
+            inference = self._models.load_on_cpu(encoder, checkpoint)
             vector: list[float] = []
 
             def deliver(_: int, result: Arrays | SampleError, remark: str) -> None:

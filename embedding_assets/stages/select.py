@@ -1,101 +1,92 @@
 """selection: every sample ends kept, filtered or failed, with a reason."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.sample import Sample
-from embedding_assets.filters.base import Filter
-from embedding_assets.stages.base import BuildStats, Stage, header_of, version_of
+from embedding_assets.filters.base import Filter, FilterContext
+from embedding_assets.pipeline.spec import Spec
+from embedding_assets.stages.base import BuildStats, Product, Stage, Table
 from embedding_assets.stages.gates import apply_gates
-from embedding_assets.stages.queries import Queries
-from embedding_assets.store.columns import Column
-from embedding_assets.store.decisions import Decision, decisions_table, tally
-from embedding_assets.store.locations import Location
-from embedding_assets.store.reader import HEADERS, ShardView
+from embedding_assets.store import tables
+from embedding_assets.store.decisions import Decision, SelectionFacts, Tally, decisions_table
+from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.tables import Header
-
-_CODE_VERSION = 1
 
 
 class SelectStage(Stage):
+    code_version = 1
     formats = ("parquet",)
     description = (
         "One row for each sample of the shard: kept, filtered or failed, with the reason, its "
         "scores and the captions that survive. It reads stored arrays and runs no image model."
     )
 
-    @property
-    def filters(self) -> Sequence[Filter]:
-        return [*self.spec.gates, *self.spec.sample_filters]
+    def __init__(self, spec: Spec, dataset: DatasetReader, context: FilterContext) -> None:
+        self._spec, self._context = spec, context
+        self.filters: list[Filter] = [*spec.gates, *spec.sample_filters]
+        self._columns = [name for name in spec.columns if name not in spec.late_columns]
+        reads: list[Product] = [Table.MANIFEST, Table.PREPROCESSED, *self._columns]
+        writes = [Table.SELECTION, *[Table.FILTERED] * (not spec.dataset_filters)]
+        super().__init__("selection", dataset, reads, writes, dataset.fields)
 
     def _later_steps(self) -> dict[str, Any]:
         """What readers must add to a selection before it is final."""
-        late = [name for name, encoder in self.spec.columns.items() if encoder.only == "kept"]
-        return {"dataset_filters": bool(self.spec.dataset_filters), "late_columns": late}
+        late = list(map(str, self._spec.late_columns))
+        return {"dataset_filters": bool(self._spec.dataset_filters), "late_columns": late}
 
     def settings(self) -> object:
-        return _CODE_VERSION, [entry.settings() for entry in self.filters], self._later_steps()
+        return (
+            self.code_version,
+            [entry.fingerprint() for entry in self.filters],
+            self._later_steps(),
+        )
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
-        outside = [entry.outside_inputs(self.workspace.pipeline.base) for entry in self.filters]
+        outside = [entry.outside_inputs(self._context.base) for entry in self.filters]
         return digest_of(self.settings(), outside, upstream_versions)
 
-    def table(self, shard: str) -> Location:
-        return self.store.selection(shard)
-
     def version(self, partition: str, inputs: str) -> str | None:
-        return version_of(self.table(partition), inputs)
+        return tables.version_of(self.store.selection(partition), inputs)
 
-    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
-        spec = self.spec
-        early = {name: encoder for name, encoder in spec.columns.items() if encoder.only == "all"}
-        needed = {name.partition("/")[2] for name, e in spec.columns.items() if e.skips_empty_text}
-        with closing(self.workspace.view()) as dataset, work.clock.timing("read"):
-            view = dataset.shard(partition)
-            failures, samples = self._failures(view, list(early)), view.samples.values()
-            decisions = [_decide(sample, failures.get(sample.key), needed) for sample in samples]
-            usable = sum(decision.status == "kept" for decision in decisions)
-            home = self.store.preprocessed / HEADERS
-            headers = {field: Column.current(home / field) for field in spec.source.image_fields}
-            apply_gates(spec.gates, zip(samples, decisions, strict=True), partition, headers)
-            for entry in spec.sample_filters:
-                decide = entry.decider(view, Queries(self.workspace))
-                for decision in decisions:
+    def tally(self, shard: str) -> Tally:
+        return tables.facts_of(self.store.selection(shard), Tally)
+
+    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+        with self.dataset.open(partition) as shard, stats.clock.timing("read"):
+            decisions = self._usable(shard)
+            usable = sum(decision.status == "kept" for decision in decisions.values())
+            apply_gates(self._spec.gates, shard, decisions)
+            for entry in self._spec.sample_filters:
+                decide = entry.decider(shard, self._context)
+                for decision in decisions.values():
                     if decision.status == "kept":
                         decide(decision)
-        work.done = len(decisions)
-        facts = tally(decisions) | self._later_steps()
-        facts |= {"usable": usable, "manifest": header_of(self.store.manifest(partition)).version}
-        header = Header(inputs, digest_of(decisions), facts)
-        with work.clock.timing("write"):
-            self.store.write_table(self.table(partition), decisions_table(decisions), header)
+        rows, stats.done = list(decisions.values()), len(decisions)
+        manifest = tables.version_of(self.store.manifest(partition))
+        facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())
+        with stats.clock.timing("write"):
+            header = Header(inputs, digest_of(rows), facts)
+            self.store.write_table(self.store.selection(partition), decisions_table(rows), header)
 
-    def _failures(self, view: ShardView, columns: list[str]) -> dict[str, str]:
-        """For each sample that failed in a column, the earliest reason."""
+    def _usable(self, shard: ShardReader) -> dict[str, Decision]:
+        """The decisions before any filter. A sample that failed has its earliest reason."""
         failures: dict[str, str] = {}
-        for field in self.spec.source.image_fields:
-            failures = view.failures(f"{HEADERS}/{field}", preprocessed=True) | failures
-        for column in columns:
-            failures = view.failures(column) | failures
-        return failures
+        for field in self._spec.source.image_fields:
+            failures = shard.failures(shard.headers(field), field) | failures
+        for column in self._columns:
+            failures = shard.failures(shard.column(column), column.field) | failures
+        needed = {name.field for name, e in self._spec.columns.items() if e.skips_empty_text}
+        decisions = {}
+        for key, sample in shard.samples.items():
+            decision = decisions[key] = Decision.of(sample)
+            for reason in (*(ref.problem for ref in sample.images.values()), failures.get(key)):
+                if reason:
+                    decision.reject("failed", reason)
+            if any(not sample.texts[field] for field in needed):
+                decision.reject("filtered", "no_text")
+        return decisions
 
-    def facts(self, partition: str) -> dict[str, Any]:
-        path = self.table(partition)
-        return {**outcome_counts(header_of(path).facts), "bytes": path.size(), "path": path}
-
-
-def outcome_counts(facts: dict[str, Any]) -> dict[str, int]:
-    counts = {name: facts[name] for name in ("samples", "kept", "filtered", "failed")}
-    return counts | {f"{r['status']}: {code}": r["count"] for code, r in facts["reasons"].items()}
-
-
-def _decide(sample: Sample, failure: str | None, needed_texts: set[str]) -> Decision:
-    decision = Decision.of(sample)
-    for reason in (*(ref.problem for ref in sample.images.values()), failure):
-        if reason:
-            decision.reject("failed", reason)
-    if any(not sample.texts[field] for field in needed_texts):
-        decision.reject("filtered", "no_text")
-    return decision
+    def metadata(self, partition: str) -> dict[str, Any]:
+        path = self.store.selection(partition)
+        return {**self.tally(partition).by_outcome(), "bytes": path.size(), "path": path}

@@ -1,26 +1,22 @@
 """dataset_selection: the decisions that need every shard, stored as a table for each."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.filters.base import Decider
-from embedding_assets.stages.base import WHOLE, BuildStats, Stage, header_of
-from embedding_assets.stages.select import outcome_counts
+from embedding_assets.pipeline.spec import Spec
+from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
 from embedding_assets.store import tables
-from embedding_assets.store.decisions import decisions_table, tally
-from embedding_assets.store.locations import Location
-from embedding_assets.store.reader import KeptSample, ShardView
-from embedding_assets.store.tables import Header
-
-_CODE_VERSION = 1
+from embedding_assets.store.decisions import Tally, decisions_table
+from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
+from embedding_assets.store.tables import Header, NoFacts
 
 
 class DatasetSelectStage(Stage):
+    code_version = 1
     formats = ("parquet",)
     spans_shards = True
     description = (
@@ -28,68 +24,70 @@ class DatasetSelectStage(Stage):
         "shards. Only shards whose decisions changed are exported again."
     )
 
-    def settings(self) -> object:
-        return _CODE_VERSION, [entry.settings() for entry in self.spec.dataset_filters]
+    def __init__(self, spec: Spec, dataset: DatasetReader) -> None:
+        self._filters = spec.dataset_filters
+        reads: list[Product] = [
+            Table.MANIFEST,
+            Table.PREPROCESSED,
+            *spec.read_by(self._filters),
+            Table.SELECTION,
+        ]
+        super().__init__("dataset_selection", dataset, reads, [Table.FILTERED], dataset.fields)
 
-    def table(self, shard: str) -> Location:
-        return self.store.dataset_selection(shard)
+    def settings(self) -> object:
+        return self.code_version, [entry.fingerprint() for entry in self._filters]
 
     def part_version(self, shard: str) -> str | None:
-        header = tables.read_header(self.table(shard))
-        return header.version if header else None
+        return tables.version_of(self.store.dataset_selection(shard))
 
     def version(self, partition: str, inputs: str) -> str | None:
-        header = tables.read_header(self.table(WHOLE))
-        if header is None or header.inputs != inputs:
-            return None
-        parts = [self.part_version(shard) for shard in self.store.shards()]
-        return header.version if header.version == digest_of(parts) else None
+        version = tables.version_of(self.store.dataset_selection(WHOLE), inputs)
+        parts = [self.part_version(shard) for shard in self.store.shards()] if version else None
+        return version if version == digest_of(parts) else None
 
-    def _judged(self, deciders: Sequence[Decider]) -> Iterator[ShardView]:
+    def tally(self, shard: str) -> Tally:
+        return tables.facts_of(self.store.dataset_selection(shard), Tally)
+
+    def _decided(self, deciders: Sequence[Decider]) -> Iterator[ShardReader]:
         """Each shard, read afresh, with `deciders` applied to its `selected`."""
-        for shard in self.store.shards():
-            with closing(ShardView(self.store, shard, self.workspace.read_image)) as view:
-                for decision in view.selected.values():
+        for name in self.store.shards():
+            with self.dataset.open(name) as shard:
+                for decision in shard.selected.values():
                     for decide in deciders:
                         if decision.status == "kept":
                             decide(decision)
-                yield view
+                yield shard
 
-    def build(self, partition: str, inputs: str, work: BuildStats) -> None:
+    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         deciders: list[Decider] = []
-        shards = len(self.store.shards())
+        store, shards, versions = self.store, self.store.shards(), []
 
         def kept_so_far() -> Iterator[KeptSample]:
-            for done, view in enumerate(self._judged(deciders), start=1):
-                for key, decision in view.selected.items():
+            for done, shard in enumerate(self._decided(deciders), start=1):
+                for key, decision in shard.selected.items():
                     if decision.status == "kept":
-                        yield KeptSample(view, view.samples[key], decision)
-                work.progress(
-                    len(deciders) * shards + done, len(self.spec.dataset_filters) * shards
-                )
+                        yield KeptSample(shard, shard.samples[key], decision)
+                stats.progress(len(deciders) * len(shards) + done, len(self._filters) * len(shards))
 
-        with work.clock.timing("read"):
-            for entry in self.spec.dataset_filters:
+        with stats.clock.timing("read"):
+            for entry in self._filters:
                 deciders.append(entry.fit(kept_so_far()))
-        versions = []
-        with work.clock.timing("write"):
-            for view in self._judged(deciders):
-                decisions = list(view.selected.values())
-                selection = header_of(self.store.selection(view.shard))
-                version = digest_of(selection.version, decisions)
-                facts = tally(decisions) | {"usable": selection.facts["usable"]}
-                if self.part_version(view.shard) != version:
+        with stats.clock.timing("write"):
+            for shard in self._decided(deciders):
+                decisions, path = list(shard.selected.values()), store.dataset_selection(shard.name)
+                selection = tables.header_of(store.selection(shard.name), Tally)
+                versions.append(version := digest_of(selection.version, decisions))
+                if self.part_version(shard.name) != version:
+                    facts = Tally.of(decisions, usable=selection.facts.usable)
                     header = Header(selection.version, version, facts)
-                    self.store.write_table(
-                        self.table(view.shard), decisions_table(decisions), header
-                    )
-                versions.append(version)
-                work.done += len(decisions)
-            table = pa.table({"shard": self.store.shards(), "version": versions})
-            self.store.write_table(self.table(WHOLE), table, Header(inputs, digest_of(versions)))
+                    store.write_table(path, decisions_table(decisions), header)
+                stats.done += len(decisions)
+            table = pa.table({"shard": shards, "version": versions})
+            whole = Header(inputs, digest_of(versions), NoFacts())
+            store.write_table(store.dataset_selection(WHOLE), table, whole)
 
-    def facts(self, partition: str) -> dict[str, Any]:
-        counts: Counter[str] = Counter()
+    def metadata(self, partition: str) -> dict[str, Any]:
+        total = Tally()
         for shard in self.store.shards():
-            counts.update(outcome_counts(header_of(self.table(shard)).facts))
-        return {**counts, "path": self.table(WHOLE).parent}
+            total.add(self.tally(shard))
+        return {**total.by_outcome(), "path": self.store.dataset_selection(WHOLE).parent}

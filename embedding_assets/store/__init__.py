@@ -1,1 +1,1 @@
-"""Private. What is kept on disk: tables, segments, receipts and ledgers."""
+"""What is kept on disk: tables, segments, receipts and ledgers."""

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import msgspec
 import pyarrow as pa
+from msgspec.structs import replace
 
 from embedding_assets.core.errors import reason_code
 from embedding_assets.core.sample import Sample, Status
-from embedding_assets.store import tables
-from embedding_assets.store.locations import Location
 
 
 class Decision(msgspec.Struct, gc=False):
@@ -34,6 +33,10 @@ class Decision(msgspec.Struct, gc=False):
         if self.status == "kept":
             self.status, self.reason = status, reason
 
+    def keeps(self, field: str, number: int) -> bool:
+        """Whether the sample is kept so far, and this item of the field with it."""
+        return self.status == "kept" and number in (self.captions.get(field) or [0])
+
     def best_scores(self) -> dict[str, float]:
         """Per filter, the sample's score: that of its best item."""
         return {
@@ -42,16 +45,53 @@ class Decision(msgspec.Struct, gc=False):
         }
 
 
-def tally(decisions: Collection[Decision]) -> dict[str, Any]:
-    """Counts by status, and by reason with the first example of each."""
-    reasons: dict[str, dict[str, Any]] = {}
-    for decision in decisions:
-        if decision.reason:
-            first = {"status": decision.status, "key": decision.key, "reason": decision.reason}
-            reasons.setdefault(reason_code(decision.reason), first | {"count": 0})["count"] += 1
-    statuses = Counter(decision.status for decision in decisions)
-    counts = {status: statuses[status] for status in get_args(Status)}
-    return {"samples": len(decisions), **counts, "reasons": reasons}
+class Reason(msgspec.Struct):
+    """The samples with one reason code, and the first of them."""
+
+    status: Status
+    key: str
+    reason: str
+    count: int = 0
+
+
+class Tally(msgspec.Struct):
+    samples: int = 0
+    kept: int = 0
+    filtered: int = 0
+    failed: int = 0
+    usable: int = 0
+    """The samples that reached the filters."""
+    reasons: dict[str, Reason] = {}
+
+    @classmethod
+    def of(cls, decisions: Collection[Decision], **others: Any) -> Self:
+        others.update(Counter(decision.status for decision in decisions).items())
+        tally = cls(len(decisions), **others)
+        for decision in decisions:
+            if decision.reason:
+                first = Reason(decision.status, decision.key, decision.reason)
+                tally.reasons.setdefault(reason_code(decision.reason), first).count += 1
+        return tally
+
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("samples", *get_args(Status))}
+
+    def by_outcome(self) -> dict[str, int]:
+        return self.counts() | {f"{r.status}: {code}": r.count for code, r in self.reasons.items()}
+
+    def add(self, other: "Tally") -> None:
+        for name in (*self.counts(), "usable"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for code, reason in other.reasons.items():
+            self.reasons.setdefault(code, replace(reason, count=0)).count += reason.count
+
+
+class SelectionFacts(Tally):
+    manifest: str = ""
+    """The version of the manifest that it was made from."""
+    dataset_filters: bool = False
+    late_columns: list[str] = []
+    """Those with `only: kept`, whose failures readers must add."""
 
 
 def decisions_table(decisions: Sequence[Decision]) -> pa.Table:
@@ -66,8 +106,7 @@ def decisions_table(decisions: Sequence[Decision]) -> pa.Table:
     return pa.table(columns)
 
 
-def read_decisions(path: Location) -> tuple[list[Decision], tables.Header]:
-    table, header = tables.read_table(path)
+def decisions_of(table: pa.Table) -> dict[str, Decision]:
     basics = (table[name].to_pylist() for name in ("key", "status", "reason"))
     decisions = [Decision(key, {}, *rest) for key, *rest in zip(*basics, strict=True)]
     for column in table.column_names[3:]:
@@ -75,4 +114,4 @@ def read_decisions(path: Location) -> tuple[list[Decision], tables.Header]:
         for decision, value in zip(decisions, table[column].to_pylist(), strict=True):
             if value is not None:
                 getattr(decision, part)[name] = value
-    return decisions, header
+    return {decision.key: decision for decision in decisions}

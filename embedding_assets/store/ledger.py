@@ -24,6 +24,11 @@ class Entry(msgspec.Struct, frozen=True):
     """What is ours inside the file: datasets of a shared file, or the keys of a repacked tar."""
 
 
+class LedgerFacts(msgspec.Struct):
+    files: int
+    bytes: int
+
+
 _SCHEMA = pa.schema(
     (field.name, {int: pa.int64(), str: pa.string()}.get(field.type, pa.list_(pa.string())))
     for field in msgspec.structs.fields(Entry)
@@ -37,7 +42,7 @@ def ledger_table(entries: Iterable[Entry]) -> pa.Table:
 def read_ledger(path: Location) -> dict[str, Entry]:
     """The entries by path; none if the ledger is missing or damaged."""
     try:
-        table, _ = tables.read_table(path)
+        table, _ = tables.read_table(path, LedgerFacts)
     except DamagedFileError:
         return {}
     return {row["path"]: Entry(**row) for row in table.to_pylist()}

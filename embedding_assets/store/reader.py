@@ -1,25 +1,27 @@
-"""One shard's stored results, joined by key. Filters, exports and readers all look through this."""
+"""The one reader of stored results. Stages, filters, exports and users all read through it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from msgspec.structs import replace
+import pyarrow as pa
 
-from embedding_assets.core.digests import digest_text
 from embedding_assets.core.errors import EmbeddingAssetsError
-from embedding_assets.core.options import ArrayRef
-from embedding_assets.core.sample import Array, Arrays, ImageRef, Sample
+from embedding_assets.core.references import ArrayRef, ColumnName
+from embedding_assets.core.sample import Array, Arrays, Sample
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnReader, Item
-from embedding_assets.store.decisions import Decision, read_decisions
-from embedding_assets.store.samples import read_samples
+from embedding_assets.store.decisions import Decision, SelectionFacts, decisions_of
+from embedding_assets.store.fields import Field, ReadImage
+from embedding_assets.store.locations import Location
+from embedding_assets.store.rows import KeyedRows
+from embedding_assets.store.samples import samples_of
 from embedding_assets.store.store import Store
+from embedding_assets.store.tables import Header, NoFacts
 
-HEADERS = "headers"
-"""The preprocessed column, per image field, that holds each image's size and format."""
+_MOST_OPEN_SHARDS = 64
 
 
 class NotStoredError(EmbeddingAssetsError, KeyError):
@@ -41,114 +43,102 @@ class ImageHeader(NamedTuple):
         return cls(width, height, orientation, arrays["extension"].tobytes().decode())
 
 
-class ShardView:
-    """Hands out an array only if it was computed from what the manifest now holds."""
+class ShardReader:
+    """Hands out an array only if it was computed from what its field now holds.
 
-    def __init__(self, store: Store, shard: str, read_image: Callable[[ImageRef], bytes]) -> None:
-        self.shard = shard
-        self.read_image = read_image
-        """An image's original bytes, checked against its digest."""
-        self._store = store
-        samples, self._manifest = read_samples(store.manifest(shard))
-        self.samples = {sample.key: sample for sample in samples}
-        self._readers: dict[str, ColumnReader] = {}
+    Each table is read when it is first needed, and then stays as it was.
+    """
 
-    @cached_property
-    def _selection(self) -> tuple[dict[str, Decision], tables.Header | None]:
-        path = self._store.selection(self.shard)
-        if path.exists():
-            decisions, header = read_decisions(path)
-            if header.facts["manifest"] == self._manifest.version:
-                return {decision.key: decision for decision in decisions}, header
-        return {}, None
+    def __init__(self, dataset: "DatasetReader", name: str) -> None:
+        self.name, self.fields, self.read_image = name, dataset.fields, dataset.read_image
+        self._store = dataset.store
+        self._current: dict[object, Column | None] = {}
+        self._columns: dict[Column, ColumnReader] = {}
 
-    @property
-    def selected(self) -> dict[str, Decision]:
-        """The shard's own decisions. Empty while `selection` is behind the manifest."""
-        return self._selection[0]
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for reader in self._columns.values():
+            reader.close()
+
+    def _behind(self, what: object) -> NotStoredError:
+        return NotStoredError(f"{what} is not up to date in shard {self.name}. Run the pipeline.")
 
     @cached_property
-    def judged(self) -> dict[str, Decision]:
-        """After every filter. Empty while one is behind."""
-        decisions, selection = self._selection
-        if selection is None or not selection.facts["dataset_filters"]:
-            return decisions
-        path = self._store.dataset_selection(self.shard)
-        if path.exists():
-            final, header = read_decisions(path)
-            if header.inputs == selection.version:
-                return {decision.key: decision for decision in final}
-        return {}
+    def _manifest(self) -> tuple[pa.Table, Header[NoFacts]]:
+        return tables.read_table(self._store.manifest(self.name), NoFacts)
 
     @cached_property
-    def decisions(self) -> dict[str, Decision]:
-        """The outcome: `judged`, less the samples on which an `only: kept` encoder then failed."""
-        decisions, selection = dict(self.judged), self._selection[1]
-        for column in selection.facts["late_columns"] if selection and decisions else ():
-            with suppress(NotStoredError):
-                for key, reason in self.failures(column).items():
-                    if decisions[key].status == "kept":
-                        decisions[key] = replace(decisions[key], status="failed", reason=reason)
-        return decisions
+    def samples(self) -> Mapping[str, Sample]:
+        return KeyedRows(self._manifest[0], lambda rows: self._filled(samples_of(rows)))
 
-    def failures(self, column: str, *, preprocessed: bool = False) -> dict[str, str]:
+    def _filled(self, samples: list[Sample]) -> dict[str, Sample]:
+        backed = [(field, field.column) for field in self.fields.values() if field.column]
+        for field, column in backed:
+            for sample in samples:
+                items = []
+                with suppress(NotStoredError):
+                    reader = self.column(column)
+                    current = self._current_items(reader, column.field, sample)
+                    items = [reader.read(item) for item in current if item.state == "done"]
+                field.fill(sample, items)
+        return {sample.key: sample for sample in samples}
+
+    def value(self, key: str, field: Field, number: int = 0) -> Any:
+        """A text, or an image's bytes."""
+        return field.read(self.samples[key], number, self.read_image)
+
+    def reader(self, column: Column, *, missing_ok: bool = False) -> ColumnReader:
+        if column not in self._columns:
+            self._columns[column] = ColumnReader(column, self.name, missing_ok=missing_ok)
+        return self._columns[column]
+
+    def _followed(self, name: object, home: Location) -> ColumnReader:
+        if (column := self._current.get(name)) is None:
+            column = Column.current(home)
+            if column is None or not column.receipt(self.name).exists():
+                raise self._behind(name)
+            self._current[name] = column
+        return self.reader(column)
+
+    def column(self, name: ColumnName) -> ColumnReader:
+        return self._followed(name, self._store.embeddings(name))
+
+    def headers(self, field: str) -> ColumnReader:
+        """Each image's size and format, or why it cannot be decoded."""
+        return self._followed(f"headers/{field}", self._store.headers(field))
+
+    def _current_items(self, reader: ColumnReader, field: str, sample: Sample) -> list[Item]:
+        digests = dict(enumerate(self.fields[field].digests(sample)))
+        return [i for i in reader.items.get(sample.key, ()) if i.digest == digests.get(i.number)]
+
+    def failures(self, reader: ColumnReader, field: str) -> dict[str, str]:
         """The reason of each sample whose present input failed in the column."""
-        field = column.partition("/")[2]
         return {
-            key: item.note
-            for key, items in self.reader(column, preprocessed=preprocessed).by_key.items()
-            for item in reversed(items)
-            if item.state == "failed" and key in self.samples and self._is_current(item, field)
+            key: item.detail
+            for key in reader.items.where("state", "failed")
+            if key in self.samples
+            for item in reversed(self._current_items(reader, field, self.samples[key]))
+            if item.state == "failed"
         }
 
-    def _is_current(self, item: Item, field: str) -> bool:
-        sample = self.samples[item.key]
-        if field in sample.images:
-            return item.digest == sample.images[field].digest
-        texts = sample.texts.get(field) or [""]
-        return item.number < len(texts) and item.digest == digest_text(texts[item.number])
-
-    def kept(self) -> list["KeptSample"]:
-        """The kept samples, in the order of their keys."""
-        if len(self.decisions) != len(self.samples):
-            raise self._behind("selection")
-        return [
-            KeptSample(self, self.samples[key], decision)
-            for key, decision in self.decisions.items()
-            if decision.status == "kept"
-        ]
-
-    def _behind(self, what: str) -> NotStoredError:
-        return NotStoredError(f"{what} is not up to date in shard {self.shard}. Run the pipeline.")
-
-    def reader(self, name: str, *, preprocessed: bool = False) -> ColumnReader:
-        home = (self._store.preprocessed if preprocessed else self._store.embeddings) / name
-        place = str(home)
-        if place not in self._readers:
-            column = Column.current(home)
-            if column is None or not column.receipt(self.shard).exists():
-                raise self._behind(name)
-            self._readers[place] = ColumnReader(column, self.shard)
-        return self._readers[place]
-
-    def item(self, key: str, column: str, number: int = 0, *, preprocessed: bool = False) -> Item:
-        """A done item of `encoder/field`."""
-        items = self.reader(column, preprocessed=preprocessed).by_key.get(key, [])
+    def item(self, key: str, column: ColumnName, number: int = 0) -> Item:
+        """An item that is done."""
+        items = self.column(column).items.get(key, [])
         if not 0 <= number < len(items) or items[number].state != "done":
             decision = self.decisions.get(key)
             why = f" ({decision.reason})" if decision and decision.reason else ""
             others = ", ".join(str(item.number) for item in items if item.state == "done")
             hint = f" It has the item(s) {others}." if others else ""
             raise NotStoredError(f"{key!r} has no item {number} in {column}{why}.{hint}")
-        if not self._is_current(items[number], column.partition("/")[2]):
+        digests = self.fields[column.field].digests(self.samples[key])
+        if [items[number].digest] != digests[number : number + 1]:
             raise self._behind(column)
         return items[number]
 
-    def arrays(self, key: str, column: str, number: int = 0) -> Arrays:
-        return self.reader(column).read(self.item(key, column, number))
-
     def array(self, key: str, ref: ArrayRef, number: int = 0) -> Array:
-        arrays = self.arrays(key, ref.column, number)
+        arrays = self.column(ref.column).read(self.item(key, ref.column, number))
         if ref.array is None:
             return next(iter(arrays.values()))
         if ref.array not in arrays:
@@ -158,20 +148,71 @@ class ShardView:
         return arrays[ref.array]
 
     def image_header(self, key: str, field: str) -> ImageHeader:
-        column = f"{HEADERS}/{field}"
-        item = self.item(key, column, preprocessed=True)
-        return ImageHeader.of(self.reader(column, preprocessed=True).read(item))
+        reader = self.headers(field)
+        for item in self._current_items(reader, field, self.samples[key]):
+            if item.state == "done":
+                return ImageHeader.of(reader.read(item))
+        raise self._behind(f"The header of {key!r}")
 
-    def close(self) -> None:
-        """Close the open segments. The view stays usable."""
-        for reader in self._readers.values():
-            reader.close()
+    @cached_property
+    def _selection(self) -> tuple[pa.Table, Header[SelectionFacts]] | None:
+        if not (path := self._store.selection(self.name)).exists():
+            return None
+        table, header = tables.read_table(path, SelectionFacts)
+        return (table, header) if header.facts.manifest == self._manifest[1].version else None
+
+    @cached_property
+    def _after_filters(self) -> pa.Table | None:
+        if self._selection is None or not self._selection[1].facts.dataset_filters:
+            return self._selection and self._selection[0]
+        if not (path := self._store.dataset_selection(self.name)).exists():
+            return None
+        table, header = tables.read_table(path, NoFacts)
+        return table if header.inputs == self._selection[1].version else None
+
+    @cached_property
+    def selected(self) -> Mapping[str, Decision]:
+        """The shard's own decisions. Empty while `selection` is behind the manifest."""
+        return KeyedRows(self._selection[0], decisions_of) if self._selection else {}
+
+    @cached_property
+    def filtered(self) -> Mapping[str, Decision]:
+        """After every filter. Empty while one is behind."""
+        return {} if self._after_filters is None else KeyedRows(self._after_filters, decisions_of)
+
+    @cached_property
+    def decisions(self) -> Mapping[str, Decision]:
+        """The outcome: `filtered`, less the samples on which an `only: kept` encoder failed."""
+        if self._selection is None or self._after_filters is None:
+            return {}
+        failures: dict[str, str] = {}
+        for column, _ in map(ArrayRef.parse, self._selection[1].facts.late_columns):
+            with suppress(NotStoredError):
+                if column.field in self.fields:
+                    failures = self.failures(self.column(column), column.field) | failures
+
+        def convert(rows: pa.Table) -> dict[str, Decision]:
+            decisions = decisions_of(rows)
+            for key in decisions.keys() & failures.keys():
+                decisions[key].reject("failed", failures[key])
+            return decisions
+
+        return KeyedRows(self._after_filters, convert)
+
+    def kept_sample(self, key: str) -> "KeptSample":
+        return KeptSample(self, self.samples[key], self.decisions[key])
+
+    def kept(self) -> list["KeptSample"]:
+        """In the order of their keys."""
+        if len(self.decisions) != len(self.samples):
+            raise self._behind("selection")
+        return [self.kept_sample(key) for key, d in self.decisions.items() if d.status == "kept"]
 
 
 class KeptSample(NamedTuple):
     """A kept sample, as an export sees it: only the captions that survived."""
 
-    view: ShardView
+    shard: ShardReader
     sample: Sample
     decision: Decision
 
@@ -186,52 +227,61 @@ class KeptSample(NamedTuple):
         """The items of a column that belong in an export."""
         return self.decision.captions.get(ref.field) or [0]
 
+    def _first_item(self, ref: ArrayRef) -> Item:
+        return self.shard.item(self.key, ref.column, self.numbers(ref)[0])
+
     def array(self, ref: ArrayRef) -> Array:
         """The image's array, or that of the first surviving caption."""
-        return self.view.array(self.key, ref, self.numbers(ref)[0])
+        return self.shard.array(self.key, ref, self.numbers(ref)[0])
 
-    def arrays(self, ref: ArrayRef) -> tuple[Arrays, dict[str, Any]]:
-        """All arrays of that same item, and what its encoder recorded."""
-        item = self.view.item(self.key, ref.column, self.numbers(ref)[0])
-        reader = self.view.reader(ref.column)
-        return reader.read(item), reader.info(item)
+    def arrays(self, ref: ArrayRef) -> Arrays:
+        """All arrays of that same item."""
+        return self.shard.column(ref.column).read(self._first_item(ref))
+
+    def info(self, ref: ArrayRef) -> dict[str, Any]:
+        """What the encoder recorded when it made that item."""
+        return self.shard.column(ref.column).info(self._first_item(ref))
 
     def checksums(self, ref: ArrayRef) -> list[str]:
         """Stands for the arrays' values without reading them."""
-        return [self.view.item(self.key, ref.column, n).checksum for n in self.numbers(ref)]
+        return [self.shard.item(self.key, ref.column, n).checksum for n in self.numbers(ref)]
 
 
-class DatasetView:
-    """Every shard, with only the most recently used in memory."""
+class DatasetReader:
+    """Every shard. Within a `with` block, the most recently used stay open."""
 
-    def __init__(self, store: Store, read_image: Callable[[ImageRef], bytes]) -> None:
-        self._store, self._read_image = store, read_image
-        self._views: OrderedDict[str, ShardView] = OrderedDict()
+    def __init__(self, store: Store, fields: Iterable[Field], read_image: ReadImage) -> None:
+        self.store, self.read_image = store, read_image
+        self.fields = {field.name: field for field in fields}
+        self._open: OrderedDict[str, ShardReader] = OrderedDict()
 
-    def shard(self, shard: str) -> ShardView:
-        if shard not in self._views:
-            if not self._store.manifest(shard).exists():
-                raise NotStoredError(f"Shard {shard} has not been built. Run the pipeline.")
-            self._views[shard] = ShardView(self._store, shard, self._read_image)
-            if len(self._views) > 64:
-                self._views.popitem(last=False)[1].close()
-        self._views.move_to_end(shard)
-        return self._views[shard]
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._open:
+            self._open.popitem()[1].__exit__()
+
+    def open(self, name: str) -> ShardReader:
+        """The shard as it is now, for a `with` block of its own."""
+        return ShardReader(self, name)
+
+    def shard(self, name: str) -> ShardReader:
+        if name not in self._open:
+            if not self.store.manifest(name).exists():
+                raise NotStoredError(f"Shard {name} has not been built. Run the pipeline.")
+            self._open[name] = self.open(name)
+            if len(self._open) > _MOST_OPEN_SHARDS:
+                self._open.popitem(last=False)[1].__exit__()
+        self._open.move_to_end(name)
+        return self._open[name]
 
     def kept(self) -> Iterator[KeptSample]:
         """The kept samples, shard by shard."""
-        for shard in self._store.shards():
-            yield from self.shard(shard).kept()
-
-    def sample(self, shard: str, key: str) -> KeptSample:
-        view = self.shard(shard)
-        return KeptSample(view, view.samples[key], view.decisions[key])
+        for name in self.store.shards():
+            yield from self.shard(name).kept()
 
     def order(self) -> dict[str, str]:
         """Each key's shard, in the order of the source."""
-        table, _ = tables.read_table(self._store.order)
+        table, _ = tables.read_table(self.store.order, NoFacts)
         return dict(zip(table["key"].to_pylist(), table["shard"].to_pylist(), strict=True))
-
-    def close(self) -> None:
-        while self._views:
-            self._views.popitem()[1].close()

@@ -9,11 +9,31 @@ from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
+from embedding_assets.store.tables import F, Header, NoFacts
 
 _IMAGE = pa.struct(
     (field.name, pa.int64() if field.type is int else pa.string())
     for field in msgspec.structs.fields(ImageRef)
 )
+
+
+class ShardFacts(msgspec.Struct):
+    """Of a listing. A manifest has only `samples`."""
+
+    samples: int
+    good: int = 0
+    """Those in which the scan found no fault."""
+    bytes: int = 0
+    """Of their images."""
+
+
+class ScanFacts(msgspec.Struct):
+    """Of the whole scan, in the header of the source's order."""
+
+    samples: int = 0
+    warnings: list[str] = []
+    parts: list[str] = []
+    """The cached listings of tars and HDF5 files that are in use."""
 
 
 def samples_table(samples: Sequence[Sample]) -> pa.Table:
@@ -32,8 +52,7 @@ def samples_table(samples: Sequence[Sample]) -> pa.Table:
     return pa.table(columns)
 
 
-def read_samples(path: Location) -> tuple[list[Sample], tables.Header]:
-    table, header = tables.read_table(path)
+def samples_of(table: pa.Table) -> list[Sample]:
     basics = (table[name].to_pylist() for name in ("key", "row", "status", "reason"))
     samples = [Sample(key, {}, {}, *rest) for key, *rest in zip(*basics, strict=True)]
     for name in table.column_names:
@@ -45,12 +64,17 @@ def read_samples(path: Location) -> tuple[list[Sample], tables.Header]:
             parts = (part.to_pylist() for part in table[name].flatten())
             for sample, *values in zip(samples, *parts, strict=True):
                 sample.images[field] = ImageRef(*values)
-    return samples, header
+    return samples
+
+
+def read_samples(path: Location, facts: type[F]) -> tuple[list[Sample], Header[F]]:
+    table, header = tables.read_table(path, facts)
+    return samples_of(table), header
 
 
 def samples_if_any(path: Location) -> list[Sample]:
     """The samples of an earlier run, or none if their file is missing or damaged."""
     try:
-        return read_samples(path)[0]
+        return read_samples(path, NoFacts)[0]
     except DamagedFileError:
         return []

@@ -6,10 +6,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.references import ColumnName
 from embedding_assets.store import files, locks, tables
 from embedding_assets.store.cache import local_job
 from embedding_assets.store.leases import Lease, sweep_leases
@@ -53,13 +55,21 @@ class Store:
         self.parts = root / "scan" / "parts"
         self.manifests = root / "manifest"
         self.preprocessed = root / "preprocessed"
-        self.embeddings = root / "embeddings"
         self.selections = root / "selection"
         self.ledgers = root / "ledgers"
         self.models = root / "models"
         self._job: locks.Job | None = None
         self._lease: Lease | None = None
         """Shows the job to other hosts, when its folder is not in the store."""
+
+    def embeddings(self, name: ColumnName) -> Location:
+        return self.root / "embeddings" / name
+
+    def texts(self, field: str) -> Location:
+        return self.preprocessed / "texts" / field
+
+    def headers(self, field: str) -> Location:
+        return self.preprocessed / "headers" / field
 
     def listing(self, shard: str) -> Location:
         return self.listings / f"{shard}.parquet"
@@ -167,7 +177,7 @@ class Store:
     def write(self, path: Location, data: bytes) -> None:
         files.replace(path, data, self.temporary())
 
-    def write_table(self, path: Location, table: pa.Table, header: tables.Header) -> None:
+    def write_table(self, path: Location, table: pa.Table, header: tables.Header[Any]) -> None:
         self.write(path, tables.encode_table(table, header))
 
     def write_json(self, path: Location, value: object) -> None:

@@ -3,7 +3,7 @@
 A header says what the table was made from, so freshness is known from the footer alone.
 """
 
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -19,12 +19,19 @@ _USUAL_FOOTER = 1 << 14
 _BLANK = b"0" * 32
 
 
-class Header(msgspec.Struct, frozen=True):
+F = TypeVar("F")
+
+
+class NoFacts(msgspec.Struct):
+    """For a reader that needs none of a header's facts."""
+
+
+class Header(msgspec.Struct, Generic[F], frozen=True):
     inputs: str
     """The digest of all that the table was made from."""
     version: str
     """The digest of its content, which is the data version."""
-    facts: dict[str, Any] = {}
+    facts: F
     """Counts and the like, for summaries that must not read every row."""
     checksum: str = _BLANK.decode()
 
@@ -54,7 +61,7 @@ def is_intact(path: Location) -> bool:
     return True
 
 
-def encode_table(table: pa.Table, header: Header) -> bytes:
+def encode_table(table: pa.Table, header: Header[Any]) -> bytes:
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink, table.schema, compression="zstd", write_statistics=False, store_schema=False
@@ -64,8 +71,9 @@ def encode_table(table: pa.Table, header: Header) -> bytes:
     return _with_checksum(sink.getvalue().to_pybytes())
 
 
-def _header(metadata: pq.FileMetaData) -> Header:
-    return msgspec.json.decode((metadata.metadata or {})[_HEADER_KEY], type=Header)
+def _header(metadata: pq.FileMetaData, facts: type[F]) -> Header[F]:
+    kind: type[Header[F]] = Header[facts]  # type: ignore[valid-type]
+    return msgspec.json.decode((metadata.metadata or {})[_HEADER_KEY], type=kind)
 
 
 def _footer(path: Location) -> pa.BufferReader:
@@ -75,10 +83,10 @@ def _footer(path: Location) -> pa.BufferReader:
     return pa.BufferReader(b"PAR1" + end)
 
 
-def read_header(path: Location) -> Header | None:
+def read_header(path: Location, facts: type[F]) -> Header[F] | None:
     """The header, or None if the file is missing or cut short."""
     try:
-        return _header(pq.read_metadata(_footer(path)))
+        return _header(pq.read_metadata(_footer(path)), facts)
     except (FileNotFoundError, KeyError, ValueError, msgspec.DecodeError):
         return None
     except OSError as error:
@@ -87,10 +95,28 @@ def read_header(path: Location) -> Header | None:
         raise
 
 
-def read_table(path: Location, columns: list[str] | None = None) -> tuple[pa.Table, Header]:
+def header_of(path: Location, facts: type[F]) -> Header[F]:
+    if (header := read_header(path, facts)) is None:
+        raise DamagedFileError(path)
+    return header
+
+
+def facts_of(path: Location, facts: type[F]) -> F:
+    return header_of(path, facts).facts
+
+
+def version_of(path: Location, inputs: str | None = None) -> str | None:
+    """The table's version; with `inputs`, only if it was made from them."""
+    header = read_header(path, NoFacts)
+    return header.version if header and inputs in (None, header.inputs) else None
+
+
+def read_table(
+    path: Location, facts: type[F], columns: list[str] | None = None
+) -> tuple[pa.Table, Header[F]]:
     """The table, after checking every byte of its file."""
     file = pq.ParquetFile(pa.BufferReader(_checked_bytes(path)))
-    return file.read(columns, use_threads=False), _header(file.metadata)
+    return file.read(columns, use_threads=False), _header(file.metadata, facts)
 
 
 def encode_json(value: object) -> bytes:

@@ -57,7 +57,7 @@ def test_an_item_has_the_declared_arrays_and_is_the_same_alone_as_in_a_batch(cas
     main = case.store(case.inputs)
     data, encoder = case.project.data(), load_encoder(case.project.file, "it")
     with case.project.graph() as graph:
-        declared = graph.workspace.spec.encoders["it"].array_names
+        declared = graph.spec.encoders["it"].array_names
 
     for number, one in enumerate(case.inputs):
         alone = encoder.encode(one)

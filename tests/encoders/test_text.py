@@ -67,7 +67,7 @@ def test_a_layer_is_read_and_no_later_block_runs(texts, project, models, layer, 
     assert_each(stored, lambda text: states(model, text, layer))
 
     with project.graph() as graph:
-        loaded, ran = graph.workspace.model("it").model, []
+        loaded, ran = graph.models.load("it").model, []
         for number, block in enumerate(loaded._readout._tower.module.layers):
             block.mlp.register_forward_hook(lambda *_, number=number: ran.append(number))
         loaded.forward(loaded.collate(loaded.prepare(TEXTS)))

@@ -10,7 +10,7 @@ import traceback
 from typing import NamedTuple
 
 from embedding_assets.core.errors import EmbeddingAssetsError, explain
-from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.local_engine import LocalEngine
 from embedding_assets.store import files
 from tests.kit.project import Project
 
@@ -53,11 +53,11 @@ class _Saboteur:
     def __init__(self, root, fault, at):
         self.steps, self._root, self._fault, self._at = [], str(root), fault, at
         self._place = "scan", ""
-        build, write, replace, unlink = Graph._build, files._Sink.write, os.replace, os.unlink
+        build, write, replace, unlink = LocalEngine._build, files._Sink.write, os.replace, os.unlink
 
-        def building(graph, stage, unit, *rest):
+        def building(engine, stage, unit, *rest):
             self._place = stage.name, unit
-            return build(graph, stage, unit, *rest)
+            return build(engine, stage, unit, *rest)
 
         def writing(sink, data):
             half = len(data) // 2
@@ -76,7 +76,7 @@ class _Saboteur:
             unlink(path, **options)
             self._step("remove", path)
 
-        Graph._build, files._Sink.write = building, writing
+        LocalEngine._build, files._Sink.write = building, writing
         os.replace, os.unlink = replacing, unlinking
 
     @staticmethod

@@ -15,7 +15,9 @@ from webdataset.tariterators import base_plus_ext
 
 from embedding_assets.core.templates import Template
 from embedding_assets.exports.webdataset import escape_key
-from embedding_assets.store.columns import Column, ColumnReader, ColumnUpdate, Want
+from embedding_assets.store.column_update import ColumnUpdate
+from embedding_assets.store.columns import Column, ColumnReader
+from embedding_assets.store.fields import ItemRequest
 from embedding_assets.store.locations import Location
 from embedding_assets.store.store import Store
 from tests.inputs.scanning import scan_table
@@ -128,9 +130,9 @@ def test_a_column_gives_back_every_array_and_computes_only_what_it_lacks(values,
 
     with tempfile.TemporaryDirectory() as folder, closing(Store(Location(folder), "p")) as store:
         store.open()
-        column, held = Column(store.embeddings / "e/f", "v1"), set()
+        column, held = Column(store.root / "embeddings/e/f", "v1"), set()
         for digests in generations:
-            wants = [Want(f"k{n // 2}", n % 2, digest) for n, digest in enumerate(digests)]
+            wants = [ItemRequest(f"k{n // 2}", n % 2, digest) for n, digest in enumerate(digests)]
             with ColumnUpdate(store, column, "00000", wants) as update:
                 assert set(update.missing) == set(digests) - held
                 for digest in update.missing:
@@ -138,5 +140,5 @@ def test_a_column_gives_back_every_array_and_computes_only_what_it_lacks(values,
                 update.commit(digests)
             held = set(digests)
             with closing(ColumnReader(column, "00000")) as reader:
-                read = [exact(reader.read(reader.by_key[w.key][w.number])) for w in wants]
+                read = [exact(reader.read(reader.items[w.key][w.number])) for w in wants]
             assert read == [exact(values[digest]) for digest in digests]

@@ -14,9 +14,8 @@ import embedding_assets
 from embedding_assets.cli import main, results
 from embedding_assets.cli.progress import RunProgress
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.scheduler import run_directly
+from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.pipeline.loading import load_pipeline
-from embedding_assets.pipeline.pipeline import Workspace
 from tests.kit.data import csv_text, jpeg
 
 
@@ -60,15 +59,17 @@ class Project:
         return self
 
     def graph(self):
-        return Graph(Workspace(load_pipeline(self.file)))
+        return Graph(load_pipeline(self.file))
 
     def run(self):
         """What `run --json` reports, and its `warnings`; without Dagster, so it is quick."""
         progress, warnings = RunProgress(), []
         progress.warning = warnings.append
         with self.graph() as graph:
-            run_directly(graph, progress)
-            return results.run_object(graph.workspace.pipeline, progress) | {"warnings": warnings}
+            scheduler = Scheduler(graph, progress)
+            scheduler.scan()
+            scheduler.run()
+            return results.run_object(graph.pipeline, progress) | {"warnings": warnings}
 
     def plan(self):
         return self.cli("plan", "pipeline.yaml", "--json").json()

@@ -101,7 +101,7 @@ def forget_inputs(path):
 
     from embedding_assets.store import tables
 
-    table, header = tables.read_table(path)
+    table, header = tables.read_table(path, dict)
     path.write_bytes(tables.encode_table(table, msgspec.structs.replace(header, inputs="")))
 
 

@@ -1,1 +1,1 @@
-"""Private. `init`: look at a source, and write a pipeline file that runs on it as it is."""
+"""`init`: look at a source, and write a pipeline file that runs on it as it is."""

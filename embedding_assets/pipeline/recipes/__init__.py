@@ -1,4 +1,4 @@
-"""Private. Pipeline files for well-known jobs, made only of general options.
+"""Pipeline files for well-known jobs, made only of general options.
 
 A recipe's `source:` shows the job's usual layout. `<recipe>.<kind>.yaml` beside it, where there is
 one, holds the `source:` for another layout.

@@ -1,0 +1,51 @@
+"""The names by which options and readers refer to stored arrays."""
+
+from typing import Any, NamedTuple
+
+from pydantic_core import core_schema
+
+
+class ColumnName(NamedTuple):
+    encoder: str
+    field: str
+
+    def __str__(self) -> str:
+        return f"{self.encoder}/{self.field}" if self.field else self.encoder
+
+
+class ArrayRef(NamedTuple):
+    """`encoder/field`, or `encoder/field:array` for another array than the main one."""
+
+    column: ColumnName
+    array: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "ArrayRef":
+        column, _, array = text.partition(":")
+        encoder, _, field = column.partition("/")
+        return cls(ColumnName(encoder, field), array or None)
+
+    def __str__(self) -> str:
+        return f"{self.column}:{self.array}" if self.array else str(self.column)
+
+    @property
+    def field(self) -> str:
+        return self.column.field
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        """In a pipeline file, and in a digest of options, it is text."""
+        as_text = core_schema.plain_serializer_function_ser_schema(str)
+        return core_schema.no_info_after_validator_function(
+            cls.parse, core_schema.str_schema(), serialization=as_text
+        )
+
+
+class Reference(NamedTuple):
+    """An option that names a column, and what that column must be."""
+
+    option_path: tuple[str, ...]
+    target: ArrayRef
+    modality: str | None = None
+    needs: tuple[str, ...] = ()
+    """Arrays that the column's items must have."""

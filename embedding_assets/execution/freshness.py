@@ -1,0 +1,41 @@
+"""Which partitions are fresh."""
+
+from collections.abc import Mapping
+
+from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.store.store import Store
+
+Versions = Mapping[tuple[Stage, str], str | None]
+
+
+class Freshness:
+    """At one moment. A partition is fresh only if all that it reads is."""
+
+    def __init__(self, store: Store, known: Versions | None = None) -> None:
+        self._store, self._versions = store, dict(known or {})
+
+    def inputs(self, stage: Stage, partition: str) -> str | None:
+        """The digest of the partition's inputs; None while one of them is stale."""
+        versions = []
+        for shard in self._store.shards() if partition == WHOLE else [partition]:
+            for parent in stage.upstream:
+                if (version := self.shard_version(parent, shard)) is None:
+                    return None
+                versions.append(version)
+        return stage.inputs(partition, versions)
+
+    def version(self, stage: Stage, partition: str) -> str | None:
+        if (stage, partition) not in self._versions:
+            inputs = self.inputs(stage, partition)
+            self._versions[stage, partition] = inputs and stage.version(partition, inputs)
+        return self._versions[stage, partition]
+
+    def shard_version(self, stage: Stage, shard: str) -> str | None:
+        """A shard's version, also in a stage that spans shards."""
+        if not stage.spans_shards:
+            return self.version(stage, shard)
+        return self.version(stage, WHOLE) and stage.part_version(shard)
+
+    def mark_stale(self, stage: Stage, partition: str) -> None:
+        """For a scan that has not been stored."""
+        self._versions[stage, partition] = None

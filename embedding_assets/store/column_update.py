@@ -1,0 +1,109 @@
+"""Row-level reuse, through which preprocessing and every encoder bring a shard up to date.
+
+An update keeps the items whose digest it knows, writes the rest into one new segment, and replaces
+the receipt.
+"""
+
+import uuid
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from embedding_assets.core.digests import digest_file
+from embedding_assets.core.sample import Arrays
+from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFacts
+from embedding_assets.store.fields import ItemRequest
+from embedding_assets.store.segments import SegmentWriter, checksum
+from embedding_assets.store.store import Store
+
+
+class Rows(NamedTuple):
+    """Samples that need an item computed, and samples whose arrays are all there already."""
+
+    computed: int = 0
+    reused: int = 0
+
+
+class ColumnUpdate(ExitStack):
+    """Nothing is visible until `commit`, and leaving its `with` block on an error leaves no file.
+
+    `missing` lists what must be given to `add`, `fail` or `skip`: one item for each unknown digest.
+    """
+
+    def __init__(
+        self, store: Store, column: Column, shard: str, requests: Iterable[ItemRequest]
+    ) -> None:
+        super().__init__()
+        self._store, self._column, self._shard = store, column, shard
+        self._requests = list(requests)
+        self.previous = ColumnReader(column, shard, missing_ok=True)
+        self._segments = column.whole_segments(self.previous.header.facts)
+        self._known: dict[str, Item] = {}
+        for item in self.previous.all_items():
+            if item.segment in self._segments:
+                self._known[item.digest] = item._replace(state="done")
+            elif item.state == "failed":
+                self._known[item.digest] = item
+        self.missing: dict[str, ItemRequest] = {}
+        for request in self._requests:
+            if not request.skip and request.digest not in self._known:
+                self.missing.setdefault(request.digest, request)
+        self.info: dict[str, Any] = {}
+        """Recorded in the new segment."""
+        self._name = segment_name(shard)
+        self._writer: SegmentWriter | None = None
+
+    def has_failed(self, digest: str) -> bool:
+        return digest in self._known and self._known[digest].state == "failed"
+
+    def rows(self) -> Rows:
+        """What the update will do, as far as is known; after the work, what it did."""
+        live = [r for r in self._requests if not (r.skip or self.has_failed(r.digest))]
+        computed = {request.key for request in live if self.missing.get(request.digest) == request}
+        return Rows(len(computed), len({request.key for request in live} - computed))
+
+    def add(self, digest: str, arrays: Arrays, remark: str = "") -> None:
+        if self._writer is None:
+            segment = SegmentWriter.create(self._store.scratch / self._name, self.info)
+            self._writer = self.enter_context(segment)
+        row = self._writer.add(arrays)
+        self._known[digest] = Item("", 0, digest, "done", remark, self._name, row, checksum(arrays))
+
+    def fail(self, digest: str, reason: str) -> None:
+        self._known[digest] = Item("", 0, digest, "failed", reason)
+
+    def skip(self, digest: str) -> None:
+        """Leave an item uncomputed because an earlier column failed on it."""
+        self._known[digest] = Item("", 0, digest, "skipped")
+
+    def _item(self, request: ItemRequest) -> Item:
+        key, number, digest, skip = request
+        if not skip:
+            return Item(key, number, *self._known[digest][2:])
+        known = self._known.get(digest)
+        kept = known[4:] if known is not None and known.segment else ()
+        return Item(key, number, digest, "skipped", *kept)
+
+    def commit(self, inputs: str) -> None:
+        """Publish the new segment, then the receipt. A crash between leaves a spare segment."""
+        self.close()
+        if self._writer is not None:
+            self._segments[self._name] = publish_segment(
+                self._store, self._column, self._name, self._writer.rows, self.info
+            )
+        items = [self._item(request) for request in self._requests]
+        self._column.write_receipt(self._store, self._shard, items, inputs, self._segments)
+
+
+def segment_name(shard: str) -> str:
+    return f"{shard}-{uuid.uuid4().hex}.h5"
+
+
+def publish_segment(
+    store: Store, column: Column, name: str, rows: int, info: dict[str, Any]
+) -> SegmentFacts:
+    """Move a finished segment from the job's scratch folder into the column."""
+    written = store.scratch / name
+    facts = SegmentFacts(written.stat().st_size, digest_file(written), rows, info)
+    (column.folder / name).publish(written, read_soon=True)
+    return facts

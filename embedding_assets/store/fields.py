@@ -1,0 +1,76 @@
+"""Fields: a sample's texts and images. Nothing that reads one knows what backs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from embedding_assets.core.digests import digest_text
+from embedding_assets.core.references import ColumnName
+from embedding_assets.core.sample import Arrays, ImageRef, Sample
+
+ReadImage = Callable[[ImageRef], bytes]
+"""An image's original bytes, checked against its digest."""
+
+
+class ItemRequest(NamedTuple):
+    """An item that a shard should have."""
+
+    key: str
+    number: int
+    """Which of the sample's items this is: one per candidate caption."""
+    digest: str
+    skip: bool = False
+    """A gate or an earlier failure keeps it from being computed."""
+
+
+@dataclass(frozen=True)
+class Field(ABC):
+    modality: ClassVar[Literal["text", "image"]]
+
+    name: str
+    column: ColumnName | None = None
+    """The column that backs it. Unset, the manifest does."""
+
+    @abstractmethod
+    def digests(self, sample: Sample) -> list[str]:
+        """One for each of the sample's items. Empty text for an item that cannot be read."""
+
+    @abstractmethod
+    def read(self, sample: Sample, number: int, read_image: ReadImage) -> Any: ...
+
+    def fill(self, sample: Sample, items: list[Arrays]) -> None:
+        """Give the sample the values that `column` holds for it."""
+        raise NotImplementedError(f"A column cannot back the {self.modality} field {self.name!r}.")
+
+    def requests(self, samples: Iterable[Sample]) -> Iterator[ItemRequest]:
+        for sample in samples:
+            for number, digest in enumerate(self.digests(sample)):
+                yield ItemRequest(sample.key, number, digest, sample.status != "kept" or not digest)
+
+
+class TextField(Field):
+    """An item for each candidate. A sample with no text has one item, the empty text."""
+
+    modality = "text"
+
+    def digests(self, sample: Sample) -> list[str]:
+        return [digest_text(text) for text in sample.texts.get(self.name) or [""]]
+
+    def read(self, sample: Sample, number: int, read_image: ReadImage) -> str:
+        return (sample.texts[self.name] or [""])[number]
+
+    def fill(self, sample: Sample, items: list[Arrays]) -> None:
+        """Each item holds a candidate as UTF-8, in its array `text`."""
+        texts = (arrays["text"].tobytes().decode() for arrays in items)
+        sample.texts[self.name] = [text for text in texts if text.strip()]
+
+
+class ImageField(Field):
+    modality = "image"
+
+    def digests(self, sample: Sample) -> list[str]:
+        return [sample.images[self.name].digest if self.name in sample.images else ""]
+
+    def read(self, sample: Sample, number: int, read_image: ReadImage) -> bytes:
+        return read_image(sample.images[self.name])

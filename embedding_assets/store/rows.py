@@ -1,0 +1,48 @@
+"""An Arrow table that reads as a mapping by key."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+T = TypeVar("T")
+
+_BLOCK = 128
+
+
+class KeyedRows(Mapping[str, T]):
+    """The table is sorted by `key`. Rows become Python objects only when they are asked for.
+
+    `convert` makes them for a block of keys at a time, which costs little more than one row does.
+    """
+
+    def __init__(self, table: pa.Table, convert: Callable[[pa.Table], dict[str, T]]) -> None:
+        self.table, self._convert = table, convert
+        keys = table["key"].combine_chunks()
+        ends = pc.indices_nonzero(pc.not_equal(keys[1:], keys[:-1]))
+        self._count = len(ends) + 1 if len(keys) else 0
+        starts = [ends[n - 1].as_py() + 1 if n else 0 for n in range(0, self._count, _BLOCK)]
+        self._first_keys = [keys[start].as_py() for start in starts]
+        self._bounds = [*starts, len(keys)]
+        self._blocks: dict[int, dict[str, T]] = {-1: {}}
+
+    def _block(self, number: int) -> dict[str, T]:
+        if number not in self._blocks:
+            start, stop = self._bounds[number : number + 2]
+            self._blocks.setdefault(number, self._convert(self.table[start:stop]))
+        return self._blocks[number]
+
+    def __getitem__(self, key: str) -> T:
+        return self._block(bisect_right(self._first_keys, key) - 1)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for number in range(len(self._first_keys)) for key in self._block(number))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def where(self, column: str, value: str) -> dict[str, T]:
+        """The rows that have `value` in `column`."""
+        return self._convert(self.table.filter(pc.equal(self.table[column], value)))
