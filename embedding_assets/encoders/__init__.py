@@ -1,4 +1,4 @@
-"""Private. The kinds of encoder. Only `models/` imports torch, and only when a model loads."""
+"""The kinds of encoder. Only `models/` imports torch, and only when a model loads."""
 
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.encoders.text import TextEncoder

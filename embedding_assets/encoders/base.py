@@ -2,17 +2,15 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
-
-from pydantic import model_validator
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import OneOrMore, Options, PathText, invalid
 from embedding_assets.encoders import checkpoints
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.options import ModelOptions
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.store.store import Store
 
@@ -21,22 +19,10 @@ if TYPE_CHECKING:
     from embedding_assets.compute.inference import Inference, Model
 
 
-class Encoder(Options):
+class Encoder(ModelOptions):
     modality: ClassVar[Literal["text", "image"]]
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the values."""
-
-    kind: str
-    model: str
-    revision: str | None = None
-    subfolder: PathText | None = None
-    fields: OneOrMore[str] | None = None
-    """Unset, every field of the encoder's modality."""
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    dtype: Literal["float32", "float16"] = "float32"
-    trust_remote_code: bool = False
-    only: Literal["all", "kept"] = "all"
-    """`kept` runs it after the filters, on what they kept."""
 
     @property
     def skips_empty_text(self) -> bool:
@@ -53,10 +39,6 @@ class Encoder(Options):
 
     @abstractmethod
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model": ...
-
-    def folders(self) -> list[str]:
-        """The folders of the repository that this encoder reads."""
-        return [self.subfolder or ""]
 
     def resolve(self, base: Path, store: Store | None) -> Checkpoint:
         checkpoint = checkpoints.resolve(self.model, self.revision, self.folders(), base, store)
@@ -96,28 +78,6 @@ class ImageEncoder(Encoder):
     @abstractmethod
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation | None:
         """None only without `may_import`, while finding out would mean importing torch."""
-
-
-class Output(Options):
-    """What to take from a transformer."""
-
-    output: Literal["pooled", "tokens"] = "pooled"
-    pooling: Literal["model", "cls", "mean", "last"] = "model"
-    """`model` is the model's own vector. The others are for a model that has none."""
-    layer: int = -1
-    normalize: bool = False
-
-    @model_validator(mode="after")
-    def _check_output(self) -> Self:
-        if self.output == "tokens" and self.pooling != "model":
-            raise invalid("applies only with `output: pooled`.", "pooling")
-        if self.wants_own_vector and self.layer != -1:
-            raise invalid("applies only with `output: tokens`, or with `pooling`.", "layer")
-        return self
-
-    @property
-    def wants_own_vector(self) -> bool:
-        return self.output == "pooled" and self.pooling == "model"
 
 
 def tower_settings(checkpoint: Checkpoint, subfolder: str | None, tower: str) -> dict[str, Any]:

@@ -1,47 +1,24 @@
 """Text through a transformers or sentence-transformers model."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING
 
-from pydantic import PositiveInt, model_validator
-
-from embedding_assets.core.options import PathText, invalid
-from embedding_assets.encoders.base import Encoder, Output, tower_settings, width_of
+from embedding_assets.encoders.base import Encoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.options import TextOptions
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
     from embedding_assets.compute.inference import Model
 
 
-class TextEncoder(Encoder, Output):
+class TextEncoder(Encoder, TextOptions):
     modality = "text"
-
-    max_length: PositiveInt | None = None
-    prefix: str | None = None
-    """Unset, a sentence-transformers model's default prompt, or else nothing."""
-    padding: Literal["trim", "keep"] = "trim"
-    attention_mask: bool | None = None
-    """Unset, a mask is passed if the tokenizer makes one; but not to a diffusion pipeline's CLIP
-    text encoder, unless its config sets `use_attention_mask`."""
-    tokenizer_subfolder: PathText | None = None
-    empty_text: Literal["skip", "encode"] = "skip"
-
-    @model_validator(mode="after")
-    def _check_padding(self) -> Self:
-        if self.padding == "keep" and self.output != "tokens":
-            raise invalid("applies only with `output: tokens`.", "padding")
-        return self
 
     @property
     def array_names(self) -> tuple[str, ...]:
         if self.output == "pooled":
             return ("embedding",)
         return "hidden_state", "input_ids", "attention_mask"
-
-    def folders(self) -> list[str]:
-        """The model's folder, and then where diffusers keeps its tokenizer."""
-        folder = self.subfolder or ""
-        return [folder, self.tokenizer_subfolder or folder.replace("text_encoder", "tokenizer")]
 
     def elements(self, checkpoint: Checkpoint, characters: int) -> int:
         settings = tower_settings(checkpoint, self.subfolder, "text")

@@ -51,4 +51,4 @@ class VaeEncoder(ImageEncoder):
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.vae import VaeModel
 
-        return VaeModel(self, checkpoint, device)
+        return VaeModel(self, checkpoint, device, self.transform, self.flip)

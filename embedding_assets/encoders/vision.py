@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
-from embedding_assets.encoders.base import ImageEncoder, Output, tower_settings, width_of
+from embedding_assets.encoders.base import ImageEncoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.options import Output
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Transform, ready_tensor
@@ -38,7 +39,7 @@ class VisionEncoder(ImageEncoder, Output):
         def ask_processor() -> dict[str, Any]:
             from embedding_assets.encoders.models import processors
 
-            return processors.as_transform(processors.load_processor(self, checkpoint))
+            return processors.as_transform(_OwnProcessor(self, checkpoint).processor)
 
         own = checkpoint.fact(("transform", folder), ask_processor if may_import else None)
         if own is None:
@@ -56,7 +57,9 @@ class VisionEncoder(ImageEncoder, Output):
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.vision import VisionModel
 
-        return VisionModel(self, checkpoint, device)
+        preparation = self.preparation(checkpoint)
+        assert preparation is not None
+        return VisionModel(self, checkpoint, device, preparation)
 
 
 class _OwnProcessor:
@@ -69,10 +72,10 @@ class _OwnProcessor:
         self._encoder, self._checkpoint = encoder, checkpoint
 
     @cached_property
-    def _processor(self) -> Any:
+    def processor(self) -> Any:
         from embedding_assets.encoders.models.processors import load_processor
 
-        return load_processor(self._encoder, self._checkpoint)
+        return load_processor(self._encoder, self._checkpoint, self._encoder.transform)
 
     def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
         return (width / height,)
@@ -81,5 +84,5 @@ class _OwnProcessor:
         if picture.tensor is not None:
             return ready_tensor(picture.tensor)
         reading = self._encoder.transform
-        inputs = self._processor(picture.pixels(reading.exif, reading.alpha), return_tensors="np")
+        inputs = self.processor(picture.pixels(reading.exif, reading.alpha), return_tensors="np")
         return {name: value[0] for name, value in inputs.items()}

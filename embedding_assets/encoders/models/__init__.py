@@ -1,1 +1,1 @@
-"""Private. Loaded models. Importing any module here imports torch."""
+"""Loading and calling each kind of model. Importing any module here imports torch."""

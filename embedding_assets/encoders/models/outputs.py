@@ -6,8 +6,8 @@ import torch
 
 from embedding_assets.compute.inference import Tensors
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.encoders.base import Output
 from embedding_assets.encoders.models.loading import Tower
+from embedding_assets.encoders.options import Output
 
 
 class _Reached(Exception):

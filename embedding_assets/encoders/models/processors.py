@@ -1,6 +1,6 @@
 """Reading a model's image processor as a `Transform`, and proving that the two agree."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import transformers
@@ -9,15 +9,13 @@ from PIL import Image
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import explained
+from embedding_assets.encoders.options import ModelOptions
 from embedding_assets.images.transform import Transform
-
-if TYPE_CHECKING:
-    from embedding_assets.encoders.vision import VisionEncoder
 
 _PROBE_SIZES = ((403, 301), (211, 467), (61, 58))
 
 
-def load_processor(options: "VisionEncoder", checkpoint: Checkpoint) -> Any:
+def load_processor(options: ModelOptions, checkpoint: Checkpoint, transform: Transform) -> Any:
     names = ("preprocessor_config.json", "processor_config.json")
     for folder in (checkpoint.backbone(options.subfolder), ""):
         if any(checkpoint.has(folder, name) for name in names):
@@ -30,7 +28,7 @@ def load_processor(options: "VisionEncoder", checkpoint: Checkpoint) -> Any:
                 )
     raise PipelineError(
         f"The model {options.model!r} has no image processor. Under `transform`, set: "
-        f"{', '.join(options.transform.unset())}; or, if it is a text model, list it under "
+        f"{', '.join(transform.unset())}; or, if it is a text model, list it under "
         "`text_embeddings`."
     )
 

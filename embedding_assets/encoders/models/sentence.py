@@ -1,7 +1,7 @@
 """A sentence-transformers model, run through its own modules."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from sentence_transformers import SentenceTransformer
@@ -17,13 +17,11 @@ from embedding_assets.encoders.models.loading import (
 )
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 from embedding_assets.encoders.models.text import longest_input, tokenize
-
-if TYPE_CHECKING:
-    from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.options import TextOptions
 
 
 class SentenceModel(Model):
-    def __init__(self, options: "TextEncoder", checkpoint: Checkpoint, device: Device) -> None:
+    def __init__(self, options: TextOptions, checkpoint: Checkpoint, device: Device) -> None:
         super().__init__(device)
         self._normalize = options.normalize
         allow_sentencepiece()
@@ -44,7 +42,7 @@ class SentenceModel(Model):
         own_prompt = model.prompts.get(model.default_prompt_name, "")
         self._prefix = own_prompt if options.prefix is None else options.prefix
 
-    def _check_weights(self, options: "TextEncoder", checkpoint: Checkpoint) -> None:
+    def _check_weights(self, options: TextOptions, checkpoint: Checkpoint) -> None:
         """sentence-transformers keeps no loading report, so the weights are mapped once more."""
         loader: Any = type(self._transformer)
         backbone = checkpoint.backbone(options.subfolder)

@@ -1,7 +1,7 @@
 """A transformers text model. Texts are padded only as far as the model or the options need."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,7 @@ from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import allow_sentencepiece, load_tower
 from embedding_assets.encoders.models.outputs import Readout, agree
-
-if TYPE_CHECKING:
-    from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.options import TextOptions
 
 _POOLS_ITS_LAST_POSITION = ("siglip_text_model", "siglip2_text_model")
 """Trained on texts padded to full length. With less padding their vectors are silently wrong."""
@@ -62,7 +60,7 @@ def longest_input(name: str, asked: int | None, usual: int, module: Any) -> int:
 
 
 class TextModel(Model):
-    def __init__(self, options: "TextEncoder", checkpoint: Checkpoint, device: Device) -> None:
+    def __init__(self, options: TextOptions, checkpoint: Checkpoint, device: Device) -> None:
         super().__init__(device)
         self._options = options
         backbone = checkpoint.backbone(options.subfolder)
@@ -146,7 +144,7 @@ class TextModel(Model):
         return {"hidden_state": outputs["hidden_state"][:length].copy(), **tokens}
 
 
-def _load_tokenizer(options: "TextEncoder", checkpoint: Checkpoint, backbone: str) -> Any:
+def _load_tokenizer(options: TextOptions, checkpoint: Checkpoint, backbone: str) -> Any:
     allow_sentencepiece()
     named = [options.tokenizer_subfolder] if options.tokenizer_subfolder else []
     for folder in named or (backbone, *options.folders(), ""):

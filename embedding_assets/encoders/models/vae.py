@@ -1,7 +1,7 @@
 """The encoding half of a diffusers AutoencoderKL."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import diffusers
 import numpy as np
@@ -16,15 +16,21 @@ from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.vision import channels_first
-
-if TYPE_CHECKING:
-    from embedding_assets.encoders.vae import VaeEncoder
+from embedding_assets.encoders.options import ModelOptions
+from embedding_assets.images.transform import Reading
 
 
 class VaeModel(Model):
-    def __init__(self, options: "VaeEncoder", checkpoint: Checkpoint, device: Device) -> None:
+    def __init__(
+        self,
+        options: ModelOptions,
+        checkpoint: Checkpoint,
+        device: Device,
+        reading: Reading,
+        flip: bool,
+    ) -> None:
         super().__init__(device)
-        self._flip = options.flip
+        self._flip = flip
         saved = checkpoint.read_json(options.subfolder or "", "config.json").get("_class_name")
         if saved != "AutoencoderKL":
             raise PipelineError(
@@ -44,7 +50,7 @@ class VaeModel(Model):
             "scaling_factor": vae.config.scaling_factor,
             "shift_factor": vae.config.shift_factor or 0.0,
             # Latents of one image at two bucket sizes belong together only if this is equal too.
-            "basis": digest_of(options.subfolder, options.transform.settings()),
+            "basis": digest_of(options.subfolder, reading.settings()),
         }
 
     def prepare(self, inputs: Sequence[Arrays]) -> list[Prepared]:

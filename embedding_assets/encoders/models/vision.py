@@ -3,7 +3,6 @@
 import inspect
 import io
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,11 +15,10 @@ from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import load_tower
 from embedding_assets.encoders.models.outputs import Readout
+from embedding_assets.encoders.options import Output
 from embedding_assets.images.decode import Picture
+from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Transform
-
-if TYPE_CHECKING:
-    from embedding_assets.encoders.vision import VisionEncoder
 
 
 def channels_first(pixels: torch.Tensor) -> torch.Tensor:
@@ -29,10 +27,10 @@ def channels_first(pixels: torch.Tensor) -> torch.Tensor:
 
 
 class VisionModel(Model):
-    def __init__(self, options: "VisionEncoder", checkpoint: Checkpoint, device: Device) -> None:
+    def __init__(
+        self, options: Output, checkpoint: Checkpoint, device: Device, preparation: Preparation
+    ) -> None:
         super().__init__(device)
-        preparation = options.preparation(checkpoint)
-        assert preparation is not None
         folder = checkpoint.folder() / checkpoint.backbone(options.subfolder)
         tower = load_tower(options.model, folder, "vision", device, options.trust_remote_code)
         if isinstance(preparation, Transform):

@@ -1,0 +1,70 @@
+"""The options that both an encoder and its loaded model read."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from embedding_assets.core.options import OneOrMore, Options, PathText, invalid
+
+
+class ModelOptions(Options):
+    kind: str
+    model: str
+    revision: str | None = None
+    subfolder: PathText | None = None
+    fields: OneOrMore[str] | None = None
+    """Unset, every field of the encoder's modality."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Literal["float32", "float16"] = "float32"
+    trust_remote_code: bool = False
+    only: Literal["all", "kept"] = "all"
+    """`kept` runs it after the filters, on what they kept."""
+
+    def folders(self) -> list[str]:
+        """The folders of the repository that this encoder reads."""
+        return [self.subfolder or ""]
+
+
+class Output(ModelOptions):
+    """What to take from a transformer."""
+
+    output: Literal["pooled", "tokens"] = "pooled"
+    pooling: Literal["model", "cls", "mean", "last"] = "model"
+    """`model` is the model's own vector. The others are for a model that has none."""
+    layer: int = -1
+    normalize: bool = False
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        if self.output == "tokens" and self.pooling != "model":
+            raise invalid("applies only with `output: pooled`.", "pooling")
+        if self.wants_own_vector and self.layer != -1:
+            raise invalid("applies only with `output: tokens`, or with `pooling`.", "layer")
+        return self
+
+    @property
+    def wants_own_vector(self) -> bool:
+        return self.output == "pooled" and self.pooling == "model"
+
+
+class TextOptions(Output):
+    max_length: PositiveInt | None = None
+    prefix: str | None = None
+    """Unset, a sentence-transformers model's default prompt, or else nothing."""
+    padding: Literal["trim", "keep"] = "trim"
+    attention_mask: bool | None = None
+    """Unset, a mask is passed if the tokenizer makes one; but not to a diffusion pipeline's CLIP
+    text encoder, unless its config sets `use_attention_mask`."""
+    tokenizer_subfolder: PathText | None = None
+    empty_text: Literal["skip", "encode"] = "skip"
+
+    @model_validator(mode="after")
+    def _check_padding(self) -> Self:
+        if self.padding == "keep" and self.output != "tokens":
+            raise invalid("applies only with `output: tokens`.", "padding")
+        return self
+
+    def folders(self) -> list[str]:
+        """The model's folder, and then where diffusers keeps its tokenizer."""
+        folder = self.subfolder or ""
+        return [folder, self.tokenizer_subfolder or folder.replace("text_encoder", "tokenizer")]
