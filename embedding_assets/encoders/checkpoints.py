@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -22,6 +23,18 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)"
 )
 _NOT_THE_MODEL = re.compile(r"\..*|onnx|openvino|coreml|original|runs|eval|checkpoint-\d+")
+
+
+@contextmanager
+def quiet(library: str) -> Iterator[None]:
+    """Let an imported library log only errors, and then give it back its level."""
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
@@ -64,7 +77,8 @@ class Checkpoint:
         from huggingface_hub import hf_hub_download
 
         try:  # A commit's file that is in the cache is found with no network.
-            return Path(hf_hub_download(self.name, name, revision=self.identity))
+            with quiet("huggingface_hub"):
+                return Path(hf_hub_download(self.name, name, revision=self.identity))
         except Exception as error:
             raise _unavailable(self.name, error) from None
 
@@ -168,9 +182,9 @@ def _ask_the_hub(model: str, revision: str | None) -> tuple[str, list[str]]:
     """The commit and its files; from the download cache when the hub cannot be reached."""
     from huggingface_hub import HfApi, try_to_load_from_cache
 
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        info = HfApi().model_info(model, revision=revision, timeout=30)
+        with quiet("huggingface_hub"):
+            info = HfApi().model_info(model, revision=revision, timeout=30)
         return str(info.sha), [file.rfilename for file in info.siblings or ()]
     except Exception as error:
         if _status(error) not in (401, 403, 404):

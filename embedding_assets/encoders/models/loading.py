@@ -12,7 +12,7 @@ import transformers
 
 from embedding_assets.compute.device import Device
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
-from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.checkpoints import Checkpoint, quiet
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 
 Modality = Literal["text", "vision"]
@@ -30,13 +30,11 @@ _TOWERS = {
 @contextmanager
 def explained(checkpoint: Checkpoint) -> Iterator[None]:
     """Load quietly, and turn the libraries' many errors into one message."""
-    verbosity = transformers.logging.get_verbosity()
-    bars = transformers.logging.is_progress_bar_enabled()
     checkpoint.folder(weights=False)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    hook = transformers.logging.set_tqdm_hook(lambda bar, a, k: bar(*a, **k | {"disable": True}))
     try:
-        yield
+        with quiet("transformers"):
+            yield
     except (EmbeddingAssetsError, MemoryError):
         raise
     except Exception as error:
@@ -48,9 +46,7 @@ def explained(checkpoint: Checkpoint) -> Iterator[None]:
             "`text_embeddings` and `image_embeddings`."
         ) from error
     finally:
-        transformers.logging.set_verbosity(verbosity)
-        if bars:
-            transformers.logging.enable_progress_bar()
+        transformers.logging.set_tqdm_hook(hook)
 
 
 def allow_sentencepiece() -> None:

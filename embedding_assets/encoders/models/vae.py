@@ -13,7 +13,7 @@ from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
-from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.checkpoints import Checkpoint, quiet
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.vision import channels_first
 from embedding_assets.encoders.options import ModelOptions
@@ -37,12 +37,11 @@ class VaeModel(Model):
                 f"`kind: vae` takes a diffusers AutoencoderKL, and {options.model!r} is "
                 f"{saved or 'not a diffusers model'}. Check `model:` and `subfolder:`."
             )
-        diffusers.logging.set_verbosity_error()
-        vae, report = diffusers.AutoencoderKL.from_pretrained(
-            checkpoint.folder() / (options.subfolder or ""),
-            torch_dtype=device.dtype,
-            output_loading_info=True,
-        )
+        folder = checkpoint.folder() / (options.subfolder or "")
+        with quiet("diffusers"):
+            vae, report = diffusers.AutoencoderKL.from_pretrained(
+                folder, torch_dtype=device.dtype, output_loading_info=True
+            )
         refuse_missing_weights(options.model, list(report["missing_keys"]))
         vae.decoder = None
         self._vae: Any = vae.eval().requires_grad_(False).to(device.target)
