@@ -1,5 +1,6 @@
 """From a pipeline file to a validated pipeline, with errors that say where in the file."""
 
+import io
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +15,7 @@ from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.pipeline.spec import Spec
-from embedding_assets.sources.encodings import decode_text
+from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular.structured import WrittenFloat
 
 PIPELINES_VARIABLE = "EMBEDDING_ASSETS_PIPELINES"
@@ -82,7 +83,12 @@ def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
 
 
 def _pipeline(data: bytes, file: Path, name: str) -> Pipeline:
-    spec = parse_spec(decode_text(data)[0], name, file.parent)
+    try:
+        text = open_text(io.BytesIO(data), None, newline=None)[0].read()
+        text.encode()
+    except UnicodeError:
+        raise PipelineError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    spec = parse_spec(text, name, file.parent)
     return Pipeline(spec, file, digest_bytes(data), partial(_pipeline, data, file, name))
 
 

@@ -1,4 +1,4 @@
-"""Private. The kinds of source: each lists its samples and reads their images."""
+"""The kinds of source: each lists its samples and reads their images."""
 
 from embedding_assets.sources.base import Source
 from embedding_assets.sources.folder import FolderSource

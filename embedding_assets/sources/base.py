@@ -190,6 +190,7 @@ class Source(Options):
 
 
 TextColumns = dict[Name, OneOrMore[str]]
+_BAD_TEXT = "bad_text: a value or file name is not valid Unicode; check `source.encoding`"
 _ABSENT = ImageRef("", problem="image_missing: the sample has no image")
 
 
@@ -232,7 +233,7 @@ def _salvage(
         dict.fromkeys(images, _ABSENT),
         _encode(_printable_values(row)).decode(),
     )
-    return sample, printable(problem) or "bad_text: a value or file name is not valid Unicode"
+    return sample, printable(problem) or _BAD_TEXT
 
 
 def as_texts(value: object) -> list[str]:

@@ -17,6 +17,7 @@ from embedding_assets.sources.base import (
     Source,
     as_texts,
 )
+from embedding_assets.sources.decoding import Encoded
 from embedding_assets.sources.sidecars import CAPTION_COLUMNS, Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
 from embedding_assets.store.locations import Location, Locator
@@ -32,7 +33,7 @@ def split_name(name: str) -> tuple[str, str]:
     return (stem, extension.lower()) if dot else (name, "")
 
 
-class FolderSource(Source):
+class FolderSource(Source, Encoded):
     caption_lines: Literal["all", "first", "each"] = "all"
     """A caption file is one caption, has it on its first line, or has a candidate on each."""
     caption_column: str | None = None
@@ -92,7 +93,7 @@ class _Walk:
     def __init__(self, source: FolderSource, scan: ScanContext, root: Location) -> None:
         self._source, self._scan, self._root = source, scan, root
         self._images = ImageFiles(root, scan.limits)
-        self._sidecars = Sidecars(scan.limits)
+        self._sidecars = Sidecars(scan.limits, source.encoding)
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         """Metadata rows, each with its origin, for images that the walk has yet to reach."""
         self._orphans: list[str] = []
@@ -132,7 +133,8 @@ class _Walk:
         scan, wanted = self._scan, ["file_name"]
         wanted += [self._source.caption_column] if self._source.caption_column else []
         as_text = {fold(column) for column in (*wanted, *CAPTION_COLUMNS)}
-        request = Request(prefix + name, wanted, Dialect(), scan.limits, scan.warn)
+        dialect = Dialect(encoding=self._source.encoding)
+        request = Request(prefix + name, wanted, dialect, scan.limits, scan.warn)
         for line, values, problem, untyped in tabular.read_rows(
             self._root / (prefix + name), request
         ):

@@ -25,6 +25,7 @@ from embedding_assets.sources.base import (
     as_texts,
     size_problem,
 )
+from embedding_assets.sources.decoding import Encoded
 from embedding_assets.store.files import hdf5_reader
 from embedding_assets.store.locations import Location, Locator
 
@@ -33,7 +34,7 @@ _ROW_VALUES = 256
 """Datasets of up to this many elements, such as labels, go into the source row."""
 
 
-class Hdf5Source(Source):
+class Hdf5Source(Source, Encoded):
     images_are_files = False
 
     images: dict[Name, str] = {}
@@ -90,7 +91,8 @@ class Hdf5Source(Source):
         return Part(samples, [])
 
     def _sample(self, key: str, group: h5py.Group, name: str, limits: Limits) -> Sample:
-        row = {name: _plain(value) for name, value in group.attrs.items()}
+        plain = partial(_plain, encoding=self.encoding or "utf-8")
+        row = {name: plain(value) for name, value in group.attrs.items()}
         images: dict[str, ImageRef] = {}
         problem = ""
         try:
@@ -101,11 +103,11 @@ class Hdf5Source(Source):
                 if fields:
                     images |= dict.fromkeys(fields, _image_ref(dataset, name, limits))
                 elif any(member in names for names in self.texts.values()):
-                    row[member] = _text(dataset)
+                    row[member] = plain(_text(dataset))
                 elif dataset.size is not None and dataset.size <= _ROW_VALUES:
-                    row[member] = _plain(dataset[()])
-        except OSError as error:
-            if error.errno:
+                    row[member] = plain(dataset[()])
+        except (OSError, UnicodeError) as error:
+            if getattr(error, "errno", None):
                 raise
             problem = f"bad_row: {name} group {key} cannot be read ({error})"
         texts = {
@@ -126,20 +128,20 @@ def open_source_file(path: Location) -> h5py.File:
         ) from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, encoding: str) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
+        return _plain(value.tolist(), encoding)
     if isinstance(value, list | tuple):
-        return [_plain(element) for element in value]
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+        return [_plain(element, encoding) for element in value]
+    return value.decode(encoding, "surrogateescape") if isinstance(value, bytes) else value
 
 
 def _text(dataset: h5py.Dataset) -> Any:
-    """A string or a list of them, however long. A row of bytes is one UTF-8 string."""
+    """A string or a list of them, however long. A row of bytes is one string."""
     if dataset.size is None:
         return None
     value = dataset[()]
-    return _plain(value.tobytes() if dataset.dtype == np.uint8 and dataset.ndim == 1 else value)
+    return value.tobytes() if dataset.dtype == np.uint8 and dataset.ndim == 1 else value
 
 
 def image_bytes(dataset: h5py.Dataset) -> bytes:

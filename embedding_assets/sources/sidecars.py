@@ -1,10 +1,11 @@
 """The small text and JSON files that lie beside an image, in a folder or in a tar."""
 
+import io
 from typing import Any
 
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Limits
-from embedding_assets.sources.encodings import decode_text
+from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular.structured import parse_json
 
 CAPTION_COLUMNS = ("caption", "text", "prompt", "captions", "description")
@@ -14,17 +15,20 @@ CAPTION_COLUMNS = ("caption", "text", "prompt", "captions", "description")
 class Sidecars:
     """Decodes them. `data` is None for a file larger than `largest`, which is left unread."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, encoding: str | None) -> None:
         self.largest = 8 * limits.max_text_bytes
-        self._guessed: dict[str, list[str]] = {}
+        self._encoding = encoding
+        self._guessed: list[str] = []
 
     def text(self, name: str, data: bytes | None) -> str:
         if data is None:
             raise SampleError("text_too_long", f"{name} is far over limits.max_text_bytes")
-        text, encoding = decode_text(data)
-        if encoding.guessed:
-            self._guessed.setdefault(encoding.name, []).append(name)
-        return text
+        try:
+            text, guessed = open_text(io.BytesIO(data), self._encoding, newline=None)
+            self._guessed += [name] if guessed else []
+            return text.read().removeprefix("\ufeff")
+        except UnicodeError as error:
+            raise SampleError("bad_text", f"{name}: {error}; set `source.encoding`") from None
 
     def row(self, name: str, data: bytes | None) -> dict[str, Any]:
         try:
@@ -35,7 +39,7 @@ class Sidecars:
 
     def warnings(self) -> list[str]:
         return [
-            f"{len(names)} text file(s), such as {names[0]}, are not UTF-8 and were read as "
-            f"{encoding}. If that is wrong, save them as UTF-8."
-            for encoding, names in self._guessed.items()
+            f"{len(self._guessed)} text file(s), such as {name}, are not UTF-8 and were read as "
+            "windows-1252. If that is wrong, set `source.encoding`."
+            for name in self._guessed[:1]
         ]

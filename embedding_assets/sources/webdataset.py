@@ -32,6 +32,7 @@ from embedding_assets.sources.base import (
     printable,
     size_problem,
 )
+from embedding_assets.sources.decoding import Encoded
 from embedding_assets.sources.sidecars import Sidecars
 from embedding_assets.store.locations import Location, Locator
 
@@ -39,7 +40,7 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _BROKEN = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, BadGzipFile)
 
 
-class WebDatasetSource(Source):
+class WebDatasetSource(Source, Encoded):
     images_are_files = False
 
     images: dict[Name, OneOrMore[str]] | None = None
@@ -113,7 +114,7 @@ class _Grouping:
             "json",
             *(e.lower() for names in source.text_columns.values() for e in names),
         }
-        self.sidecars = Sidecars(limits)
+        self.sidecars = Sidecars(limits, source.encoding)
         self.groups: list[_Group] = []
         self._open: dict[str, _Group] = {}
         self._last: _Group | None = None

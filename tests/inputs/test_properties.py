@@ -88,9 +88,10 @@ def test_what_a_csv_writer_wrote_is_read_back_or_its_quotes_are_named(
     writer.writerows(rows)
     content = pack((title + file.getvalue()).encode(encoding))
 
-    found = scan_table(tmp_path, content)
+    named = {"encoding": encoding} if encoding == "cp1252" else {}  # Gibberish is not detected.
+    found = scan_table(tmp_path, content, **named)
     if delimiter == "\t" and any("source.quoting: true" in w for w in found.warnings):
-        found = scan_table(tmp_path, content, quoting=True)
+        found = scan_table(tmp_path, content, quoting=True, **named)
     assert [sample.row for sample in found.samples] == rows
     assert not found.failures
 

@@ -81,13 +81,25 @@ def test_every_way_of_saving_gives_the_clean_samples(tmp_path, form, name):
     assert found.warnings == []
 
 
-@pytest.mark.parametrize("encoding", ["windows-1252", "utf-16-le", "utf-16-be"])
-def test_a_guessed_encoding_gives_the_same_text_and_is_named(tmp_path, encoding):
-    found = scan_table(tmp_path, CLEAN.encode(encoding))
+def test_a_guessed_encoding_gives_the_same_text_and_is_named(tmp_path):
+    found = scan_table(tmp_path, CLEAN.encode("windows-1252"))
     assert_clean(found)
     [warning] = found.warnings
-    assert encoding in warning
+    assert "windows-1252" in warning
     assert "source.encoding" in warning
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_that_is_not_detected_asks_for_the_option(tmp_path, encoding):
+    with pytest.raises(PipelineError, match=r"no byte-order mark.*source\.encoding"):
+        scan_table(tmp_path, CLEAN.encode(encoding))
+    assert_clean(scan_table(tmp_path, CLEAN.encode(encoding), encoding=encoding))
+
+
+@pytest.mark.parametrize("caption", ["é", "😀 à", "½ ©®™", "\ufffd\ufffd", "ñ" * 600_001], ids=len)
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, caption):
+    found = scan_table(tmp_path, f"id,caption\n1,{caption}\n", limits={"max_text_bytes": 1 << 21})
+    assert (found.captions, found.warnings) == ([("1", [caption])], [])
 
 
 def test_a_named_encoding_overrides_the_guess(tmp_path):

@@ -1,7 +1,6 @@
-"""Private. Reading a table as people really save it. The format is told by content."""
+"""Reading a table as people really save it. The format is told by content."""
 
 import gzip
-import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.sources.encodings import Encoding, sniff_encoding
+from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular import delimited, structured
 from embedding_assets.sources.tabular.rows import Request, Row
 from embedding_assets.store.locations import Location
@@ -72,16 +71,11 @@ def _read_rows(path: Location, request: Request) -> Iterator[Row]:
             raise PipelineError(
                 f"{request.name} is a spreadsheet workbook or a zip file. Save it as CSV UTF-8."
             )
-        named = request.dialect.encoding
-        encoding = (
-            Encoding(named) if named else sniff_encoding(iter(lambda: file.read(1 << 20), b""))
-        )
-        if encoding.guessed:
+        text, guessed = open_text(file, request.dialect.encoding, newline="")
+        if guessed:
             request.warn(
-                f"{request.name} is not UTF-8 and was read as {encoding.name}. If that is wrong, "
+                f"{request.name} is not UTF-8 and was read as windows-1252. If that is wrong, "
                 "set `source.encoding`."
             )
-        file.seek(0)
-        text = io.TextIOWrapper(file, encoding.name, encoding.errors, newline="")
         is_json = structured.looks_like_json(text.read(4096))
         yield from (structured.json_rows if is_json else delimited.delimited_rows)(text, request)

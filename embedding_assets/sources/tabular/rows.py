@@ -1,34 +1,25 @@
 """What the table readers share: the request, a row, and matching columns by name."""
 
-import codecs
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from embedding_assets.core.errors import PipelineError, unknown
-from embedding_assets.core.options import Limits, Options, invalid
+from embedding_assets.core.options import Limits
+from embedding_assets.sources.decoding import Encoded
 
 
-class Dialect(Options):
+class Dialect(Encoded):
     """What is found out from the file unless the pipeline says."""
 
-    encoding: str | None = None
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     quoting: bool | None = None
     """False reads `"` as an ordinary character."""
     decimal: Literal[".", ","] = "."
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, name: str | None) -> str | None:
-        try:
-            return name and codecs.lookup(name).name
-        except LookupError:
-            raise invalid(f"unknown encoding {name!r}. Try utf-8, utf-16 or cp1252.") from None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,54 @@
+"""From bytes to text, in the encoding that the pipeline or charset-normalizer names."""
+
+import codecs
+import io
+import re
+from functools import partial
+from itertools import filterfalse, islice
+from typing import IO
+
+from charset_normalizer import from_bytes
+from pydantic import field_validator
+
+from embedding_assets.core.options import Options, invalid
+
+_WIDE = re.compile(rb"(?s).{0,6}[\0-\6][^\0][\0-\6]")
+
+
+class Encoded(Options):
+    encoding: str | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(io.TextIOWrapper(io.BytesIO(), name).encoding).name
+        except LookupError:
+            raise invalid(f"unknown encoding {name!r}. Try utf-8, utf-16 or cp1252.") from None
+
+
+def open_text(file: IO[bytes], encoding: str | None, newline: str | None) -> tuple[IO[str], bool]:
+    """The text, and whether it is guessed to be Windows-1252. Raises `UnicodeError`.
+
+    A bad byte becomes a lone surrogate, which fails its own row and no other.
+    """
+    name = encoding or _encoding_of(file)
+    file.seek(0)
+    text = io.TextIOWrapper(file, name, "surrogateescape", newline)
+    return text, not encoding and name == "cp1252"
+
+
+def _encoding_of(file: IO[bytes]) -> str:
+    start = file.read(16)
+    file.seek(0)
+    blocks = filterfalse(bytes.isascii, iter(partial(file.read, 1024), b""))
+    data = b"".join(islice(blocks, 1024))
+    # The library takes some valid UTF-8 for Windows-1252, so it is not asked about that.
+    text = data.decode(errors="replace")
+    bad = text.count("\ufffd") - data.count("\ufffd".encode())
+    is_utf8 = 2 * bad <= len(text) - len(text.encode("ascii", "ignore"))
+    best = None if is_utf8 else from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    name = best.encoding if best else "utf_8"
+    if name != "utf_16" and _WIDE.match(start):
+        raise UnicodeError("it looks like UTF-16 that is damaged or has no byte-order mark")
+    return name
