@@ -86,7 +86,6 @@ class _Table:
         gates = [column for column in source.require or () if column not in source.values]
         wanted = list(dict.fromkeys([*as_text, *gates]))
         self.request = Request(name, wanted, source, scan.limits, scan.warn)
-        self._comma_decimals_seen = "decimal" in source.model_fields_set
 
     def found(self, row: Row) -> Found:
         source, problem = self._source, row.problem
@@ -114,17 +113,18 @@ class _Table:
 
     def _typed(self, row: Row) -> dict[str, Any]:
         values, decimal = {}, self._source.decimal
+        ask = "decimal" not in self._source.model_fields_set
         for name, cell in row.values.items():
             if name in self._as_text:
                 values[name] = cell or None
                 continue
             values[name] = typed(cell, decimal)
-            if "," in cell and not self._comma_decimals_seen and COMMA_DECIMAL.fullmatch(cell):
-                self._comma_decimals_seen = True
-                self._scan.warn(
-                    f"{self._name} line {row.line}: {cell!r} in the column {name!r} is kept as "
-                    "text. If the comma is a decimal point, set `source.decimal: ','`."
+            if "," in cell and ask and COMMA_DECIMAL.fullmatch(cell):
+                doubt = (
+                    f"has {cell!r} in the column {name!r}, which is kept as text. If the comma is "
+                    "a decimal point, set `source.decimal: ','`."
                 )
+                self.request.warn_once("comma", row.line, doubt)
         return values
 
     def _image_paths(self, values: Mapping[str, Any], origin: str) -> dict[str, str]:

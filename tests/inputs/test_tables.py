@@ -172,6 +172,13 @@ def test_an_unclosed_quote_in_a_csv_fails_its_own_row(tmp_path):
     assert "line 2 has quotes that do not pair up" in found.failures["1"]
 
 
+def test_a_long_quoted_cell_is_read_and_the_csv_modules_limit_is_left_alone(tmp_path):
+    limit, caption = csv.field_size_limit(131_072), "a, " * 100_000
+    found = scan_table(tmp_path, csv_text([{"id": "1", "caption": caption}]))
+    assert csv.field_size_limit(limit) == 131_072
+    assert found.captions == [("1", [caption])]
+
+
 def test_one_column_of_prose_is_not_split_at_its_commas(tmp_path):
     found = scan_table(tmp_path, "caption\na dog, running\na cat, asleep\n", key=None)
     assert [texts for _, texts in found.captions] == [["a dog, running"], ["a cat, asleep"]]

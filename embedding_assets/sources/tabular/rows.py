@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -31,6 +31,12 @@ class Request:
     dialect: Dialect
     limits: Limits
     warn: Callable[[str], None]
+    _warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, kind: str, line: int, doubt: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self.warn(f"{self.name} line {line} {doubt}")
 
     @property
     def longest_row(self) -> int:
