@@ -1,1 +1,1 @@
-"""Private. From an image's bytes to the pixels that a model takes."""
+"""From an image's bytes to the pixels that a model takes."""

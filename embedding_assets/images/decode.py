@@ -2,17 +2,18 @@
 
 import importlib.util
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Literal, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+import PIL.Image
+from PIL import ExifTags
 
 from embedding_assets.core.errors import SampleError, install_hint
 from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.images.pillow import Image, UnidentifiedImageError
 
 Exif: TypeAlias = Literal["apply", "ignore"]
 Alpha: TypeAlias = Literal["white", "drop"]
@@ -43,14 +44,8 @@ def reads_heic() -> bool:
 
 @cache
 def _formats() -> tuple[str, ...]:
-    Image.init()
     if reads_heic():
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-    # Pillow's own guard would refuse images that `limits.max_image_pixels` allows.
-    Image.MAX_IMAGE_PIXELS = None
-    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+        importlib.import_module("embedding_assets.images.heif")
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
@@ -139,7 +134,6 @@ class Picture:
         """Decode. With `draft`, a JPEG may come out smaller, but no side under `draft`."""
         if self.tensor is not None:
             raise SampleError("image_is_tensor", "this encoder needs pixels, not a ready tensor")
-        ImageFile.LOAD_TRUNCATED_IMAGES = False  # Other libraries switch this on as they load.
         with self._decoding():
             image = self._image
             if draft is not None and self.extension == "jpg":
@@ -161,7 +155,7 @@ class Picture:
                 image = image.convert("RGB")
             if exif == "apply" and self.orientation != 1:
                 image = image.transpose(_UPRIGHT[self.orientation])
-        return image
+        return PIL.Image.Image()._new(image.im)  # The class that other libraries know; no copy.
 
 
 def on_white(image: Image.Image) -> Image.Image:

@@ -3,7 +3,6 @@
 from typing import Literal, TypeAlias
 
 import numpy as np
-from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
 from embedding_assets.core.digests import digest_of
@@ -11,6 +10,7 @@ from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Options
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.images.decode import Alpha, Exif, Picture
+from embedding_assets.images.pillow import Image
 
 Size: TypeAlias = PositiveInt | tuple[PositiveInt, PositiveInt]
 Interpolation: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
@@ -75,7 +75,7 @@ class Transform(Reading):
 
     def apply(self, image: Image.Image) -> Image.Image:
         if self.crop == "square":
-            image = image.crop(self._centre(image.size, _pair(min(image.size))))
+            image = _crop(image, self._centre(image.size, _pair(min(image.size))))
         size = self._resized(*image.size)
         resample = Image.Resampling[(self.interpolation or "bicubic").upper()]
         window = self._window()
@@ -86,7 +86,7 @@ class Transform(Reading):
             x, y = image.width / size[0], image.height / size[1]
             area = left * x, top * y, min(right * x, image.width), min(bottom * y, image.height)
             return image.resize(window[::-1], resample, box=area)
-        return image.resize(size, resample).crop(box)
+        return _crop(image.resize(size, resample), box)
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         target = self._resize()
@@ -109,6 +109,11 @@ def ready_tensor(tensor: Array) -> Arrays:
     if len(tensor) != 3:
         raise SampleError("image_is_tensor", f"it has {len(tensor)} channel; store it with 3")
     return {"tensor": tensor}
+
+
+def _crop(image: Image.Image, box: tuple[int, int, int, int]) -> Image.Image:
+    """In our copy of Pillow, as the host's would apply its own limit on pixels."""
+    return Image.Image()._new(image.im).crop(box)
 
 
 def _pair(size: Size) -> tuple[int, int]:

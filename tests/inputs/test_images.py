@@ -1,18 +1,20 @@
 """Every kind of image becomes the RGB pixels that a viewer shows, or fails with its reason."""
 
+import io
+import subprocess
+import sys
+import warnings
+
 import numpy as np
-import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from embedding_assets.images import decode
 from embedding_assets.images.buckets import Bucketing, Buckets
 from embedding_assets.images.decode import DecodeError, Picture
-from embedding_assets.images.transform import Reading
+from embedding_assets.images.transform import Reading, Transform
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture, read_tars
-
-pillow_heif.register_heif_opener()
 
 UPRIGHT = np.asarray(picture(0, (96, 64)))
 STORED = {
@@ -28,7 +30,13 @@ STORED = {
 """What a camera stores under each EXIF orientation."""
 
 
+def needs_heic():
+    pytest.importorskip("pillow_heif").register_heif_opener()
+
+
 def turned(orientation, kind):
+    if kind == "HEIF":
+        needs_heic()
     exif = Image.Exif()
     exif[0x0112] = orientation
     return encoded(Image.fromarray(STORED[orientation]), kind, exif=exif.tobytes(), quality=95)
@@ -60,6 +68,7 @@ def test_a_tiff_comes_out_upright_with_its_size(orientation, compression):
 
 @pytest.mark.parametrize("orientation", STORED)
 def test_an_image_is_upright_before_its_bucket_is_chosen(orientation):
+    pytest.importorskip("cv2")
     bucket = Bucketing(Buckets(resolution=64, min=32, max=128, step=16), Reading(), False, False)
     made, plain = (bucket(Picture(turned(o, "PNG"), 10**8), "0") for o in (orientation, 1))
     assert made["original_size"].tolist() == [96, 64]
@@ -140,6 +149,7 @@ def test_padding_after_a_whole_jpeg_is_harmless():
 
 @pytest.mark.parametrize("cache_pixels", [True, False])
 def test_a_dirty_folder_is_embedded_by_content_and_bad_files_fail(project, models, cache_pixels):
+    needs_heic()
     upright = Image.fromarray(UPRIGHT)
     lossy = {f"{kind}.jpg": encoded(upright, kind) for kind in ("WEBP", "AVIF", "GIF", "HEIF")}
     exact = {
@@ -177,3 +187,47 @@ def test_a_dirty_folder_is_embedded_by_content_and_bad_files_fail(project, model
         with pytest.raises(KeyError):
             data.get(name, "dino/image")
     assert read_tars(project / "shards")["png.jpg"]["png"] == exact["png.jpg"][0]
+
+
+def test_a_program_that_uses_us_keeps_its_own_pillow_settings():
+    program = """
+import sys, warnings
+import numpy
+from PIL import Image, ImageFile, PngImagePlugin
+
+def settings():
+    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+    return limits, ImageFile.LOAD_TRUNCATED_IMAGES, warnings.filters[:], "HEIF" in Image.OPEN
+
+def watch(*_):
+    assert settings() == before
+
+ImageFile.LOAD_TRUNCATED_IMAGES = True
+before = settings()
+from embedding_assets.images.decode import Picture
+sys.setprofile(watch)  # As another thread would see them, at every call.
+image = Picture(sys.stdin.buffer.read(), 10**8).pixels("apply", "white")
+assert isinstance(image, Image.Image)
+"""
+    done = subprocess.run([sys.executable, "-c", program], input=jpeg(0), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "HEIF"])
+def test_the_hosts_pillow_settings_do_not_change_our_results(monkeypatch, kind):
+    data = turned(1, kind)
+    expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))[8:56, 24:72]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    made = Transform(resize=64, crop=48)(Picture(data, 10**8), "")
+    np.testing.assert_array_equal(made["pixels"], expected)
+    with pytest.raises(DecodeError):
+        pixels(data[: len(data) * 3 // 4])
+
+
+def test_odd_metadata_is_no_error_for_a_host_that_makes_warnings_errors():
+    data = encoded(picture(0), exif=b"Exif\0\0II*\0\x08\0\0\0\x05\0cut")
+    with warnings.catch_warnings(action="error"):
+        with pytest.raises(UserWarning):
+            Image.open(io.BytesIO(data))
+        np.testing.assert_array_equal(pixels(data), pixels(jpeg(0)))
