@@ -1,11 +1,11 @@
 """One linear layer on a stored vector, as aesthetic and safety scorers are."""
 
-import json
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from safetensors import SafetensorError, deserialize
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
@@ -43,8 +43,9 @@ class LinearHead(VectorFilter):
 
     def _layer(self, base: Path) -> tuple[Array, float]:
         try:
-            tensors = _read_safetensors(self._bytes(base))
-        except (ValueError, KeyError, TypeError, AttributeError):
+            entries = deserialize(self._bytes(base))  # type: ignore[no-untyped-call]
+            tensors = {name: _widen(**entry) for name, entry in entries}
+        except (SafetensorError, KeyError):
             raise PipelineError(
                 f"{self.label}: {self.path} is not a safetensors file of floating-point tensors. "
                 "Save the layer with `safetensors.torch.save_file(layer.state_dict(), path)`."
@@ -77,16 +78,9 @@ class LinearHead(VectorFilter):
         return score
 
 
-def _read_safetensors(data: bytes) -> dict[str, Array]:
+def _widen(dtype: str, shape: list[int], data: bytes) -> Array:
     """As float64. The library's own numpy reader cannot take bfloat16."""
-    start = 8 + int.from_bytes(data[:8], "little")
-    entries: dict[str, Any] = json.loads(data[8:start])
-    entries.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in entries.items():
-        first, last = entry["data_offsets"]
-        values = np.frombuffer(data[start + first : start + last], _DTYPES[entry["dtype"]])
-        if entry["dtype"] == "BF16":
-            values = (values.astype("<u4") << 16).shard("<f4")
-        tensors[name] = values.astype(np.float64).reshape(entry["shape"])
-    return tensors
+    values = np.frombuffer(data, _DTYPES[dtype])
+    if dtype == "BF16":
+        values = (values.astype("<u4") << 16).view("<f4")
+    return values.astype(np.float64).reshape(shape)
