@@ -6,7 +6,7 @@ import dagster as dg
 import pytest
 
 from embedding_assets.core.errors import EmbeddingAssetsError
-from embedding_assets.orchestration import planner
+from embedding_assets.execution import scheduler
 from tests.dagster_use.conftest import SHARDS, STAGES
 from tests.dagster_use.test_assets import fail_on
 
@@ -86,7 +86,7 @@ def test_a_scan_that_outlasts_the_tick_is_handed_to_a_run(home, monkeypatch):
     release = threading.Event()
     ticks = Ticks(home, "schedule", scan_seconds=1)
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "scan_source", lambda *_: release.wait())
+        patch.setattr(scheduler, "scan_source", lambda *_, **__: release.wait())
         assert ticks.tick() == ["refresh"]
     assert ticks.launch() == [True]
     assert home.shards("filtered_shards") == SHARDS
