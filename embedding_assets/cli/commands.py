@@ -71,6 +71,10 @@ def init(
     text: Annotated[
         list[str] | None, typer.Option(help="A caption column, or `none`. Repeatable.")
     ] = None,
+    header: Annotated[
+        bool | None, typer.Option(help="Whether a table's first line names its columns.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="The texts' encoding, such as gbk.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Inspect a source, and write a commented pipeline file that runs as it is."""
@@ -91,7 +95,7 @@ def init(
         raise PipelineError(f"The source {source} was not found. Name a file, folder or pattern.")
     if file.exists() and not force:
         raise PipelineError(f"{output} exists. Name another file with `-o`, or pass `--force`.")
-    flags = Flags(key, image, tuple(text or ()), images and absolute(images))
+    flags = Flags(key, image, tuple(text or ()), images and absolute(images), header, encoding)
     made = draft(absolute(source), file, recipe, flags)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(made.text, "utf-8")

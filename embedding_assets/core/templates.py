@@ -40,7 +40,7 @@ class Template:
         path = ""
         for literal, column, part in self._parts:
             value = row.get(column)
-            if value is None or value == "":
+            if value is None or value == "" or value != value:
                 raise BlankValueError(column)
             path += literal + str(value)[part]
         return path + self._tail

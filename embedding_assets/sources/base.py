@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from embedding_assets.store import tables
 from embedding_assets.store.locations import Location, Locator, Status
 from embedding_assets.store.samples import ScanFacts, read_samples, samples_table
 from embedding_assets.store.store import Store
+
+FLOAT_ID = re.compile(r"\A(-?[0-9]+)\.0+\Z")
+"""A whole number as pandas writes it, once a blank has made its column floats."""
 
 _encode = msgspec.json.Encoder(
     enc_hook=lambda value: float(value) if isinstance(value, float) else str(value),
@@ -163,7 +167,9 @@ class Source(Options):
         """A sample that can be stored whatever was read, failed or filtered if it has to be."""
         for name, lookup in self.values.items():
             value = row.get(lookup.column)
-            row[name] = lookup.map.get("" if value is None else str(value), lookup.default)
+            label = "" if value is None else str(value)
+            label = label if label in lookup.map else FLOAT_ID.sub(r"\1", label)
+            row[name] = lookup.map.get(label, lookup.default)
         kept = {
             name: [text for text in texts.get(name, ()) if text and not text.isspace()]
             for name in self.text_columns

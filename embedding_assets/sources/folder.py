@@ -17,8 +17,9 @@ from embedding_assets.sources.base import (
     Source,
     as_texts,
 )
+from embedding_assets.sources.captions import CAPTION_COLUMNS
 from embedding_assets.sources.decoding import Encoded
-from embedding_assets.sources.sidecars import CAPTION_COLUMNS, Sidecars
+from embedding_assets.sources.sidecars import Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
 from embedding_assets.store.locations import Location, Locator
 
@@ -134,7 +135,7 @@ class _Walk:
         wanted += [self._source.caption_column] if self._source.caption_column else []
         as_text = {fold(column) for column in (*wanted, *CAPTION_COLUMNS)}
         dialect = Dialect(encoding=self._source.encoding)
-        request = Request(prefix + name, wanted, dialect, scan.limits, scan.warn)
+        request = Request(prefix + name, wanted, dialect, scan.limits, scan.warn, wanted[1:])
         for line, values, problem, untyped in tabular.read_rows(
             self._root / (prefix + name), request
         ):
@@ -175,7 +176,7 @@ class _Walk:
             return lines[:1] if source.caption_lines == "first" else lines
         folded = {fold(column): value for column, value in row.items()}
         for column in [source.caption_column] if source.caption_column else CAPTION_COLUMNS:
-            if captions := as_texts(folded.get(fold(column))):
+            if captions := self._sidecars.captions.candidates(folded, fold(column), path):
                 return captions
         if source.caption_from_folder:
             folder = (self._root / path).parent.name

@@ -1,8 +1,9 @@
 """HDF5 files with a group per sample, holding texts and either ready tensors or encoded images."""
 
 import io
+import re
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -11,10 +12,11 @@ import numpy as np
 from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_bytes
-from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.errors import PipelineError, SampleError, unknown
 from embedding_assets.core.options import Limits, Name, invalid
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
+from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import (
     Found,
     ImageReader,
@@ -22,14 +24,15 @@ from embedding_assets.sources.base import (
     ScanContext,
     Source,
     TextColumns,
-    as_texts,
     size_problem,
 )
+from embedding_assets.sources.captions import Captions, is_inside
 from embedding_assets.sources.decoding import Encoded
 from embedding_assets.store.files import hdf5_reader
 from embedding_assets.store.locations import Location, Locator
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5py")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _ROW_VALUES = 256
 """Datasets of up to this many elements, such as labels, go into the source row."""
 
@@ -66,6 +69,8 @@ class Hdf5Source(Source, Encoded):
         for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
             name = path.relative_to(root)
             part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
+            for warning in part.warnings:
+                scan.warn(warning)
             for sample in part.samples:
                 origin = f"{name} group {sample.key}"
                 if path != location:  # Every file numbers its groups from 0.
@@ -75,46 +80,75 @@ class Hdf5Source(Source, Encoded):
     def _read(self, path: Location, name: str, limits: Limits) -> Part:
         samples = []
         datasets: dict[str, None] = {}
+        groups = _Groups(self, name, limits)
         with open_source_file(path) as file:
             for key in sorted(file, key=listing.natural):
                 if isinstance(group := file.get(key), h5py.Group):
                     datasets.update(dict.fromkeys(group))
-                    samples.append(self._sample(key, group, name, limits))
+                    samples.append(groups.sample(key, group))
         if not samples:
             raise PipelineError(f"{name} has no groups. An hdf5 source needs one group per sample.")
-        for dataset in (*self.images.values(), *(n for ns in self.texts.values() for n in ns)):
+        texts = [text for text in groups.texts if not any(is_inside(text, d) for d in datasets)]
+        for dataset in (*self.images.values(), *texts):
             if dataset not in datasets:
                 raise PipelineError(
                     f"{name}: {unknown('dataset', dataset, datasets)} Correct the name under "
                     "`source:` in the pipeline file."
                 )
-        return Part(samples, [])
+        for message in groups.captions.unknown_names():
+            raise PipelineError(f"{name}: {message}")
+        return Part(samples, [*groups.unreadable.values(), *groups.captions.warnings()])
 
-    def _sample(self, key: str, group: h5py.Group, name: str, limits: Limits) -> Sample:
-        plain = partial(_plain, encoding=self.encoding or "utf-8")
-        row = {name: plain(value) for name, value in group.attrs.items()}
+
+class _Groups:
+    """Turns one file's groups into samples."""
+
+    def __init__(self, source: Hdf5Source, name: str, limits: Limits) -> None:
+        self._source, self._name, self._limits = source, name, limits
+        self._encoding = source.encoding or "utf-8"
+        self.texts = [text for names in source.texts.values() for text in names]
+        self.captions = Captions()
+        self.unreadable: dict[str, str] = {}
+
+    def sample(self, key: str, group: h5py.Group) -> Sample:
+        source, origin = self._source, f"{self._name} group {key}"
+        row = {n: self._other(n, partial(group.attrs.get, n), origin) for n in group.attrs}
         images: dict[str, ImageRef] = {}
+        texts: dict[str, list[str]] = {}
         problem = ""
         try:
-            for member, dataset in group.items():
-                if not isinstance(dataset, h5py.Dataset):
-                    continue
-                fields = [field for field, wanted in self.images.items() if wanted == member]
-                if fields:
-                    images |= dict.fromkeys(fields, _image_ref(dataset, name, limits))
-                elif any(member in names for names in self.texts.values()):
-                    row[member] = plain(_text(dataset))
-                elif dataset.size is not None and dataset.size <= _ROW_VALUES:
-                    row[member] = plain(dataset[()])
+            for member, entry in group.items():
+                fields = [field for field, wanted in source.images.items() if wanted == member]
+                if fields and isinstance(entry, h5py.Dataset):
+                    images |= dict.fromkeys(fields, _image_ref(entry, self._name, self._limits))
+                elif any(text == member or is_inside(text, member) for text in self.texts):
+                    row[member] = _plain(_text(entry), self._encoding)
+                elif (
+                    isinstance(entry, h5py.Dataset)
+                    and entry.size is not None
+                    and entry.size <= _ROW_VALUES
+                ):
+                    row[member] = self._other(member, partial(entry.__getitem__, ()), origin)
+            for field, names in source.texts.items():
+                texts[field] = [t for n in names for t in self.captions.candidates(row, n, origin)]
+        except SampleError as error:
+            problem = str(error)
         except (OSError, UnicodeError) as error:
             if getattr(error, "errno", None):
                 raise
-            problem = f"bad_row: {name} group {key} cannot be read ({error})"
-        texts = {
-            field: [text for dataset in names for text in as_texts(row.get(dataset))]
-            for field, names in self.texts.items()
-        }
-        return self.sample(key, texts, images, row, limits, problem)
+            problem = f"bad_row: {origin} cannot be read ({error})"
+        return source.sample(key, texts, images, row, self._limits, problem)
+
+    def _other(self, name: str, read: Callable[[], Any], origin: str) -> Any:
+        """A value that is neither a text nor an image, and so does not fail its sample."""
+        try:
+            return _plain(read(), self._encoding, "strict")
+        except (OSError, ValueError, TypeError) as error:
+            if getattr(error, "errno", None):
+                raise
+            warning = f"{origin}: {name!r} cannot be read ({error}). Such values are null."
+            self.unreadable.setdefault(name, warning)
+            return None
 
 
 def open_source_file(path: Location) -> h5py.File:
@@ -123,25 +157,37 @@ def open_source_file(path: Location) -> h5py.File:
     except OSError as error:
         if error.errno:
             raise
+        with path.open() as file:
+            refuse_archive(file, path.name)
         raise PipelineError(
             f"{path} is not a whole HDF5 file ({error}). Copy it again, or check `source.kind`."
         ) from None
 
 
-def _plain(value: Any, encoding: str) -> Any:
+def _plain(value: Any, encoding: str, errors: str = "surrogateescape") -> Any:
+    if isinstance(value, np.longdouble | np.clongdouble):  # `tolist` leaves them as they are.
+        return float(value) if isinstance(value, np.longdouble) else complex(value)
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist(), encoding)
+        return _plain(value.tolist(), encoding, errors)
     if isinstance(value, list | tuple):
-        return [_plain(element, encoding) for element in value]
-    return value.decode(encoding, "surrogateescape") if isinstance(value, bytes) else value
+        return [_plain(element, encoding, errors) for element in value]
+    if isinstance(value, dict):
+        return {name: _plain(inner, encoding, errors) for name, inner in value.items()}
+    if isinstance(value, str) and _UNDECODED.search(value):  # h5py decodes attributes itself.
+        value = value.encode(errors="surrogateescape")
+    return value.decode(encoding, errors) if isinstance(value, bytes) else value
 
 
-def _text(dataset: h5py.Dataset) -> Any:
-    """A string or a list of them, however long. A row of bytes is one string."""
-    if dataset.size is None:
+def _text(entry: object) -> Any:
+    """Strings, however many. A row of bytes is one string; a group or a record is an object."""
+    if isinstance(entry, h5py.Group):
+        return {name: _text(inner) for name, inner in entry.items()}
+    if not isinstance(entry, h5py.Dataset) or entry.size is None:
         return None
-    value = dataset[()]
-    return value.tobytes() if dataset.dtype == np.uint8 and dataset.ndim == 1 else value
+    value = entry[()]
+    if entry.dtype.names:
+        return {name: value[name] for name in entry.dtype.names}
+    return value.tobytes() if entry.dtype == np.uint8 and entry.ndim == 1 else value
 
 
 def image_bytes(dataset: h5py.Dataset) -> bytes:

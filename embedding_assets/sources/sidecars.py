@@ -5,11 +5,9 @@ from typing import Any
 
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Limits
+from embedding_assets.sources.captions import Captions
 from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular.structured import parse_json
-
-CAPTION_COLUMNS = ("caption", "text", "prompt", "captions", "description")
-"""Where metadata usually has the caption, likeliest first."""
 
 
 class Sidecars:
@@ -17,10 +15,14 @@ class Sidecars:
 
     def __init__(self, limits: Limits, encoding: str | None) -> None:
         self.largest = 8 * limits.max_text_bytes
+        self.captions = Captions()
         self._encoding = encoding
         self._guessed: list[str] = []
 
     def text(self, name: str, data: bytes | None) -> str:
+        return self.captions.checked(self._decoded(name, data), name)
+
+    def _decoded(self, name: str, data: bytes | None) -> str:
         if data is None:
             raise SampleError("text_too_long", f"{name} is far over limits.max_text_bytes")
         try:
@@ -32,7 +34,7 @@ class Sidecars:
 
     def row(self, name: str, data: bytes | None) -> dict[str, Any]:
         try:
-            value = parse_json(self.text(name, data))
+            value = parse_json(self._decoded(name, data))
         except (ValueError, RecursionError) as error:
             raise SampleError("bad_json", f"{name}: {error}") from None
         return value if isinstance(value, dict) else {"json": value}
@@ -42,4 +44,4 @@ class Sidecars:
             f"{len(self._guessed)} text file(s), such as {name}, are not UTF-8 and were read as "
             "windows-1252. If that is wrong, set `source.encoding`."
             for name in self._guessed[:1]
-        ]
+        ] + self.captions.warnings()

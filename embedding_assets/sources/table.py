@@ -8,12 +8,13 @@ from typing import Annotated, Any, Self
 from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_bytes
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import LocationText, Name, PathText, invalid
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.sources import tabular
 from embedding_assets.sources.base import (
+    FLOAT_ID,
     Found,
     ImageFiles,
     ScanContext,
@@ -21,13 +22,14 @@ from embedding_assets.sources.base import (
     TextColumns,
     as_texts,
 )
+from embedding_assets.sources.captions import Captions
 from embedding_assets.sources.listing import find_files
 from embedding_assets.sources.tabular.rows import COMMA_DECIMAL, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
 
 WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
-_ROUNDED_BY_A_SPREADSHEET = re.compile(r"[1-9]([.,][0-9]+)?E\+[0-9]{2}")
+_ROUNDED = re.compile(r"(?i)[1-9]([.,][0-9]+)?E\+[0-9]{2}|9[0-9]{15}\.0")
 
 
 class TableSource(Source, Dialect):
@@ -66,6 +68,10 @@ class TableSource(Source, Dialect):
         for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn):
             table = _Table(self, scan, path.relative_to(tables_root))
             yield from map(table.found, tabular.read_rows(path, table.request))
+            for message in table.captions.unknown_names():
+                raise PipelineError(f"{table.request.name}: {message}")
+            for warning in table.captions.warnings():
+                scan.warn(warning)
 
 
 class _Table:
@@ -75,34 +81,61 @@ class _Table:
         self._source, self._scan, self._name = source, scan, name
         self._images = ImageFiles(source.root(scan.locate), scan.limits)
         self._templates = {field: template(text) for field, text in source.images.items()}
-        as_text = [
-            *([source.key] if source.key else []),
-            *(column for columns in source.texts.values() for column in columns),
-            *(column for path in self._templates.values() for column in path.columns),
-            *(lookup.column for lookup in source.values.values()),
-            *scan.path_columns,
-        ]
+        key = [source.key] if source.key else []
+        texts = [column for columns in source.texts.values() for column in columns]
+        paths = [column for path in self._templates.values() for column in path.columns]
+        lookups = [lookup.column for lookup in source.values.values()]
+        as_text = [*key, *texts, *paths, *lookups, *scan.path_columns]
+        self._ids = [*key, *paths, *scan.path_columns]
         self._as_text = set(as_text)
         gates = [column for column in source.require or () if column not in source.values]
         wanted = list(dict.fromkeys([*as_text, *gates]))
-        self.request = Request(name, wanted, source, scan.limits, scan.warn)
+        self.request = Request(name, wanted, source, scan.limits, scan.warn, texts)
+        self.captions = Captions()
 
     def found(self, row: Row) -> Found:
         source, problem = self._source, row.problem
         origin = f"{self._name} line {row.line}"
         values = self._typed(row) if row.untyped else self._as_written(row.values)
-        texts = {
-            field: [text for column in columns for text in as_texts(values.get(column))]
-            for field, columns in source.texts.items()
-        }
+        # A row that a gate filters costs no look at the disk.
+        gated = any(values.get(column, True) is None for column in source.require or ())
+        values |= self._whole_ids(row, values, origin)
         paths = {} if problem else self._image_paths(values, origin)
+        texts: dict[str, list[str]] = {}
+        try:
+            for field, columns in source.texts.items():
+                texts[field] = [
+                    t for c in columns for t in self.captions.candidates(values, c, origin)
+                ]
+        except SampleError as error:
+            problem = problem or str(error)
         key = self._key(values, texts, paths, origin)
         if not key:
             key, problem = origin, problem or f"blank_key: {origin}"
-        # A row that a gate filters costs no look at the disk.
-        gated = any(values.get(column, True) is None for column in source.require or ())
         images = {} if gated else {field: self._image(path) for field, path in paths.items()}
         return Found(source.sample(key, texts, images, values, self._scan.limits, problem), origin)
+
+    def _whole_ids(self, row: Row, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+        """`1` for the id `1.0`, if the images are named so, or else if it was stored as a float."""
+        whole = {
+            name: match[1] if isinstance(values[name], str) else int(match[1])
+            for name in self._ids
+            if (match := FLOAT_ID.match(str(values.get(name)))) and not _ROUNDED.fullmatch(match[0])
+        }
+        if not whole or row.problem:
+            return {}
+        as_written, as_whole = (self._image_paths({**values, **ids}, origin) for ids in ({}, whole))
+        if as_written != as_whole:
+            for paths, ids in ((as_written, {}), (as_whole, whole)):
+                if any(self._image(path).stamp for path in paths.values()):
+                    return ids
+        for name in [name for name in whole if isinstance(values[name], str)]:
+            doubt = (
+                f"has {values[name]!r} in the column {name!r}, which is used as written. If it "
+                f"means {whole.pop(name)}, save that column as integers (`Int64` in pandas)."
+            )
+            self.request.warn_once("float id", row.line, doubt)
+        return whole
 
     def _as_written(self, values: dict[str, Any]) -> dict[str, Any]:
         """The id `1e3` must not become `1000.0` when its row is stored."""
@@ -156,13 +189,15 @@ class _Table:
     ) -> str:
         if self._source.key is not None:
             key = "".join(as_texts(values.get(self._source.key))).strip()
-            if "E+" in key and _ROUNDED_BY_A_SPREADSHEET.fullmatch(key):
+            if _ROUNDED.fullmatch(key):
                 raise PipelineError(
-                    f"{origin}: the key {key!r} is a long number that a spreadsheet has rounded. "
-                    "Export the table again with that column formatted as text."
+                    f"{origin}: the key {key!r} is a long number that a spreadsheet has rounded, "
+                    "or pandas. Export the table again with that column formatted as text."
                 )
             return key
         if self._templates:
             return paths.get(next(iter(self._templates)), "").strip().replace("\\", "/")
+        if len(texts) < len(self._source.texts):
+            return ""
         joined = "\x1e".join("\x1f".join(candidates) for candidates in texts.values())
         return digest_bytes(joined.encode(errors="surrogatepass"))

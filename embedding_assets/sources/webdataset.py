@@ -28,7 +28,6 @@ from embedding_assets.sources.base import (
     ScanContext,
     Source,
     TextColumns,
-    as_texts,
     printable,
     size_problem,
 )
@@ -217,7 +216,8 @@ def _sample(source: WebDatasetSource, group: _Group, sidecars: Sidecars, limits:
     def candidates(name: str) -> list[str]:
         if name.lower() in group.small:
             return [sidecars.text(f"{group.key}.{name}", group.small[name.lower()]).strip()]
-        return as_texts(row.get("caption" if source.texts is None else name))
+        column = "caption" if source.texts is None else name
+        return sidecars.captions.candidates(row, column, f"{group.key}.json")
 
     try:
         if "json" in group.small:

@@ -6,6 +6,7 @@ import pytest
 
 from embedding_assets.core.errors import PipelineError
 from tests.encoders.plain import assert_close, on_pixels
+from tests.inputs.scanning import scan
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture
 
@@ -89,3 +90,22 @@ def test_a_wrong_name_or_file_says_what_to_change(project):
         file["claims"] = ["a", "b"]
     with pytest.raises(PipelineError, match="one group per sample"):
         project.run()
+
+
+def test_a_dotted_name_reaches_into_a_group_or_a_record(project):
+    with h5py.File(project / "data.h5", "w") as file:
+        file["0/text/raw"], file["0/text/lang"] = "a cat", "en"
+        file["1/text"] = np.array([(b"a dog", b"en")], [("raw", "S5"), ("lang", "S2")])
+    found = scan("hdf5", project / "data.h5", texts={"caption": "text.raw"})
+    assert found.captions == [("0", ["a cat"]), ("1", ["a dog"])]
+    failures = scan("hdf5", project / "data.h5", texts={"caption": "text"}).failures
+    assert ["text.raw" in reason for reason in failures.values()] == [True, True]
+
+
+def test_no_unused_value_fails_a_sample(project):
+    with h5py.File(project / "data.h5", "w") as file:
+        file["0/text"], file["0/hash"], file["0/wide"] = "a", np.void(b"\xff"), np.longdouble(2)
+        file["0"].attrs["by"] = b"Zo\xeb"
+    found = scan("hdf5", project / "data.h5", texts={"caption": "text"})
+    assert found.samples[0].row == {"text": "a", "hash": None, "wide": 2.0, "by": None}
+    assert (found.failures, len(found.warnings)) == ({}, 2)

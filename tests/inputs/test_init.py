@@ -1,5 +1,7 @@
 """`init` finds a table's columns, says what it chose, and asks where it cannot tell."""
 
+import json
+
 import pytest
 import yaml
 
@@ -118,3 +120,39 @@ def test_a_folder_whose_captions_are_in_a_table_points_to_the_table(project):
     assert "caption: none" in call.out
     assert "run `init` on that table" in call.out
     assert list(load_pipeline(project.file).spec.columns) == ["siglip_image/image"]
+
+
+@pytest.mark.parametrize("row", ["p{n}.jpg\ta photo of {n}", "{n},p{n}.jpg,a photo of {n}"])
+def test_a_table_with_no_header_is_found_and_loses_no_row(project, row):
+    table(project, unused="")
+    project.write("data/t.csv", "\n".join(row.format(n=n) for n in range(3)))
+    assert "header: none" in project.cli("init", "data/t.csv").out
+    assert run_without_models(project) == samples("p{n}.jpg")
+
+
+@pytest.mark.parametrize(("flag", "first"), [("--no-header", 0), ("--header", 1)])
+def test_it_asks_whether_a_first_line_of_prose_is_a_header(project, flag, first):
+    lines = ["a black cat", "a brown dog", "a red hen"]
+    project.write("t.txt", "\n".join(lines))
+    assert "`--header` or `--no-header`" in project.cli("init", "t.txt").err
+    assert project.cli("init", "t.txt", flag).status == 0
+    assert sorted(text for text, _ in run_without_models(project).values()) == lines[first:]
+
+
+def test_a_caption_inside_an_object_is_found(project):
+    table(project, unused="")
+    rows = [
+        {"file": f"p{n}.jpg", "sentences": [{"raw": f"a photo of {n}", "sent_id": n}]}
+        for n in range(3)
+    ]
+    project.write("data/t.json", json.dumps({"images": rows}))
+    assert "the column 'sentences.raw'" in project.cli("init", "data/t.json").out
+    assert run_without_models(project) == samples("p{n}.jpg")
+
+
+def test_a_legacy_encoding_is_asked_for(project):
+    project.write("t.csv", "id,text\n1,一只猫坐在沙发上\n".encode("gbk"))
+    assert "`--encoding`" in project.cli("init", "t.csv").err
+    assert "unknown encoding" in project.cli("init", "t.csv", "--encoding", "gkb").err
+    assert project.cli("init", "t.csv", "--encoding", "gbk").status == 0
+    assert run_without_models(project) == {"1": ("一只猫坐在沙发上", None)}

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 
 import pandas as pd
 import pyarrow as pa
@@ -48,6 +49,10 @@ SAVED = {
     "joined end to end": csv_text(ROWS[:2]) + "\ufeff" + csv_text(ROWS[2:]),
     "space after commas": (
         'id, caption, score, width\n007, "A café, at night; €5", 0.5, 1200\n'
+        '7, "He said ""hi""", -1.25, 640\nb, "two\nlines", , 48\nc, Zoë\'s dog, 2.75, 0\n'
+    ),
+    "space after commas, but for a quoted cell": (
+        'id, caption, score, width\n007,"A café, at night; €5", 0.5, 1200\n'
         '7, "He said ""hi""", -1.25, 640\nb, "two\nlines", , 48\nc, Zoë\'s dog, 2.75, 0\n'
     ),
     "bom": CLEAN.encode("utf-8-sig"),
@@ -283,3 +288,161 @@ def test_a_folder_of_tables_is_read_in_natural_order(tmp_path):
     (tmp_path / "parts/~$2.csv").write_text("a spreadsheet's lock file")
     found = scan("table", tmp_path / "parts", key="id", texts={"caption": "caption"})
     assert found.captions == [("2", ["a"]), ("10", ["a"])]
+
+
+def test_spaces_after_commas_in_the_rows_alone_are_named_and_the_option_drops_them(tmp_path):
+    text = 'id,caption\n1,"a, b"\n2, a dog\n'
+    [warning] = scan_table(tmp_path, text).warnings
+    assert "line 3" in warning
+    assert 'source.delimiter: ", "' in warning
+    for delimiter, caption in ((", ", "a dog"), (",", " a dog")):
+        found = scan_table(tmp_path, text, delimiter=delimiter)
+        assert (found.captions, found.warnings) == ([("1", ["a, b"]), ("2", [caption])], [])
+
+
+@pytest.mark.parametrize(
+    ("cells", "added", "before", "after"),
+    [
+        (['"hello"'], '5" nail', "hello", '"hello"'),
+        (['"hello"', '5" nail'], '"say ""hi"""', '"hello"', "hello"),
+        (['"say ""hi"""'], '5" nail', 'say "hi"', 'say "hi"'),
+    ],
+)
+def test_a_tsv_row_never_changes_another_without_a_warning(tmp_path, cells, added, before, after):
+    text = "id\tcaption\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells))
+    assert scan_table(tmp_path, text).captions[0] == ("0", [before])
+    found = scan_table(tmp_path, f"{text}9\t{added}\n")
+    assert found.captions[0] == ("0", [after])
+    [warning] = found.warnings
+    assert all(part in warning for part in ("line 2", "line 3", "source.quoting"))
+
+
+PRICES = ["id,caption,price,width", "1,a cat,1.5,640", "2,a dog,2.25,480", "3,a hen,3,200"]
+
+
+@pytest.mark.parametrize(
+    ("at", "line"),
+    [
+        (4, "Total,,6.75,"),
+        (4, "Yhteensä,,6.75,1320"),
+        (4, "Source: our shop,,,"),
+        (3, "Subtotal:,,3.75,"),
+        (1, "-,text,EUR,px"),
+        (1, "Nummer,Bildtext,€,m2"),
+    ],
+)
+def test_a_line_of_totals_or_units_is_named(tmp_path, at, line):
+    found = scan_table(tmp_path, "\n".join([*PRICES[:at], line, *PRICES[at:]]))
+    [warning] = found.warnings
+    assert warning.startswith(f"t.csv line {at + 1} looks like a line of")
+    assert len(found.samples) == 4
+
+
+@pytest.mark.parametrize(("at", "line"), [(1, "0,a fox,NA,"), (4, "4,,6.75,"), (4, "4,Total,,")])
+def test_a_row_with_gaps_is_not_taken_for_totals_or_units(tmp_path, at, line):
+    assert scan_table(tmp_path, "\n".join([*PRICES[:at], line, *PRICES[at:]])).warnings == []
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";", ", "])
+def test_a_table_with_no_header_keeps_its_first_row(tmp_path, delimiter):
+    text = "1.jpg,,\n2.jpg,a dog,5\n3.jpg,a hen,6\n".replace(",", delimiter)
+    options = {"header": False, "key": "column_1", "texts": {"caption": "column_2"}}
+    found = scan_table(tmp_path, text, **options)
+    assert found.captions == [("1.jpg", []), ("2.jpg", ["a dog"]), ("3.jpg", ["a hen"])]
+    assert (found.samples[1].row["column_3"], found.warnings) == (5, [])
+
+
+def test_a_row_that_is_read_as_a_header_or_a_title_is_named(tmp_path):
+    text, names = "1.jpg,a cat\n2.jpg,a dog\n", {"key": "1.jpg", "texts": {"caption": "a cat"}}
+    with pytest.raises(PipelineError, match=r"source\.header: false"):
+        scan_table(tmp_path, text)
+    [warning] = scan_table(tmp_path, text, **names).warnings
+    assert "line 1 is read as the header" in warning
+    assert scan_table(tmp_path, text, header=True, **names).warnings == []
+    [warning] = scan_table(tmp_path, "1,a cat\nid,caption\n2,a dog\n").warnings
+    assert "line 1 is left out" in warning
+
+
+def from_pandas(form, **columns):
+    frame = pd.DataFrame(columns)
+    if form == "parquet":
+        return frame.to_parquet()
+    return frame.to_csv(index=False) if form == "csv" else frame.to_json(orient="records")
+
+
+@pytest.mark.parametrize("form", ["parquet", "csv", "json"])
+@pytest.mark.parametrize("stems", [("1", "3"), ("1.0", "3.0")])
+def test_ids_that_pandas_made_floats_find_their_images(tmp_path, form, stems):
+    for number, stem in enumerate(stems):
+        (tmp_path / f"{stem}.jpg").write_bytes(jpeg(number))
+    content = from_pandas(form, id=[1, None, 3], caption=["a", "b", "c"])
+    found = scan_table(tmp_path, content, images={"i": "{id}.jpg"})
+    assert [(s.key, s.images["i"].path, s.images["i"].size) for s in found.samples[::2]] == [
+        (stem, f"{stem}.jpg", len(jpeg(number))) for number, stem in enumerate(stems)
+    ]
+    assert found.samples[1].reason.startswith("blank_key")
+    assert found.warnings == []
+
+
+def test_float_ids_with_no_images_are_whole_in_parquet_and_named_in_a_csv(tmp_path):
+    columns = {"id": [1.0, 2.5], "caption": ["a", "b"], "label": [4, None]}
+    values = {"name": {"column": "label", "map": {"4": "four"}}}
+    found = scan_table(tmp_path, from_pandas("parquet", **columns), values=values)
+    assert [(s.key, s.row["name"]) for s in found.samples] == [("1", "four"), ("2.5", None)]
+    found = scan_table(tmp_path, from_pandas("csv", **columns), values=values)
+    assert [(s.key, s.row["name"]) for s in found.samples] == [("1.0", "four"), ("2.5", None)]
+    assert "line 2 has '1.0'" in found.warnings[0]
+
+
+@pytest.mark.parametrize("form", ["parquet", "csv"])
+@pytest.mark.parametrize("number", [2**53 + 1, 1234567890123456789])
+def test_an_id_that_a_float_cannot_hold_is_refused(tmp_path, form, number):
+    with pytest.raises(PipelineError, match="has rounded"):
+        scan_table(tmp_path, from_pandas(form, id=[float(number)], caption=["a"]))
+
+
+UNREADABLE = {
+    "timestamp": pa.array([2**60, 0], pa.timestamp("ms")),
+    "date": pa.array([2**30, 0], pa.date32()),
+    "duration": pa.array([2**62, 0], pa.duration("s")),
+    "time zone": pa.array([0, None], pa.timestamp("ms", "Mars/Olympus")),
+    "nested": pa.array([[2**60], [0]], pa.list_(pa.timestamp("ms"))),
+    "utf-8": pa.array([b"\xff", b"ok"]).view(pa.string()),
+}
+
+
+def parquet_with(name, column):
+    file, columns = io.BytesIO(), {"id": ["1", "2"], "caption": ["a", "b"], name: column}
+    pq.write_table(pa.table(columns), file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_no_value_in_an_unused_parquet_column_stops_the_read(tmp_path, kind):
+    found = scan_table(tmp_path, parquet_with("other", UNREADABLE[kind]))
+    assert (found.captions, found.failures) == ([("1", ["a"]), ("2", ["b"])], {})
+    assert found.samples[0].row["other"] is None
+    [warning] = found.warnings
+    assert "line 1 has a value in 'other'" in warning
+
+
+def test_an_unreadable_parquet_caption_fails_only_its_row(tmp_path):
+    found = scan_table(tmp_path, parquet_with("caption", UNREADABLE["utf-8"]))
+    assert found.failures["1"].startswith("bad_row: t.csv line 1 has a value in 'caption'")
+    assert found.captions[1] == ("2", ["ok"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "member", "advice"),
+    [
+        ("table", "t.csv", "Unpack it"),
+        ("hdf5", "t.h5", "Unpack it"),
+        ("table", "[Content_Types].xml", "Save it as CSV"),
+    ],
+)
+def test_a_zip_is_to_be_unpacked_and_a_workbook_saved_as_csv(project, kind, member, advice):
+    with zipfile.ZipFile(project / "data", "w") as archive:
+        archive.writestr(member, CLEAN)
+    with pytest.raises(PipelineError, match=advice):
+        scan(kind, project / "data", texts={"caption": "caption"})
+    assert advice in project.cli("init", "data").err

@@ -6,13 +6,15 @@ import shutil
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from embedding_assets.core.errors import EmbeddingAssetsError
-from tests.inputs.scanning import run_source
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from tests.inputs.scanning import run_source, scan, scan_table
 from tests.kit import reference
-from tests.kit.data import csv_text, read_tars
+from tests.kit.data import csv_text, jpeg, read_tars, tar_bytes
 
 TABLE = {"kind": "table", "path": "t.csv", "key": "id", "texts": {"caption": "caption"}}
 
@@ -121,3 +123,113 @@ def test_values_that_are_not_finite_are_never_stored(project, models, bias, dtyp
     with pytest.raises(KeyError, match="not_finite"):
         project.data().get("a", "bert/caption")
     assert not list((project / "store/embeddings").rglob("*.h5"))
+
+
+def scan_row(project, form, caption, name):
+    """One sample whose metadata has `caption`, read with `name` as its text."""
+    row, texts = {"id": "a", "caption": caption}, {"caption": name}
+    if form in ("csv", "jsonl", "parquet"):
+        frame = pd.DataFrame([row])
+        saved = {"csv": frame.to_csv, "parquet": frame.to_parquet, "jsonl": lambda: json.dumps(row)}
+        return scan_table(project.root, saved[form](), texts=texts)
+    if form == "hdf5":
+        with h5py.File(project / "a.h5", "w") as file:
+            file["a/caption"] = json.dumps(caption)
+        return scan("hdf5", project / "a.h5", texts=texts)
+    files = {"a.jpg": jpeg(0), "a.json": json.dumps(row)}
+    if form == "webdataset":
+        return scan(form, project.write("a.tar", tar_bytes(files)), texts=texts)
+    if form == "metadata":
+        files = {"a.jpg": jpeg(0), "metadata.jsonl": json.dumps(row | {"file_name": "a.jpg"})}
+    for path, content in files.items():
+        project.write(f"in/{path}", content)
+    return scan("folder", project / "in", caption_column=name)
+
+
+TYPED = ["jsonl", "parquet", "webdataset", "folder", "metadata"]
+SENTENCES = [{"raw": "Un café.", "tokens": ["un", "café"]}, {"raw": "Noir.", "tokens": ["noir"]}]
+
+
+@pytest.mark.parametrize("form", [*TYPED, "csv", "hdf5"])
+@pytest.mark.parametrize(
+    ("caption", "name", "expected"),
+    [
+        (SENTENCES[0], "caption.raw", ["Un café."]),
+        (SENTENCES, "caption.raw", ["Un café.", "Noir."]),
+        ({"fr": SENTENCES[1]}, "caption.fr.raw", ["Noir."]),
+    ],
+)
+def test_a_dotted_name_reaches_inside_an_object(project, form, caption, name, expected):
+    found = scan_row(project, form, caption, name)
+    assert (found.samples[0].texts, found.warnings) == ({"caption": expected}, [])
+
+
+@pytest.mark.parametrize("form", TYPED)
+@pytest.mark.parametrize("caption", [SENTENCES[0], SENTENCES])
+def test_an_object_as_a_caption_fails_with_the_names_inside_it(project, form, caption):
+    [reason] = scan_row(project, form, caption, "caption").failures.values()
+    assert reason.startswith("bad_text")
+    assert "caption.raw, caption.tokens" in reason
+
+
+def test_a_parquet_map_is_an_object(project):
+    kind = pa.map_(pa.string(), pa.string())
+    captions = pa.array([[("en", "a cat"), ("de", "eine Katze")]], kind)
+    pq.write_table(pa.table({"caption": captions}), project / "t.parquet")
+    found = scan("table", project / "t.parquet", texts={"caption": "caption.de"})
+    assert found.samples[0].texts == {"caption": ["eine Katze"]}
+
+
+def test_a_dotted_name_that_no_row_has_is_named_and_a_column_of_that_name_wins(project):
+    with pytest.raises(PipelineError, match=r"Did you mean 'caption\.raw'"):
+        scan_row(project, "jsonl", SENTENCES, "caption.rwa")
+    [warning] = scan_row(project, "webdataset", SENTENCES, "caption.rwa").warnings
+    assert "Did you mean 'caption.raw'" in warning
+    row = json.dumps({"id": 1, "a": {"b": "inside"}, "a.b": "column"})
+    assert scan_table(project.root, row, texts={"caption": "a.b"}).captions == [("1", ["column"])]
+
+
+@pytest.mark.parametrize("form", [*TYPED, "csv"])
+@pytest.mark.parametrize(
+    ("caption", "warnings"),
+    [("['a cat', 'a pet']", 1), ("['a' 'b']", 1), ('{"raw": "a"}', 1), ("[draft] a cat [1]", 0)],
+)
+def test_a_printed_list_is_one_text_and_is_named(project, form, caption, warnings):
+    found = scan_row(project, form, caption, "caption")
+    assert found.samples[0].texts == {"caption": [caption]}
+    assert ["printed list" in warning for warning in found.warnings] == [True] * warnings
+
+
+@pytest.mark.parametrize("form", ["folder", "webdataset", "table", "hdf5"])
+@pytest.mark.parametrize(
+    ("encoding", "caption"),
+    [
+        ("gbk", "一只猫坐在沙发上"),
+        ("shift_jis", "猫がソファに座る"),
+        ("cp1251", "кошка спит на диване"),
+    ],
+)
+def test_a_legacy_encoding_fails_its_sample_until_it_is_named(project, form, encoding, caption):
+    files, options = {"a.jpg": jpeg(0), "a.txt": caption.encode(encoding)}, {}
+    if form == "folder":
+        for name, content in files.items():
+            project.write(f"in/{name}", content)
+    elif form == "webdataset":
+        project.write("in/a.tar", tar_bytes(files))
+    else:
+        options = {"texts": {"caption": "text"}}
+        project.write("in/a.csv", b"text\n" + files["a.txt"])
+        with h5py.File(project / "in/a.h5", "w") as file:
+            file["a/text"] = np.bytes_(files["a.txt"])
+    [reason] = scan(form, project / "in", **options).failures.values()
+    assert reason.startswith("bad_text")
+    assert "source.encoding" in reason
+    found = scan(form, project / "in", encoding=encoding, **options)
+    assert (found.samples[0].texts, found.warnings) == ({"caption": [caption]}, [])
+
+
+def test_a_caption_file_in_utf16_with_no_mark_fails_until_it_is_named(project):
+    project.write("in/a.jpg", jpeg(0))
+    project.write("in/a.txt", "a cat".encode("utf-16-le"))
+    assert "source.encoding" in scan("folder", project / "in").failures["a.jpg"]
+    assert scan("folder", project / "in", encoding="utf-16-le").captions == [("a.jpg", ["a cat"])]

@@ -10,7 +10,7 @@ from typing import Any
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.sources.base import as_texts
-from embedding_assets.sources.sidecars import CAPTION_COLUMNS
+from embedding_assets.sources.captions import CAPTION_COLUMNS, leaves, parsed
 from embedding_assets.sources.table import WEB_ADDRESS
 from embedding_assets.sources.tabular.rows import fold
 
@@ -30,8 +30,10 @@ class ImageColumn:
 class Columns:
     def __init__(self, table: str, rows: Sequence[dict[str, Any]]) -> None:
         self._table = table
-        names = dict.fromkeys(name for row in rows for name in row)
-        self._cells = {n: [" ".join(as_texts(row.get(n))).strip() for row in rows] for n in names}
+        self._columns = dict.fromkeys(name for row in rows for name in row)
+        flat = [_flattened(row) for row in rows]
+        names = dict.fromkeys(name for row in flat for name in row)
+        self._cells = {n: [" ".join(as_texts(row.get(n))).strip() for row in flat] for n in names}
 
     def named(self, name: str) -> str:
         """The column that a flag names."""
@@ -57,7 +59,10 @@ class Columns:
         found = [
             column
             for column, cells in self._cells.items()
-            if _KEY_NAME.fullmatch(fold(column)) and all(cells) and not self.repeats(column)
+            if column in self._columns
+            and _KEY_NAME.fullmatch(fold(column))
+            and all(cells)
+            and not self.repeats(column)
         ]
         return min(found, key=lambda column: fold(column) not in ("id", "key"), default=None)
 
@@ -66,7 +71,7 @@ class Columns:
         roots = [images] if images else [folder / name for name in _USUAL_FOLDERS]
         if chosen and "{" in chosen:
             return ImageColumn(chosen, roots[0], "")
-        columns = [self.named(chosen)] if chosen else list(self._cells)
+        columns = [self.named(chosen)] if chosen else [c for c in self._cells if c in self._columns]
         found = [entry for column in columns for entry in self._leads_to_files(column, roots)]
         # A column of file names says more than an id that happens to be their stem.
         found = [entry for entry in found if entry.template.endswith("}")] or found
@@ -114,11 +119,20 @@ class Columns:
         for usual in CAPTION_COLUMNS:
             if found := [column for column in free if fold(column) == usual]:
                 return found[:1]
-        found = [column for column in free if _TEXT_NAME.fullmatch(fold(column))]
+        found = [c for c in free if c in self._columns and _TEXT_NAME.fullmatch(fold(c))]
         found = found or [column for column in free if _is_prose(self._filled(column))]
         if len(found) > 1 or (required and not found):
             raise self._ask("text", "--text", found or list(self._cells))
         return found
+
+
+def _flattened(row: dict[str, Any]) -> dict[str, list[object]]:
+    """A column of objects becomes a column for each key: `caption.raw`."""
+    flat: dict[str, list[object]] = {}
+    for name, value in row.items():
+        for path, leaf in list(leaves(parsed(value), name)) or [(name, "")]:
+            flat.setdefault(path, []).append(leaf)
+    return flat
 
 
 def _is_image_name(text: str) -> bool:

@@ -11,14 +11,18 @@ from typing import Any
 
 import h5py
 from PIL import Image
+from pydantic import ValidationError
 
 from embedding_assets.cli.starter.columns import Columns
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import Limits
 from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.sources import hdf5, listing, tabular, webdataset
+from embedding_assets.sources.archives import refuse_archive
+from embedding_assets.sources.base import as_texts, printable
 from embedding_assets.sources.folder import split_name
-from embedding_assets.sources.tabular.rows import Dialect, Request
+from embedding_assets.sources.tabular.rows import Dialect, Request, Row
+from embedding_assets.sources.tabular.shapes import row_evidence
 from embedding_assets.store.locations import Location, local
 
 _ROWS_READ = 2000
@@ -33,6 +37,8 @@ class Flags:
     image: str | None = None
     texts: tuple[str, ...] = ()
     images: Path | None = None
+    header: bool | None = None
+    encoding: str | None = None
 
 
 @dataclass
@@ -53,6 +59,7 @@ def kind_of(source: Path, ignored: frozenset[Location]) -> str:
     if not source.is_dir():
         first = _first_file(source, (), ignored)
         with first.open("rb") as file:
+            refuse_archive(file, first.name)
             start = file.read(512)
         if start.startswith(b"\x89HDF"):
             return "hdf5"
@@ -72,16 +79,42 @@ def kind_of(source: Path, ignored: frozenset[Location]) -> str:
     for kind in _CONTAINERS:
         if found[kind]:
             return kind
-    raise PipelineError(f"{source} holds no images, tables, tars or HDF5 files. Check the path.")
+    raise PipelineError(
+        f"{source} holds no images, tables, tars or HDF5 files. Check the path, and unpack "
+        "any zip files."
+    )
 
 
-def _rows(path: Path, count: int, warnings: list[str]) -> list[dict[str, Any]]:
-    request = Request(path.name, [], Dialect(), Limits(), warnings.append)
-    return [
-        row.values
-        for row in islice(tabular.read_rows(local(path), request), count)
-        if not row.problem
-    ]
+def _rows(path: Path, options: dict[str, Any], warnings: list[str]) -> list[Row]:
+    request = Request(path.name, [], Dialect(**options), Limits(), warnings.append)
+    rows = [r for r in islice(tabular.read_rows(local(path), request), _ROWS_READ) if not r.problem]
+    if not rows:
+        raise PipelineError(f"{path} has no rows that can be read. It needs a header and rows.")
+    texts = [" ".join(as_texts([*row.values, *row.values.values()])) for row in rows]
+    if 2 * sum(printable(text) != text for text in texts) > len(texts):
+        raise PipelineError(
+            f"{path.name} is not UTF-8. Name its encoding with `--encoding`, such as gbk, "
+            "shift_jis or cp1251, which sets `source.encoding`."
+        )
+    return rows
+
+
+def _first_rows(path: Path, result: Inspection) -> list[Row]:
+    """Sets `header` among the options if the table has none."""
+    rows = _rows(path, result.options, result.messages)
+    if not rows[0].untyped or "header" in result.options:
+        return rows
+    names = list(rows[0].values)
+    evidence = row_evidence(names, [[row.values.get(n, "") for n in names] for row in rows[:60]])
+    if evidence <= 0:
+        return rows
+    if evidence <= 2:
+        raise PipelineError(
+            f"Cannot tell whether {path.name} starts with a header or a row: {', '.join(names)}. "
+            "Choose with `--header` or `--no-header`."
+        )
+    result.options["header"], result.messages = False, []
+    return _rows(path, result.options, result.messages)
 
 
 def estimate_samples(source: Path, kind: str, ignored: frozenset[Location]) -> int:
@@ -100,26 +133,38 @@ def estimate_samples(source: Path, kind: str, ignored: frozenset[Location]) -> i
 def inspect_source(
     source: Path, kind: str, flags: Flags, ignored: frozenset[Location]
 ) -> Inspection:
+    options = {"header": flags.header, "encoding": flags.encoding}
+    result = Inspection({name: value for name, value in options.items() if value is not None})
+    try:
+        Dialect(**result.options)
+    except ValidationError as error:
+        raise PipelineError(f"--encoding: {error.errors()[0]['msg']}") from None
     if kind == "table":
-        return _table(source, flags, ignored)
+        return _table(source, flags, ignored, result)
+    if flags.header is not None:
+        raise PipelineError(f"--header and --no-header are for tables, and this is a {kind}.")
     if kind == "hdf5":
-        return _hdf5(_first_file(source, hdf5.SUFFIXES, ignored))
+        found = _hdf5(_first_file(source, hdf5.SUFFIXES, ignored))
+        found.options |= result.options
+        return found
     if flags.key or flags.image or flags.images:
         raise PipelineError(f"--key, --image and --images are for tables, and this is a {kind}.")
-    result = Inspection(has_texts="none" not in flags.texts)
+    result.has_texts = "none" not in flags.texts
     if flags.texts and result.has_texts:
         chosen = {"caption": list(flags.texts)}
-        result.options = (
+        result.options |= (
             {"caption_column": flags.texts[0]} if kind == "folder" else {"texts": chosen}
         )
     return result
 
 
-def _table(source: Path, flags: Flags, ignored: frozenset[Location]) -> Inspection:
-    first, result = _first_file(source, tabular.SUFFIXES, ignored), Inspection()
-    if not (rows := _rows(first, _ROWS_READ, result.messages)):
-        raise PipelineError(f"{first} has no rows that can be read. It needs a header and rows.")
-    columns, folder = Columns(first.name, rows), Path(listing.root_of(local(source)))
+def _table(
+    source: Path, flags: Flags, ignored: frozenset[Location], result: Inspection
+) -> Inspection:
+    first = _first_file(source, tabular.SUFFIXES, ignored)
+    rows = _first_rows(first, result)
+    columns = Columns(first.name, [row.values for row in rows])
+    folder = Path(listing.root_of(local(source)))
     key = columns.named(flags.key) if flags.key else columns.key()
     image = None if flags.image == "none" else columns.image(flags.image, folder, flags.images)
     texts = [columns.named(name) for name in flags.texts if name != "none"]
@@ -142,6 +187,10 @@ def _table(source: Path, flags: Flags, ignored: frozenset[Location]) -> Inspecti
     result.messages.append(
         f"caption: {', '.join(f'the column {t!r}' for t in texts) or 'none'} (--text)"
     )
+    if rows[0].untyped:
+        names = f"{', '.join(rows[0].values)} (--no-header if that is a row)"
+        headed = result.options.get("header", True)
+        result.messages.append(f"header: {names if headed else 'none (--header)'}")
     keyed_by = key or (image.column if image else next(iter(texts), ""))
     if not (key or image) or (keyed_by and columns.repeats(keyed_by)):
         result.options["on_duplicate"] = "merge"

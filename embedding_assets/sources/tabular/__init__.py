@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.sources.archives import refuse_other_than_a_table
 from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular import delimited, structured
 from embedding_assets.sources.tabular.rows import Request, Row
@@ -51,8 +52,8 @@ def read_rows(path: Location, request: Request) -> Iterator[Row]:
         yield from _read_rows(path, request)
     except UnicodeError as error:
         raise PipelineError(
-            f"{request.name} cannot be decoded: {error}. Set `source.encoding`, or save the file "
-            "as UTF-8."
+            f"{request.name} cannot be decoded: {error}. Set `source.encoding` (`--encoding` for "
+            "`init`), or save the file as UTF-8."
         ) from None
     except _DAMAGED as error:
         raise PipelineError(
@@ -62,15 +63,12 @@ def read_rows(path: Location, request: Request) -> Iterator[Row]:
 
 def _read_rows(path: Location, request: Request) -> Iterator[Row]:
     with path.on_disk() as local, _open_bytes(local) as file:
+        refuse_other_than_a_table(file, request.name)
         magic = file.read(4)
         file.seek(0)
         if magic == b"PAR1":
             yield from structured.parquet_rows(file, request)
             return
-        if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise PipelineError(
-                f"{request.name} is a spreadsheet workbook or a zip file. Save it as CSV UTF-8."
-            )
         text, guessed = open_text(file, request.dialect.encoding, newline="")
         if guessed:
             request.warn(

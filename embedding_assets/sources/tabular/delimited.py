@@ -1,6 +1,7 @@
 """Comma, tab, semicolon and bar separated tables."""
 
 import csv
+import json
 import re
 import threading
 from collections import Counter, deque
@@ -9,6 +10,7 @@ from itertools import chain, islice
 from typing import IO, NamedTuple
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.sources.tabular import shapes
 from embedding_assets.sources.tabular.rows import (
     Request,
     Row,
@@ -19,6 +21,12 @@ from embedding_assets.sources.tabular.rows import (
 )
 
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
+_NO_HEADER = (
+    " If the table has no header, set `source.header: false` and name its columns column_1, "
+    "column_2 and so on."
+)
+_NOT_A_ROW = ", and is read as a sample. If it is not one, remove it from the table."
+_TOTALS = f"looks like a line of totals or a footer{_NOT_A_ROW}"
 _FIELD_LIMIT = threading.Lock()
 
 
@@ -74,7 +82,10 @@ class _Layout(NamedTuple):
     merit: tuple[float, ...]
     delimiter: str
     header: _Record
+    """In a table with none, line 0."""
     width: int
+    start: list[_Record]
+    """The first records, with those above the header."""
 
 
 def _filled(cells: list[str]) -> int:
@@ -86,14 +97,6 @@ def _layout(text: IO[str], delimiter: str, request: Request) -> _Layout:
     quoting = request.dialect.quoting is not False
     if not (records := list(islice(_records(text, delimiter, quoting, request.longest_row), 60))):
         raise PipelineError(f"{request.name} is empty. It needs a header line and rows.")
-    seconds = [record.cells[1] for record in records if any(record.cells[1:2])]
-    if (
-        len(delimiter) == 1
-        and delimiter != "\t"
-        and seconds
-        and all(cell[0] == " " for cell in seconds)
-    ):
-        return _layout(text, delimiter + " ", request)  # Typed by hand: `id, caption`.
     wanted = {fold(name) for name in request.wanted}
     usual = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
     fullest = max(_filled(record.cells) for record in records if len(record.cells) == usual)
@@ -105,13 +108,24 @@ def _layout(text: IO[str], delimiter: str, request: Request) -> _Layout:
         return named, full and len(record.cells) >= usual - 1
 
     header = max(records, key=likelihood)
+    if request.dialect.header is False:
+        header = _Record(0, [f"column_{at + 1}" for at in range(usual)], "", False)
     width = len(header.cells)
     body = [record.cells for record in records if record.line > header.line]
     if body and all(len(cells) == width + 1 and not cells[-1] for cells in body):
         width += 1  # Every row ends in a delimiter.
     agreement = sum(len(cells) == width for cells in body) / len(body) if body else 1.0
     merit = likelihood(header)[0], width > 1 and agreement >= 0.5, -header.line, agreement, width
-    return _Layout(merit, delimiter, header, width)
+    return _Layout(merit, delimiter, header, width, records)
+
+
+def _spaced_or_not(text: IO[str], delimiter: str, request: Request) -> _Layout:
+    """A table typed by hand, `id, caption`, is known by its header or else its first row."""
+    if len(delimiter) == 1 and delimiter not in "\t ":
+        spaced = _layout(text, delimiter + " ", request)
+        if (spaced.header.raw or spaced.start[0].raw).partition(delimiter)[2].startswith(" "):
+            return spaced
+    return _layout(text, delimiter, request)
 
 
 def _may_be_stray_quotes(record: _Record, layout: _Layout) -> bool:
@@ -139,22 +153,51 @@ def _is_quoted(text: IO[str], layout: _Layout, request: Request) -> bool:
         elif _may_be_stray_quotes(record, layout):
             first.setdefault("joining", record.line)
         elif any(mark in cell for cell in record.cells for mark in '"\t\r\n'):
-            return True  # Only a writer that quotes gives this.
+            first.setdefault("escaping", record.line)  # Only a writer that quotes gives this.
         else:
             first.setdefault("enclosing", record.line)
-    quoted = first.keys() <= {"enclosing"}
-    if first and "stray" not in first:
+    quoted = "escaping" in first or first.keys() <= {"enclosing"}
+    stray = first.pop("stray", None)
+    if first and (stray or "escaping" not in first):
         request.warn(
             f"{request.name} line {min(first.values())}: its quotes were "
-            f"{'removed' if quoted else 'read as part of the text'}. Set `source.quoting: true` if "
-            "quotes enclose cells, or `false` if they are text."
+            f"{'removed' if quoted else 'read as part of the text'}"
+            f"{f', and line {stray} has a quote that encloses nothing' if stray else ''}. Set "
+            "`source.quoting: true` if quotes enclose cells, or `false` if they are text."
         )
     return quoted
 
 
+def _body(layout: _Layout) -> list[_Record]:
+    return [record for record in layout.start if record.line > layout.header.line]
+
+
+def _header_is_like_a_row(layout: _Layout) -> bool:
+    return shapes.row_evidence(layout.header.cells, [row.cells for row in _body(layout)]) > 0
+
+
+def _warn_of_first_lines(layout: _Layout, request: Request) -> None:
+    header, body = layout.header, _body(layout)
+    if request.dialect.header is None and _header_is_like_a_row(layout):
+        doubt = f"is read as the header, but looks like a row.{_NO_HEADER} `true` silences this."
+        request.warn_once("header", header.line, doubt)
+    rows = [record.cells for record in body]
+    for record in layout.start:
+        if (
+            record.line < header.line
+            and len(record.cells) == layout.width
+            and shapes.row_evidence(record.cells, rows) > 1
+        ):
+            doubt = f"is left out as a title. If it is a row, move it below line {header.line}."
+            request.warn_once("title", record.line, doubt)
+    if rows and shapes.is_units(rows[0], rows[1:]):
+        request.warn_once("units", body[0].line, f"looks like a line of units or names{_NOT_A_ROW}")
+
+
 def _column_names(layout: _Layout, request: Request) -> list[str]:
     names = spell(layout.header.cells, request.wanted)
-    require_columns([name for name in names if name], request)
+    advice = _NO_HEADER if layout.header.line and _header_is_like_a_row(layout) else ""
+    require_columns([name for name in names if name], request, advice)
     seen: Counter[str] = Counter()
     for position, name in enumerate(names):
         seen[name] += 1
@@ -198,6 +241,16 @@ def _warn_of_doubts(record: _Record, layout: _Layout, names: list[str], request:
             "are part of the text, set `source.quoting: false`; `true` silences this."
         )
         request.warn_once("joined", record.line, doubt)
+    if shapes.is_total(record.cells):
+        request.warn_once("totals", record.line, _TOTALS)
+    rest = [cell for cell in record.cells[1:] if cell.strip()]
+    if not request.dialect.delimiter and rest and all(cell[0] == " " for cell in rest):
+        doubt = (
+            "has a space after each delimiter, which is kept. To drop such spaces, set "
+            f"`source.delimiter: {json.dumps(layout.delimiter[0] + ' ')}`; without the space, that "
+            "silences this."
+        )
+        request.warn_once("spaces", record.line, doubt)
     if layout.delimiter[0] == ";" and "decimal" not in request.dialect.model_fields_set:
         for name, cell in zip(names, record.cells, strict=False):
             if name not in request.wanted and _THOUSANDS.fullmatch(cell):
@@ -209,11 +262,14 @@ def _warn_of_doubts(record: _Record, layout: _Layout, names: list[str], request:
 
 
 def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
-    layouts = (_layout(text, mark, request) for mark in request.dialect.delimiter or ",\t;|")
+    delimiters = [request.dialect.delimiter] if request.dialect.delimiter else list(",\t;|")
+    layouts = (_spaced_or_not(text, delimiter, request) for delimiter in delimiters)
     layout = max(layouts, key=lambda layout: layout.merit)
     names, header = _column_names(layout, request), layout.header.cells
     unnamed = [position for position, name in enumerate(names) if not name]
     quoting = _is_quoted(text, layout, request)
+    _warn_of_first_lines(layout, request)
+    last = None
     for record in _records(text, layout.delimiter, quoting, request.longest_row):
         line, cells = record.line, record.cells
         # Tables joined end to end repeat the header, and its byte-order mark.
@@ -222,7 +278,10 @@ def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
             continue
         if not (problem := _problem(record, layout, request)):
             _warn_of_doubts(record, layout, names, request)
+        last = None if problem else record
         cells = cells + [""] * (layout.width - len(cells))
         values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         values |= {f"column_{at + 1}": cells[at] for at in unnamed if cells[at].strip()}
         yield Row(line, values, problem, untyped=True)
+    if last and shapes.is_total(last.cells, [r.cells for r in _body(layout) if r.line < last.line]):
+        request.warn_once("totals", last.line, _TOTALS)

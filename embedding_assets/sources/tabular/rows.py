@@ -6,20 +6,31 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import field_validator
 
 from embedding_assets.core.errors import PipelineError, unknown
-from embedding_assets.core.options import Limits
+from embedding_assets.core.options import Limits, invalid
+from embedding_assets.sources.captions import is_inside
 from embedding_assets.sources.decoding import Encoded
 
 
 class Dialect(Encoded):
     """What is found out from the file unless the pipeline says."""
 
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    header: bool | None = None
+    """False reads the first line as a row, and names the columns `column_1`, `column_2`..."""
+    delimiter: str | None = None
+    """A space after it means that spaces at the start of a cell are dropped."""
     quoting: bool | None = None
     """False reads `"` as an ordinary character."""
     decimal: Literal[".", ","] = "."
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, text: str | None) -> str | None:
+        if text is not None and not re.fullmatch(r'[^"\r\n] ?', text):
+            raise invalid('write one character, such as ";". A tab is "\\t", in double quotes.')
+        return text
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,12 @@ class Request:
     dialect: Dialect
     limits: Limits
     warn: Callable[[str], None]
+    texts: Sequence[str] = ()
+    """Those of `wanted` that may reach inside a column, as `caption.raw` does."""
     _warned: set[str] = field(default_factory=set)
+
+    def uses(self, column: str) -> bool:
+        return any(name == column or is_inside(name, column) for name in self.wanted)
 
     def warn_once(self, kind: str, line: int, doubt: str) -> None:
         if kind not in self._warned:
@@ -69,12 +85,13 @@ def spell(columns: Iterable[str], wanted: Sequence[str]) -> list[str]:
     return [name if name in wanted else spelling.get(fold(name), name) for name in names]
 
 
-def require_columns(columns: Sequence[str], request: Request) -> None:
+def require_columns(columns: Sequence[str], request: Request, advice: str = "") -> None:
     for name in request.wanted:
-        if name not in columns:
+        inside = name in request.texts and any(is_inside(name, column) for column in columns)
+        if name not in columns and not inside:
             raise PipelineError(
                 f"{request.name}: {unknown('column', name, columns)} Correct the name under "
-                "`source:` in the pipeline file."
+                f"`source:` in the pipeline file.{advice}"
             )
         if columns.count(name) > 1:
             raise PipelineError(f"{request.name} has two columns named {name!r}. Rename one.")

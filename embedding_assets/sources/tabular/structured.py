@@ -85,7 +85,8 @@ def _rows_in(document: dict[str, Any], request: Request) -> list[Any] | None:
         for column in columns
     ):
         return [dict(zip(document, (c[at] for c in columns), strict=True)) for at in columns[0]]
-    if request.wanted and set(request.wanted) <= set(spell(document, request.wanted)):
+    names = spell(document, request.wanted)
+    if request.wanted and all(w in names or w.partition(".")[0] in names for w in request.wanted):
         return None  # It is itself a row.
     lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     return lists[0] if len(lists) == 1 else None
@@ -129,14 +130,25 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or any(map(_holds_bytes, inner))
 
 
+def _python_values(column: pa.Array) -> list[Any]:
+    """In place of a value that Python cannot hold, such as a date past 9999, its error."""
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError, LookupError, pa.ArrowException) as error:
+        if len(column) == 1:
+            return [error]
+    return [value for at in range(len(column)) for value in _python_values(column.slice(at, 1))]
+
+
 def parquet_rows(file: IO[bytes], request: Request) -> Iterator[Row]:
     table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     schema = table.schema_arrow
-    names = dict(zip(schema.names, spell(schema.names, request.wanted), strict=True))
-    require_columns(list(names.values()), request)
+    spelt = spell(schema.names, request.wanted)
+    require_columns(spelt, request)
+    names = dict(zip(schema.names, spelt, strict=True))
     for column in schema:
-        if _holds_bytes(column.type):
-            if names[column.name] in request.wanted:
+        if _holds_bytes(column.type) and column.name in names:
+            if request.uses(names[column.name]):
                 raise PipelineError(
                     f"The column {column.name!r} of {request.name} holds bytes. A table gives "
                     "texts and image paths; write the images out as files or WebDataset tars."
@@ -145,6 +157,24 @@ def parquet_rows(file: IO[bytes], request: Request) -> Iterator[Row]:
             del names[column.name]
     number = 0
     for batch in table.iter_batches(2048, columns=list(names), use_threads=False):
-        for values in batch.rename_columns(list(names.values())).to_pylist():
-            number += 1
-            yield Row(number, values)
+        columns = {
+            names[n]: _python_values(c)
+            for n, c in zip(batch.schema.names, batch.columns, strict=True)
+            if n in names
+        }
+        for cells in zip(*columns.values(), strict=True):
+            number, problem = number + 1, ""
+            values = dict(zip(columns, cells, strict=True))
+            for name, error in values.items():
+                if isinstance(error, Exception):
+                    values[name], what = (
+                        None,
+                        f"has a value in {name!r} that cannot be read ({error})",
+                    )
+                    if request.uses(name):
+                        problem = f"bad_row: {request.name} line {number} {what}"
+                    else:
+                        request.warn_once(
+                            f"column {name}", number, f"{what}. Such values are null."
+                        )
+            yield Row(number, values, problem)

@@ -1,0 +1,98 @@
+"""Finding a caption's candidates in a row, whose cells may be lists and objects."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from embedding_assets.core.errors import SampleError, unknown
+from embedding_assets.sources.base import as_texts
+
+CAPTION_COLUMNS = ("caption", "text", "prompt", "captions", "description")
+"""Where metadata usually has the caption, likeliest first."""
+
+_PRINTED = re.compile(
+    r"""(?s)\s*(\[\s*(["'{\[].*["'}\]],?\s*)?\]|\(["'].*["'],?\)|\{\s*["'].*:.*\})\s*"""
+)
+
+
+def leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
+    """Each plain value inside a cell, with its dotted name. A list's elements share one name."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from leaves(inner, f"{path}.{name}")
+    elif isinstance(value, list):
+        for element in value:  # Arrow gives a map as a list of pairs.
+            yield from leaves(dict([element]) if isinstance(element, tuple) else element, path)
+    elif value is not None and value == value:
+        yield path, value
+
+
+def parsed(value: object) -> object:
+    """The object that a cell holds as JSON, or as Python prints it. Otherwise the cell."""
+    if isinstance(value, str) and _PRINTED.fullmatch(value):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(parse(value.strip())))
+    return value
+
+
+def is_inside(name: str, column: str) -> bool:
+    """Whether the dotted `name` reaches into `column`."""
+    return name.casefold().startswith(column.casefold() + ".")
+
+
+class Captions:
+    """Reads the captions of many rows, and remembers what looked wrong."""
+
+    def __init__(self) -> None:
+        self._printed: str | None = None
+        self._found: set[str] = set()
+        self._instead: dict[str, list[str]] = {}
+
+    def candidates(self, row: Mapping[str, Any], name: str, origin: str) -> list[str]:
+        """`name` is a column, or reaches inside one, as `caption.raw` does."""
+        value = row.get(name)
+        if isinstance(value, str):
+            self._found.add(name)
+            return [self.checked(value, origin)]
+        if name in row or "." not in name:
+            inside = list(leaves(value, name))
+        else:
+            columns = (column for column in row if is_inside(name, column))
+            inside = [leaf for column in columns for leaf in leaves(parsed(row[column]), column)]
+        texts = as_texts([leaf for path, leaf in inside if path.casefold() == name.casefold()])
+        paths = list(dict.fromkeys(path for path, _ in inside))
+        if deeper := [path for path in paths if is_inside(path, name)]:
+            raise SampleError(
+                "bad_text",
+                f"{name!r} is an object, not a text; under `source:` name one of "
+                f"{', '.join(deeper[:10])}",
+            )
+        if texts:
+            self._found.add(name)
+        elif paths:
+            self._instead.setdefault(name, paths)
+        return [self.checked(text, origin) for text in texts]
+
+    def checked(self, text: str, origin: str) -> str:
+        if self._printed is None and _PRINTED.fullmatch(text):
+            self._printed = (
+                f"{origin}: the caption {text.strip()[:60]!r} looks like a printed list or object, "
+                "and is used as one text, brackets and all. Save real lists, as JSON or Parquet "
+                "does, or name a key inside an object, as in `caption.raw`."
+            )
+        return text
+
+    def unknown_names(self) -> list[str]:
+        """A message for each dotted name that no row had."""
+        return [
+            f"{unknown('column', name, paths)} Correct the name under `source:`."
+            for name, paths in self._instead.items()
+            if name not in self._found
+        ]
+
+    def warnings(self) -> list[str]:
+        return [*filter(None, [self._printed]), *self.unknown_names()]

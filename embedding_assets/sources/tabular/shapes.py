@@ -1,0 +1,70 @@
+"""Telling a header, a row and a line that is neither, from how their cells look."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from embedding_assets.sources.captions import CAPTION_COLUMNS
+from embedding_assets.sources.tabular.rows import fold
+
+Cells = Sequence[str]
+
+_SHAPES = re.compile(
+    r"(?is)(?P<blank>|n/?a|nan|null|none|-+)"
+    r"|(?P<number>[-+$€£]?\s?[.,]?\d[\d.,'\s]*(e[-+]?\d+)?[%€]?)"
+    r"|(?P<file>\S+://\S+|.*\S\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic|jxl|mp4)(#\d+)?)"
+    r"|(?P<code>(?=\S*\d)\S+)|(?P<prose>\S+\s.+|[^\0-\u2e7f]{6}.*)|(?P<word>.*)"
+)
+_REGULAR = ("number", "file", "code")
+_TOTAL = re.compile(
+    r"(?i)((grand |sub-?)?totals?|sum(me)?|gesamt\w*|average|mean|итого|合计|合計)\W*"
+)
+
+
+def _shape(cell: str) -> str:
+    match = _SHAPES.fullmatch(cell.strip()[:300])
+    return str(match and match.lastgroup)
+
+
+def _beside_usual(cells: Cells, rows: Sequence[Cells]) -> list[tuple[str, str]]:
+    """Each cell's shape, and the usual one of its column in `rows`."""
+    pairs = []
+    for cell, column in zip(cells, zip_longest(*rows, fillvalue=""), strict=False):
+        counts = Counter(shape for shape in map(_shape, column) if shape != "blank")
+        shape, usual = _shape(cell), max(counts, key=counts.__getitem__, default="blank")
+        # A hash may happen to be all digits.
+        pairs.append((usual if (shape, usual) == ("number", "code") else shape, usual))
+    return pairs
+
+
+def row_evidence(header: Cells, rows: Sequence[Cells]) -> int:
+    """How much a first line is like the rows: 0 or less for a header, over 2 for surely a row."""
+    names = [fold(cell) for cell in header]
+    if {"id", "key", *CAPTION_COLUMNS} & {*names} or names == [str(n) for n in range(len(names))]:
+        return 0
+    evidence = 0
+    for shape, usual in _beside_usual(header, rows):
+        if shape == usual:
+            evidence += {"file": 5, "number": 2, "code": 1, "prose": 1}.get(shape, 0)
+        elif "blank" not in (shape, usual) and (shape in _REGULAR or usual in _REGULAR):
+            evidence -= 2
+    return evidence
+
+
+def is_units(cells: Cells, rows: Sequence[Cells]) -> bool:
+    """Whether a line has other things wherever the rows have numbers, ids and file names."""
+    regular = [pair for pair in _beside_usual(cells, rows) if pair[1] in _REGULAR]
+    differs = all(shape != usual for shape, usual in regular)
+    return differs and any(shape != "blank" for shape, _ in regular)
+
+
+def is_total(cells: Cells, rows: Sequence[Cells] = ()) -> bool:
+    """A label, then only numbers and blanks. Given `rows`, any words where they have none."""
+    at = next(at for at, cell in enumerate(cells) if cell.strip())
+    labelled = bool(_TOTAL.fullmatch(cells[at].strip())) or any(
+        shape in ("word", "prose") and usual in _REGULAR
+        for shape, usual in (_beside_usual(cells, rows)[at : at + 1] if rows else ())
+    )
+    rest = cells[at + 1 :]
+    return labelled and len(cells) > 1 and all(_shape(cell) in ("number", "blank") for cell in rest)
