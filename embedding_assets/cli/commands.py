@@ -95,6 +95,11 @@ def init(
         raise PipelineError(f"The source {source} was not found. Name a file, folder or pattern.")
     if file.exists() and not force:
         raise PipelineError(f"{output} exists. Name another file with `-o`, or pass `--force`.")
+    if recipe and (header is not None or encoding):
+        raise PipelineError(
+            "With a recipe, set `header` and `encoding` under `source:` in the file that "
+            "`init` writes."
+        )
     flags = Flags(key, image, tuple(text or ()), images and absolute(images), header, encoding)
     made = draft(absolute(source), file, recipe, flags)
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """From a pipeline file to a validated pipeline, with errors that say where in the file."""
 
 import io
+import logging
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -84,10 +85,16 @@ def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
 
 def _pipeline(data: bytes, file: Path, name: str) -> Pipeline:
     try:
-        text = open_text(io.BytesIO(data), None, newline=None)[0].read()
+        stream, guessed = open_text(io.BytesIO(data), None, newline=None)
+        text = stream.read()
         text.encode()
     except UnicodeError:
         raise PipelineError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    if guessed:
+        logging.getLogger("embedding_assets").warning(
+            "%s is not UTF-8 and was read as windows-1252. If that is wrong, save it as UTF-8.",
+            name,
+        )
     spec = parse_spec(text, name, file.parent)
     return Pipeline(spec, file, digest_bytes(data), partial(_pipeline, data, file, name))
 

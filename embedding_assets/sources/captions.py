@@ -14,7 +14,7 @@ CAPTION_COLUMNS = ("caption", "text", "prompt", "captions", "description")
 """Where metadata usually has the caption, likeliest first."""
 
 _PRINTED = re.compile(
-    r"""(?s)\s*(\[\s*(["'{\[].*["'}\]],?\s*)?\]|\(["'].*["'],?\)|\{\s*["'].*:.*\})\s*"""
+    r"""(?s)\s*(\[\s*(["'{\[].*["'}\]],?\s*)?\]|\(["'].*["'],?\)|\{\s*["'].*\})\s*"""
 )
 
 

@@ -24,7 +24,7 @@ from embedding_assets.sources.base import (
 )
 from embedding_assets.sources.captions import Captions
 from embedding_assets.sources.listing import find_files
-from embedding_assets.sources.tabular.rows import COMMA_DECIMAL, Dialect, Request, Row, typed
+from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
 
@@ -152,10 +152,11 @@ class _Table:
                 values[name] = cell or None
                 continue
             values[name] = typed(cell, decimal)
-            if "," in cell and ask and COMMA_DECIMAL.fullmatch(cell):
+            if ask and isinstance(values[name], str) and LOCAL_NUMBER.fullmatch(cell):
                 doubt = (
-                    f"has {cell!r} in the column {name!r}, which is kept as text. If the comma is "
-                    "a decimal point, set `source.decimal: ','`."
+                    f"has {cell!r} in the column {name!r}, which is kept as text. If a comma is "
+                    "a decimal point, set `source.decimal: ','`. Save numbers with no marks "
+                    "between thousands."
                 )
                 self.request.warn_once("comma", row.line, doubt)
         return values

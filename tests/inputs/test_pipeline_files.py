@@ -18,13 +18,20 @@ store: out/store
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_file_saved_on_windows_runs(project, encoding):
+def test_a_file_saved_on_windows_runs(project, encoding, caplog):
     project.write("données/t.csv", "id,caption\n1,a cat\n")
     project.write("données/img/1.jpg", jpeg(1))
     project.write("pipeline.yaml", FILE.replace("/", "\\").replace("\n", "\r\n").encode(encoding))
     project.run()
     assert project.outcomes() == {"1": ("kept", "")}
     assert (project / "out/store/manifest/00000.parquet").exists()
+    assert ("read as windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "shift_jis"])
+def test_a_file_in_another_encoding_is_to_be_saved_as_utf8(project, encoding):
+    project.write("pipeline.yaml", FILE.replace("données", "猫、犬").encode(encoding))
+    assert "Save it as UTF-8" in project.cli("plan", "pipeline.yaml").err
 
 
 @pytest.mark.parametrize("name", ["2024.10", "007", "2024-01-31", "1e3", "12"])
@@ -58,6 +65,8 @@ def test_numbers_are_still_numbers(project):
         ("'img/{id}.jpg'", "img/{id}.jpg", "Put quotes around a path template"),
         ("'img/{id}.jpg'", "file", "names no column"),
         ("store: out/store", "store: a\nstore: b", "line 9: the key 'store' is a duplicate"),
+        ("key: id", "delimiter: '\\t'", "in double quotes"),
+        ("key: id", "encoding: hex", "unknown encoding 'hex'"),
         ("name: photos\n", "", "`name` is required"),
         (FILE, "", "is not a pipeline file"),
     ],

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import zipfile
 
 import pandas as pd
@@ -13,7 +14,7 @@ import pytest
 
 from embedding_assets.core.errors import PipelineError
 from tests.inputs.scanning import scan, scan_table
-from tests.kit.data import csv_text, jpeg
+from tests.kit.data import csv_text, jpeg, tar_bytes
 
 ROWS = [
     {"id": "007", "caption": "A café, at night; €5", "score": 0.5, "width": 1200},
@@ -210,6 +211,13 @@ def test_a_number_that_depends_on_the_locale_is_named(tmp_path, cell, guessed, w
     assert (found.samples[0].row["size"], found.warnings) == (with_comma, [])
 
 
+@pytest.mark.parametrize("cell", ["1\xa0200", "1.200,50", "1,200.50"])
+def test_a_number_with_grouped_thousands_stays_text_and_is_named(tmp_path, cell):
+    found = scan_table(tmp_path, f"id\tcaption\tsize\n1\ta\t{cell}\n")
+    assert found.samples[0].row["size"] == cell
+    assert "line 2" in found.warnings[0]
+
+
 def test_json_numbers_as_ids_and_captions_keep_their_spelling(tmp_path):
     text = '{"id": 1e3, "caption": 1.10}\n{"id": 1234567890123456789, "caption": 5}\n'
     found = scan_table(tmp_path, text)
@@ -259,8 +267,23 @@ def test_an_unknown_column_is_refused_with_the_columns_found(tmp_path, form):
         (parquet(ROWS)[:-40], "cut short"),
         (json.dumps(ROWS, indent=1)[:-20], "not valid JSON"),
         (CLEAN.encode("utf-16")[:-1], "cannot be decoded"),
+        (f"// exported today\n{LINES}", "not valid JSON.*line 1"),
+        (lzma.compress(CLEAN.encode()), "Unpack it"),
+        (tar_bytes({"t.csv": CLEAN}), "is a tar"),
     ],
-    ids=["empty", "twins", "rounded", "xlsx", "gzip", "parquet", "json", "utf-16"],
+    ids=[
+        "empty",
+        "twins",
+        "rounded",
+        "xlsx",
+        "gzip",
+        "parquet",
+        "json",
+        "utf-16",
+        "comment",
+        "xz",
+        "tar",
+    ],
 )
 def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, content, message):
     with pytest.raises(PipelineError, match=message):
@@ -288,6 +311,11 @@ def test_a_folder_of_tables_is_read_in_natural_order(tmp_path):
     (tmp_path / "parts/~$2.csv").write_text("a spreadsheet's lock file")
     found = scan("table", tmp_path / "parts", key="id", texts={"caption": "caption"})
     assert found.captions == [("2", ["a"]), ("10", ["a"])]
+
+
+def test_a_comma_and_space_inside_a_quoted_name_strips_no_caption(tmp_path):
+    found = scan_table(tmp_path, '"size, px",id,caption\n5,1, indented\n')
+    assert (found.captions, found.warnings) == ([("1", [" indented"])], [])
 
 
 def test_spaces_after_commas_in_the_rows_alone_are_named_and_the_option_drops_them(tmp_path):

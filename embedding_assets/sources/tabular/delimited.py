@@ -123,7 +123,8 @@ def _spaced_or_not(text: IO[str], delimiter: str, request: Request) -> _Layout:
     """A table typed by hand, `id, caption`, is known by its header or else its first row."""
     if len(delimiter) == 1 and delimiter not in "\t ":
         spaced = _layout(text, delimiter + " ", request)
-        if (spaced.header.raw or spaced.start[0].raw).partition(delimiter)[2].startswith(" "):
+        unquoted = re.sub(r'"[^"]*"', "", spaced.header.raw or spaced.start[0].raw)
+        if unquoted.partition(delimiter)[2].startswith(" "):
             return spaced
     return _layout(text, delimiter, request)
 

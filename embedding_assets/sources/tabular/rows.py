@@ -114,7 +114,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _DECIMAL = re.compile(
     r"-?(?:(?:0|[1-9][0-9]*)?\.[0-9]{1,20}(?:[eE][-+]?[0-9]+)?|[1-9][0-9]*[eE][-+][0-9]+)"
 )
-COMMA_DECIMAL = re.compile(r"-?[0-9]+,[0-9]+")
+LOCAL_NUMBER = re.compile(r"-?([0-9]+,[0-9]+|[0-9]{1,3}([., \xa0\u202f'][0-9]{3})+([.,][0-9]+)?)")
 
 
 def typed(cell: str, decimal: str) -> str | int | float | None:

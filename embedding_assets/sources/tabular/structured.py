@@ -38,7 +38,8 @@ parse_json = json.JSONDecoder(parse_float=WrittenFloat, strict=False).decode
 
 
 def looks_like_json(start: str) -> bool:
-    return re.match(r'\ufeff?\s*(\{\s*["}]|\[\s*[{\]])', start) is not None
+    """Also below a comment or a Markdown fence, so that the error is about that line."""
+    return bool(re.match(r'\ufeff?\s*((//|# |```).*\n\s*)*(\{\s*["}]|\[\s*[{\]])', start))
 
 
 def json_rows(text: IO[str], request: Request) -> Iterator[Row]:
