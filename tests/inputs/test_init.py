@@ -142,12 +142,19 @@ def test_it_asks_whether_a_first_line_of_prose_is_a_header(project, flag, first)
 def test_a_caption_inside_an_object_is_found(project):
     table(project, unused="")
     rows = [
-        {"file": f"p{n}.jpg", "sentences": [{"raw": f"a photo of {n}", "sent_id": n}]}
+        {"file": f"p{n}.jpg", "sentences": [{"raw": f"a photo of {n}", "tokens": ["my", "photo"]}]}
         for n in range(3)
     ]
     project.write("data/t.json", json.dumps({"images": rows}))
     assert "the column 'sentences.raw'" in project.cli("init", "data/t.json").out
     assert run_without_models(project) == samples("p{n}.jpg")
+
+
+def test_it_asks_which_name_inside_a_caption_object_is_the_text(project):
+    project.write("t.jsonl", json.dumps({"caption": {"tokens": ["un", "café"], "raw": "Café."}}))
+    assert "among: caption.tokens, caption.raw" in project.cli("init", "t.jsonl").err
+    assert project.cli("init", "t.jsonl", "--text", "caption.raw").status == 0
+    assert list(run_without_models(project).values()) == [("Café.", None)]
 
 
 def test_a_legacy_encoding_is_asked_for(project):

@@ -120,7 +120,12 @@ class Columns:
             if found := [column for column in free if fold(column) == usual]:
                 return found[:1]
         found = [c for c in free if c in self._columns and _TEXT_NAME.fullmatch(fold(c))]
-        found = found or [column for column in free if _is_prose(self._filled(column))]
+        inside = [
+            c
+            for c in free
+            if c not in self._columns and _TEXT_NAME.fullmatch(fold(c).partition(".")[0])
+        ]
+        found = found or [c for c in inside or free if _is_prose(self._filled(c))] or inside
         if len(found) > 1 or (required and not found):
             raise self._ask("text", "--text", found or list(self._cells))
         return found
@@ -131,7 +136,8 @@ def _flattened(row: dict[str, Any]) -> dict[str, list[object]]:
     flat: dict[str, list[object]] = {}
     for name, value in row.items():
         for path, leaf in list(leaves(parsed(value), name)) or [(name, "")]:
-            flat.setdefault(path, []).append(leaf)
+            if path == name or path not in flat:  # Joined, a list of tokens would pass for prose.
+                flat.setdefault(path, []).append(leaf)
     return flat
 
 
