@@ -13,7 +13,9 @@ from PIL import ExifTags
 
 from embedding_assets.core.errors import SampleError, install_hint
 from embedding_assets.core.sample import Array, Arrays
-from embedding_assets.images.pillow import Image, UnidentifiedImageError
+from embedding_assets.images import jpeg, png, tiff
+from embedding_assets.images.depth import UnsupportedError, eight_bit
+from embedding_assets.images.pillow import Image, ImageFile, UnidentifiedImageError
 
 Exif: TypeAlias = Literal["apply", "ignore"]
 Alpha: TypeAlias = Literal["white", "drop"]
@@ -61,6 +63,7 @@ class Picture:
         self.tensor: Array | None = None
         """Set for ready model input: float32, (channels, height, width), already normalised."""
         self.orientation = 1
+        self._decoded: Image.Image | None = None
         with self._decoding():
             self._open()
         if self.width * self.height > max_pixels:
@@ -84,12 +87,24 @@ class Picture:
                     f"a {array.dtype} array of shape {array.shape} is neither a float tensor "
                     "(channels, height, width) nor uint8 pixels (height, width, channels)"
                 )
-            self._image = Image.fromarray(array)
+            self._decoded = Image.fromarray(array)
+            self.width, self.height = self._decoded.size
         else:
-            self._image = Image.open(io.BytesIO(self._data), formats=_formats())
+            self._image = self._opened()
             kind = self._image.format or ""
             self.extension = _EXTENSION_OF.get(kind, kind.lower())
-        self.width, self.height = self._image.size
+            self.width, self.height = self._image.size
+
+    def _opened(self) -> ImageFile.ImageFile:
+        is_png = self._data.startswith(png.SIGNATURE)
+        data = png.without_metadata(self._data) if is_png else self._data
+        try:
+            return Image.open(io.BytesIO(data), formats=_formats())
+        except UnidentifiedImageError:
+            if not data.startswith(jpeg.SIGNATURE):
+                raise
+            self._data = jpeg.without_metadata(data)
+            return Image.open(io.BytesIO(self._data), formats=_formats())
 
     def _orientation(self) -> int:
         if self._image.format == "TIFF":  # Pillow turns these itself.
@@ -112,6 +127,9 @@ class Picture:
             raise
         except UnidentifiedImageError:
             raise DecodeError("not_an_image", self._what_it_is()) from None
+        except UnsupportedError as error:
+            remedy = "save it with 8 or 16 unsigned bits a value"
+            raise DecodeError("image_unsupported", f"{error}; {remedy}") from None
         except Exception as error:  # Pillow's decoders raise many kinds on bad bytes.
             cut = "truncated" in str(error).lower()
             raise DecodeError("image_truncated" if cut else "image_corrupt", str(error)) from None
@@ -131,22 +149,32 @@ class Picture:
         }
 
     def load(self, draft: int | None = None) -> Image.Image:
-        """Decode. With `draft`, a JPEG may come out smaller, but no side under `draft`."""
+        """Decode to 8 bits. With `draft`, a JPEG may come out smaller, but no side under that."""
         if self.tensor is not None:
             raise SampleError("image_is_tensor", "this encoder needs pixels, not a ready tensor")
         with self._decoding():
-            image = self._image
             if draft is not None and self.extension == "jpg":
-                image = Image.open(io.BytesIO(self._data))
+                image = self._opened()
                 image.draft(None, (draft, draft))
-            image.load()
-            return image
+                return self._decode(image)
+            if self._decoded is None:
+                self._decoded = self._decode(self._image)
+            return self._decoded
+
+    def _decode(self, image: ImageFile.ImageFile) -> Image.Image:
+        if self.extension == "jpg":
+            jpeg.load(image, self._data)
+        elif self.extension == "png":
+            png.load(image, self._data)
+        elif self.extension == "tiff":
+            tiff.prepare(image)
+        image.load()
+        return eight_bit(image)
 
     def pixels(self, exif: Exif, alpha: Alpha | None, draft: int | None = None) -> Image.Image:
         """8-bit RGB; or RGBA, when `alpha` is None and the image has transparency."""
         image = self.load(draft)
         with self._decoding():
-            image = _eight_bit(image)
             if image.has_transparency_data and alpha != "drop":
                 image = image.convert("RGBA")
                 if alpha == "white":
@@ -160,16 +188,3 @@ class Picture:
 
 def on_white(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep grey images, which Pillow's own conversion would clip to white."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.asarray(image).astype(np.float32)
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-    grey = np.rint(np.nan_to_num(values) * (255 / white)).clip(0, 255).astype("u1")
-    if "transparency" in image.info:
-        opaque = values != image.info["transparency"]
-        return Image.fromarray(np.dstack([grey, opaque * np.uint8(255)]))
-    return Image.fromarray(grey)

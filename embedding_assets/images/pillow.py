@@ -13,13 +13,13 @@ import PIL
 __all__ = ["Image", "ImageFile", "UnidentifiedImageError"]
 
 if TYPE_CHECKING:
-    from PIL import Image, ImageFile, UnidentifiedImageError
+    from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 else:
     _spec = util.spec_from_file_location("_embedding_assets_pillow", PIL.__file__)
     _copy = sys.modules[_spec.name] = util.module_from_spec(_spec)
     _spec.loader.exec_module(_copy)
     import_module(f"{_spec.name}.Image").init()
-    Image, ImageFile = _copy.Image, _copy.ImageFile
+    Image, ImageFile, PngImagePlugin = _copy.Image, _copy.ImageFile, _copy.PngImagePlugin
     UnidentifiedImageError = _copy.UnidentifiedImageError
     for _module in vars(_copy).values():
         # They warn of odd metadata, which the host's filters could turn into an error.
@@ -27,3 +27,4 @@ else:
             _module.warnings = SimpleNamespace(warn=lambda *_, **__: None)
 
 Image.MAX_IMAGE_PIXELS = None  # `limits.max_image_pixels` takes its place.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 256 << 20  # For long XMP.
