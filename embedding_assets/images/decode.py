@@ -51,6 +51,11 @@ def _formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
+def starts_like_an_image(start: bytes) -> bool:
+    """From a file's first 16 bytes."""
+    return any(accept and accept(start) for _, accept in map(Image.OPEN.__getitem__, _formats()))
+
+
 def upright_size(width: int, height: int, orientation: int, exif: Exif) -> tuple[int, int]:
     return (height, width) if exif == "apply" and orientation >= 5 else (width, height)
 

@@ -31,7 +31,8 @@ from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.plugins._instance import Instance, instantiate
 from embedding_assets.sources import listing
-from embedding_assets.sources.base import Found, ImageFiles, ScanContext, Source, as_texts
+from embedding_assets.sources.base import Found, ScanContext, Source, as_texts
+from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample, ShardReader
 from embedding_assets.store.store import Store
@@ -85,6 +86,7 @@ class PluginSource(Adapter, Source):
         path, root = scan.locate(self.path), self.root(scan.locate)
         if not path.exists():
             raise listing.missing_source(path)
+        files = ImageFiles(root, scan.limits, scan.warn)
         for number, row in enumerate(self._instance.plugin.rows(Path(path)), start=1):
             origin = f"row {number} of {self.kind}"
             self._check(row, origin)
@@ -93,7 +95,7 @@ class PluginSource(Adapter, Source):
                 for field, value in row.texts.items()
             }
             images = {
-                field: ImageFiles(root, scan.limits).ref(_relative(Path(file), Path(root)))
+                field: files.ref(_relative(Path(file), Path(root)))
                 for field, file in row.images.items()
                 if file
             }

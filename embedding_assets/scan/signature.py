@@ -8,7 +8,7 @@ import msgspec
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.sources.base import ImageFiles
+from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.store import tables
 from embedding_assets.store.store import Store
 

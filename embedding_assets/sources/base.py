@@ -1,8 +1,6 @@
 """What every source shares: its common options, and the rules by which a row becomes a sample."""
 
 import json
-import os
-import posixpath
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -12,12 +10,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import msgspec
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import DamagedFileError, is_transient
+from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.options import Limits, LocationText, Name, OneOrMore, Options
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.store import tables
-from embedding_assets.store.locations import Location, Locator, Status
+from embedding_assets.store.locations import Location, Locator
 from embedding_assets.store.samples import ScanFacts, read_samples, samples_table
 from embedding_assets.store.store import Store
 
@@ -253,50 +251,3 @@ def as_texts(value: object) -> list[str]:
     if isinstance(value, bytes):
         return [value.decode(errors="surrogateescape")]
     return [json.dumps(value, default=str) if isinstance(value, bool | dict) else str(value)]
-
-
-class ImageFiles:
-    """Images that are files of their own, each known from one `stat`, or from a listing."""
-
-    def __init__(self, root: Location, limits: Limits) -> None:
-        self._root, self._limits = root, limits
-        self._objects: dict[str, Status] | None = None
-
-    def _stat(self, path: str) -> Status:
-        if self._root.is_local:
-            return Status.of_file(path if os.path.isabs(path) else f"{self._root}/{path}")
-        if (name := posixpath.normpath(path)).startswith("../"):
-            return (self._root / name).stat()
-        if self._objects is None:  # A request lists a thousand objects.
-            self._objects = self._root.objects()
-        if name not in self._objects:
-            raise FileNotFoundError(path)
-        return self._objects[name]
-
-    def stamp(self, path: str) -> str:
-        try:
-            return self._stat(path).stamp
-        except OSError as error:
-            if is_transient(error):
-                raise
-            return ""
-
-    def ref(self, path: str) -> ImageRef:
-        try:
-            status = self._stat(path)
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return ImageRef(path, problem=f"image_missing: {path}")
-        except OSError as error:
-            if error.errno not in listing.LASTING:
-                raise
-            return ImageRef(path, problem=f"image_unreadable: {error.strerror}")
-        if status.kind != "file":
-            return ImageRef(path, problem=f"image_missing: {path} is not a file")
-        problem = size_problem(status.size, self._limits)
-        return ImageRef(path, status.size, status.stamp, problem=problem)
-
-
-def size_problem(size: int, limits: Limits) -> str:
-    if size > limits.max_file_bytes:
-        return file_too_large("the image", limits)
-    return "" if size else "image_empty: it has no bytes"

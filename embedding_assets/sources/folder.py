@@ -2,30 +2,41 @@
 
 import posixpath
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import Limits
-from embedding_assets.images.decode import EXTENSIONS
+from embedding_assets.core.options import Limits, OneOrMore
+from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
 from embedding_assets.sources import listing, tabular
 from embedding_assets.sources.base import (
     Found,
-    ImageFiles,
     ScanContext,
     Source,
     as_texts,
 )
 from embedding_assets.sources.captions import CAPTION_COLUMNS
 from embedding_assets.sources.decoding import Encoded
+from embedding_assets.sources.image_files import ImageFiles, is_rarer_extension, may_be_an_image
+from embedding_assets.sources.names import Ignoring, Names
 from embedding_assets.sources.sidecars import Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
 from embedding_assets.store.locations import Location, Locator
 
 _CAPTION_FILES = ("txt", "caption")
-_READ_BY_A_SCAN = {*_CAPTION_FILES, "json", "jsonl", "csv", "parquet"}
+_READ_BY_A_SCAN = {"", "json", "jsonl", "csv", "parquet"}
+"""Besides caption files. A file with no extension is read to see if it is an image."""
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_MASK = re.compile(r"(.+)[-_.](mask|masks|masklabel|matte|seg)", re.IGNORECASE)
+_WARNINGS = {
+    "orphans": "{} caption file(s) have no image, such as {}.",
+    "unread": "{} file(s) that may be images were passed over, such as {}. Convert or rename "
+    "them, or name them under `source.ignore`.",
+    "masks": "{} sample(s) look like the masks of others, such as {}. To leave them out, name "
+    "them under `source.ignore`.",
+}
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -34,13 +45,15 @@ def split_name(name: str) -> tuple[str, str]:
     return (stem, extension.lower()) if dot else (name, "")
 
 
-class FolderSource(Source, Encoded):
+class FolderSource(Source, Encoded, Ignoring):
     caption_lines: Literal["all", "first", "each"] = "all"
     """A caption file is one caption, has it on its first line, or has a candidate on each."""
     caption_column: str | None = None
     """Where the metadata has the caption, for an image with no caption file."""
     caption_from_folder: bool = False
     """An image with no caption in `10_red car/` gets `red car`."""
+    caption_extensions: OneOrMore[str] | None = None
+    """If set, a caption file is exactly `{stem}.{extension}`, and no metadata is read."""
 
     @property
     def text_columns(self) -> Mapping[str, tuple[str, ...]]:
@@ -49,6 +62,10 @@ class FolderSource(Source, Encoded):
     @property
     def image_fields(self) -> tuple[str, ...]:
         return ("image",)
+
+    @property
+    def caption_kinds(self) -> list[str]:
+        return [kind.removeprefix(".") for kind in self.caption_extensions or _CAPTION_FILES]
 
     def has_candidates(self, text_field: str) -> bool:
         return self.caption_lines == "each" or super().has_candidates(text_field)
@@ -60,10 +77,11 @@ class FolderSource(Source, Encoded):
         if not (root := self.root(locate)).is_dir():
             return None
         stamps, folders = ImageFiles(root, Limits()), []
+        by_content = {*_READ_BY_A_SCAN, *(k.rpartition(".")[2].lower() for k in self.caption_kinds)}
         for prefix, names in listing.walk(root, ignored):
             kinds = {prefix + name: split_name(name)[1] for name in names}
-            read = {p: stamps.stamp(p) for p, kind in kinds.items() if kind in _READ_BY_A_SCAN}
-            images = [path for path, kind in kinds.items() if kind in EXTENSIONS]
+            read = {p: stamps.stamp(p) for p, kind in kinds.items() if kind in by_content}
+            images = [prefix + name for name in names if may_be_an_image(name)]
             if images or read:
                 folders.append(digest_text(ascii((images, read))))
         return digest_of(folders)
@@ -88,47 +106,114 @@ def _holds_images(folder: Location) -> bool:
     return any(split_name(name)[1] in EXTENSIONS for _, names in listed for name in names)
 
 
+class _Beside:
+    """The caption and JSON files of one folder's images."""
+
+    def __init__(
+        self,
+        source: FolderSource,
+        prefix: str,
+        parts: dict[str, tuple[str, str]],
+        images: list[str],
+    ) -> None:
+        self._kinds, self._strict = source.caption_kinds, bool(source.caption_extensions)
+        self._prefix, self._parts, self._images = prefix, parts, images
+        self._exact = {pair: name for name, pair in parts.items()}
+        self._respelt: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        bases = Names([*images, *(split_name(name)[0] for name in images)])
+        for name, (stem, kind) in parts.items():
+            if kind in (*self._kinds, "json") and (base := bases.find(stem)) and base != stem:
+                self._respelt[base, kind].append(name)
+
+    def _found(self, pairs: list[tuple[str, str]]) -> list[str]:
+        """Exact names come first. Two other spellings of one name are both left."""
+        exact = [self._exact[pair] for pair in pairs if pair in self._exact]
+        return exact + [n[0] for pair in pairs if len(n := self._respelt.get(pair, [])) == 1]
+
+    def _captions(self, image: str) -> list[str]:
+        stem = split_name(image)[0]
+        if self._strict:
+            return [name for kind in self._kinds if (name := f"{stem}.{kind}") in self._parts]
+        return self._found([(base, kind) for base in (image, stem) for kind in self._kinds])
+
+    def caption(self, image: str) -> str | None:
+        return next((self._prefix + name for name in self._captions(image)), None)
+
+    def json(self, image: str) -> str | None:
+        found = [] if self._strict else self._found([(split_name(image)[0], "json")])
+        return next((self._prefix + name for name in found), None)
+
+    def orphans(self) -> list[str]:
+        used = {name for image in self._images for name in self._captions(image)}
+        captions = (name for name, (_, kind) in self._parts.items() if kind in self._kinds)
+        return [self._prefix + name for name in captions if name not in used]
+
+
 class _Walk:
     """One pass over the folder."""
 
     def __init__(self, source: FolderSource, scan: ScanContext, root: Location) -> None:
         self._source, self._scan, self._root = source, scan, root
-        self._images = ImageFiles(root, scan.limits)
+        self._images = ImageFiles(root, scan.limits, scan.warn)
         self._sidecars = Sidecars(scan.limits, source.encoding)
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         """Metadata rows, each with its origin, for images that the walk has yet to reach."""
-        self._orphans: list[str] = []
+        self._doubts: defaultdict[str, list[str]] = defaultdict(list)
+        """For each of `_WARNINGS`, its files."""
 
     def samples(self) -> Iterator[Found]:
         for prefix, names in listing.walk(self._root, self._scan.ignored):
             for name in names:
-                if name in _METADATA:
+                wanted = name.lower() in _METADATA and not self._source.caption_extensions
+                if wanted and not self._source.ignores(prefix + name):
+                    before = len(self._described)
                     self._read_metadata(prefix, name)
+                    self._respell(list(self._described)[before:])
             yield from self._folder(prefix, names)
-        for path in list(self._described):
+        for path in [path for path in self._described if not self._source.ignores(path)]:
             yield from self._image(path, None, None)
         for warning in self._sidecars.warnings():
             self._scan.warn(warning)
-        if self._orphans:
-            self._scan.warn(
-                f"{len(self._orphans)} caption file(s) have no image, such as {self._orphans[0]}."
-            )
+        for kind, warning in _WARNINGS.items():
+            if paths := self._doubts[kind]:
+                self._scan.warn(warning.format(len(paths), paths[0]))
 
     def _folder(self, prefix: str, names: list[str]) -> Iterator[Found]:
         parts = {name: split_name(name) for name in names}
-        by_parts = {pair: prefix + name for name, pair in parts.items()}
-        used = set()
-        for name, (stem, extension) in parts.items():
-            if extension in EXTENSIONS or prefix + name in self._described:
-                beside = [(base, kind) for base in (name, stem) for kind in _CAPTION_FILES]
-                used.update(beside)
-                caption = next((by_parts[pair] for pair in beside if pair in by_parts), None)
-                yield from self._image(prefix + name, caption, by_parts.get((stem, "json")))
-        self._orphans += [
-            path
-            for pair, path in by_parts.items()
-            if pair[1] in _CAPTION_FILES and pair not in used
-        ]
+        ignored = {name for name in names if self._source.ignores(prefix + name)}
+        kept = {name: pair for name, pair in parts.items() if name not in ignored}
+        stems = {stem for stem, extension in kept.values() if extension in EXTENSIONS}
+        images = [name for name in kept if self._is_image(prefix, name, stems)]
+        owners = [*images, *(name for name in ignored if may_be_an_image(name))]
+        beside = _Beside(self._source, prefix, kept, owners)
+        for name in images:
+            if (mask := _MASK.fullmatch(parts[name][0])) and mask[1] in stems:
+                self._doubts["masks"].append(prefix + name)
+            yield from self._image(prefix + name, beside.caption(name), beside.json(name))
+        self._doubts["orphans"] += beside.orphans()
+
+    def _is_image(self, prefix: str, name: str, stems: set[str]) -> bool:
+        """A file with an odd name beside an image of its stem is more often a backup."""
+        stem, extension = split_name(name)
+        if extension in EXTENSIONS or prefix + name in self._described:
+            return True
+        if not may_be_an_image(name) or extension in self._source.caption_kinds:
+            return False
+        if stem not in stems and (
+            is_rarer_extension(extension) if extension else self._holds_an_image(prefix + name)
+        ):
+            return True
+        self._doubts["unread"].append(prefix + name)
+        return False
+
+    def _holds_an_image(self, path: str) -> bool:
+        if self._images.exact(path).problem:
+            return False
+        try:
+            with (self._root / path).open() as file:
+                return starts_like_an_image(file.read(16))
+        except PermissionError:
+            return False
 
     def _read_metadata(self, prefix: str, name: str) -> None:
         scan, wanted = self._scan, ["file_name"]
@@ -152,9 +237,17 @@ class _Walk:
             path = posixpath.normpath(prefix + file_name)
             self._described.setdefault(path, []).append((origin, values))
 
+    def _respell(self, paths: list[str]) -> None:
+        """Give each row its file's own name, unless another row has a claim to that file."""
+        found = {path: self._images.find(path) for path in paths}
+        claims = Counter(found.values())
+        for path, file in found.items():
+            if file and claims[file] == 1 and file not in self._described:
+                self._described[file] = self._described.pop(path)
+
     def _image(self, path: str, caption_file: str | None, json_file: str | None) -> Iterator[Found]:
         limits = self._scan.limits
-        image = self._images.ref(path)
+        image = self._images.exact(path)
         for origin, row in self._described.pop(path, None) or [(path, {})]:
             captions, problem = [], ""
             try:

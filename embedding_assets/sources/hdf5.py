@@ -24,10 +24,11 @@ from embedding_assets.sources.base import (
     ScanContext,
     Source,
     TextColumns,
-    size_problem,
 )
 from embedding_assets.sources.captions import Captions, is_inside
 from embedding_assets.sources.decoding import Encoded
+from embedding_assets.sources.image_files import size_problem
+from embedding_assets.sources.names import Ignoring
 from embedding_assets.store.files import hdf5_reader
 from embedding_assets.store.locations import Location, Locator
 
@@ -37,7 +38,7 @@ _ROW_VALUES = 256
 """Datasets of up to this many elements, such as labels, go into the source row."""
 
 
-class Hdf5Source(Source, Encoded):
+class Hdf5Source(Source, Encoded, Ignoring):
     images_are_files = False
 
     images: dict[Name, str] = {}
@@ -66,7 +67,7 @@ class Hdf5Source(Source, Encoded):
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         root, location = self.root(scan.locate), scan.locate(self.path)
-        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
+        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn, self.ignores):
             name = path.relative_to(root)
             part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
             for warning in part.warnings:

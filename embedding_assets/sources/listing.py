@@ -117,6 +117,7 @@ def find_files(
     suffixes: tuple[str, ...],
     ignored: Collection[Location],
     warn: Callable[[str], None] = lambda message: None,
+    leave_out: Callable[[str], bool] = lambda name: False,
 ) -> list[Location]:
     """The files that `path` names. In a folder, those whose names end in one of `suffixes`."""
     if path.is_file():
@@ -148,4 +149,6 @@ def find_files(
             warn(
                 f"{len(absent)} file(s) that `source.path` names are missing, such as {absent[0]}."
             )
-    return [root / name for name in sorted(set(names), key=natural)]
+    if not (kept := {name for name in names if not leave_out(name)}):
+        raise PipelineError(f"`source.ignore` leaves out every file of {path}. Narrow it.")
+    return [root / name for name in sorted(kept, key=natural)]

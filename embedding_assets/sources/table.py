@@ -16,14 +16,15 @@ from embedding_assets.sources import tabular
 from embedding_assets.sources.base import (
     FLOAT_ID,
     Found,
-    ImageFiles,
     ScanContext,
     Source,
     TextColumns,
     as_texts,
 )
 from embedding_assets.sources.captions import Captions
+from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.sources.listing import find_files
+from embedding_assets.sources.names import Ignoring
 from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
@@ -32,7 +33,7 @@ WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
 _ROUNDED = re.compile(r"(?i)[1-9]([.,][0-9]+)?E\+[0-9]{2}|9[0-9]{15}\.0")
 
 
-class TableSource(Source, Dialect):
+class TableSource(Source, Dialect, Ignoring):
     key: str | None = None
     """Unset, the key is the first image's path, or else the digest of the texts."""
     images: dict[Name, Annotated[PathText, names_a_column]] = {}
@@ -65,7 +66,7 @@ class TableSource(Source, Dialect):
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         tables_root = super().root(scan.locate)
         location = scan.locate(self.path)
-        for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn):
+        for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn, self.ignores):
             table = _Table(self, scan, path.relative_to(tables_root))
             yield from map(table.found, tabular.read_rows(path, table.request))
             for message in table.captions.unknown_names():
@@ -79,7 +80,7 @@ class _Table:
 
     def __init__(self, source: TableSource, scan: ScanContext, name: str) -> None:
         self._source, self._scan, self._name = source, scan, name
-        self._images = ImageFiles(source.root(scan.locate), scan.limits)
+        self._images = ImageFiles(source.root(scan.locate), scan.limits, scan.warn)
         self._templates = {field: template(text) for field, text in source.images.items()}
         key = [source.key] if source.key else []
         texts = [column for columns in source.texts.values() for column in columns]

@@ -1,19 +1,14 @@
 """WebDataset tars. Members that share a name up to its first dot are one sample."""
 
-import lzma
 import posixpath
+import re
 import tarfile
-import tempfile
-import threading
-import zlib
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from gzip import BadGzipFile
-from io import BufferedIOBase
-from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import SampleError
@@ -29,17 +24,18 @@ from embedding_assets.sources.base import (
     Source,
     TextColumns,
     printable,
-    size_problem,
 )
 from embedding_assets.sources.decoding import Encoded
+from embedding_assets.sources.image_files import is_rarer_extension, may_be_an_image, size_problem
+from embedding_assets.sources.names import Ignoring, folded
 from embedding_assets.sources.sidecars import Sidecars
+from embedding_assets.sources.tar_reader import BROKEN, TarReader
 from embedding_assets.store.locations import Location, Locator
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_BROKEN = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, BadGzipFile)
 
 
-class WebDatasetSource(Source, Encoded):
+class WebDatasetSource(Source, Encoded, Ignoring):
     images_are_files = False
 
     images: dict[Name, OneOrMore[str]] | None = None
@@ -62,7 +58,7 @@ class WebDatasetSource(Source, Encoded):
         return tuple(self.image_members)
 
     def reader(self, locate: Locator) -> ImageReader:
-        return _TarReader(self.root(locate))
+        return TarReader(self.root(locate))
 
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         return self._stamps(locate, SUFFIXES, ignored)
@@ -72,7 +68,7 @@ class WebDatasetSource(Source, Encoded):
         first_tar: dict[str, str] = {}
         renamed, example = 0, ""
         location = scan.locate(self.path)
-        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn):
+        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn, self.ignores):
             name = path.relative_to(root)
             part = scan.part(self, path, name, partial(_read_tar, self, path, name, scan.limits))
             for warning in part.warnings:
@@ -94,6 +90,8 @@ class _Group:
     """The members of one sample, by extension."""
 
     key: str
+    archive: int
+    """Which of the joined tars holds it."""
     extensions: set[str] = field(default_factory=set)
     images: dict[str, ImageRef] = field(default_factory=dict)
     small: dict[str, bytes | None] = field(default_factory=dict)
@@ -107,7 +105,7 @@ class _Grouping:
     """One pass over a tar, which hashes the images and keeps only the texts."""
 
     def __init__(self, source: WebDatasetSource, name: str, limits: Limits) -> None:
-        self._name, self._limits = name, limits
+        self._source, self._name, self._limits = source, name, limits
         self._images = {e.lower() for names in source.image_members.values() for e in names}
         self._small = {
             "json",
@@ -118,42 +116,70 @@ class _Grouping:
         self._open: dict[str, _Group] = {}
         self._last: _Group | None = None
         self._in_order = True
+        self._archive = 1
+        self._members: dict[tuple[int, str], tarfile.TarInfo] = {}
+        self._links: list[tuple[tarfile.TarInfo, _Group, str]] = []
+        self._last_read: tuple[tarfile.TarInfo | None, bytes] = None, b""
+        self.unread: list[str] = []
 
     def read(self, path: Location) -> bool:
         """Returns whether the tar is whole."""
-        current = None
-        try:
-            with path.on_disk() as file, tarfile.open(file) as tar:
-                for member in tar:
+        current, whole = None, False
+        with suppress(*BROKEN), path.on_disk() as file, tarfile.open(file) as tar:
+            with suppress(*BROKEN):
+                for member in self._all_members(tar):
                     current = self._group_of(member)
-                    if current is not None:
+                    if current and member.isfile():
                         self._take(tar, member, *current)
+                    elif current:
+                        self._links.append((member, *current))
                     # Passing over a member does not notice that it was cut. Never seek back: a
                     # compressed tar would be unpacked again from its start.
                     if tar.fileobj.tell() < (end := member.offset_data + member.size):
                         tar.fileobj.seek(end - 1)
                         if not tar.fileobj.read(1):
                             raise EOFError
+                    self._members[self._archive, posixpath.normpath(member.name)] = member
                     current = None
-                tar.fileobj.seek(tar.offset)
-                if tar.fileobj.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE):
-                    return True
-        except _BROKEN:
-            pass
-        self._fail_the_cut(current[0] if current else None)
-        return False
+                whole = True
+            self._follow_links(tar)
+        if current is not None:
+            current[0].problem = f"tar_cut_short: {self._name}"
+        self._join_spellings()
+        if not whole:
+            self._fail_the_cut()
+        return whole
+
+    def _all_members(self, tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        """Reads on past the zeros that end a tar, as `cat` may have put another behind it."""
+        zeros = bytes(tarfile.BLOCKSIZE)
+        while True:
+            yield from iter(tar.next, None)
+            tar.fileobj.seek(tar.offset)
+            if (block := tar.fileobj.read(len(zeros))) != zeros:
+                raise EOFError
+            while block == zeros:
+                tar.offset += len(zeros)
+                block = tar.fileobj.read(len(zeros))
+            if not any(block):
+                return
+            self._archive, self._open = self._archive + 1, {}
 
     def _group_of(self, member: tarfile.TarInfo) -> tuple[_Group, str] | None:
-        path = posixpath.normpath(member.name)
-        folder, name = posixpath.split(path)
-        stem, dot, extension = name.partition(".")
-        clutter = any(listing.is_clutter(part) for part in path.split("/") if part != "..")
-        if clutter or not dot or not (member.isfile() or member.islnk()):
+        path = posixpath.normpath(member.name).removeprefix(".\\")
+        *folders, name = re.split(r"[/\\]", path)
+        _, dot, extension = name.partition(".")
+        clutter = any(listing.is_clutter(part) for part in (*folders, name) if part != "..")
+        is_file = member.isfile() or member.islnk() or member.issym()
+        if clutter or not is_file or self._source.ignores(path):
             return None
-        key, extension = posixpath.join(folder, stem), extension.lower()
+        if not dot:
+            self.unread += [path] if may_be_an_image(name) else []
+            return None
+        key, extension = path[: -len(extension) - 1], extension.lower()
         group = self._open.get(key)
         if group is None or extension in group.extensions:
-            group = self._open[key] = _Group(key)
+            group = self._open[key] = _Group(key, self._archive)
             self.groups.append(group)
         elif group is not self._last:
             self._in_order = False
@@ -161,20 +187,63 @@ class _Grouping:
         group.extensions.add(extension)
         return group, extension
 
+    def _target(self, link: tarfile.TarInfo, archive: int) -> tarfile.TarInfo | None:
+        for _ in range(40):  # Past this many it is a loop, as for the operating system.
+            folder = posixpath.dirname(link.name) if link.issym() else ""
+            path = posixpath.normpath(posixpath.join(folder, link.linkname))
+            found = self._members.get((archive, path))
+            if found is None or found.isfile():
+                return found
+            link = found
+        return None
+
+    def _follow_links(self, tar: tarfile.TarFile) -> None:
+        """Last, as a link may point ahead; and in the tar's order, so that it is unpacked once."""
+        found = []
+        for link, group, extension in self._links:
+            if target := self._target(link, group.archive):
+                found.append((target, group, extension))
+            elif self._is_image(extension) or extension in self._small:
+                code = "image_missing" if self._is_image(extension) else "text_unreadable"
+                group.problem = f"{code}: {link.name} links to {link.linkname}, not in the tar"
+        for target, group, extension in sorted(found, key=lambda entry: entry[0].offset):
+            try:
+                self._take(tar, target, group, extension)
+            except BROKEN:
+                group.problem = f"tar_cut_short: {self._name}"
+
+    def _join_spellings(self) -> None:
+        """Give a sample the texts whose name is another spelling of its own, and of no other's."""
+        if all(group.images for group in self.groups):
+            return
+        spellings = defaultdict(list)
+        for group in self.groups:
+            spellings[folded(group.key)].append(group)
+        for groups in spellings.values():
+            owners = [group for group in groups if group.images]
+            extensions = [extension for group in groups for extension in group.extensions]
+            if len(owners) == 1 and len(extensions) == len(set(extensions)):
+                for other in (group for group in groups if not group.images):
+                    owners[0].small |= other.small
+                    owners[0].problem = owners[0].problem or other.problem
+                    owners[0].extensions |= other.extensions
+                    other.extensions = set()
+        self.groups = [group for group in self.groups if group.extensions]
+
+    def _is_image(self, extension: str) -> bool:
+        any_image = self._source.images is None and extension not in self._small
+        return extension in self._images or (any_image and is_rarer_extension(extension))
+
     def _take(
         self, tar: tarfile.TarFile, member: tarfile.TarInfo, group: _Group, extension: str
     ) -> None:
-        if member.islnk():  # tar stores a second name for the same file as a link to the first.
-            try:
-                member = tar.getmember(member.linkname)
-            except KeyError:
-                return
-
         def read() -> bytes:
-            file = tar.extractfile(member)
-            return file.read() if file else b""
+            if self._last_read[0] is not member:  # Many links may share one target.
+                file = tar.extractfile(member)
+                self._last_read = member, file.read() if file else b""
+            return self._last_read[1]
 
-        if extension in self._images:
+        if self._is_image(extension):
             problem = size_problem(member.size, self._limits)
             digest = "" if problem else digest_bytes(read())
             position = member.offset_data, printable(member.name)
@@ -184,23 +253,48 @@ class _Grouping:
         elif extension in self._small:
             group.small[extension] = read() if member.size <= self.sidecars.largest else None
 
-    def _fail_the_cut(self, current: _Group | None) -> None:
-        """Fail the sample that the cut went through, and those whose other members lay past it."""
+    def _fail_the_cut(self) -> None:
+        """Fail the samples whose other members lay past the cut."""
         fullest: set[str] = max((group.kinds() for group in self.groups), key=len, default=set())
         for group in self.groups[-1:] if self._in_order else self.groups:
             # A lone sample has no other to show what a whole one holds.
             lone = len(self.groups) == 1 and not (group.images and group.small)
             if lone or group.kinds() < fullest:
                 group.problem = f"tar_cut_short: {self._name}"
-        if current is not None:
-            current.problem = f"tar_cut_short: {self._name}"
+
+
+def _names_an_image(extension: str) -> bool:
+    last = extension.rpartition(".")[2]
+    return last in EXTENSIONS or last == "jxl" or is_rarer_extension(last)
 
 
 def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limits) -> Part:
     tar = _Grouping(source, name, limits)
-    whole = tar.read(path)
+    whole, renamed = tar.read(path), []
+    first: dict[str, int] = {}
+    for group in tar.groups:
+        if first.setdefault(group.key, group.archive) != group.archive:
+            group.key = f"{name}#{group.archive}/{group.key}"
+            renamed.append(group.key)
+        if source.images is None and group.images:
+            image = next((e for e in source.image_members["image"] if e in group.images), None)
+            image = image or min(group.images)
+            group.images["jpg"] = group.images.pop(image)
+            others = (e for e in sorted(group.extensions - {image}) if _names_an_image(e))
+            tar.unread += [f"{group.key}.{extension}" for extension in others]
     samples = [_sample(source, group, tar.sidecars, limits) for group in tar.groups]
     warnings = [f"{name}: {warning}" for warning in tar.sidecars.warnings()]
+    if tar.unread and source.image_fields:
+        warnings.append(
+            f"{name}: {len(tar.unread)} member(s) that may be images were passed over, such as "
+            f"{tar.unread[0]}. Name their extension under `source.images`, or them under "
+            "`source.ignore`."
+        )
+    if renamed:
+        warnings.append(
+            f"{name} is several tars joined. {len(renamed)} key(s) are also in an earlier one, "
+            f"and were given a prefix, such as {renamed[0]}."
+        )
     if not whole:
         warnings.append(
             f"{name} is cut short or is not a tar; {sum(not g.problem for g in tar.groups)} whole "
@@ -235,47 +329,3 @@ def _sample(source: WebDatasetSource, group: _Group, sidecars: Sidecars, limits:
         for image_field, names in source.image_members.items()
     }
     return source.sample(group.key, texts, images, row, limits, problem)
-
-
-class _TarReader(ImageReader):
-    """Reads a member by its offset. A compressed tar is first unpacked to an unnamed file."""
-
-    _MOST_OPEN = 8
-
-    def __init__(self, root: Location) -> None:
-        super().__init__(root)
-        self._files: OrderedDict[str, IO[bytes]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def _open(self, path: Path) -> IO[bytes]:
-        try:
-            tarfile.open(path, "r:").close()
-        except tarfile.ReadError:
-            unpacked = tempfile.TemporaryFile()  # noqa: SIM115
-            try:
-                with tarfile.open(path) as tar:
-                    tar.fileobj.seek(0)
-                    # `read` would drop the buffered bytes when it meets a cut.
-                    while block := cast(BufferedIOBase, tar.fileobj).read1(1 << 20):
-                        unpacked.write(block)
-            except _BROKEN:
-                pass  # The samples before the cut are whole, and their digests are checked.
-            return unpacked
-        return path.open("rb")
-
-    def read(self, ref: ImageRef) -> bytes:
-        with self._lock:
-            if ref.path not in self._files:
-                with (self.root / ref.path).on_disk() as path:
-                    self._files[ref.path] = self._open(path)
-                if len(self._files) > self._MOST_OPEN:
-                    self._files.popitem(last=False)[1].close()
-            self._files.move_to_end(ref.path)
-            file = self._files[ref.path]
-            file.seek(ref.offset)
-            return file.read(ref.size)
-
-    def close(self) -> None:
-        with self._lock:
-            while self._files:
-                self._files.popitem()[1].close()

@@ -3,8 +3,10 @@
 import json
 import os
 
+import h5py
 import pytest
 
+from embedding_assets.core.errors import PipelineError
 from tests.inputs.scanning import run_source, scan
 from tests.kit.data import csv_text, encoded, jpeg, picture, read_tars
 
@@ -106,3 +108,65 @@ def test_odd_files_fail_alone(project):
     codes = ["bad_json", "bad_text", "image_missing", "image_unreadable"]
     assert result["reasons"] == dict.fromkeys(codes, 1)
     assert list(exported(project)) == ["good.png"]
+
+
+def test_images_with_rarer_names_are_read_and_the_rest_are_counted(project):
+    names = ["a.jpg", "no_extension", "b.jpg_large", "c.jpg?w=300", "d.mpo"]
+    for number, name in enumerate(names):
+        project.write(f"in/{name}", jpeg(number))
+    for name in ("README", "notes.md", "a_lumina_te.npz", "b.txt"):
+        project.write(f"in/{name}", "no image")
+    assert run_source(project, "folder", "in")["warnings"] == []
+    images = {key: sample["jpg"] for key, sample in read_tars(project / "shards").items()}
+    assert images == {name: jpeg(number) for number, name in enumerate(names)}
+
+    for count, name in enumerate(["z.jxl", "y.CR2", "x", "a.jpg_original"], start=1):
+        project.write(f"in/{name}", b"\xff\x0a" + bytes(50))
+        [warning] = project.run()["warnings"]
+        assert warning.startswith(f"{count} file(s) that may be images were passed over")
+        assert f"such as {name}." in warning
+    project.write("in/x", jpeg(9))
+    assert project.run()["kept"] == 6
+
+
+def test_masks_are_warned_of_and_ignore_leaves_them_out(project):
+    for name in ("a.jpg", "a-masklabel.png", "face_mask.jpg"):
+        project.write(f"in/10_car/{name}", jpeg(0))
+    project.write("in/10_car/a-masklabel.txt", "its caption goes with it")
+    [warning] = run_source(project, "folder", "in")["warnings"]
+    assert "10_car/a-masklabel.png" in warning
+    assert "source.ignore" in warning
+
+    assert run_source(project, "folder", "in", ignore="*-masklabel.png")["warnings"] == []
+    assert set(project.outcomes()) == {"10_car/a.jpg", "10_car/face_mask.jpg"}
+
+
+@pytest.mark.parametrize(
+    ("patterns", "left"),
+    [
+        (["masks"], ["a.png", "x/#b.png"]),
+        (["./masks/"], ["a.png", "x/#b.png", "x/Masks/d.png"]),
+        (["x\\masks\\*", "#*"], ["a.png", "masks/c.png"]),
+        (["*.PNG", "!a.*"], ["a.png"]),
+    ],
+)
+def test_ignore_takes_the_patterns_of_a_gitignore(project, patterns, left):
+    names = ["a.png", "masks/c.png", "x/#b.png", "x/Masks/d.png"]
+    for name in names:
+        project.write(f"in/{name}", jpeg(0))
+    project.write("in/metadata.csv", csv_text([{"file_name": n, "text": n} for n in names]))
+    found = scan("folder", project / "in", ignore=patterns)
+    assert (found.captions, found.warnings) == ([(name, [name]) for name in left], [])
+
+
+def test_ignore_leaves_out_tables_and_hdf5_files(project):
+    for name in ("a", "a_stats"):
+        project.write(f"in/{name}.csv", f"caption\n{name}\n")
+        with h5py.File(project / f"in/{name}.h5", "w") as file:
+            file["0/caption"] = name
+    for kind in ("table", "hdf5"):
+        options = {"texts": {"caption": "caption"}}
+        found = scan(kind, project / "in", ignore="*_stats.*", **options)
+        assert [texts for _, texts in found.captions] == [["a"]]
+        with pytest.raises(PipelineError, match=r"`source\.ignore` leaves out every file"):
+            scan(kind, project / "in", ignore="*", **options)

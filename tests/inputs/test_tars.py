@@ -147,3 +147,81 @@ def test_awkward_keys_stay_distinct_and_nothing_is_written_outside_the_export(pr
         path.relative_to(project / "out").as_posix() for path in project.root.glob("out/**/*.h5")
     }
     assert written == {f"each/{key}.h5" for key in keys[:3]}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_joined_tars_are_read_to_the_end(project, pack):
+    parts = [{}, members([0]), members([1]), {"2.jpg": jpeg(2)}, {"2.txt": "photo 2"}]
+    project.write("in/a.tar", b"".join(pack(tar_bytes(part)) for part in parts))
+    assert run_source(project, "webdataset", "in")["warnings"] == []
+    assert exported(project) == expected(range(3))
+
+
+def test_joined_tars_that_share_keys_keep_their_own_captions(project):
+    parts = [{"0.jpg": jpeg(0)}, {"0.txt": "second", "0.jpg": jpeg(1)}]
+    found = scan("webdataset", project.write("a.tar", b"".join(map(tar_bytes, parts))))
+    assert found.captions == [("0", []), ("a.tar#2/0", ["second"])]
+    assert "a.tar#2/0" in found.warnings[0]
+
+
+def test_a_hole_of_zeros_is_not_taken_for_the_end(project):
+    content = bytearray(tar_bytes(members(range(3))))
+    start = content.index(b"1.jpg")
+    content[start : start + 1024] = bytes(1024)
+    [warning] = scan("webdataset", project.write("a.tar", content)).warnings
+    assert warning.startswith("a.tar is cut short")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_links_are_followed_and_one_that_leads_nowhere_fails_its_sample(project, mode):
+    soft, hard = tarfile.SYMTYPE, tarfile.LNKTYPE
+    entries = {
+        "x/ahead.jpg": (soft, "../chain.jpg"),
+        "x/ahead.txt": b"ahead",
+        "a.jpg": jpeg(0),
+        "a.txt": b"one",
+        "chain.jpg": (soft, ".blobs/1"),
+        "chain.txt": (soft, "a.txt"),
+        ".blobs/1": jpeg(1),
+        "x/hard.jpg": (hard, "./a.jpg"),
+        "x/hard.txt": (hard, "a.txt"),
+        "out.jpg": (soft, "/data/out.jpg"),
+        "loop.jpg": jpeg(2),
+        "loop.txt": (soft, "loop.txt"),
+    }
+    with tarfile.open(project / "a.tar", mode) as tar:
+        for name, content in entries.items():
+            member = tarfile.TarInfo(name)
+            if isinstance(content, tuple):
+                (member.type, member.linkname), content = content, b""
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    result = run_source(project, "webdataset", "a.tar")
+
+    assert exported(project) == {
+        "x/ahead": (jpeg(1), "ahead"),
+        "a": (jpeg(0), "one"),
+        "chain": (jpeg(1), "one"),
+        "x/hard": (jpeg(0), "one"),
+    }
+    assert result["reasons"] == {"image_missing": 1, "text_unreadable": 1}
+    assert "out.jpg links to /data/out.jpg" in project.outcomes()["out"][1]
+
+
+def test_members_with_rarer_extensions_are_read_and_the_rest_are_counted(project):
+    files = {"0.jpg_large": jpeg(0), "0.txt": "photo 0", "1.mpo": jpeg(9), **members([1])}
+    files |= {"1.mask.png": jpeg(8), "1.cls": "3", "2": jpeg(2), "3.jxl": "x"}
+    project.write("in/a.tar", tar_bytes(files))
+    [warning] = run_source(project, "webdataset", "in")["warnings"]
+
+    assert exported(project) == expected(range(2))
+    assert warning.startswith("a.tar: 3 member(s) that may be images were passed over")
+    assert project.outcomes()["3"] == ("failed", "image_missing: the sample's members are jxl")
+
+
+def test_ignore_leaves_out_tars_and_members(project):
+    project.write("in/a.tar", tar_bytes({"0-mask.png": jpeg(8), "1.seg.png": jpeg(9), **TWO}))
+    project.write("in/old/a.tar", tar_bytes(members([5])))
+    result = run_source(project, "webdataset", "in", ignore=["old/", "*-mask.*", "*.seg.png"])
+    assert (exported(project), result["samples"]) == (expected(range(2)), 2)
+    assert result["warnings"] == []

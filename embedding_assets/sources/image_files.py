@@ -1,0 +1,134 @@
+"""Images that are files of their own: which files they are, and what is known of them unread."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+
+from embedding_assets.core.errors import is_transient
+from embedding_assets.core.options import Limits
+from embedding_assets.core.sample import ImageRef
+from embedding_assets.images.decode import EXTENSIONS
+from embedding_assets.sources import listing
+from embedding_assets.sources.base import file_too_large
+from embedding_assets.sources.names import Names, folded
+from embedding_assets.store.locations import Location, Status
+
+_RARER_EXTENSIONS = "apng dib heics hif j2k jif jpf jpx mpo pjp pjpeg pnm"
+_RARER = re.compile(
+    rf"{_RARER_EXTENSIONS.replace(' ', '|')}|({'|'.join(sorted(EXTENSIONS))})[-_?:&@!#~ ][^.]*"
+)
+_NO_IMAGE = re.compile(
+    r"(.*\.(arrow|bib|caption|cfg|ckpt|csv|db|h5|h5py|hdf5|html|ini|ipynb|jsonl?|lock|log|md|md5"
+    r"|np[yz]|parquet|pkl|pt|pyc?|rst|safetensors|sh|sha256|tar|toml|tsv|txt|xml|xmp|ya?ml)"
+    r"|readme|licen[cs]e|copying|notice|makefile)",
+    re.IGNORECASE,
+)
+
+
+def is_rarer_extension(extension: str) -> bool:
+    """Such as `mpo`, or what a download leaves: `jpg_large`, `jpg?w=300`."""
+    return bool(_RARER.fullmatch(extension))
+
+
+def may_be_an_image(name: str) -> bool:
+    return not _NO_IMAGE.fullmatch(name)
+
+
+def size_problem(size: int, limits: Limits) -> str:
+    if size > limits.max_file_bytes:
+        return file_too_large("the image", limits)
+    return "" if size else "image_empty: it has no bytes"
+
+
+class ImageFiles:
+    """Each image is known from one `stat`, or from a listing."""
+
+    def __init__(
+        self, root: Location, limits: Limits, warn: Callable[[str], None] | None = None
+    ) -> None:
+        self._root, self._limits, self._warn = root, limits, warn
+        self._names_in = lru_cache(maxsize=8192)(self._list)
+
+    @cached_property
+    def _objects(self) -> dict[str, Status]:
+        return self._root.objects()  # A request lists a thousand objects.
+
+    @cached_property
+    def _object_names(self) -> Names:
+        return Names(self._objects)
+
+    def _stat(self, path: str) -> Status:
+        if self._root.is_local:
+            return Status.of_file(path if os.path.isabs(path) else f"{self._root}/{path}")
+        if (name := posixpath.normpath(path)).startswith("../"):
+            return (self._root / name).stat()
+        if name not in self._objects:
+            raise FileNotFoundError(path)
+        return self._objects[name]
+
+    def _list(self, folder: str) -> Names:
+        try:
+            return Names([*(self._root / folder).names(), ".."])
+        except OSError as error:
+            if error.errno not in listing.LASTING:
+                raise
+            return Names(())
+
+    def find(self, path: str) -> str | None:
+        """The file that `path` means, as its folder spells it."""
+        path = posixpath.normpath(path)
+        if not self._root.is_local:
+            return self._checked(path, self._object_names.find(path))
+        found = "/" if path.startswith("/") else ""
+        for part in path.lstrip("/").split("/"):
+            if (name := self._names_in(found).find(part)) is None:
+                return None
+            found = posixpath.join(found, name)
+        return self._checked(path, found)
+
+    def _checked(self, path: str, found: str | None) -> str | None:
+        """Ids may differ in case alone, and then a lost image would get another's pixels."""
+        if found and found != path and self._warn:
+            ours, theirs = (posixpath.splitext(posixpath.basename(p))[0] for p in (path, found))
+            if folded(ours, keep_case=True) != folded(theirs, keep_case=True):
+                self._warn(
+                    f"Some images are named in another letter case: {path} was taken to mean "
+                    f"{found}. If they are different images, add or remove the missing ones."
+                )
+                self._warn = None
+        return found
+
+    def stamp(self, path: str) -> str:
+        try:
+            return self._stat(path).stamp
+        except OSError as error:
+            if is_transient(error):
+                raise
+            return ""
+
+    def ref(self, path: str) -> ImageRef:
+        """The file that a row names, in whatever spelling."""
+        ref = self.exact(path)
+        if ref.problem and (tidy := path.strip().replace("\\", "/")) != path:
+            ref = self.exact(path := tidy)
+        if ref.problem == f"image_missing: {path}" and (found := self.find(path)):
+            # A file of the very name may yet appear. No file has this stamp, so each scan looks.
+            return self.exact(found, "~")
+        return ref
+
+    def exact(self, path: str, mark: str = "") -> ImageRef:
+        """The file of this very name."""
+        try:
+            status = self._stat(path)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return ImageRef(path, problem=f"image_missing: {path}")
+        except OSError as error:
+            if error.errno not in listing.LASTING:
+                raise
+            return ImageRef(path, problem=f"image_unreadable: {error.strerror}")
+        if status.kind != "file":
+            return ImageRef(path, problem=f"image_missing: {path} is not a file")
+        problem = size_problem(status.size, self._limits)
+        return ImageRef(path, status.size, status.stamp + mark, problem=problem)

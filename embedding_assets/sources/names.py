@@ -1,0 +1,65 @@
+"""Matching a file's name however a system or tool spelt it, and the patterns that leave it out."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import Annotated
+from urllib.parse import unquote
+
+from pathspec import GitIgnoreSpec
+from pydantic import AfterValidator
+
+from embedding_assets.core.options import OneOrMore, Options
+
+
+def composed(name: str) -> str:
+    """macOS writes `é` as two characters, and most other systems as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def folded(name: str, *, keep_case: bool = False) -> str:
+    """Equal for all spellings of one name."""
+    name = unquote(name, errors="surrogateescape").replace("\\", "/")
+    return composed(name if keep_case else name.lower())
+
+
+class Names:
+    """The names that exist, such as those in one folder."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = set(names)
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings = defaultdict(list)
+        for name in self._names:
+            spellings[folded(name)].append(name)
+        return spellings
+
+    def find(self, name: str) -> str | None:
+        """The one that `name` means. None if there is none, or if it could mean several."""
+        if name in self._names:
+            return name
+        found = self._spellings.get(folded(name), [])
+        found = [other for other in found if composed(other) == composed(name)] or found
+        return found[0] if len(found) == 1 else None
+
+
+@cache
+def _matcher(patterns: tuple[str, ...]) -> GitIgnoreSpec:
+    lines = (folded(pattern).replace("#", "\\#") for pattern in patterns)  # None is a comment.
+    return GitIgnoreSpec.from_lines(line[1:] if line.startswith("./") else line for line in lines)
+
+
+def _checked(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    _matcher(patterns)
+    return patterns
+
+
+class Ignoring(Options):
+    ignore: Annotated[OneOrMore[str], AfterValidator(_checked)] | None = None
+    """Files to leave out, as the lines of a `.gitignore` name them."""
+
+    def ignores(self, path: str) -> bool:
+        return self.ignore is not None and _matcher(self.ignore).match_file(folded(path))
