@@ -1,5 +1,7 @@
 """HEIC for our copy of Pillow. The plugin that pillow_heif ships would go into the host's."""
 
+from typing import Any
+
 import pillow_heif
 
 from embedding_assets.images.pillow import Image, ImageFile
@@ -14,7 +16,7 @@ class HeifFile(ImageFile.ImageFile):
         self._heif = pillow_heif.open_heif(self.fp)
         self._mode, self._size = self._heif.mode, self._heif.size
 
-    def load(self) -> "Image.core.PixelAccess | None":
+    def load(self) -> Any:
         if self._im is None:
             heif, data = self._heif, self._heif.data  # Decoding may correct the size.
             self._size = heif.size
