@@ -12,6 +12,7 @@ from tests.kit.data import encoded, picture
 
 
 def prepare(image, buckets, digest="0", random_crop=False):
+    pytest.importorskip("cv2")
     opened = Picture(encoded(image, "BMP"), 10**8)
     return Bucketing(buckets, Reading(), False, random_crop)(opened, digest)
 

@@ -86,7 +86,7 @@ def test_a_table_and_its_images_become_numbered_groups_in_source_order(project, 
         for key, *texts, _, labels in ROWS
         if labels
     ]
-    check(project / "embeddings.h5", folders, samples)
+    check(project / "train_embeddings.h5", folders, samples)
 
 
 @pytest.mark.parametrize("stored", ["tensors", "encoded"])
@@ -107,9 +107,33 @@ def test_an_hdf5_source_gives_the_same_layout(project, folders, stored):
 
     start(project, "factify", "train.h5", **folders).run()
 
-    check(project / "embeddings.h5", folders, samples)
+    check(project / "train_embeddings.h5", folders, samples)
     with h5py.File(project / "train.h5", "r+") as file:
         file["1/labels"][0] = 77
     assert set(computed(project.run()).values()) == {0}
-    with h5py.File(project / "embeddings.h5") as file:
+    with h5py.File(project / "train_embeddings.h5") as file:
         assert file["1/labels"][()].tolist() == [77, 1, 2, 0]
+
+
+def test_the_trainers_own_table_names_its_images_and_gets_its_file_beside_it(project, folders):
+    files = {"claim_image": "data/raw/val/a.jpg", "evidence_image": "data/raw/val/b.jpg"}
+    row = {"id": "1", "claim": "one", "evidence": "two", "category": "Refute", **files}
+    table = project.write("repo/data/preprocessed/val.csv", csv_text([row]))
+    images = [project.write(f"repo/{file}", jpeg(n)) for n, file in enumerate(files.values())]
+    printed = project.cli("init", table, "--recipe", "factify", "-o", "other.yaml").out
+    assert f"trainer flags: --pre_embed --train_data {table}\n" in printed
+
+    start(project, "factify", table, **folders).run()
+
+    sample = ["one", "two"], [tensor(image) for image in images], [2, 2, 2, 2]
+    check(table.with_name("val_embeddings.h5"), folders, [sample])
+
+
+def test_image_columns_that_hold_web_addresses_give_way_to_the_id(project):
+    links = dict.fromkeys(["claim_image", "evidence_image"], "https://example.org/a.jpg")
+    row = {"id": "1", "claim": "one", "evidence": "two", "category": "Refute", **links}
+    project.write("train.csv", csv_text([row]))
+    for name in ("claim", "evidence"):
+        project.write(f"images/1_{name}.jpg", jpeg(0))
+    source = start(project, "factify", "train.csv").spec["source"]
+    assert (source["image_root"], source["images"]["claim_image"]) == ("images", "{id}_claim.jpg")

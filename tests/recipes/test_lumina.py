@@ -2,9 +2,9 @@
 
 import zipfile
 
-import cv2
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 from embedding_assets import load_encoder
@@ -15,6 +15,9 @@ from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture
 from tests.kit.project import computed
 from tests.recipes.start import changed, run, stamps, start
+
+cv2 = pytest.importorskip("cv2")
+pytest.importorskip("diffusers")
 
 SYSTEM = "You draw what you are told. <Prompt Start> "
 CAPTIONS = {
@@ -137,7 +140,7 @@ def test_without_upscaling_a_small_image_is_only_cropped(project, folders):
     project.write("images/a.jpg", jpeg(0, (640, 480)))
     start(project, "lumina", "images", **folders)
     buckets = project.spec["image_embeddings"]["vae"]["buckets"]
-    assert buckets == {"resolution": 1024, "min": 256, "max": 2048, "step": 64, "upscale": True}
+    assert buckets == {"resolution": 1024, "min": 256, "max": 1024, "step": 64, "upscale": True}
     buckets["upscale"] = False
     with_export(project, sample=False).run()
 
@@ -290,3 +293,32 @@ def test_a_real_decoder_gives_the_same_text_caches(lumina):
     lumina.spec["text_embeddings"]["gemma"] |= {"model": model, "prefix": SYSTEM}
     lumina.configure(compute={"device": "cpu", "batch_size": 1}).run()  # So nothing is padded.
     check_texts(lumina, model, CAPTIONS, SYSTEM)
+
+
+def test_only_the_captions_that_the_trainer_reads_are_encoded(lumina, folders):
+    for name in ("10_red car/bare.png.txt", "10_red car/wide.jpg.txt", "Blank.txt", "blank.TXT"):
+        lumina.write(f"images/{name}", "not for the trainer")
+    lumina.write("images/blank.json", '{"caption": "nor this"}')
+    lumina.write("images/metadata.csv", "file_name,text\n10_red car/bare.png,nor this\n")
+    [warning] = lumina.run()["warnings"]
+    check_texts(lumina, folders["gemma"], CAPTIONS)
+    assert warning.startswith("4 caption file(s) have no image")
+
+
+@pytest.mark.parametrize("extension", [".txt", ".caption"])
+def test_init_prints_the_trainers_flags_for_what_it_wrote(project, extension):
+    project.write("images/a.jpg", jpeg(0))
+    project.write(f"images/a{extension}", "a caption")
+    printed = project.cli("init", "images", "--recipe", "lumina").out
+    buckets = yaml.safe_load(project.file.read_text())["image_embeddings"]["vae"]["buckets"]
+    [flags] = [line for line in printed.splitlines() if line.startswith("trainer flags: ")]
+    assert flags.endswith(
+        "--resolution {resolution} --enable_bucket --min_bucket_reso {min} --max_bucket_reso {max} "
+        "--bucket_reso_steps {step} --caption_extension {0}".format(extension, **buckets)
+    )
+
+
+def test_equal_min_and_max_give_the_one_size_of_training_without_buckets(lumina):
+    with_vae(lumina, buckets={"resolution": 128, "min": 128, "max": 128, "step": 16}).run()
+    latents = set(caches(lumina)) - TEXT_CACHES
+    assert [load(lumina, name)["latents_16x16"].shape[1:] for name in latents] == [(16, 16)] * 4

@@ -5,11 +5,10 @@ import json
 
 import numpy as np
 import pytest
-import skimage.data
 from PIL import Image
 
 from tests.encoders import tiny
-from tests.encoders.plain import sentence_vectors
+from tests.encoders.plain import assert_close, sentence_vectors
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, read_tars, tar_bytes
 from tests.recipes.start import changed, run, stamps, start
@@ -135,7 +134,8 @@ def test_repacking_fills_tars_and_a_sample_keeps_its_tar(wit, samples):
 def test_real_siglip_keeps_the_true_captions(project):
     siglip = "google/siglip-base-patch16-224"
     cat, coffee = "a close-up of a tabby cat", "a cup of coffee on a saucer"
-    photos = skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket()
+    data = pytest.importorskip("skimage.data")
+    photos = data.chelsea(), data.coffee(), data.rocket()
     samples = [
         (encoded(Image.fromarray(photo)), {"number": n, "page_title": cat, "caption": coffee})
         for n, photo in enumerate(photos)
@@ -150,3 +150,29 @@ def test_real_siglip_keeps_the_true_captions(project):
 
     assert check(project, samples, siglip, vectors, 0.04) == [1, 1, 0]
     assert [s["txt"].decode() for s in read_tars(project / "filtered").values()] == [cat, coffee]
+
+
+@pytest.mark.slow
+def test_the_real_text_model_gives_the_vectors_of_sentence_transformers(project):
+    from sentence_transformers import SentenceTransformer
+
+    captions = [
+        "A dog in the snow",
+        "Ein Hund im Schnee",
+        "雪の中の犬",
+        "Налоговая декларация " * 90,
+    ]
+    row = dict(zip(FIELDS, captions, strict=False))
+    write_tar(project, "00000.tar", [(jpeg(0), row)])
+    start(project, "wit", "wit")
+    project.configure(image_embeddings={}, filters=[], exports={}, compute={"device": "cpu"}).run()
+
+    data = project.data()
+    vectors = [data.get("000000", "clip_text/caption", item=n) for n in range(len(captions))]
+    model = project.spec["text_embeddings"]["clip_text"]["model"]
+    library = SentenceTransformer(model, device="cpu")
+    for vector, caption in zip(vectors, captions, strict=True):
+        assert_close(vector, library.encode(caption))
+    english, *others = vectors
+    german, japanese, unrelated = (reference.cosine(english, other) for other in others)
+    assert min(german, japanese) > 0.95 > 0.9 > unrelated

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import skimage.data
 from PIL import Image
 
 from tests.encoders import tiny
@@ -76,7 +75,8 @@ def test_numbered_tables_become_tars_with_no_gap_and_true_sizes(project, models)
 @pytest.mark.slow
 def test_the_recipes_own_model_gives_the_same_vectors(project):
     rows = [row_of(0), row_of(1)]
-    for row, photo in zip(rows, (skimage.data.chelsea(), skimage.data.camera()), strict=True):
+    photos = pytest.importorskip("skimage.data")
+    for row, photo in zip(rows, (photos.chelsea(), photos.camera()), strict=True):
         project.write(image_of(project, row), encoded(Image.fromarray(photo)))
     project.write("csv/000.csv", csv_text(rows, delimiter="\t"))
 

@@ -2,6 +2,9 @@
 
 import os
 import re
+import shlex
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -31,6 +34,8 @@ _SHARD_SIZES = (1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 _MOST_SHARDS = 5000
 _CAPTIONS_FOUND = "caption: each image's text file or metadata (--text)"
 _NO_CAPTIONS = "caption: none (--text). If a table holds the captions, run `init` on that table."
+_OWN_COLUMN = re.compile(r'(?m)".*"  # Or (".*")$')
+_TRAINER_FLAGS = re.compile(r"(?m)^# Trainer flags:(.*\n(?:#   .*\n)*)")
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,12 @@ def draft(source: Path, file: Path, recipe: str | None, flags: Flags) -> Draft:
             found.messages.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
         text, messages = header + _body(found, kind), found.messages
     else:
-        text, kind = _from_recipe(recipe, source, kind, flags, base)
-        trial, messages = _first_samples(parse_spec(text, file.name), base, ignored), []
+        text, kind = _from_recipe(recipe, source, kind, flags, base, ignored)
+        trial = _first_samples(parse_spec(text, file.name), base, ignored)
+        messages = [
+            f"trainer flags: {' '.join(line.strip('# ') for line in lines.splitlines())}"
+            for lines in _TRAINER_FLAGS.findall(text)
+        ]
     size = shard_size_for(estimate_samples(source, kind, ignored))
     text = re.sub(r"(?m)^shard_size: (\d+)", lambda m: f"shard_size: {max(size, int(m[1]))}", text)
     parse_spec(text, file.name)
@@ -102,14 +111,17 @@ def _written(value: Any, base: Path) -> str:
     return listed.strip()[1:-1]
 
 
-def _from_recipe(name: str, source: Path, kind: str, flags: Flags, base: Path) -> tuple[str, str]:
+def _from_recipe(
+    name: str, source: Path, kind: str, flags: Flags, base: Path, ignored: frozenset[Location]
+) -> tuple[str, str]:
     if flags.key or flags.image or flags.texts:
         raise PipelineError(
             "A recipe names its own columns. Leave out --key, --image and --text, and edit "
             "`source:` in the file that `init` writes."
         )
     text = recipes.text(name, kind)
-    wanted = parse_spec(text, name).source.kind
+    usual = parse_spec(text, name).source
+    wanted = usual.kind
     # A folder of tables may hold the images too, and then looks like a folder of images.
     if wanted != kind and (wanted, kind) != ("table", "folder"):
         raise PipelineError(
@@ -118,11 +130,49 @@ def _from_recipe(name: str, source: Path, kind: str, flags: Flags, base: Path) -
         )
     if flags.images and wanted != "table":
         raise PipelineError(f"--images is for tables, and this is a {wanted} source.")
+    text = _named_after(source, Path(usual.path).stem, text, base)
+    if wanted != "table":
+        return _with_caption_flag(_located(text, source, None, base), source, ignored), wanted
+    folder = Path(listing.root_of(local(source)))
+    images = flags.images or folder / "images"
+    if _OWN_COLUMN.search(text):
+        # Such paths often start at the trainer's repository, some folders above the table.
+        for root in (images, folder, base, *folder.parents):
+            own = _located(_OWN_COLUMN.sub(r"\1", text), source, root, base)
+            with suppress(PipelineError):  # There are no such columns, or they hold web addresses.
+                trial = _first_samples(parse_spec(own, name), base, ignored)
+                if any(not ref.problem for sample in trial for ref in sample.images.values()):
+                    return own, wanted
+    return _located(text, source, images if images.is_dir() else None, base), wanted
+
+
+def _located(text: str, source: Path, images: Path | None, base: Path) -> str:
     lines = f"  path: {_written(source, base)}\n"
-    images = flags.images or Path(listing.root_of(local(source))) / "images"
-    if wanted == "table" and images.is_dir():
-        lines += f"  image_root: {_written(images, base)}\n"
-    return re.sub(r"(?m)^  path: .*\n", lambda _: lines, text, count=1), wanted
+    lines += f"  image_root: {_written(images, base)}\n" if images else ""
+    return re.sub(r"(?m)^  path: .*\n", lambda _: lines, text, count=1)
+
+
+def _named_after(source: Path, usual_stem: str, text: str, base: Path) -> str:
+    """A trainer may find its input by the source's name, as `val_embeddings.h5` for `val.csv`."""
+    if not source.is_file():
+        return text
+    beside = str(source.with_suffix(""))
+    text = re.sub(
+        rf"(?m)^(    path: ){usual_stem}(_.*)",
+        lambda found: found[1] + _written(Path(beside + found[2]), base),
+        text,
+    )
+    table = shlex.quote(f"{beside}.csv")
+    return _TRAINER_FLAGS.sub(lambda flags: flags[0].replace(f"{usual_stem}.csv", table), text)
+
+
+def _with_caption_flag(text: str, source: Path, ignored: frozenset[Location]) -> str:
+    """The trainer reads caption files of one extension: name the commoner."""
+    if "--caption_extension .txt" not in text:
+        return text
+    found = Counter(Path(n).suffix for _, ns in listing.walk(local(source), ignored) for n in ns)
+    commoner = max(".txt", ".caption", key=found.__getitem__)
+    return text.replace("--caption_extension .txt", f"--caption_extension {commoner}")
 
 
 def _header(source: Path, kind: str, found: Inspection, base: Path) -> str:

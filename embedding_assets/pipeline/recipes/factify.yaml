@@ -1,12 +1,13 @@
 # Text and image token states for sakdag/multimodal-misinformation-detection.
+# Trainer flags: --pre_embed --train_data train.csv
 name: factify
 source:
   kind: table
   path: train.csv
   key: id
   images:
-    claim_image: "{id}_claim.jpg"
-    document_image: "{id}_evidence.jpg"
+    claim_image: "{id}_claim.jpg"  # Or "{claim_image}"
+    document_image: "{id}_evidence.jpg"  # Or "{evidence_image}"
   texts: {claim: claim, document: evidence}
   values:
     labels:
@@ -46,7 +47,7 @@ image_embeddings:
 exports:
   embeddings_h5:
     kind: embeddings_h5
-    path: embeddings.h5
+    path: train_embeddings.h5
     arrays:
       claim_text_embeds: text/claim
       doc_text_embeds: text/document

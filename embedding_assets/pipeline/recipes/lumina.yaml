@@ -1,8 +1,13 @@
 # Text and latent caches for fine-tuning Lumina with kohya-ss/sd-scripts, beside each image.
+# Trainer flags: --cache_latents --cache_latents_to_disk --cache_text_encoder_outputs
+#   --cache_text_encoder_outputs_to_disk --network_train_unet_only --resolution 1024
+#   --enable_bucket --min_bucket_reso 256 --max_bucket_reso 1024 --bucket_reso_steps 64
+#   --caption_extension .txt
 name: lumina
 source:
   kind: folder
   path: images
+  caption_extensions: [.txt, .caption]
   caption_lines: first
   caption_from_folder: true
 store: store
@@ -21,10 +26,10 @@ image_embeddings:
     kind: vae
     model: Alpha-VLLM/Lumina-Image-2.0
     subfolder: vae
-    buckets: {resolution: 1024, min: 256, max: 2048, step: 64, upscale: true}
+    buckets: {resolution: 1024, min: 256, max: 1024, step: 64, upscale: true}
     flip: false
     alpha_mask: false
-    random_crop: false
+    random_crop: false  # The trainer refuses its own --random_crop with cached latents.
     transform:
       exif: ignore  # As the trainer does. `apply` turns rotated photos upright.
       alpha: drop  # `white` blends transparency on white.
