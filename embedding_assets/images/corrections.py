@@ -13,8 +13,6 @@ from embedding_assets.images import jpeg, png
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.pillow import Image
 
-_JPEG_OR_PNG = jpeg.SIGNATURE, png.SIGNATURE
-
 
 def _decoded_now(data: bytes, max_pixels: int = sys.maxsize) -> Image.Image | None:
     try:
@@ -46,7 +44,7 @@ def _was_scaled_wrongly(old: OldItem) -> bool:
 
 
 def _was_filled_in(old: OldItem) -> bool:
-    if old.failure or not (data := old.read()).startswith(_JPEG_OR_PNG):
+    if old.failure or not (data := old.read()).startswith((jpeg.SIGNATURE, png.SIGNATURE)):
         return False
     return _decoded_now(data) is None and _decoded_before(data) is not None
 
@@ -54,10 +52,7 @@ def _was_filled_in(old: OldItem) -> bool:
 def _was_refused_wrongly(old: OldItem) -> bool:
     if reason_code(old.failure) not in ("image_corrupt", "image_truncated", "not_an_image"):
         return False
-    data = old.read()
-    return (
-        data.startswith(_JPEG_OR_PNG) and _decoded_now(data, Limits().max_image_pixels) is not None
-    )
+    return _decoded_now(old.read(), Limits().max_image_pixels) is not None
 
 
 IMAGE_CORRECTIONS = [
