@@ -31,7 +31,8 @@ from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.plugins._instance import Instance, instantiate
 from embedding_assets.sources import listing
-from embedding_assets.sources.base import Found, ScanContext, Source, as_texts
+from embedding_assets.sources.base import Found, ScanContext, Source
+from embedding_assets.sources.captions import Captions
 from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample, ShardReader
@@ -86,12 +87,12 @@ class PluginSource(Adapter, Source):
         path, root = scan.locate(self.path), self.root(scan.locate)
         if not path.exists():
             raise listing.missing_source(path)
-        files = ImageFiles(root, scan.limits, scan.warn)
+        files, captions = ImageFiles(root, scan.limits, scan.warn), Captions()
         for number, row in enumerate(self._instance.plugin.rows(Path(path)), start=1):
             origin = f"row {number} of {self.kind}"
             self._check(row, origin)
             texts = {
-                field: as_texts(list(value) if isinstance(value, tuple) else value)
+                field: captions.candidates({field: _listed(value)}, field, origin)
                 for field, value in row.texts.items()
             }
             images = {
@@ -102,12 +103,18 @@ class PluginSource(Adapter, Source):
             yield Found(
                 self.sample(row.key, texts, images, dict(row.metadata), scan.limits), origin
             )
+        for warning in captions.warnings():
+            scan.warn(warning)
 
     def _check(self, row: object, origin: str) -> None:
         if not (isinstance(row, plugins.Row) and isinstance(row.key, str) and row.key):
             raise PipelineError(
                 f"{origin} is {row!r:.200}. Yield an embedding_assets.plugins.Row whose key is a "
                 "string that is not empty."
+            )
+        if any(isinstance(value, Mapping) for value in row.texts.values()):
+            raise PipelineError(
+                f"{origin} has an object as a text. Give a string, or a list of them."
             )
         for what, given, valid in (
             ("text", row.texts, self.text_columns),
@@ -117,6 +124,10 @@ class PluginSource(Adapter, Source):
                 raise PipelineError(
                     f"{origin}: {unknown(f'{what} field', field, valid)} Add it to `{what}_fields`."
                 )
+
+
+def _listed(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _relative(file: Path, root: Path) -> str:

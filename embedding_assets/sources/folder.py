@@ -11,6 +11,7 @@ from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import Limits, OneOrMore
 from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
 from embedding_assets.sources import listing, tabular
+from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import (
     Found,
     ScanContext,
@@ -89,6 +90,8 @@ class FolderSource(Source, Encoded, Ignoring):
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         root = self.root(scan.locate)
         if root.is_file():
+            with root.open() as file:
+                refuse_archive(file, root.name)
             raise PipelineError(f"{root} is a file, not a folder. Check `source.kind`.")
         if not root.is_dir():
             raise listing.missing_source(root)

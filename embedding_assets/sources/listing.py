@@ -11,6 +11,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.store.locations import Location
 from embedding_assets.store.store import MARKER
 
@@ -121,6 +122,9 @@ def find_files(
 ) -> list[Location]:
     """The files that `path` names. In a folder, those whose names end in one of `suffixes`."""
     if path.is_file():
+        if path.is_local:
+            with path.open() as file:
+                refuse_archive(file, path.name)
         return [path]
     root = root_of(path)
     if path.is_dir():

@@ -1,6 +1,5 @@
 """A table of texts and image paths."""
 
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Self
@@ -10,7 +9,6 @@ from pydantic import model_validator
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import LocationText, Name, PathText, invalid
-from embedding_assets.core.sample import ImageRef
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.sources import tabular
 from embedding_assets.sources.base import (
@@ -113,7 +111,7 @@ class _Table:
         key = self._key(values, texts, paths, origin)
         if not key:
             key, problem = origin, problem or f"blank_key: {origin}"
-        images = {} if gated else {field: self._image(path) for field, path in paths.items()}
+        images = {} if gated else {field: self._images.ref(path) for field, path in paths.items()}
         return Found(source.sample(key, texts, images, values, self._scan.limits, problem), origin)
 
     def _whole_ids(self, row: Row, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -128,7 +126,7 @@ class _Table:
         as_written, as_whole = (self._image_paths({**values, **ids}, origin) for ids in ({}, whole))
         if as_written != as_whole:
             for paths, ids in ((as_written, {}), (as_whole, whole)):
-                if any(self._image(path).stamp for path in paths.values()):
+                if any(self._images.ref(path).stamp for path in paths.values()):
                     return ids
         for name in [name for name in whole if isinstance(values[name], str)]:
             doubt = (
@@ -175,12 +173,6 @@ class _Table:
                     "(img2dataset does this), then point the pipeline at its tars or folders."
                 )
         return paths
-
-    def _image(self, path: str) -> ImageRef:
-        ref = self._images.ref(path)
-        if ref.problem and os.sep == "/" and (tidy := path.strip().replace("\\", "/")) != path:
-            return self._images.ref(tidy)
-        return ref
 
     def _key(
         self,

@@ -1,6 +1,5 @@
 """What kind of source a path is, what its fields are, and about how large it is."""
 
-import io
 import tarfile
 from collections import Counter
 from contextlib import suppress
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-from PIL import Image
 from pydantic import ValidationError
 
 from embedding_assets.cli.starter.columns import Columns
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import Limits
-from embedding_assets.images.decode import EXTENSIONS
+from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
 from embedding_assets.sources import hdf5, listing, tabular, webdataset
 from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import as_texts, printable
@@ -220,5 +218,5 @@ def _hdf5(path: Path) -> Inspection:
 
 def _is_encoded_image(dataset: h5py.Dataset) -> bool:
     with suppress(OSError, ValueError, TypeError):
-        return dataset.ndim < 2 and bool(Image.open(io.BytesIO(hdf5.image_bytes(dataset))).format)
+        return dataset.ndim < 2 and starts_like_an_image(hdf5.image_bytes(dataset))
     return False
