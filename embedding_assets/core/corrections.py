@@ -17,6 +17,7 @@ class OldItem(NamedTuple):
     """Its reason, if it failed."""
     info: Mapping[str, Any]
     """What its segment records, such as the precision. Empty if it failed."""
+    digest: str = ""
 
 
 class Correction(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,6 +23,7 @@ from embedding_assets.stages.export import ExportStage
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
+from embedding_assets.store.fields import Field
 from embedding_assets.store.ledger import LedgerFacts
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import ShardReader
@@ -45,10 +47,18 @@ class ColumnPlan:
 class _PlannedShard(ShardReader):
     """A shard as a scan that is not stored lists it. What has not been built reads as empty."""
 
-    def __init__(self, graph: Graph, name: str, samples: list[Sample]) -> None:
+    def __init__(self, graph: Graph, name: str, samples: list[Sample], exact: bool) -> None:
         super().__init__(graph.dataset, name)
         self.layout = graph.preprocess.layout(may_import=False)
-        self.samples = self._filled(samples)
+        self.samples, self._exact = self._filled(samples), exact
+        self.corrected: dict[str, str] = {}
+        """The images that preprocessing will try again, and why."""
+
+    def inputs_of(self, field: Field) -> Callable[[str, int], Any] | None:
+        return super().inputs_of(field) if self._exact else None
+
+    def undecodable(self, field: str) -> set[str]:
+        return super().undecodable(field) - self.corrected.keys()
 
     def headers(self, field: str) -> ColumnReader:
         home = self._store.headers(field)
@@ -60,8 +70,9 @@ class Plan:
     """Bytes are estimates. Row counts are exact, but for the images that will prove undecodable or
     too small, and the samples that filters will keep from an `only: kept` encoder."""
 
-    def __init__(self, graph: Graph, hashed: Callable[[ImageRef], ImageRef]) -> None:
-        self._graph, self._hashed = graph, hashed
+    def __init__(self, graph: Graph, *, exact: bool = True) -> None:
+        """Unless `exact`, it reads no image, and takes each with a new stamp for changed."""
+        self._graph, self._exact = graph, exact
         self.freshness = Freshness(graph.store)
         self.samples = 0
         self.shards: list[str] = []
@@ -92,10 +103,13 @@ class Plan:
             return
         self.stale.append(name)
         listed = samples()
-        graph.manifest.add_digests(name, listed, BuildStats(), self._hashed)
-        with _PlannedShard(graph, name, listed) as shard:
-            for entry in (entry for entry in shard.layout.items() if entry[1].pixels):
-                for update, make in graph.preprocess.updates(shard, *entry)[1].items():
+        hashed = graph.manifest.hashed if self._exact else _as_if_changed
+        graph.manifest.add_digests(name, listed, BuildStats(), hashed)
+        with _PlannedShard(graph, name, listed, self._exact) as shard:
+            for entry in (entry for entry in shard.layout.items() if entry[0].modality == "image"):
+                headers, pixels = graph.preprocess.updates(shard, *entry)
+                shard.corrected |= headers.corrected
+                for update, make in pixels.items():
                     self.pixel_bytes += len(update.missing) * (make.nbytes or 0)
             for stage in graph.encoders.values():
                 # Until the filters have run, all that they may keep is counted.
@@ -116,7 +130,7 @@ class Plan:
         return self._elements[name, characters] * np.dtype(options.dtype).itemsize
 
     def _add_column(
-        self, stage: EmbedStage, name: ColumnName, shard: ShardReader, update: ColumnUpdate
+        self, stage: EmbedStage, name: ColumnName, shard: _PlannedShard, update: ColumnUpdate
     ) -> None:
         plan, column, (computed, reused) = self.columns[name], stage.column(name), update.rows()
         plan.computed += computed
@@ -127,7 +141,9 @@ class Plan:
             plan.bytes += self._bytes_of(name, shard.samples[key], number)
             before = update.previous.items.get(key, [])
             item = before[number] if number < len(before) else None
-            if item is None and replaces_another:
+            if why := update.corrected.get(digest) or shard.corrected.get(digest):
+                causes[key] = why
+            elif item is None and replaces_another:
                 causes[key] = "under a changed model or option"
             elif not before:
                 causes[key] = "new"
@@ -149,9 +165,13 @@ class Plan:
         self.export_growth[stage.name] += max(0, size - (before.facts.bytes if before else 0))
 
 
+def _as_if_changed(ref: ImageRef) -> ImageRef:
+    return msgspec.structs.replace(ref, digest=f"{ref.path}:{ref.stamp}")
+
+
 def make_plan(graph: Graph) -> Plan:
     """Scans the source and hashes the files whose stamps changed, but stores nothing."""
-    plan = Plan(graph, graph.manifest.hashed)
+    plan = Plan(graph)
     with look_at_source(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
@@ -176,14 +196,9 @@ def make_plan(graph: Graph) -> Plan:
 
 def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
     """Stop a run that would fill a disk. Files are hashed only if a rough count does not fit."""
-    stale, store = list(shards), graph.store
-
-    def as_if_changed(ref: ImageRef) -> ImageRef:
-        return msgspec.structs.replace(ref, digest=f"{ref.path}:{ref.stamp}")
-
-    shortage = ""
-    for hashed in (as_if_changed, graph.manifest.hashed):
-        plan = Plan(graph, hashed)
+    stale, store, shortage = list(shards), graph.store, ""
+    for exact in (False, True):
+        plan = Plan(graph, exact=exact)
         for shard in stale:
             plan.add(shard, partial(samples_if_any, store.listing(shard)))
         needs = [(store.root, plan.certain_bytes)]

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -12,6 +13,8 @@ from embedding_assets.core.options import Limits
 from embedding_assets.images import jpeg, png
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.pillow import Image
+
+_MOST_REMEMBERED = 200_000
 
 
 def _decoded_now(data: bytes, max_pixels: int = sys.maxsize) -> Image.Image | None:
@@ -55,8 +58,23 @@ def _was_refused_wrongly(old: OldItem) -> bool:
     return _decoded_now(old.read(), Limits().max_image_pixels) is not None
 
 
+def _once(name: str, why: str, affects: Callable[[OldItem], bool]) -> Correction:
+    """Each column of a field asks about the same images, which need be read for only one."""
+    answers: dict[tuple[str, str], bool] = {}
+
+    def remembering(old: OldItem) -> bool:
+        key = old.digest, old.failure
+        if not old.digest or key not in answers:
+            if len(answers) > _MOST_REMEMBERED:
+                answers.clear()
+            answers[key] = affects(old)
+        return answers[key]
+
+    return Correction(name, why, remembering)
+
+
 IMAGE_CORRECTIONS = [
-    Correction("deep-images", "with a deep image that was scaled wrongly", _was_scaled_wrongly),
-    Correction("cut-images", "with an image whose missing part was filled in", _was_filled_in),
-    Correction("whole-pixels", "with a whole image that was refused", _was_refused_wrongly),
+    _once("deep-images", "with a deep image that was scaled wrongly", _was_scaled_wrongly),
+    _once("cut-images", "with an image whose missing part was filled in", _was_filled_in),
+    _once("whole-pixels", "with a whole image that was refused", _was_refused_wrongly),
 ]

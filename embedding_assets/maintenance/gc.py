@@ -102,5 +102,6 @@ def _compact(
                 moved[item.segment, item.row] = name, writer.add(reader.read(item))
         segments[name] = publish_segment(store, reader.column, name, len(group), info)
     items = [Item(*i[:5], *moved[i.segment, i.row], i.checksum) for i in reader.all_items()]
-    reader.column.write_receipt(store, shard, items, reader.header.inputs, segments)
+    inputs, corrections = reader.header.inputs, reader.header.facts.corrections
+    reader.column.write_receipt(store, shard, items, inputs, segments, corrections)
     return segments

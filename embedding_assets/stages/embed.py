@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
+from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.base import ImageEncoder
+from embedding_assets.images.corrections import IMAGE_CORRECTIONS
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages import feed
@@ -64,8 +67,14 @@ class EmbedStage(Stage):
         gates = [gate.fingerprint() for gate in self._gates]
         return digest_of(self.options.skips_empty_text, gates, upstream_versions)
 
+    @cached_property
+    def _corrections(self) -> list[Correction]:
+        own = self.options.corrections(self._models.checkpoint(self.encoder))
+        return [*own, *IMAGE_CORRECTIONS] if self.options.modality == "image" else own
+
     def column(self, name: ColumnName) -> Column:
-        return Column(self.store.embeddings(name), self._models.fingerprint(self.encoder))
+        fingerprint = self._models.fingerprint(self.encoder)
+        return Column(self.store.embeddings(name), fingerprint, self._corrections)
 
     def version(self, partition: str, inputs: str) -> str | None:
         versions = {n.field: self.column(n).version(partition, inputs) for n in self.columns}
@@ -85,7 +94,7 @@ class EmbedStage(Stage):
         field = shard.fields[name.field]
         unusable = {_EMPTY_TEXT} if self.options.skips_empty_text else set()
         if field.modality == "image":
-            unusable = shard.headers(field.name).failed_digests()
+            unusable = shard.undecodable(field.name)
 
         def requests() -> Iterator[ItemRequest]:
             for request in field.requests(shard.samples.values()):
@@ -93,7 +102,9 @@ class EmbedStage(Stage):
                 usable = request.digest not in unusable
                 yield request if wanted and usable else request._replace(skip=True)
 
-        return ColumnUpdate(self.store, self.column(name), shard.name, requests())
+        return ColumnUpdate(
+            self.store, self.column(name), shard.name, requests(), shard.inputs_of(field)
+        )
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         with self.dataset.open(partition) as shard:

@@ -13,6 +13,7 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, ImageRef
 from embedding_assets.encoders.base import ImageEncoder
+from embedding_assets.images.corrections import IMAGE_CORRECTIONS
 from embedding_assets.images.decode import DecodeError, Picture, reads_heic
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.pipeline.spec import Spec
@@ -73,13 +74,14 @@ class PreprocessStage(Stage):
                 continue
             decodes = bool(wanted.get(name)) or name not in encoded
             rules = self.code_version, decodes, spec.limits.max_image_pixels, reads_heic()
-            headers = Column(self.store.headers(name), digest_of(rules)[:16])
+            headers = Column(self.store.headers(name), digest_of(rules)[:16], IMAGE_CORRECTIONS)
             pixels = {self._pixels(name, entry): entry for entry in wanted.get(name, ())}
             layout[field] = FieldColumns(headers, pixels, decodes)
         return layout
 
     def _pixels(self, field: str, preparation: Preparation) -> Column:
-        return Column(self.store.preprocessed / "pixels" / field, preparation.fingerprint[:16])
+        home = self.store.preprocessed / "pixels" / field
+        return Column(home, preparation.fingerprint[:16], IMAGE_CORRECTIONS)
 
     def pixel_cache(self, field: str, preparation: Preparation) -> Column | None:
         column = self._pixels(field, preparation)
@@ -111,11 +113,11 @@ class PreprocessStage(Stage):
     def updates(
         self, shard: ShardReader, field: Field, columns: FieldColumns
     ) -> tuple[ColumnUpdate, dict[ColumnUpdate, Preparation]]:
-        requests = list(field.requests(shard.samples.values()))
-        main = ColumnUpdate(self.store, columns.main, shard.name, requests)
+        requests, read = list(field.requests(shard.samples.values())), shard.inputs_of(field)
+        main = ColumnUpdate(self.store, columns.main, shard.name, requests, read)
         usable = [r._replace(skip=True) if main.has_failed(r.digest) else r for r in requests]
         return main, {
-            ColumnUpdate(self.store, column, shard.name, usable): preparation
+            ColumnUpdate(self.store, column, shard.name, usable, read): preparation
             for column, preparation in columns.pixels.items()
         }
 

@@ -5,10 +5,12 @@ the receipt.
 """
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+from embedding_assets.core.corrections import Correction, OldItem
 from embedding_assets.core.digests import digest_file
 from embedding_assets.core.sample import Arrays
 from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFacts
@@ -31,8 +33,14 @@ class ColumnUpdate(ExitStack):
     """
 
     def __init__(
-        self, store: Store, column: Column, shard: str, requests: Iterable[ItemRequest]
+        self,
+        store: Store,
+        column: Column,
+        shard: str,
+        requests: Iterable[ItemRequest],
+        read: Callable[[str, int], Any] | None = None,
     ) -> None:
+        """`read` gives an input by its key and number. Without it, no correction is applied."""
         super().__init__()
         self._store, self._column, self._shard = store, column, shard
         self._requests = list(requests)
@@ -44,6 +52,11 @@ class ColumnUpdate(ExitStack):
                 self._known[item.digest] = item._replace(state="done")
             elif item.state == "failed":
                 self._known[item.digest] = item
+        self._passed = list(self.previous.header.facts.corrections)
+        self.corrected: dict[str, str] = {}
+        """The digests whose stored item was wrong, and why."""
+        if read and (corrections := column.unapplied(self.previous.header.facts)):
+            self._correct(corrections, read)
         self.missing: dict[str, ItemRequest] = {}
         for request in self._requests:
             if not request.skip and request.digest not in self._known:
@@ -52,6 +65,18 @@ class ColumnUpdate(ExitStack):
         """Recorded in the new segment."""
         self._name = segment_name(shard)
         self._writer: SegmentWriter | None = None
+
+    def _correct(self, corrections: list[Correction], read: Callable[[str, int], Any]) -> None:
+        for digest, (key, number, *_) in {r.digest: r for r in self._requests}.items():
+            if item := self._known.get(digest):
+                made = (
+                    (item.detail, {}) if item.state == "failed" else ("", self.previous.info(item))
+                )
+                old = OldItem(cache(partial(read, key, number)), *made, digest)
+                if found := next((entry for entry in corrections if entry.affects(old)), None):
+                    self.corrected[digest] = found.why
+                    del self._known[digest]
+        self._passed += [entry.name for entry in corrections]
 
     def has_failed(self, digest: str) -> bool:
         return digest in self._known and self._known[digest].state == "failed"
@@ -92,7 +117,9 @@ class ColumnUpdate(ExitStack):
                 self._store, self._column, self._name, self._writer.rows, self.info
             )
         items = [self._item(request) for request in self._requests]
-        self._column.write_receipt(self._store, self._shard, items, inputs, self._segments)
+        self._column.write_receipt(
+            self._store, self._shard, items, inputs, self._segments, self._passed
+        )
 
 
 def segment_name(shard: str) -> str:

@@ -2,12 +2,14 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
 
+from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Arrays
@@ -52,17 +54,21 @@ class ReceiptFacts(msgspec.Struct):
     samples: int = 0
     items: int = 0
     remarks: dict[str, int] = msgspec.field(default_factory=dict, name="notes")
+    corrections: list[str] = []
 
     @property
     def bytes(self) -> int:
         return sum(segment.bytes for segment in self.segments.values())
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True)
+class Column:
     """The files of one column under one fingerprint."""
 
     home: Location
     fingerprint: str
+    corrections: Sequence[Correction] = field(default=(), compare=False)
+    """A receipt is stale until its items have passed each of these."""
 
     @classmethod
     def current(cls, home: Location) -> "Column | None":
@@ -87,6 +93,9 @@ class Column(NamedTuple):
     def facts(self, shard: str) -> ReceiptFacts:
         return tables.facts_of(self.receipt(shard), ReceiptFacts)
 
+    def unapplied(self, facts: ReceiptFacts) -> list[Correction]:
+        return [entry for entry in self.corrections if entry.name not in facts.corrections]
+
     def whole_segments(self, facts: ReceiptFacts) -> dict[str, SegmentFacts]:
         """The receipt's segments that are there at their full size."""
         return {n: s for n, s in facts.segments.items() if (self.folder / n).size() == s.bytes}
@@ -97,7 +106,7 @@ class Column(NamedTuple):
         if header is None or header.inputs != inputs or (followed and not self.is_current()):
             return None
         whole = self.whole_segments(header.facts) == header.facts.segments
-        return header.version if whole else None
+        return header.version if whole and not self.unapplied(header.facts) else None
 
     def write_receipt(
         self,
@@ -106,6 +115,7 @@ class Column(NamedTuple):
         items: list[Item],
         inputs: str,
         segments: Mapping[str, SegmentFacts],
+        corrections: list[str],
     ) -> None:
         """Its version follows the items' values, not where they are stored."""
         done = [item for item in items if item.state == "done"]
@@ -115,6 +125,7 @@ class Column(NamedTuple):
             len({item.key for item in done}),
             len(done),
             Counter(item.detail for item in done if item.detail),
+            corrections,
         )
         columns = zip(*items, strict=True) if items else [()] * len(_SCHEMA)
         table = pa.table([list(values) for values in columns], schema=_SCHEMA)

@@ -1,7 +1,7 @@
 """The one reader of stored results. Stages, filters, exports and users all read through it."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -88,6 +88,14 @@ class ShardReader:
     def value(self, key: str, field: Field, number: int = 0) -> Any:
         """A text, or an image's bytes."""
         return field.read(self.samples[key], number, self.read_image)
+
+    def inputs_of(self, field: Field) -> Callable[[str, int], Any] | None:
+        """How an update reads the inputs that corrections ask about."""
+        return lambda key, number: self.value(key, field, number)
+
+    def undecodable(self, field: str) -> set[str]:
+        """The digests of the images that failed in preprocessing."""
+        return self.headers(field).failed_digests()
 
     def reader(self, column: Column, *, missing_ok: bool = False) -> ColumnReader:
         if column not in self._columns:
