@@ -55,6 +55,10 @@ class Options(BaseModel):
         """
         return self.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
 
+    def orders(self) -> list[list[str]]:
+        """The order of the entries in each mapping, which a digest of `settings` does not see."""
+        return [list(value) for _, value in self if isinstance(value, dict) and len(value) > 1]
+
 
 Kind = TypeVar("Kind", bound=Options)
 

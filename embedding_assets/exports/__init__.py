@@ -14,3 +14,15 @@ EXPORT_KINDS: dict[str, type[Export]] = {
     "sample_h5": SampleH5,
     "kohya_cache": KohyaCache,
 }
+
+
+def other_kinds_at(export: Export) -> list[Export]:
+    """An export of each other kind with the same path, complete enough to remove its files."""
+    if export.folder is None:
+        return []
+    path = str(export.identity[1])
+    return [
+        kind.model_construct(kind=name, path=f"{path}/{{key}}" if kind is SampleH5 else path)
+        for name, kind in (*EXPORT_KINDS.items(), ("plugin", ParquetExport))
+        if name != export.kind and "path" in kind.model_fields
+    ]

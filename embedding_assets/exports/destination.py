@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
@@ -51,19 +51,20 @@ class Destination:
         )
 
     def version(self, partition: str, inputs: str) -> str | None:
-        """The ledger's version, if it was made from `inputs` and its files are there in full."""
+        """The ledger's version, if it was made from `inputs` and its files are as we left them."""
         header = tables.read_header(self.ledger(partition), LedgerFacts)
         if header is None or header.inputs != inputs:
             return None
         entries = read_ledger(self.ledger(partition)).values()
-        whole = len(entries) == header.facts.files and all(map(self._has_its_size, entries))
+        whole = len(entries) == header.facts.files and all(map(self._is_untouched, entries))
         if whole and self.export.index:
             counts = self._read_index() or {}
             whole = all(counts.get(entry.path) == entry.samples for entry in entries)
         return header.version if whole else None
 
-    def _has_its_size(self, entry: Entry) -> bool:
-        return (self.folder / entry.path).size() == entry.size
+    def _is_untouched(self, entry: Entry) -> bool:
+        status = (self.folder / entry.path).status()
+        return status is not None and status.stamp == entry.stamp
 
     def check(self, partition: str) -> dict[str, bool]:
         """Read a partition's files. Those that are not what we wrote are marked for rewriting."""
@@ -71,7 +72,7 @@ class Destination:
         sound = {path: self._holds(entry) for path, entry in entries.items() if entry.digest}
         if not all(sound.values()):
             for path in (path for path in sound if not sound[path]):
-                entries[path] = msgspec.structs.replace(entries[path], content="", basis="")
+                entries[path] = replace(entries[path], content="", basis="")
             self._save(partition, entries)
         return sound
 
@@ -85,6 +86,7 @@ class Destination:
         outputs: Iterable[Output],
         inputs: str,
         progress: Callable[[int, int], None] = lambda done, total: None,
+        warn: Callable[[str], None] = lambda message: None,
     ) -> int:
         """Write the outputs that changed and remove the files that have gone. Returns how many."""
         entries = read_ledger(self.ledger(partition))
@@ -93,10 +95,17 @@ class Destination:
                 self._temporary(self.folder / entry.path).unlink(missing_ok=True)
         wanted = {output.path: output for output in outputs}
         changed = [output for output in wanted.values() if not self._is_current(output, entries)]
+        for output in changed:
+            if self._was_altered(output, entries.get(output.path)):
+                warn(
+                    f"Something else has changed files in {self.folder}, so they are written again. "
+                    "If another pipeline exports there too, give each its own path."
+                )
+                break
         self._claim(partition, changed, entries)
         gone = [path for path in entries if path not in wanted]
         for path in gone:
-            entries[path] = msgspec.structs.replace(entries[path], content="")
+            entries[path] = replace(entries[path], content="")
         self._save(partition, entries)
         for done, _ in enumerate(self._write(partition, changed, entries), start=1):
             progress(done, len(changed))
@@ -111,16 +120,39 @@ class Destination:
         """Remove a partition's files. Its empty ledger stays, to show that the index is ours."""
         return self.update(partition, (), "") if read_ledger(self.ledger(partition)) else 0
 
+    def remove(self) -> int:
+        """Remove all of the export's files, and then its ledgers."""
+        partitions = self.partitions()
+        removed = sum(map(self.retire, partitions))
+        if partitions and self.export.index:
+            (self.folder / self.export.index).unlink()
+        for partition in partitions:
+            self.ledger(partition).unlink()
+        return removed
+
     def _is_current(self, output: Output, entries: dict[str, Entry]) -> bool:
         entry = entries.get(output.path)
-        if entry is None or entry.content != output.content:
+        if (
+            entry is None
+            or entry.content != output.content
+            or entry.basis not in ("", output.basis)
+        ):
             return False
-        if not self._has_its_size(entry):
-            if not self._holds(entry):
+        if not self._is_untouched(entry):  # It was copied, or another tool added its own data.
+            path = self.folder / entry.path
+            if (status := path.status()) is None or not self._holds(entry):
                 return False
-            size = (self.folder / entry.path).stat().size  # Another tool added its own data.
-            entries[output.path] = msgspec.structs.replace(entry, size=size)
+            parts = list(output.parts)
+            digest = entry.digest if parts == entry.parts else self.export.digest(path, parts)
+            entry = replace(entry, size=status.size, stamp=status.stamp, digest=digest, parts=parts)
+        entries[output.path] = replace(entry, basis=output.basis)
         return True
+
+    def _was_altered(self, output: Output, entry: Entry | None) -> bool:
+        as_planned = (
+            entry and entry.stamp and (entry.content, entry.basis) == (output.content, output.basis)
+        )
+        return bool(as_planned) and (self.folder / output.path).exists()
 
     def _claim(self, partition: str, changed: list[Output], entries: dict[str, Entry]) -> None:
         """Refuse any clash, before a single file is touched; then mark the paths as pending."""
@@ -198,7 +230,7 @@ class Destination:
                     for entry in staged:
                         path = self.folder / entry.path
                         path.publish(self._temporary(path))
-                        entries[entry.path] = entry
+                        entries[entry.path] = replace(entry, stamp=path.stat().stamp)
                     staged, size = [], 0
                     if number < len(changed):
                         self._save(partition, entries)

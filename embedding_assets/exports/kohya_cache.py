@@ -71,11 +71,18 @@ class KohyaCache(Export):
             if (numbered := re.fullmatch(r"(.+)_([0-9]{0,5}|[0-9]{4,5}x[0-9]*)", stem))
             and numbered[1] in claims
         ]
+        warnings = []
+        if self.suffix in ("flux", "sd3", "sdxl"):
+            warnings.append(
+                f"kohya_cache writes Lumina's array names and scaling, which the {self.suffix} "
+                "trainer does not read rightly. Let that trainer write its own caches."
+            )
         if not misleading or self.latents is None:
-            return []
+            return warnings
         return [
+            *warnings,
             f"The trainer matches cache names by prefix, so {misleading[0][0]} can be given the "
-            f"size of {misleading[0][1]}. Rename one of them ({len(misleading)} such pair(s))."
+            f"size of {misleading[0][1]}. Rename one of them ({len(misleading)} such pair(s)).",
         ]
 
     def outputs(self, scope: Scope) -> Iterator[Output]:

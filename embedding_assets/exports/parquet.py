@@ -46,7 +46,13 @@ class ParquetExport(Export):
                 (_plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples
             ]
             write = partial(self._write, samples)
-            yield Output(f"{scope.shard}.parquet", self.content(rows), write, len(samples))
+            yield Output(
+                f"{scope.shard}.parquet",
+                self.content(rows),
+                write,
+                len(samples),
+                samples[0].order(),
+            )
 
     def _write(self, samples: list[KeptSample], file: BinaryIO, _: Existing | None) -> None:
         first = self._table(samples[:_ROW_GROUP])

@@ -83,7 +83,9 @@ class WebDatasetExport(Export):
         shard_keys = sorted((int(shard), key, shard) for key, (shard, _) in members.items())
         content = self.content([members[key][1] for _, key, _ in shard_keys])
         write = partial(self._write, scope, [(shard, key) for _, key, shard in shard_keys])
-        return Output(f"{number:0{self.digits}d}.tar", content, write, len(members))
+        first = (scope.dataset.shard(shard).kept_sample(key) for _, key, shard in shard_keys[:1])
+        order = "".join(kept.order() for kept in first) if self.scores else ""
+        return Output(f"{number:0{self.digits}d}.tar", content, write, len(members), order)
 
     def _digest(self, kept: KeptSample) -> str:
         arrays = [kept.checksums(ref)[0] for ref in self.arrays.values()]

@@ -168,6 +168,14 @@ class Spec(Options):
         """Those that are computed after the filters."""
         return [name for name, encoder in self.columns.items() if encoder.only == "kept"]
 
+    def orders(self) -> list[list[str]]:
+        """Those of the fields and the scores, which exports follow."""
+        names = [
+            *map(self.field_names, ("text", "image")),
+            [f.label for f in self.filters_in_order],
+        ]
+        return [order for order in names if len(order) > 1]
+
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
         """The columns that they name, in the order in which those are computed."""
         named = {reference.target.column for entry in readers for reference in entry.references()}

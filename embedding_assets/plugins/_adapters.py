@@ -282,7 +282,11 @@ class PluginExport(Adapter, Export):
                 for kept in samples
             ]
             name = scope.shard + self._instance.plugin.suffix
-            yield Output(name, self.content(rows), partial(self._write, samples), len(samples))
+            write, order = (
+                partial(self._write, samples),
+                digest_of(samples[0].order(), self.orders()),
+            )
+            yield Output(name, self.content(rows), write, len(samples), order)
 
     def _write(self, samples: list[KeptSample], file: BinaryIO, _: Existing | None) -> None:
         self._instance.plugin.write((_public(kept, self.arrays) for kept in samples), file)

@@ -223,7 +223,7 @@ class Scan:
     def version(self, shard: str) -> str:
         """Follows a shard's samples with their stamps and locations, but not their order."""
         digests = np.frombuffer(self._spool.digests, np.uint64)[self._members[shard]]
-        return digest_bytes(np.sort(digests).tobytes())
+        return digest_of(self._spec.source.code_version, digest_bytes(np.sort(digests).tobytes()))
 
     def samples(self, shard: str) -> list[Sample]:
         """In the order of their keys."""

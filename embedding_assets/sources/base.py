@@ -65,7 +65,7 @@ class ScanContext:
             return read()
         cache = self.store.parts / f"{digest_of(name)}.parquet"
         self.parts_used.append(cache.name)
-        options = source.settings("path", "on_duplicate"), self.limits.settings()
+        options = source.settings("path", "on_duplicate"), source.orders(), self.limits.settings()
         inputs = digest_of(source.code_version, options, path.stat().stamp)
         try:
             samples, header = read_samples(cache, ScanFacts)
@@ -107,7 +107,7 @@ class ValueMap(Options):
 
 
 class Source(Options):
-    code_version: ClassVar[int] = 1
+    code_version: ClassVar[int] = 2
     """Raised by hand when a change to the code changes what a scan finds."""
     images_are_files: ClassVar[bool] = True
     """Otherwise they lie inside the files that a scan reads."""

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from embedding_assets.core.digests import digest_of
+from embedding_assets.exports import other_kinds_at
 from embedding_assets.exports.base import Export, Scope
 from embedding_assets.exports.destination import Destination
 from embedding_assets.pipeline.spec import Spec
@@ -30,7 +31,7 @@ class ExportStage(Stage):
         super().__init__(name, dataset, reads, (), dataset.fields)
         self.spans_shards, self.formats = export.spans_shards, (export.file_format,)
         self.description = f"{export.summary} Only files whose content changed are written again."
-        self._folder_of = folder_of
+        self._spec, self._folder_of = spec, folder_of
 
     @cached_property
     def destination(self) -> Destination:
@@ -41,10 +42,30 @@ class ExportStage(Stage):
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         order = tables.version_of(self.store.order) if self.spans_shards else None
-        return digest_of(self.settings(), upstream_versions, order)
+        others: list[object] = [*self._spec.orders(), *self.export.orders()]
+        if self.export.folder is None:  # It follows the images, wherever they go.
+            others.append(tables.version_of(self.store.listing(partition)))
+        return digest_of(self.settings(), upstream_versions, order, *others)
 
     def version(self, partition: str, inputs: str) -> str | None:
         return self.destination.version(partition, inputs)
+
+    def _replaced(self) -> list[Destination]:
+        """What exports of other kinds wrote at this path, unless the pipeline still has them."""
+        current = {export.identity for export in self._spec.exports.values()}
+        return [
+            Destination(other, self._folder_of(other), self.store)
+            for other in other_kinds_at(self.export)
+            if other.identity not in current
+        ]
+
+    def would_remove_samples(self, partition: str) -> bool:
+        """Whether a build in which no sample is kept would remove any that were exported."""
+        own = self.destination
+        if own.ledger(partition).exists():
+            return any(entry.samples for entry in read_ledger(own.ledger(partition)).values())
+        whole = own.partitions() if self.spans_shards else own.ledger(WHOLE).exists()
+        return bool(whole) or any(earlier.partitions() for earlier in self._replaced())
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         destination = self.destination
@@ -53,12 +74,15 @@ class ExportStage(Stage):
             if other != partition and destination.ledger(other).exists():
                 with self.store.lock("retire"):
                     stats.done += destination.retire(other)
+        if not destination.partitions():
+            with self.store.lock("retire"):
+                stats.done += sum(earlier.remove() for earlier in self._replaced())
         with self.dataset, stats.clock.timing("write"):
             ledger = read_ledger(destination.ledger(partition))
             outputs = self.export.outputs(
                 Scope(self.dataset, partition, destination.folder, ledger)
             )
-            stats.done += destination.update(partition, outputs, inputs, stats.progress)
+            stats.done += destination.update(partition, outputs, inputs, stats.progress, stats.warn)
 
     def metadata(self, partition: str) -> dict[str, Any]:
         facts = tables.facts_of(self.destination.ledger(partition), LedgerFacts)

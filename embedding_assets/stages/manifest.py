@@ -110,4 +110,7 @@ class ManifestStage(Stage):
 
 
 def content_version(samples: Sequence[Sample]) -> str:
-    return digest_of([sample.content() for sample in samples])
+    """The first field has a meaning. A digest sorts a mapping, so another order is added to it."""
+    orders = [list(fields) for sample in samples[:1] for fields in (sample.texts, sample.images)]
+    unsorted = [names for names in orders if names != sorted(names)]
+    return digest_of([sample.content() for sample in samples], *unsorted)

@@ -65,8 +65,9 @@ class SelectStage(Stage):
         rows, stats.done = list(decisions.values()), len(decisions)
         manifest = tables.version_of(self.store.manifest(partition))
         facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())
+        orders = [[entry.label for entry in self.filters]] if len(self.filters) > 1 else []
         with stats.clock.timing("write"):
-            header = Header(inputs, digest_of(rows), facts)
+            header = Header(inputs, digest_of(rows, *orders), facts)
             self.store.write_table(self.store.selection(partition), decisions_table(rows), header)
 
     def _usable(self, shard: ShardReader) -> dict[str, Decision]:

@@ -72,11 +72,12 @@ class DatasetSelectStage(Stage):
         with stats.clock.timing("read"):
             for entry in self._filters:
                 deciders.append(entry.fit(kept_so_far()))
+        orders = [[entry.label for entry in self._filters]] if len(self._filters) > 1 else []
         with stats.clock.timing("write"):
             for shard in self._decided(deciders):
                 decisions, path = list(shard.selected.values()), store.dataset_selection(shard.name)
                 selection = tables.header_of(store.selection(shard.name), Tally)
-                versions.append(version := digest_of(selection.version, decisions))
+                versions.append(version := digest_of(selection.version, decisions, *orders))
                 if self.part_version(shard.name) != version:
                     facts = Tally.of(decisions, usable=selection.facts.usable)
                     header = Header(selection.version, version, facts)

@@ -19,9 +19,12 @@ class Entry(msgspec.Struct, frozen=True):
     digest: str = ""
     samples: int = 0
     basis: str = ""
-    """While this stays the same, a rewrite may carry over what the old file holds."""
+    """A file is rewritten when this changes, and may carry over what it held while it does not.
+    Empty stands for any."""
     parts: list[str] = []
     """What is ours inside the file: datasets of a shared file, or the keys of a repacked tar."""
+    stamp: str = ""
+    """The file's, when it was last known to have `digest`."""
 
 
 class LedgerFacts(msgspec.Struct):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, Arrays, Sample
@@ -230,6 +231,10 @@ class KeptSample(NamedTuple):
 
     def captions(self, field: str) -> list[str]:
         return [self.sample.texts[field][number] for number in self.decision.captions[field]]
+
+    def order(self) -> str:
+        """The digest of the order of its fields and scores, which other digests do not see."""
+        return digest_of(*map(list, (self.sample.texts, self.sample.images, self.decision.scores)))
 
     def numbers(self, ref: ArrayRef) -> list[int]:
         """The items of a column that belong in an export."""
