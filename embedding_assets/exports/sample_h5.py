@@ -1,4 +1,7 @@
-"""An HDF5 file for each sample, in which other tools may keep datasets of their own."""
+"""An HDF5 file for each sample, in which other tools may keep datasets and texts of their own.
+
+Our parts of a file are datasets, and single slots of its dataset of texts, named `text/0`.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +31,7 @@ from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import KeptSample
 from embedding_assets.store.segments import checksum
 
-_UNREADABLE = (OSError, KeyError, ValueError, RuntimeError, TypeError)
+_UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError)
 
 
 class SampleH5(Export):
@@ -79,7 +82,7 @@ class SampleH5(Export):
                 for i in range(len(kept.numbers(ref)))
             ]
             content = self.content(texts, [kept.checksums(ref) for ref in self.arrays.values()])
-            parts = [*names, self.texts_dataset]
+            parts = [*names, *(f"{self.texts_dataset}/{slot}" for slot in range(len(texts)))]
             yield Output(
                 self.claim(kept.sample), content, partial(self._write, kept, texts), parts=parts
             )
@@ -87,13 +90,13 @@ class SampleH5(Export):
     def _write(
         self, kept: KeptSample, texts: list[str], file: BinaryIO, existing: Existing | None
     ) -> None:
-        with _others_datasets(file, existing) as hdf5:
+        with self._others_part(file, existing) as hdf5:
             for name, ref in self.arrays.items():
                 for index, number in enumerate(kept.numbers(ref)):
                     array = kept.shard.array(kept.key, ref, number)
                     hdf5[f"{name}_{index}"] = self._cast(array, kept.key)[None]
-            slots = texts + [""] * (self.text_slots - len(texts))
-            hdf5.create_dataset(self.texts_dataset, data=slots, dtype=h5py.string_dtype())
+            others = _slots(hdf5.pop(self.texts_dataset, None)) or []
+            _write_slots(hdf5, self.texts_dataset, [*texts, *others[len(texts) :]], self.text_slots)
 
     def _cast(self, array: Array, key: str) -> Array:
         if self.dtype is None or array.dtype.kind != "f":
@@ -108,31 +111,82 @@ class SampleH5(Export):
     def digest(self, path: Location, parts: Sequence[str]) -> str:
         try:
             with path.on_disk() as file, h5py.File(file, "r") as hdf5:
-                return digest_of([(name, _digest_dataset(hdf5[name])) for name in parts])
+                return digest_of([(name, _digest_part(hdf5, name)) for name in parts])
         except _UNREADABLE as error:
             _raise_if_transient(error)
             return "unreadable"
 
-    def clashes(self, existing: Existing, output: Output) -> bool:
-        names = _names(existing.path)
-        if names is None:
-            return existing.entry is None
-        ours = existing.entry.parts if existing.entry else []
-        return any(name in names and name not in ours for name in output.parts)
-
-    def leftover(self, existing: Existing) -> Callable[[BinaryIO], None] | None:
-        if not _has_others(existing):
+    def _contents(self, existing: Existing) -> set[str] | None:
+        """The parts that the file holds, with its attributes as `@name`; None if it is unreadable."""
+        shared = {self.texts_dataset, *(part.split("/")[0] for part in self._ours(existing))}
+        try:
+            with existing.path.on_disk() as file, h5py.File(file, "r") as hdf5:
+                found = {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
+                for name in shared & found:
+                    if (slots := _slots(hdf5[name])) is not None:
+                        found ^= {name, *(f"{name}/{n}" for n, text in enumerate(slots) if text)}
+                return found
+        except _UNREADABLE as error:
+            _raise_if_transient(error)
             return None
 
+    def _ours(self, existing: Existing) -> set[str]:
+        parts = set(existing.entry.parts if existing.entry else ())
+        if self.texts_dataset in parts:  # The first release's ledgers do not name the slots.
+            items = (part.rpartition("_")[2] for part in parts)
+            parts |= {f"{self.texts_dataset}/{n}" for n in ("0", *filter(str.isdigit, items))}
+        return parts
+
+    def _others(self, existing: Existing) -> set[str]:
+        return (self._contents(existing) or set()) - self._ours(existing)
+
+    def clashes(self, existing: Existing, output: Output) -> bool:
+        if self._contents(existing) is None:
+            return existing.entry is None
+        return not self._others(existing).isdisjoint([*output.parts, self.texts_dataset])
+
+    def leftover(self, existing: Existing) -> Callable[[BinaryIO], None] | None:
         def write(file: BinaryIO) -> None:
-            with _others_datasets(file, existing):
+            with self._others_part(file, existing):
                 pass
 
-        return write
+        return write if self._others(existing) else None
+
+    @contextmanager
+    def _others_part(self, file: BinaryIO, existing: Existing | None) -> Iterator[h5py.File]:
+        """A copy of the existing file without our parts. The original is never opened to write."""
+        if existing is None or not (others := self._others(existing)):
+            with hdf5_writer(file) as hdf5:
+                yield hdf5
+            return
+        with existing.path.open() as original:
+            shutil.copyfileobj(original, file)
+        with hdf5_writer(file, "r+") as hdf5:
+            for name in {part.split("/")[0] for part in self._ours(existing)} & {*hdf5}:
+                slots = _slots(hdf5.pop(name)) or []
+                theirs = [text if f"{name}/{n}" in others else b"" for n, text in enumerate(slots)]
+                if any(theirs):
+                    _write_slots(hdf5, name, theirs, 0)
+            yield hdf5
 
 
-def _digest_dataset(dataset: h5py.Dataset) -> object:
-    values = np.asarray(dataset[()])
+def _slots(dataset: object) -> list[bytes] | None:
+    """None unless it is a row of texts."""
+    if isinstance(dataset, h5py.Dataset) and dataset.ndim == 1:
+        return list(dataset[()]) if h5py.check_string_dtype(dataset.dtype) else None
+    return None
+
+
+def _write_slots(hdf5: h5py.File, name: str, texts: Sequence[str | bytes], least: int) -> None:
+    slots = [text.encode() if isinstance(text, str) else bytes(text) for text in texts]
+    hdf5.create_dataset(name, data=slots + [b""] * (least - len(slots)), dtype=h5py.string_dtype())
+
+
+def _digest_part(hdf5: h5py.File, part: str) -> object:
+    name, _, slot = part.partition("/")
+    if slot:
+        return bytes(hdf5[name][int(slot)])
+    values = np.asarray(hdf5[name][()])
     return (
         [bytes(text) for text in values.ravel()]
         if values.dtype == object
@@ -144,35 +198,3 @@ def _raise_if_transient(error: Exception) -> None:
     """A file that another tool has open is locked, not damaged."""
     if isinstance(error, OSError) and error.errno:
         raise error
-
-
-def _names(path: Location) -> set[str] | None:
-    """What the file's root holds, with its attributes as `@name`; None if it cannot be read."""
-    try:
-        with path.on_disk() as file, h5py.File(file, "r") as hdf5:
-            return {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
-    except _UNREADABLE as error:
-        _raise_if_transient(error)
-        return None
-
-
-def _has_others(existing: Existing) -> bool:
-    return bool(
-        (_names(existing.path) or set()) - set(existing.entry.parts if existing.entry else ())
-    )
-
-
-@contextmanager
-def _others_datasets(file: BinaryIO, existing: Existing | None) -> Iterator[h5py.File]:
-    """A copy of the existing file without our datasets. The original is never opened to write."""
-    if existing is None or not _has_others(existing):
-        with hdf5_writer(file) as hdf5:
-            yield hdf5
-        return
-    with existing.path.open() as original:
-        shutil.copyfileobj(original, file)
-    with hdf5_writer(file, "r+") as hdf5:
-        for name in existing.entry.parts if existing.entry else ():
-            if name in hdf5:
-                del hdf5[name]
-        yield hdf5
