@@ -8,7 +8,9 @@ from embedding_assets.core.errors import EmbeddingAssetsError, SourceChangedErro
 from embedding_assets.execution.freshness import Freshness, Versions
 from embedding_assets.execution.graph import Graph, with_ancestors
 from embedding_assets.execution.observer import Observer, Outcome
+from embedding_assets.execution.summary import refuse_to_empty
 from embedding_assets.stages.base import WHOLE, BuildStats, Stage
+from embedding_assets.stages.export import ExportStage
 
 
 class LocalEngine:
@@ -60,7 +62,9 @@ class LocalEngine:
         if (inputs := state.inputs(stage, partition)) is None:
             raise self._stale_inputs(stage, partition, state)
         self._settled = {(last, WHOLE): state.version(last, WHOLE)} if follows else {}
-        return inputs, state.version(stage, partition)
+        if (version := state.version(stage, partition)) is None and isinstance(stage, ExportStage):
+            refuse_to_empty(self._graph, stage, partition, state)
+        return inputs, version
 
     def _build(self, stage: Stage, partition: str, inputs: str, stats: BuildStats) -> None:
         try:

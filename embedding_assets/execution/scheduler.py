@@ -7,6 +7,7 @@ whether a history must also record it.
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from embedding_assets.execution.freshness import Freshness
@@ -16,7 +17,7 @@ from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.plan import refuse_if_no_room
 from embedding_assets.execution.ray_engine import RayEngine
 from embedding_assets.execution.share import EVERYTHING, Share
-from embedding_assets.execution.summary import Summary, summarise
+from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
 from embedding_assets.scan.scan import scan_source
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.store.samples import ScanFacts
@@ -91,10 +92,16 @@ class Scheduler:
         shards = self._share.pick(graph.store.shards())
         graph.check_models()
         with closing(engine_for(graph)) as engine:
+            build = build or partial(self._build, engine)
             for step in self.steps():
                 refuse_if_no_room(graph, [] if step.phase else step.partitions)
                 self._observer.planned([stage.name for stage in step.stages], len(step.partitions))
-                build(step) if build else self._build(engine, step)
+                try:
+                    build(step)
+                except NothingUsableError:  # Its later shards may be sound, so exports go last.
+                    if others := [stage for stage in step.stages if stage not in graph.exports]:
+                        build(step._replace(stages=others))
+                    build(step)
         summary = summarise(graph, shards, self.freshness)
         self._observer.summarised(summary)
         if self._share == EVERYTHING:

@@ -8,7 +8,13 @@ from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
+from embedding_assets.stages.base import WHOLE
+from embedding_assets.stages.export import ExportStage
 from embedding_assets.store.decisions import Tally
+
+
+class NothingUsableError(EmbeddingAssetsError):
+    """No sample reached the filters, in the shards that are built so far."""
 
 
 @dataclass
@@ -26,7 +32,7 @@ class Summary:
         failures = [reason for reason in self.tally.reasons.values() if reason.status == "failed"]
         if failures and not self.tally.usable:
             commonest = max(failures, key=lambda reason: reason.count)
-            raise EmbeddingAssetsError(
+            raise NothingUsableError(
                 f"No sample succeeded. {commonest.count} of {self.tally.samples} failed like "
                 f"{commonest.key!r}: {commonest.reason}. Fix that, in the source or the pipeline "
                 "file, and run again."
@@ -59,3 +65,29 @@ def summarise(
         if graph.spec.source.image_fields:
             summary.rotated += graph.preprocess.metadata(shard)["rotated"]
     return summary
+
+
+def refuse_to_empty(graph: Graph, stage: ExportStage, partition: str, state: Freshness) -> None:
+    """An export keeps its samples until some shard shows that the pipeline works at all."""
+
+    def has_usable(shard: str) -> bool:
+        return shard != WHOLE and summarise(graph, [shard], state).tally.usable > 0
+
+    if has_usable(partition) or not stage.would_remove_samples(partition):
+        return
+    if any(map(has_usable, graph.store.shards())):
+        return
+    summary = summarise(graph, state=state)
+    if summary.pending:
+        raise NothingUsableError(
+            f"No sample is usable in the shards built so far, so {stage.name} keeps its files. Run "
+            "the whole pipeline, which looks at the other shards first."
+        )
+    summary.refuse_if_nothing_succeeded()
+    if summary.tally.reasons and graph.spec.limits.max_lost_share < 1:
+        example = max(summary.tally.reasons.values(), key=lambda reason: reason.count)
+        raise NothingUsableError(
+            f"No sample reaches the filters, such as {example.key!r} ({example.reason}), so the "
+            "exports keep their files. Check `source:`. If the loss is meant, set "
+            "`limits: {max_lost_share: 1}`."
+        )

@@ -11,6 +11,7 @@ from embedding_assets.execution.share import Share
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
+from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.resources import RESOURCE_KEYS, WORKER
 from embedding_assets.orchestration.steps import LoggingObserver, worker_of, working_on
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -90,21 +91,26 @@ class _Refresh:
             if given_up:
                 self._context.log.warning(f"Out of attempts, and left: {', '.join(given_up)}.")
         job = self._resolved(self._jobs.phase_job(step.phase, with_checks=False))
+        is_part = len(step.stages) < len(self._jobs.graph.phases()[step.phase])
+        keys = [key_of(stage) for stage in step.stages] if is_part else None
         for partitions in ranges:
             self._context.log.info(f"Starting {job.name} on {partitions[0]} to {partitions[-1]}.")
-            self._launch(job, self._planner.tags(partitions))
+            self._launch(job, self._planner.tags(partitions), keys)
 
     def _resolved(self, job: Any) -> dg.JobDefinition:
         shared = {"compute": self._context.resources.compute, WORKER: self._worker}
         return self._jobs.resolved(job, shared)
 
-    def _launch(self, job: dg.JobDefinition, tags: dict[str, str]) -> None:
+    def _launch(
+        self, job: dg.JobDefinition, tags: dict[str, str], keys: list[dg.AssetKey] | None = None
+    ) -> None:
         context, self._worker.error = self._context, None
         self._launched += 1
         result = job.execute_in_process(
             {"loggers": context.run.run_config.get("loggers", {})},
             context.instance,
             raise_on_error=False,
+            asset_selection=keys,
             tags=tags | recovery.signature() | {"embedding_assets/refresh": context.run_id},
         )
         if not result.success:

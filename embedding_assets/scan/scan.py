@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import (
-    EmbeddingAssetsError,
     PipelineError,
     SampleError,
     reason_code,
@@ -20,27 +19,18 @@ from embedding_assets.core.errors import (
 from embedding_assets.core.sample import Sample
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import sharding, signature
+from embedding_assets.scan.losses import refuse_a_great_loss, trouble_of
 from embedding_assets.scan.spool import Spool
 from embedding_assets.sources.base import Found, ScanContext, printable
 from embedding_assets.sources.listing import root_of
 from embedding_assets.store import tables
-from embedding_assets.store.samples import ScanFacts, ShardFacts, samples_if_any, samples_table
+from embedding_assets.store.samples import ScanFacts, ShardFacts, samples_table
 from embedding_assets.store.store import Store, shard_name
 from embedding_assets.store.tables import Header
-
-_FEWEST_LOST = 20
 
 
 class ScanCancelledError(Exception):
     """The scan was told to stop, and has changed nothing."""
-
-
-def _trouble(sample: Sample) -> str:
-    """Why a sample cannot be used, if the scan can tell. A gate is no trouble."""
-    if sample.status == "failed":
-        return sample.reason
-    problems = (ref.problem for ref in sample.images.values() if ref.problem)
-    return next(problems, "") if sample.status == "kept" else ""
 
 
 class Scan:
@@ -63,6 +53,8 @@ class Scan:
         self._positions: dict[str, int] = {}
         self._troubled: dict[int, str] = {}
         """The reason's code for each sample that cannot be used."""
+        self._blank = array("i")
+        """A sample's position, once for each of its text fields that is empty."""
         self._claims: dict[str, dict[str, str]] = {name: {} for name in spec.exports}
         self._repeats = 0
 
@@ -95,8 +87,9 @@ class Scan:
     def _admit(self, sample: Sample, position: int) -> None:
         if sample.status == "kept":
             self._claim_paths(sample)
-        if trouble := _trouble(sample):
+        if trouble := trouble_of(sample):
             self._troubled[position] = reason_code(trouble)
+        self._blank.extend(position for texts in sample.texts.values() if not texts)
 
     def _without_a_failed_rival(self, found: Found) -> Found:
         """Of two rows with one key, a failed row gives way, and is known by its origin instead."""
@@ -179,43 +172,27 @@ class Scan:
         self.shards = list(self._members)
 
     def _refuse_a_great_loss(self, shards: np.ndarray, gone: dict[str, int]) -> None:
-        """Stop if most good samples have gone at once, which is more often a slip than a wish."""
-        headers = (
-            tables.read_header(self._store.listing(s), ShardFacts) for s in self._store.shards()
-        )
-        good = sum(header.facts.good for header in headers if header)
-        allowed = max(_FEWEST_LOST - 1, good * self._spec.limits.max_lost_share)
-        if len(gone) + len(self._troubled) <= allowed:
-            return
-        suspects = {*gone.values(), *shards[list(self._troubled)].tolist()} - {sharding.UNASSIGNED}
-        causes: Counter[str] = Counter()
-        examples: dict[str, str] = {}
-        for number in sorted(suspects):
-            for before in samples_if_any(self._store.listing(shard_name(number))):
-                position = self._positions.get(before.key, -1)
-                cause = "no longer listed" if before.key in gone else self._troubled.get(position)
-                if cause and not _trouble(before):
-                    causes[cause] += 1
-                    examples.setdefault(cause, before.key)
-        if causes.total() > allowed:
-            cause = causes.most_common(1)[0][0]
-            example = examples[cause]
-            if example in self._positions:
-                cause = _trouble(self._spool.sample(self._positions[example]))
-            raise EmbeddingAssetsError(
-                f"{causes.total()} of the {good} samples that were good are gone, such as "
-                f"{example!r} ({cause}). Nothing was changed. Check that the disk is mounted and "
-                "that `source:` is right. If the loss is meant, set `limits: {max_lost_share: 1}`."
-            )
+        def now(key: str) -> Sample | None:
+            return self._spool.sample(self._positions[key]) if key in self._positions else None
+
+        suspects = {*gone.values(), *shards[[*self._troubled, *self._blank]].tolist()}
+        counts = len(gone) + len(self._troubled), len(self._blank)
+        suspects.discard(sharding.UNASSIGNED)
+        refuse_a_great_loss(self._store, self._spec.limits, *counts, suspects, gone, now)
 
     def troubles(self) -> list[str]:
         """A line for each reason why samples will fail, as far as that shows unread."""
         first = {code: position for position, code in reversed(self._troubled.items())}
         return [
-            f"{count:,} sample(s) will fail, such as {sample.key!r}: {_trouble(sample)}"
+            f"{count:,} sample(s) will fail, such as {sample.key!r}: {trouble_of(sample)}"
             for code, count in Counter(self._troubled.values()).most_common()
             for sample in [self._spool.sample(first[code])]
         ]
+
+    @property
+    def lacked_permission(self) -> bool:
+        """That can change while every stamp stays the same."""
+        return "text_unreadable" in self._troubled.values()
 
     def __len__(self) -> int:
         return len(self._spool)
@@ -243,7 +220,10 @@ class Scan:
             if tables.version_of(path) != version:
                 samples = self.samples(shard)
                 size = sum(ref.size for sample in samples for ref in sample.images.values())
-                facts = ShardFacts(len(samples), sum(not _trouble(s) for s in samples), size)
+                blank = sum(not texts for sample in samples for texts in sample.texts.values())
+                facts = ShardFacts(
+                    len(samples), sum(not trouble_of(s) for s in samples), size, blank
+                )
                 store.write_table(path, samples_table(samples), Header(version, version, facts))
         version = self.order_version()
         summary = ScanFacts(len(self), self.warnings, self._context.parts_used)
@@ -281,6 +261,7 @@ def scan_source(
             if not signature.is_unchanged(pipeline, store, seen):
                 with look_at_source(pipeline, store, stop) as scan:
                     scan.commit()
+                    seen = None if scan.lacked_permission else seen
                 signature.remember(pipeline, store, seen)
         return tables.facts_of(store.order, ScanFacts)
 

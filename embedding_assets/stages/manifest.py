@@ -15,7 +15,13 @@ from embedding_assets.sources.source_images import SourceImages
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.store import tables
 from embedding_assets.store.reader import DatasetReader
-from embedding_assets.store.samples import ShardFacts, read_samples, samples_if_any, samples_table
+from embedding_assets.store.samples import (
+    ManifestFacts,
+    ShardFacts,
+    read_samples,
+    samples_if_any,
+    samples_table,
+)
 from embedding_assets.store.tables import Header
 
 
@@ -39,13 +45,20 @@ class ManifestStage(Stage):
         return tables.version_of(self.store.listing(partition))
 
     def version(self, partition: str, inputs: str) -> str | None:
-        return tables.version_of(self.store.manifest(partition), inputs)
+        header = tables.read_header(self.store.manifest(partition), ManifestFacts)
+        if header is None or header.inputs != inputs:
+            return None
+        retried = (self.hashed(ImageRef(path)) for path in header.facts.unreadable)
+        return None if any(ref.digest for ref in retried) else header.version
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         samples, listing = read_samples(self.store.listing(partition), ShardFacts)
         with stats.clock.timing("read"):
             self.add_digests(partition, samples, stats, self.hashed)
-        header = Header(listing.version, content_version(samples), ShardFacts(len(samples)))
+        refs = (ref for sample in samples for ref in sample.images.values() if ref.stamp)
+        unreadable = [ref.path for ref in refs if ref.problem.startswith("image_unreadable")]
+        facts = ManifestFacts(len(samples), unreadable)
+        header = Header(listing.version, content_version(samples), facts)
         with stats.clock.timing("write"):
             self.store.write_table(self.store.manifest(partition), samples_table(samples), header)
 
@@ -92,7 +105,7 @@ class ManifestStage(Stage):
 
     def distrust(self, shard: str) -> None:
         """Make the next build hash every file. The digests stay, for following renames."""
-        samples, header = read_samples(self.store.manifest(shard), ShardFacts)
+        samples, header = read_samples(self.store.manifest(shard), ManifestFacts)
         for sample in samples:
             sample.images = {
                 f: msgspec.structs.replace(r, stamp="") for f, r in sample.images.items()
@@ -103,7 +116,7 @@ class ManifestStage(Stage):
     def metadata(self, partition: str) -> dict[str, Any]:
         path = self.store.manifest(partition)
         return {
-            "samples": tables.facts_of(path, ShardFacts).samples,
+            "samples": tables.facts_of(path, ManifestFacts).samples,
             "bytes": path.size(),
             "path": path,
         }

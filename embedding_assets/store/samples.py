@@ -18,13 +18,21 @@ _IMAGE = pa.struct(
 
 
 class ShardFacts(msgspec.Struct):
-    """Of a listing. A manifest has only `samples`."""
+    """Of a listing."""
 
     samples: int
     good: int = 0
     """Those in which the scan found no fault."""
     bytes: int = 0
     """Of their images."""
+    blank: int = 0
+    """The texts that are missing, one for each sample and field."""
+
+
+class ManifestFacts(msgspec.Struct):
+    samples: int
+    unreadable: list[str] = []
+    """The images that could not be opened, which a new permission may change."""
 
 
 class ScanFacts(msgspec.Struct):

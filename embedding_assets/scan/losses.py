@@ -1,0 +1,63 @@
+"""Stopping when most good samples go at once, which is more often a slip than a wish."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from embedding_assets.core.errors import EmbeddingAssetsError, reason_code
+from embedding_assets.core.options import Limits
+from embedding_assets.core.sample import Sample
+from embedding_assets.store import tables
+from embedding_assets.store.samples import ShardFacts, samples_if_any
+from embedding_assets.store.store import Store, shard_name
+
+_FEWEST_LOST = 20
+
+
+def trouble_of(sample: Sample) -> str:
+    """Why a sample cannot be used, if the scan can tell. A gate is no trouble."""
+    if sample.status == "failed":
+        return sample.reason
+    problems = (ref.problem for ref in sample.images.values() if ref.problem)
+    return next(problems, "") if sample.status == "kept" else ""
+
+
+def _loss(before: Sample, now: Sample) -> str:
+    if trouble := trouble_of(now):
+        return trouble
+    lost_all = any(before.texts.values()) and not any(now.texts.values())
+    blank = (f for f, texts in now.texts.items() if not texts and (lost_all or before.texts.get(f)))
+    return next((f"no_text: the field {field!r} is empty" for field in blank), "")
+
+
+def refuse_a_great_loss(
+    store: Store,
+    limits: Limits,
+    unusable: int,
+    blank_texts: int,
+    suspect_shards: Collection[int],
+    gone: Collection[str],
+    sample_now: Callable[[str], Sample | None],
+) -> None:
+    """The two counts are of the new scan. Listings are compared only if they allow a great loss."""
+    headers = (tables.read_header(store.listing(shard), ShardFacts) for shard in store.shards())
+    earlier = [header.facts for header in headers if header]
+    good, newly_blank = sum(f.good for f in earlier), blank_texts - sum(f.blank for f in earlier)
+    allowed = max(_FEWEST_LOST - 1, good * limits.max_lost_share)
+    if unusable + max(newly_blank, 0) <= allowed:
+        return
+    causes: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for number in sorted(suspect_shards):
+        for before in samples_if_any(store.listing(shard_name(number))):
+            now = sample_now(before.key)
+            cause = _loss(before, now) if now else "no longer listed" * (before.key in gone)
+            if cause and not trouble_of(before):
+                causes[reason_code(cause)] += 1
+                examples.setdefault(reason_code(cause), f"{before.key!r} ({cause})")
+    if causes.total() > allowed:
+        raise EmbeddingAssetsError(
+            f"{causes.total()} of the {good} samples that were good are gone, such as "
+            f"{examples[causes.most_common(1)[0][0]]}. Nothing was changed. Check that the disk is "
+            "mounted and that `source:` is right. If the loss is meant, set "
+            "`limits: {max_lost_share: 1}`."
+        )
