@@ -1,6 +1,7 @@
 """Reading a pipeline's results. This imports no Dagster, and torch only to encode a query."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
@@ -10,6 +11,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError, unknown
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.pipeline.loading import load_pipeline
+from embedding_assets.scan.signature import LastScan
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import DatasetReader, NotStoredError
 from embedding_assets.store.samples import samples_if_any
@@ -162,5 +164,12 @@ class Dataset:
 
 
 def open_dataset(pipeline_file: str | os.PathLike[str]) -> Dataset:
-    """The results of the pipeline in `pipeline_file`."""
-    return Dataset(pipeline_file)
+    """The results of the pipeline in `pipeline_file`. It warns if that has changed since a run."""
+    data = Dataset(pipeline_file)
+    if LastScan.of(data._store).pipeline not in ("", data._pipeline.digest):
+        warnings.warn(
+            f"{pipeline_file} has changed since it was last run, and these are the results of that "
+            "run. Run the pipeline to bring them up to date.",
+            stacklevel=2,
+        )
+    return data

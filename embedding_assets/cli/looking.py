@@ -1,6 +1,7 @@
 """The commands that look at a pipeline's results."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +43,10 @@ def search(
     """Find the samples whose stored vectors are nearest to a text or an image."""
     from embedding_assets.api.dataset import open_dataset
 
-    data = open_dataset(file)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
+        data = open_dataset(file)
+    for warning in raised:
+        remark(f"warning: {warning.message}")
     if image:
         found = data.search(image=Path(query).expanduser(), k=count, column=column)
     else:

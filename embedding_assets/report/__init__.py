@@ -1,6 +1,7 @@
 """One HTML file that shows what a pipeline kept and dropped, and works offline."""
 
 import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Findings
 from embedding_assets.report.page import render
 from embedding_assets.report.sections import sections
+from embedding_assets.scan.scan import source_has_changed
 from embedding_assets.store import files
 from embedding_assets.store.locations import local
 
@@ -50,7 +52,9 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
             )
             if count
         ]
+        warnings += _source_warnings(graph)
         data |= {
+            "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
             "name": pipeline.spec.name,
             "shards": len(shards),
             "warnings": warnings,
@@ -60,6 +64,16 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     files.replace(local(path), render(data, cards), draft)
     return warnings
+
+
+def _source_warnings(graph: Graph) -> list[str]:
+    try:
+        changed = source_has_changed(graph.pipeline, graph.store)
+    except (EmbeddingAssetsError, OSError) as error:
+        return [f"This shows the last run. The source could not be compared with it: {error}"]
+    return [
+        "The source has changed since the last run. Run the pipeline, then report again."
+    ] * changed
 
 
 def _columns(graph: Graph, shards: list[str]) -> list[dict[str, Any]]:

@@ -266,6 +266,14 @@ def scan_source(
         return tables.facts_of(store.order, ScanFacts)
 
 
+def source_has_changed(pipeline: Pipeline, store: Store) -> bool:
+    """Since the last scan. It stores nothing."""
+    if signature.is_unchanged(pipeline, store, signature.source_signature(pipeline)):
+        return False
+    with look_at_source(pipeline, store) as scan:
+        return any(scan.version(s) != tables.version_of(store.listing(s)) for s in scan.shards)
+
+
 def _refuse_exports_into_the_source(pipeline: Pipeline) -> None:
     """In a folder below the source an export is passed over; beside its files it could not be."""
     source = pipeline.spec.source
