@@ -23,6 +23,6 @@ def other_kinds_at(export: Export) -> list[Export]:
     path = str(export.identity[1])
     return [
         kind.model_construct(kind=name, path=f"{path}/{{key}}" if kind is SampleH5 else path)
-        for name, kind in (*EXPORT_KINDS.items(), ("plugin", ParquetExport))
+        for name, kind in (EXPORT_KINDS | {"plugin": ParquetExport}).items()
         if name != export.kind and "path" in kind.model_fields
     ]

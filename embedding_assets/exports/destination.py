@@ -98,8 +98,8 @@ class Destination:
         for output in changed:
             if self._was_altered(output, entries.get(output.path)):
                 warn(
-                    f"Something else has changed files in {self.folder}, so they are written again. "
-                    "If another pipeline exports there too, give each its own path."
+                    f"Something else has changed files in {self.folder}, so they are written "
+                    "again. If another pipeline exports there too, give each its own path."
                 )
                 break
         self._claim(partition, changed, entries)

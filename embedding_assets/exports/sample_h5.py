@@ -117,7 +117,7 @@ class SampleH5(Export):
             return "unreadable"
 
     def _contents(self, existing: Existing) -> set[str] | None:
-        """The parts that the file holds, with its attributes as `@name`; None if it is unreadable."""
+        """The file's parts, with its attributes as `@name`; None if it is unreadable."""
         shared = {self.texts_dataset, *(part.split("/")[0] for part in self._ours(existing))}
         try:
             with existing.path.on_disk() as file, h5py.File(file, "r") as hdf5:

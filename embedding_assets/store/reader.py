@@ -234,7 +234,7 @@ class KeptSample(NamedTuple):
 
     def order(self) -> str:
         """The digest of the order of its fields and scores, which other digests do not see."""
-        return digest_of(*map(list, (self.sample.texts, self.sample.images, self.decision.scores)))
+        return digest_of([*self.sample.texts], [*self.sample.images], [*self.decision.scores])
 
     def numbers(self, ref: ArrayRef) -> list[int]:
         """The items of a column that belong in an export."""
