@@ -88,7 +88,7 @@ class Encoder:
             results[position] = result
 
         longest_first = sorted(enumerate(prepared), key=lambda entry: -entry[1].tokens)
-        for _ in self._inference.run(longest_first, deliver, Clock()):
+        for _ in self._inference.run(longest_first, deliver, Clock(), "input {}".format):
             pass
         items = [results[position] for position in range(len(batch))]
         pads = {"input_ids": model.info.get("pad_token_id")} if "input_ids" in items[0] else None

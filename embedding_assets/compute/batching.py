@@ -1,9 +1,11 @@
 """Batches filled by token count."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
+Sharing: TypeAlias = Literal["any", "equal_lengths", "none"]
+"""Which inputs of one shape may share a batch without changing each other's values."""
 
 
 class Prepared(NamedTuple):
@@ -20,12 +22,18 @@ class Prepared(NamedTuple):
 class BatchLimit:
     """How large a batch may be. It shrinks for good when the device runs out of memory."""
 
-    def __init__(self, tokens: int, items: int | None) -> None:
+    def __init__(self, tokens: int, items: int | None, sharing: Sharing = "any") -> None:
+        self._sharing = sharing
         self._tokens: float = tokens if items is None else float("inf")
         self._items: float = items or float("inf")
 
     def allows(self, items: int, longest: int) -> bool:
         return items <= self._items and items * longest <= self._tokens
+
+    def may_share(self, first: Prepared, second: Prepared) -> bool:
+        if self._sharing == "equal_lengths" and first.tokens != second.tokens:
+            return False
+        return self._sharing != "none" and first.shape == second.shape
 
     def halve(self, items: int, longest: int) -> None:
         self._tokens = min(self._tokens, items * longest // 2)
@@ -41,7 +49,7 @@ def batches(
         prepared = entry[1]
         longest = max(longest, prepared.tokens)
         if batch and not (
-            prepared.shape == batch[0][1].shape and limit.allows(len(batch) + 1, longest)
+            limit.may_share(batch[0][1], prepared) and limit.allows(len(batch) + 1, longest)
         ):
             yield batch
             batch, longest = [], prepared.tokens

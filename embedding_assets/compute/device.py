@@ -1,10 +1,14 @@
-"""Choosing the device and the precision."""
+"""Choosing the device and the precision, and telling when its memory has run out."""
 
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,47 @@ class Device:
         gibibytes = torch.cuda.get_device_properties(self.target).total_memory >> 30
         return 65536 if gibibytes >= 38 else 16384
 
+    @contextmanager
+    def exact(self) -> Iterator[None]:
+        """No TF32 and no autocast, whatever torch's defaults or a trainer say; then as before."""
+        backends: Any = torch.backends
+        cudnn, onednn = backends.cudnn, backends.mkldnn
+        with ExitStack() as stack:
+            for flags in (backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv):
+                if flags.fp32_precision not in ("ieee", "none"):
+                    stack.callback(_restore, flags, flags.fp32_precision)
+                    flags.fp32_precision = "ieee"
+            if torch.is_autocast_enabled(self.target.type):
+                stack.enter_context(torch.autocast(self.target.type, enabled=False))
+            yield
+
     def describe(self) -> dict[str, str]:
         name = torch.cuda.get_device_name(self.target) if self.is_cuda else self.target.type
         return {"device": name, "precision": str(self.dtype).removeprefix("torch.")}
+
+
+def _restore(flags: Any, precision: str) -> None:
+    flags.fp32_precision = "none"  # If it had only followed a wider setting, it does so again.
+    if flags.fp32_precision != precision:
+        flags.fp32_precision = precision
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's own allocator has a class for it. The driver, cuBLAS, MPS and the CPU do not."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError)
+        and bool(re.search("out of memory|allocate memory|_ALLOC_FAILED", str(error)))
+    )
+
+
+@contextmanager
+def room_to_load(model: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise EmbeddingAssetsError(
+            f"There is not enough memory to load the model {model!r}. Free the device's memory, "
+            "set `precision: bfloat16`, or choose another `compute.device` or a smaller model."
+        ) from error

@@ -1,17 +1,25 @@
 """The one loop that feeds every model: prepare ahead, run, and write behind."""
 
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from contextlib import closing, nullcontext, suppress
+from importlib import import_module
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
-from embedding_assets.compute.batching import BatchLimit, Prepared, batches
+from embedding_assets.compute.batching import BatchLimit, Prepared, Sharing, batches
 from embedding_assets.compute.clock import Clock
-from embedding_assets.compute.device import Device
+from embedding_assets.compute.device import Device, is_out_of_memory
+from embedding_assets.compute.failures import (
+    MOST_FAILURES,
+    Failure,
+    encoder_at_fault,
+    may_come_from_an_input,
+)
 from embedding_assets.compute.threads import in_order, read_ahead
 from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
 from embedding_assets.core.sample import Arrays
@@ -24,10 +32,18 @@ Batch: TypeAlias = list[tuple[T, Prepared]]
 class Model(ABC):
     """A loaded model. Looping, batching, copying and checking are not its concern."""
 
+    libraries: ClassVar[tuple[str, ...]] = ("torch",)
+    """The modules that its values depend on."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.info: dict[str, Any] = device.describe()
+        versions = {name: str(import_module(name).__version__) for name in self.libraries}
+        self.info: dict[str, Any] = {**device.describe(), "versions": versions}
         """Recorded in each segment, and read by exports."""
+
+    @abstractmethod
+    def probes(self) -> list[Prepared]:
+        """Ordinary inputs that can share a batch, the largest first, to try the model on."""
 
     @abstractmethod
     def prepare(self, inputs: Sequence[Any]) -> list[Prepared]:
@@ -44,6 +60,11 @@ class Model(ABC):
     def finish(self, prepared: Prepared, outputs: Arrays) -> Arrays:
         """One item's arrays, from its row of the outputs."""
         return outputs
+
+    @torch.inference_mode()
+    def __call__(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        with self.device.exact():
+            return self.forward(self.move(batch))
 
     def move(self, batch: Tensors) -> Tensors:
         return _each_tensor(batch, lambda t: t.to(self.device.target, non_blocking=t.is_pinned()))
@@ -69,10 +90,13 @@ class _Result(NamedTuple):
 class Inference:
     """Runs one model, for as many shards as it is kept."""
 
-    def __init__(self, model: Model, dtype: str, batch_size: int | None) -> None:
+    def __init__(
+        self, model: Model, dtype: str, batch_size: int | None, sharing: Sharing = "any"
+    ) -> None:
         self.model = model
         self._dtype: torch.dtype = getattr(torch, dtype)
-        self._limit = BatchLimit(model.device.batch_tokens, batch_size)
+        self._limit = BatchLimit(model.device.batch_tokens, batch_size, sharing)
+        self._last_good: Batch[Any] = []
         self._collating = threading.Lock()  # Tokenizers must not be entered by two threads.
 
     def run(
@@ -80,20 +104,39 @@ class Inference:
         inputs: Iterable[tuple[T, Prepared]],
         deliver: Callable[[T, Arrays | SampleError, str], None],
         clock: Clock,
+        name: Callable[[T], str] = str,
     ) -> Generator[int, None, None]:
         """Encode `inputs`, yielding the size of each batch once it has been delivered.
 
         `inputs` is advanced on one thread and `deliver` is called on another, with each input's
-        label, its arrays (or why there are none) and its remark.
+        label, its arrays (or why there are none) and its remark. `name` gives a label as the user
+        knows it, for the error that ends the call when the model itself is at fault.
         """
-        collated = ((batch, self._collate(batch, clock)) for batch in batches(inputs, self._limit))
 
-        def write(result: _Result) -> int:
+        def collated() -> Iterator[tuple[Batch[T], Tensors | None]]:
+            for batch in batches(inputs, self._limit):
+                tensors = None
+                with suppress(Exception):  # It is raised again where the batch can be bisected.
+                    tensors = self._collate(batch, clock)
+                yield batch, tensors
+
+        def write(result: _Result | Failure) -> int:
+            if isinstance(result, Failure):
+                deliver(result.label, result.reason(), "")
+                return 1
             self._deliver(result, deliver, clock)
             return len(result.batch)
 
-        with closing(read_ahead(collated, 2)) as ready:
-            yield from in_order(write, self._results(ready, clock), threads=1, ahead=2)
+        try:
+            with closing(read_ahead(collated(), 2)) as ready:
+                yield from in_order(write, self._results(ready, clock, name), threads=1, ahead=2)
+        except torch.AcceleratorError as error:  # It comes late, and leaves the device unusable.
+            cause = str(error).partition("\n")[0]
+            raise EmbeddingAssetsError(
+                f"The device failed while it ran {self.model.info['model']!r}: "
+                f"{cause}. Run again. If it fails again, `--device cpu` "
+                "finds the input that causes it."
+            ) from error
 
     def _collate(self, batch: Batch[T], clock: Clock) -> Tensors:
         with clock.timing("decode"), self._collating:
@@ -103,42 +146,70 @@ class Inference:
         return tensors
 
     def _results(
-        self, ready: Iterator[tuple[Batch[T], Tensors]], clock: Clock
-    ) -> Iterator[_Result]:
+        self,
+        ready: Iterator[tuple[Batch[T], Tensors | None]],
+        clock: Clock,
+        name: Callable[[T], str],
+    ) -> Iterator[_Result | Failure]:
+        """An input is to blame only if the model then works on another, and it fails once more."""
+        model = self.model.info["model"]
+        failures: list[Failure] = []
         while True:
             with clock.timing("starved"):
                 upcoming = next(ready, None)
             if upcoming is None:
-                return
-            yield from self._fitting(*upcoming, clock)
+                break
+            for result in self._bisected(*upcoming, clock):
+                if isinstance(result, _Result):
+                    yield result
+                    continue
+                failures.append(result)
+                if len(failures) > MOST_FAILURES:
+                    raise encoder_at_fault(model, f"over {MOST_FAILURES} inputs", failures, name)
+        if failures:
+            good = self._last_good or [(None, self.model.probes()[-1])]
+            if isinstance(next(self._bisected(good, None, clock)), Failure):
+                raise encoder_at_fault(model, "every input", failures, name)
+        for label, prepared, _ in failures:
+            yield from self._bisected([(label, prepared)], None, clock)
 
-    def _fitting(self, batch: Batch[T], tensors: Tensors, clock: Clock) -> Iterator[_Result]:
-        """Run a batch, in halves if the device has no room for it."""
+    def _bisected(
+        self, batch: Batch[T], tensors: Tensors | None, clock: Clock
+    ) -> Iterator[_Result | Failure]:
+        """Run a batch; in halves, if the device has no room for it or the model raises."""
         longest = max(prepared.tokens for _, prepared in batch)
         if len(batch) == 1 or self._limit.allows(len(batch), longest):
             try:
-                result = self._forward(batch, tensors, clock)
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise EmbeddingAssetsError(
-                        "The device has no room for even one input. Free its memory, or lower "
-                        "`precision`, `max_length` or the image size."
-                    ) from None
-                self._limit.halve(len(batch), longest)
+                result = self._forward(batch, tensors or self._collate(batch, clock), clock)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the device's tensors.
+                if is_out_of_memory(error):
+                    if len(batch) == 1:
+                        raise EmbeddingAssetsError(
+                            "The device has no room for even one input. Free its memory, or lower "
+                            "`precision`, `max_length` or the image size."
+                        ) from None
+                    self._limit.halve(len(batch), longest)
+                    torch.cuda.empty_cache()
+                elif isinstance(error, torch.AcceleratorError) or not may_come_from_an_input(error):
+                    raise
+                elif len(batch) == 1:
+                    yield Failure(*batch[0], error)
+                    return
             else:
+                self._last_good = batch[-1:]
                 yield result
                 return
-            torch.cuda.empty_cache()  # Only here has the failed call let go of its tensors.
         middle = len(batch) // 2
         for half in (batch[:middle], batch[middle:]):
-            yield from self._fitting(half, self._collate(half, clock), clock)
+            yield from self._bisected(half, None, clock)
 
     @torch.inference_mode()
     def _forward(self, batch: Batch[T], tensors: Tensors, clock: Clock) -> _Result:
         device = self.model.device
         start = self._mark()
         with nullcontext() if device.is_cuda else clock.timing("model"):
-            outputs = self.model.forward(self.model.move(tensors))
+            outputs = self.model(tensors)
             # Told apart here, because after the cast an overflow looks like the model's fault.
             overflowed = torch.zeros(len(batch), dtype=torch.bool, device=device.target)
             if self._dtype == torch.float16:

@@ -11,6 +11,7 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders import checkpoints
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.options import ModelOptions
+from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.store.store import Store
 
@@ -54,22 +55,29 @@ class Encoder(ModelOptions):
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
-        values = self.modality, self.code_version, checkpoint.identity, self.settings(*outside)
-        return digest_of(*values)[:16]
+        settings = self.settings(*outside, "query_prefix")
+        return digest_of(self.modality, self.code_version, checkpoint.identity, settings)[:16]
 
     def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
         """Those that can apply to this model, told from its settings files without torch."""
         return []
 
+    def search_prefix(self, checkpoint: Checkpoint) -> str | None:
+        """What to give `Model.prepare` for a search query. None is the stored texts' own prefix."""
+        return None
+
     def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
         from embedding_assets.compute.device import Device
         from embedding_assets.compute.inference import Inference
+        from embedding_assets.encoders.models.checks import safe_sharing
         from embedding_assets.encoders.models.loading import explained
 
+        traits_of(self, checkpoint, keep=True)
         with explained(checkpoint):
             model = self._load(checkpoint, Device.choose(compute.device, self.precision))
-        model.info |= {"model": self.model, "commit": checkpoint.identity}
-        return Inference(model, self.dtype, compute.batch_size)
+            sharing = safe_sharing(self.model, model)
+        model.info |= {"model": self.model, "commit": checkpoint.identity, "sharing": sharing}
+        return Inference(model, self.dtype, compute.batch_size, sharing)
 
 
 class ImageEncoder(Encoder):

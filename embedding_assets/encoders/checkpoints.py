@@ -1,19 +1,18 @@
 """Which exact files a `model:` stands for. A hub model is pinned; a local folder is hashed."""
 
 import json
-import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from embedding_assets.core.digests import digest_file, digest_of
-from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import locate
+from embedding_assets.encoders.hub import download, find_commit
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Status
 from embedding_assets.store.store import Store
@@ -23,18 +22,6 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)"
 )
 _NOT_THE_MODEL = re.compile(r"\..*|onnx|openvino|coreml|original|runs|eval|checkpoint-\d+")
-
-
-@contextmanager
-def quiet(library: str) -> Iterator[None]:
-    """Let an imported library log only errors, and then give it back its level."""
-    logger = logging.getLogger(library)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
@@ -72,15 +59,7 @@ class Checkpoint:
     store: Store | None
 
     def _fetch(self, name: str) -> Path:
-        if self.local is not None:
-            return self.local / name
-        from huggingface_hub import hf_hub_download
-
-        try:  # A commit's file that is in the cache is found with no network.
-            with quiet("huggingface_hub"):
-                return Path(hf_hub_download(self.name, name, revision=self.identity))
-        except Exception as error:
-            raise _unavailable(self.name, error) from None
+        return self.local / name if self.local else download(self.name, name, self.identity)
 
     def folder(self, *, weights: bool = True) -> Path:
         """The model on the local disk, downloaded if need be."""
@@ -165,59 +144,14 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
 
 def _pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:
     if store is None:
-        return _ask_the_hub(model, revision)
+        return find_commit(model, revision)
     file = store.models / f"pin-{digest_of(model, revision)}.json"
     pin = tables.read_json(file)
     if pin is None:
-        commit, names = _ask_the_hub(model, revision)
+        commit, names = find_commit(model, revision)
         pin = {"model": model, "revision": revision, "commit": commit, "files": names}
         if store.writable:
             with store.lock("models"):  # Of two first runs, the second takes the first's commit.
                 pin = tables.read_json(file) or pin
                 store.write_json(file, pin)
     return pin["commit"], pin["files"]
-
-
-def _ask_the_hub(model: str, revision: str | None) -> tuple[str, list[str]]:
-    """The commit and its files; from the download cache when the hub cannot be reached."""
-    from huggingface_hub import HfApi, try_to_load_from_cache
-
-    try:
-        with quiet("huggingface_hub"):
-            info = HfApi().model_info(model, revision=revision, timeout=30)
-        return str(info.sha), [file.rfilename for file in info.siblings or ()]
-    except Exception as error:
-        if _status(error) not in (401, 403, 404):
-            for name in ("config.json", "modules.json", "model_index.json"):
-                if isinstance(found := try_to_load_from_cache(model, name, revision=revision), str):
-                    snapshot = Path(found).parent
-                    cached = [path for path in snapshot.rglob("*") if path.is_file()]
-                    # `plan` fetches only settings. A pin made from those would never load.
-                    if any(path.suffix in (".safetensors", ".bin") for path in cached):
-                        return snapshot.name, [p.relative_to(snapshot).as_posix() for p in cached]
-        raise _unavailable(model, error) from None
-
-
-def _status(error: BaseException | None) -> int | None:
-    while error is not None:
-        if (response := getattr(error, "response", None)) is not None:
-            return int(response.status_code)
-        error = error.__cause__
-    return None
-
-
-def _unavailable(model: str, error: Exception) -> Exception:
-    if isinstance(error, OSError) and error.filename:
-        return error
-    status = _status(error)
-    if status in (401, 403, 404):
-        return PipelineError(
-            f"The model {model!r} is not a local folder, and the hub refused it (HTTP {status}). "
-            f"Check `model:` and `revision:`. If it is gated or private, accept its terms at "
-            f"https://huggingface.co/{model} and run `hf auth login`."
-        )
-    return EmbeddingAssetsError(
-        f"The model {model!r} is not in the download cache, and the hub cannot be reached "
-        f"({type(error).__name__}). Check the network and HF_HUB_OFFLINE, or point `model:` at a "
-        "local folder."
-    )

@@ -51,6 +51,8 @@ class TextOptions(Output):
     max_length: PositiveInt | None = None
     prefix: str | None = None
     """Unset, a sentence-transformers model's default prompt, or else nothing."""
+    query_prefix: str | None = None
+    """For a search query, in place of `prefix`. No stored value depends on it."""
     padding: Literal["trim", "keep"] = "trim"
     attention_mask: bool | None = None
     """Unset, a mask is passed if the tokenizer makes one; but not to a diffusion pipeline's CLIP

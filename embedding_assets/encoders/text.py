@@ -2,13 +2,19 @@
 
 from typing import TYPE_CHECKING
 
+from embedding_assets.core.corrections import Correction
 from embedding_assets.encoders.base import Encoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.corrections import text_corrections
 from embedding_assets.encoders.options import TextOptions
+from embedding_assets.encoders.traits import traits_of
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
     from embedding_assets.compute.inference import Model
+
+_QUERY_PREFIXES = {"passage: ": "query: ", "search_document: ": "search_query: "}
+"""Of E5 and Nomic, whose files do not name their prompts."""
 
 
 class TextEncoder(Encoder, TextOptions):
@@ -28,9 +34,18 @@ class TextEncoder(Encoder, TextOptions):
         tokens = (characters + len(self.prefix or "")) // 4 + 2
         return width_of(settings) * (longest if self.padding == "keep" else min(tokens, longest))
 
+    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
+        return list(text_corrections(self, traits_of(self, checkpoint)))
+
+    def search_prefix(self, checkpoint: Checkpoint) -> str | None:
+        if self.query_prefix is not None:
+            return self.query_prefix
+        traits = traits_of(self, checkpoint)
+        prefix = traits.default_prompt if self.prefix is None else self.prefix
+        return traits.query_prompt or _QUERY_PREFIXES.get(prefix)
+
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
-        modules = checkpoint.read_json(self.subfolder or "", "modules.json")
-        if modules and self.wants_own_vector and not modules[0]["type"].endswith("CLIPModel"):
+        if self.wants_own_vector and traits_of(self, checkpoint).is_sentence_model:
             from embedding_assets.encoders.models.sentence import SentenceModel
 
             return SentenceModel(self, checkpoint, device)

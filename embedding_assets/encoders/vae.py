@@ -4,9 +4,12 @@ import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from embedding_assets.core.corrections import Correction
 from embedding_assets.core.errors import PipelineError, install_hint
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.corrections import image_corrections
+from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.buckets import Bucketing, Buckets
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Reading
@@ -47,6 +50,9 @@ class VaeEncoder(ImageEncoder):
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
         return Bucketing(self.buckets, self.transform, self.alpha_mask, self.random_crop)
+
+    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
+        return list(image_corrections(self, traits_of(self, checkpoint)))
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.vae import VaeModel

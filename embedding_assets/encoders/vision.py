@@ -3,11 +3,14 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.corrections import Correction
+from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.base import ImageEncoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.corrections import image_corrections
 from embedding_assets.encoders.options import Output
+from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Transform, ready_tensor
@@ -54,6 +57,9 @@ class VisionEncoder(ImageEncoder, Output):
             )
         return _OwnProcessor(self, checkpoint)
 
+    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
+        return list(image_corrections(self, traits_of(self, checkpoint)))
+
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.vision import VisionModel
 
@@ -84,5 +90,9 @@ class _OwnProcessor:
         if picture.tensor is not None:
             return ready_tensor(picture.tensor)
         reading = self._encoder.transform
-        inputs = self.processor(picture.pixels(reading.exif, reading.alpha), return_tensors="np")
+        processor, image = self.processor, picture.pixels(reading.exif, reading.alpha)
+        try:
+            inputs = processor(image, return_tensors="np")
+        except ValueError as error:  # Loading the model proved that it takes an ordinary image.
+            raise SampleError("encoder_error", f"the model's processor raised: {error}") from None
         return {name: value[0] for name, value in inputs.items()}

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from embedding_assets.compute.batching import Prepared
-from embedding_assets.compute.device import Device
+from embedding_assets.compute.device import Device, room_to_load
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.plugins import ImageEncoder, TextEncoder
@@ -22,8 +22,13 @@ class PluginModel(Model):
     def __init__(self, kind: str, plugin: TextEncoder | ImageEncoder, device: Device) -> None:
         super().__init__(device)
         self._kind, self._plugin = kind, plugin
-        self._model = plugin.load(str(device.target))
+        with room_to_load(kind):
+            self._model = plugin.load(str(device.target))
         self._width: int | None = None
+
+    def probes(self) -> list[Prepared]:
+        pixels = {"pixels": np.asarray(Image.radial_gradient("L").convert("RGB"))}
+        return self.prepare(["a photo" if isinstance(self._plugin, TextEncoder) else pixels])
 
     def prepare(self, inputs: Sequence[Any], prefix: str | None = None) -> list[Prepared]:
         if isinstance(self._plugin, TextEncoder):

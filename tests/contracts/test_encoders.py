@@ -56,8 +56,8 @@ def case(request, project, models):
 def test_an_item_has_the_declared_arrays_and_is_the_same_alone_as_in_a_batch(case):
     main = case.store(case.inputs)
     data, encoder = case.project.data(), load_encoder(case.project.file, "it")
-    with case.project.graph() as graph:
-        declared = graph.spec.encoders["it"].array_names
+    kinds = TEXT_KINDS if case.field == "text" else IMAGE_KINDS
+    declared = kinds[case.options["kind"]](**case.options).array_names
 
     for number, one in enumerate(case.inputs):
         alone = encoder.encode(one)

@@ -1,5 +1,6 @@
 """A run of one encoder, named `it`, over a few inputs keyed "0", "1", ..."""
 
+from embedding_assets import load_encoder
 from tests.kit.data import csv_text
 
 
@@ -24,3 +25,14 @@ def _run(project, field, fields, options):
     ).run()
     data = project.data()
     return [data.get(key, f"it/{field}") for key in data.table().query("status == 'kept'")["key"]]
+
+
+def loaded(project, field, **options):
+    """The same encoder from `load_encoder`, with no run."""
+    fields = {"texts": {"text": "text"}} if field == "text" else {"images": {"image": "{id}.img"}}
+    project.configure(
+        source={"kind": "table", "path": "rows.csv", "key": "id", **fields},
+        compute={"device": "cpu"},
+        **{f"{field}_embeddings": {"it": options}},
+    )
+    return load_encoder(project.file, "it")

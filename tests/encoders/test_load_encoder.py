@@ -1,6 +1,7 @@
 """`load_encoder`: a pipeline's encoder, for inputs in memory."""
 
 import io
+import logging
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from embedding_assets import load_encoder
 from embedding_assets.core.errors import PipelineError, SampleError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, sentence_vectors
+from tests.encoders.stored import loaded
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture
 
@@ -68,3 +70,15 @@ def test_mistakes_are_named(photos):
         image.encode(jpeg(0), prefix="a")
     with pytest.raises(SampleError, match="not_an_image"):
         image.encode(b"plain text")
+
+
+def test_loading_leaves_the_libraries_logging_as_it_was(project, models, caplog):
+    tiny.need_the_latents_extra()
+    import transformers
+
+    libraries = ("diffusers", "transformers")
+    for library in libraries:
+        caplog.set_level(logging.INFO, library)
+    loaded(project, "image", kind="vae", model=models.made_by(tiny.lumina), subfolder="vae")
+    assert {logging.getLogger(library).level for library in libraries} == {logging.INFO}
+    assert transformers.logging.set_tqdm_hook(None) is None

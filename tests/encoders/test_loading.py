@@ -2,22 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from embedding_assets import load_encoder
-from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import PipelineError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close
 from tests.kit import reference
 from tests.kit.data import jpeg
 from tests.kit.models import letter_tokenizer
-
-OLD, NEW = "a" * 40, "b" * 40
 
 
 def edit_weights(file, edit):
@@ -112,6 +106,10 @@ def test_a_model_under_the_wrong_heading_or_folder_says_what_to_change(
     del project.spec["text_embeddings"]
     with pytest.raises(PipelineError, match="list it under `text_embeddings`"):
         images([jpeg(0)], model=models.bert)
+
+
+def test_a_model_that_is_no_vae_is_refused_as_one(images, models):
+    tiny.need_the_latents_extra()
     with pytest.raises(PipelineError, match="takes a diffusers AutoencoderKL"):
         images([jpeg(0)], kind="vae", model=models.dino)
 
@@ -134,93 +132,3 @@ def test_a_change_to_a_weight_shard_of_any_name_is_seen(texts, project, models):
     edit_weights(shard, shift_the_pooler)
     (stored,) = texts(["a cat"], model="model")
     assert_close(stored, reference.text_vector(str(folder), "a cat"))
-
-
-class Hub:
-    """A hub with one repository of two commits, and its download cache."""
-
-    def __init__(self, root, model):
-        self.commits, self.cache = root / "hub", root / "cache"
-        self.main, self.online, self.questions = OLD, True, 0
-        shutil.copytree(model, self.commits / OLD)
-        newer = shutil.copytree(model, self.commits / NEW)
-        edit_weights(newer / "model.safetensors", shift_the_pooler)
-        (self.commits / OLD / "pytorch_model.bin").write_text("the same weights again")
-
-    def vector(self, commit):
-        return reference.text_vector(str(self.commits / commit), "a cat")
-
-    def model_info(self, name, revision, timeout):
-        self.questions += 1
-        if not self.online:
-            raise ConnectionError
-        commit = {None: self.main, "v2": NEW}.get(revision, revision)
-        if not (self.commits / commit).exists():
-            error = OSError()
-            error.response = SimpleNamespace(status_code=404)
-            raise error
-        files = [SimpleNamespace(rfilename=p.name) for p in (self.commits / commit).iterdir()]
-        return SimpleNamespace(sha=commit, siblings=files)
-
-    def download(self, name, file, revision):
-        path = self.cache / revision / file
-        if not path.exists():
-            if not self.online:
-                raise ConnectionError
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self.commits / revision / file, path)
-        return str(path)
-
-    def cached(self, name, file, revision):
-        path = self.cache / (revision or self.main) / file
-        return str(path) if path.exists() else None
-
-
-@pytest.fixture
-def hub(tmp_path, models, monkeypatch):
-    hub = Hub(tmp_path, models.bert)
-    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: hub)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", hub.cached)
-    return hub
-
-
-def test_a_hub_model_stays_at_its_first_commit_until_revision_moves_it(texts, project, hub):
-    texts(["a dog"], model="org/bert")
-    assert not (hub.cache / OLD / "pytorch_model.bin").exists()
-    hub.main = NEW
-
-    assert_close(texts(["a cat"], model="org/bert")[0], hub.vector(OLD))
-    assert_close(load_encoder(project.file, "it").encode("a cat")["embedding"][0], hub.vector(OLD))
-    assert hub.questions == 1
-    assert_close(texts(["a cat"], model="org/bert", revision="v2")[0], hub.vector(NEW))
-
-
-def test_an_up_to_date_pipeline_needs_neither_the_hub_nor_its_cache(texts, hub):
-    texts(["a cat"], model="org/bert")
-    hub.online = False
-    shutil.rmtree(hub.cache)
-    assert_close(texts(["a cat"], model="org/bert")[0], hub.vector(OLD))
-    with pytest.raises(EmbeddingAssetsError, match="hub cannot be reached"):
-        texts(["a dog"], model="org/bert")
-
-
-def test_a_new_store_finds_a_cached_model_with_no_network(texts, project, hub):
-    texts(["a cat"], model="org/bert")
-    shutil.rmtree(project / "store")
-    hub.online = False
-    assert_close(texts(["a cat"], model="org/bert")[0], hub.vector(OLD))
-
-
-def test_a_half_cached_model_is_not_pinned_without_its_weights(texts, hub):
-    assert Path(hub.download("org/bert", "config.json", OLD)).exists()
-    hub.online = False
-    with pytest.raises(EmbeddingAssetsError, match="hub cannot be reached"):
-        texts(["a cat"], model="org/bert")
-    hub.online = True
-    assert_close(texts(["a cat"], model="org/bert")[0], hub.vector(OLD))
-
-
-def test_an_unknown_revision_is_the_users_mistake(texts, hub):
-    with pytest.raises(PipelineError, match=r"HTTP 404.*`revision:`"):
-        texts(["a cat"], model="org/bert", revision="nope")

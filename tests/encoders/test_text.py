@@ -5,7 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
+from embedding_assets import load_encoder
 from embedding_assets.core.errors import PipelineError
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close, prompt_states, sentence_vectors
@@ -66,11 +68,14 @@ def test_a_layer_is_read_and_no_later_block_runs(texts, project, models, layer, 
     stored = texts(TEXTS, model=model, output="tokens", layer=layer)
     assert_each(stored, lambda text: states(model, text, layer))
 
-    with project.graph() as graph:
-        loaded, ran = graph.models.load("it").model, []
-        for number, block in enumerate(loaded._readout._tower.module.layers):
-            block.mlp.register_forward_hook(lambda *_, number=number: ran.append(number))
-        loaded.forward(loaded.collate(loaded.prepare(TEXTS)))
+    encoder, ran = load_encoder(project.file, "it"), []
+
+    def note(module, *_):
+        if type(module).__name__ == "Gemma2Attention":
+            ran.append(module.layer_idx)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        encoder.encode(TEXTS)
     assert ran == list(range(blocks))
 
 
@@ -157,7 +162,6 @@ def test_dtype_is_what_is_stored(texts, models):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_precision_is_what_the_model_runs_in(texts, models, precision):
-    import torch
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(models.bert, dtype=precision).requires_grad_(False)

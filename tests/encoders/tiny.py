@@ -4,6 +4,8 @@ import io
 import json
 import string
 
+import pytest
+
 from tests.kit.models import WIDTH, letter_tokenizer
 
 SHAPE = {"hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 2}
@@ -12,6 +14,11 @@ SHAPE = {"hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 2
 def write_json(path, value):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value))
+
+
+def need_the_latents_extra():
+    pytest.importorskip("cv2")
+    pytest.importorskip("diffusers")
 
 
 def deberta(folder):
@@ -183,6 +190,7 @@ def gemma(folder):
 
 def lumina(folder):
     """As Alpha-VLLM/Lumina-Image-2.0: an AutoencoderKL with a shift, in `vae/`."""
+    need_the_latents_extra()
     from diffusers import AutoencoderKL
 
     AutoencoderKL(

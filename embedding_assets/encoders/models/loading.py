@@ -1,18 +1,17 @@
 """Loading only the part of a checkpoint that is needed, and never a part with random weights."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
 
-from embedding_assets.compute.device import Device
+from embedding_assets.compute.device import Device, room_to_load
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
-from embedding_assets.encoders.checkpoints import Checkpoint, quiet
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.hub import quiet
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 
 Modality = Literal["text", "vision"]
@@ -33,9 +32,9 @@ def explained(checkpoint: Checkpoint) -> Iterator[None]:
     checkpoint.folder(weights=False)
     hook = transformers.logging.set_tqdm_hook(lambda bar, a, k: bar(*a, **k | {"disable": True}))
     try:
-        with quiet("transformers"):
+        with quiet("transformers"), room_to_load(checkpoint.name):
             yield
-    except (EmbeddingAssetsError, MemoryError):
+    except EmbeddingAssetsError:
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
@@ -47,19 +46,6 @@ def explained(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
     finally:
         transformers.logging.set_tqdm_hook(hook)
-
-
-def allow_sentencepiece() -> None:
-    """Let transformers read a tokenizer that is only a SentencePiece file, as DeBERTa's is.
-
-    sentencepiece 0.2.3 ships a schema that needs protobuf 7, which Dagster rules out. transformers
-    has a copy of the same schema, but looks only for sentencepiece's.
-    """
-    name = "sentencepiece.sentencepiece_model_pb2"
-    try:
-        import_module(name)
-    except Exception:  # protobuf's error for this differs by version.
-        sys.modules[name] = import_module("transformers.utils.sentencepiece_model_pb2_new")
 
 
 class Tower(NamedTuple):
@@ -92,6 +78,8 @@ def load_tower(
 ) -> Tower:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     loader, config = _loader(config, modality)
+    if config.model_type == "vit_mae":  # As saved, it sees a random quarter of the patches.
+        config.mask_ratio = 0.0
     # The dtype is always given: a checkpoint saved in bfloat16 would crawl on most CPUs.
     model, report = loader.from_pretrained(
         folder,

@@ -6,6 +6,7 @@ import torch
 
 from embedding_assets.compute.inference import Tensors
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.encoders.models.checks import agree
 from embedding_assets.encoders.models.loading import Tower
 from embedding_assets.encoders.options import Output
 
@@ -15,14 +16,6 @@ class _Reached(Exception):
 
     def __init__(self, states: Any) -> None:
         self.states: torch.Tensor = states
-
-
-def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether two outputs differ by no more than rounding in `dtype` explains."""
-    if first.shape != second.shape:
-        return False
-    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
-    return bool((first.float() - second.float()).norm() <= tolerance * first.float().norm())
 
 
 class Readout:

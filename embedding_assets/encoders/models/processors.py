@@ -7,6 +7,7 @@ import transformers
 from PIL import Image
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.sample import Array
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import explained
 from embedding_assets.encoders.options import ModelOptions
@@ -15,16 +16,31 @@ from embedding_assets.images.transform import Transform
 _PROBE_SIZES = ((403, 301), (211, 467), (61, 58))
 
 
+class _DinoV3Processor(transformers.PilBackend):  # type: ignore[misc]
+    """transformers has this one only for torchvision. It resizes without rounding to uint8."""
+
+    resample, size = Image.Resampling.BILINEAR, {"height": 224, "width": 224}
+    image_mean, image_std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    do_resize = do_rescale = do_normalize = True
+
+    def resize(self, image: Array, size: Any, resample: int, **_: Any) -> Array:
+        height, width = super().resize(image[:1], size, Image.Resampling.NEAREST).shape[1:]
+        planes = (Image.fromarray(plane.astype(np.float32)) for plane in image)
+        return np.stack([np.asarray(plane.resize((width, height), resample)) for plane in planes])
+
+
 def load_processor(options: ModelOptions, checkpoint: Checkpoint, transform: Transform) -> Any:
     names = ("preprocessor_config.json", "processor_config.json")
     for folder in (checkpoint.backbone(options.subfolder), ""):
         if any(checkpoint.has(folder, name) for name in names):
+            saved = checkpoint.read_json(folder, names[0]).get("image_processor_type", "")
+            path = checkpoint.folder(weights=False) / folder
             with explained(checkpoint):
                 # Always Pillow, so that values do not depend on whether torchvision is installed.
+                if saved.startswith("DINOv3ViT"):
+                    return _DinoV3Processor.from_pretrained(path)
                 return transformers.AutoImageProcessor.from_pretrained(
-                    checkpoint.folder(weights=False) / folder,
-                    backend="pil",
-                    trust_remote_code=options.trust_remote_code,
+                    path, backend="pil", trust_remote_code=options.trust_remote_code
                 )
     raise PipelineError(
         f"The model {options.model!r} has no image processor. Under `transform`, set: "

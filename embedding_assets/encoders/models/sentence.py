@@ -11,16 +11,24 @@ from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import (
-    allow_sentencepiece,
     needed_weights,
     refuse_missing_weights,
 )
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
-from embedding_assets.encoders.models.text import longest_input, tokenize
+from embedding_assets.encoders.models.tokenizing import (
+    PROBE_TEXTS,
+    allow_sentencepiece,
+    longest_input,
+    lower_case,
+    tokenize,
+)
 from embedding_assets.encoders.options import TextOptions
+from embedding_assets.encoders.traits import traits_of
 
 
 class SentenceModel(Model):
+    libraries = "torch", "transformers", "tokenizers", "sentence_transformers"
+
     def __init__(self, options: TextOptions, checkpoint: Checkpoint, device: Device) -> None:
         super().__init__(device)
         self._normalize = options.normalize
@@ -31,7 +39,7 @@ class SentenceModel(Model):
             trust_remote_code=options.trust_remote_code,
             model_kwargs={"dtype": device.dtype},
         )
-        model.eval().requires_grad_(False).to(device.dtype)
+        model.eval().requires_grad_(False)
         speed_up_linear_layers(model, device)
         self._transformer = getattr(model[0], "auto_model", None)
         self._check_weights(options, checkpoint)
@@ -39,6 +47,15 @@ class SentenceModel(Model):
             model.max_seq_length = longest_input(
                 options.model, options.max_length, model.max_seq_length, self._transformer
             )
+        if self._transformer is None:
+            for weight in filter(torch.is_floating_point, model.parameters()):
+                weight.data = weight.data.to(device.dtype)  # Not the buffers: they need float32.
+        else:
+            if traits_of(options, checkpoint).needs_lower_case:
+                lower_case(model.tokenizer)
+            task = getattr(model[0], "transformer_task", None)
+            if task == "feature-extraction" and not getattr(model[0], "processing_kwargs", None):
+                model.tokenizer.padding_side = "right"  # On the left it would shift the positions.
         own_prompt = model.prompts.get(model.default_prompt_name, "")
         self._prefix = own_prompt if options.prefix is None else options.prefix
 
@@ -55,6 +72,14 @@ class SentenceModel(Model):
             missing = needed_weights(report["missing_keys"], again.config)
             refuse_missing_weights(options.model, missing)
 
+    def probes(self) -> list[Prepared]:
+        probes = self.prepare(PROBE_TEXTS, "")
+        # The modules tokenize for themselves. If `tokens` is not their count, equal ones prove
+        # nothing, and the model is given no pair of equal length to pass on.
+        ids = self.collate(probes[-1:]).get("input_ids")
+        is_exact = ids is not None and ids.shape == (1, probes[-1].tokens)
+        return probes if is_exact else probes[:-1]
+
     def prepare(self, inputs: Sequence[str], prefix: str | None = None) -> list[Prepared]:
         prefix = self._prefix if prefix is None else prefix
         if self._transformer is None:  # Static embeddings have no length limit and no padding.
@@ -62,8 +87,8 @@ class SentenceModel(Model):
         texts = [prefix + text for text in inputs]
         counted = tokenize(self._model.tokenizer, texts, self._model.max_seq_length)
         return [
-            Prepared(text, len(ids), prefix, remark)
-            for text, (ids, remark) in zip(inputs, counted, strict=True)
+            prepared._replace(inputs=text, shape=prefix)
+            for text, prepared in zip(inputs, counted, strict=True)
         ]
 
     def collate(self, batch: Sequence[Prepared]) -> Tensors:

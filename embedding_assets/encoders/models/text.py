@@ -5,66 +5,40 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
-from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.models.loading import allow_sentencepiece, load_tower
-from embedding_assets.encoders.models.outputs import Readout, agree
+from embedding_assets.encoders.models.loading import load_tower
+from embedding_assets.encoders.models.outputs import Readout
+from embedding_assets.encoders.models.tokenizing import (
+    PROBE_TEXTS,
+    load_tokenizer,
+    longest_input,
+    lower_case,
+    tokenize,
+)
 from embedding_assets.encoders.options import TextOptions
+from embedding_assets.encoders.traits import traits_of
 
 _POOLS_ITS_LAST_POSITION = ("siglip_text_model", "siglip2_text_model")
 """Trained on texts padded to full length. With less padding their vectors are silently wrong."""
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
-_UNLIMITED = 1_000_000
-
-
-def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[tuple[list[int], str]]:
-    """Each text's ids, cut to `max_length` with its end token, and a remark if it was cut."""
-
-    def ids_within(some: list[str], limit: int) -> list[list[int]]:
-        encoded = tokenizer(
-            some,
-            truncation=True,
-            max_length=limit,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-        )
-        return list(encoded["input_ids"])
-
-    results = [(ids, "") for ids in ids_within(texts, max_length + 1)]
-    long = [index for index, (ids, _) in enumerate(results) if len(ids) > max_length]
-    if long:
-        cut = ids_within([texts[index] for index in long], max_length)
-        for index, ids in zip(long, cut, strict=True):
-            results[index] = ids, "truncated"
-    return results
-
-
-def longest_input(name: str, asked: int | None, usual: int, module: Any) -> int:
-    """How many tokens to allow. `usual` is what the tokenizer says, which may be nothing."""
-    config = module.config
-    positions = getattr(config, "max_position_embeddings", None) or _UNLIMITED
-    table = getattr(getattr(module, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts on from its pad id.
-        positions -= table.padding_idx + 1  # type: ignore[union-attr]
-    if asked is None:
-        return min(usual, positions) if min(usual, positions) < _UNLIMITED else 512
-    if asked > positions and getattr(config, "position_biased_input", True):
-        raise PipelineError(f"{name!r} takes up to {positions} tokens. Lower `max_length` to that.")
-    return asked
 
 
 class TextModel(Model):
+    libraries = "torch", "transformers", "tokenizers"
+
     def __init__(self, options: TextOptions, checkpoint: Checkpoint, device: Device) -> None:
         super().__init__(device)
         self._options = options
         backbone = checkpoint.backbone(options.subfolder)
-        self._tokenizer = _load_tokenizer(options, checkpoint, backbone)
+        self._tokenizer = load_tokenizer(options, checkpoint)
+        traits = traits_of(options, checkpoint)
+        if traits.needs_lower_case:
+            lower_case(self._tokenizer)
+        self._prefix = traits.default_prompt if options.prefix is None else options.prefix
         tower = load_tower(
             options.model, checkpoint.folder() / backbone, "text", device, options.trust_remote_code
         )
@@ -81,11 +55,8 @@ class TextModel(Model):
         self._pad_id: int = next(token for token in pad_ids if token is not None)
         self.info |= {"max_length": self._max_length, "pad_token_id": self._pad_id}
 
-        self._equal_lengths_only = False
-        probe = self.prepare(["a small test"])
-        inputs = self._inputs(self.move(self.collate(probe)))
+        inputs = self._inputs(self.move(self.collate(self.prepare(["a small test"]))))
         self._readout = Readout(options.model, tower, options, inputs)
-        self._equal_lengths_only = self._padded_length is None and self._padding_leaks()
 
     def _passes_mask(self, saved_config: dict[str, Any]) -> bool:
         if self._options.attention_mask is not None:
@@ -94,32 +65,25 @@ class TextModel(Model):
             return bool(saved_config.get("use_attention_mask"))
         return "attention_mask" in self._tokenizer.model_input_names
 
-    @torch.inference_mode()
-    def _padding_leaks(self) -> bool:
-        """Whether padding changes this model's output, as in FNet and ConvBERT."""
-        (probe,) = self.prepare(["a"], "")  # Short, so that any `max_length` leaves room to pad.
-        longer = min(self._max_length, probe.tokens + 16)
-        alone, padded = (
-            next(iter(self.forward(self.move(self.collate([entry]))).values()))[0]
-            for entry in (probe, probe._replace(tokens=longer))
-        )
-        return not agree(alone, padded[: len(alone)], self.device.dtype)
+    def probes(self) -> list[Prepared]:
+        return self.prepare(PROBE_TEXTS, "")
 
     def prepare(self, inputs: Sequence[str], prefix: str | None = None) -> list[Prepared]:
-        prefix = (self._options.prefix or "") if prefix is None else prefix
-        prepared = []
-        for ids, remark in tokenize(
-            self._tokenizer, [prefix + t for t in inputs], self._max_length
-        ):
-            ids = ids or [self._pad_id]  # Some tokenizers give nothing at all for an empty text.
-            shape = len(ids) if self._equal_lengths_only else None
-            prepared.append(Prepared(ids, self._padded_length or len(ids), shape, remark))
-        return prepared
+        prefix = self._prefix if prefix is None else prefix
+        # Some tokenizers give nothing at all for an empty text.
+        return [
+            Prepared(ids or [self._pad_id], self._padded_length or tokens or 1, remark=remark)
+            for ids, tokens, _, remark in tokenize(
+                self._tokenizer, [prefix + text for text in inputs], self._max_length
+            )
+        ]
 
     def _padded(self, batch: Sequence[Prepared], length: int) -> Arrays:
         ids = np.full((len(batch), length), self._pad_id, np.int64)
         mask = np.zeros_like(ids)
         for row, prepared in enumerate(batch):
+            if isinstance(prepared.inputs, Exception):
+                raise prepared.inputs
             ids[row, : len(prepared.inputs)] = prepared.inputs
             mask[row, : len(prepared.inputs)] = 1
         return {"input_ids": ids, "attention_mask": mask}
@@ -142,18 +106,3 @@ class TextModel(Model):
         tokens = {name: array[0] for name, array in self._padded([prepared], length).items()}
         # A copy, or the row would keep its whole batch in memory while it waits to be written.
         return {"hidden_state": outputs["hidden_state"][:length].copy(), **tokens}
-
-
-def _load_tokenizer(options: TextOptions, checkpoint: Checkpoint, backbone: str) -> Any:
-    allow_sentencepiece()
-    named = [options.tokenizer_subfolder] if options.tokenizer_subfolder else []
-    for folder in named or (backbone, *options.folders(), ""):
-        # Given a folder with no tokenizer, transformers makes an empty one and says nothing.
-        if any(checkpoint.has(folder, name) for name in (*_TOKENIZER_FILES, "spiece.model")):
-            return transformers.AutoTokenizer.from_pretrained(
-                checkpoint.folder() / folder, trust_remote_code=options.trust_remote_code
-            )
-    raise PipelineError(
-        f"The model {options.model!r} has no tokenizer. Set `tokenizer_subfolder`, or, if it is an "
-        "image model, list it under `image_embeddings`."
-    )

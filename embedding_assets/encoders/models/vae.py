@@ -13,7 +13,8 @@ from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
-from embedding_assets.encoders.checkpoints import Checkpoint, quiet
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.hub import quiet
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.vision import channels_first
 from embedding_assets.encoders.options import ModelOptions
@@ -21,6 +22,8 @@ from embedding_assets.images.transform import Reading
 
 
 class VaeModel(Model):
+    libraries = "torch", "diffusers", "PIL", "cv2"
+
     def __init__(
         self,
         options: ModelOptions,
@@ -51,6 +54,10 @@ class VaeModel(Model):
             # Latents of one image at two bucket sizes belong together only if this is equal too.
             "basis": digest_of(options.subfolder, reading.settings()),
         }
+
+    def probes(self) -> list[Prepared]:
+        noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+        return self.prepare([{"pixels": noise}, {"pixels": noise // 4}])
 
     def prepare(self, inputs: Sequence[Arrays]) -> list[Prepared]:
         shapes = [arrays["pixels"].shape for arrays in inputs]

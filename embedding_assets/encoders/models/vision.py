@@ -26,7 +26,14 @@ def channels_first(pixels: torch.Tensor) -> torch.Tensor:
     return pixels.permute(0, 3, 1, 2).contiguous().float().div_(255)
 
 
+def _gradient(kind: str) -> Picture:
+    getattr(Image, f"{kind}_gradient")("L").save(file := io.BytesIO(), "BMP")
+    return Picture(file.getvalue(), 256 * 256)
+
+
 class VisionModel(Model):
+    libraries = "torch", "transformers", "PIL"
+
     def __init__(
         self, options: Output, checkpoint: Checkpoint, device: Device, preparation: Preparation
     ) -> None:
@@ -43,12 +50,14 @@ class VisionModel(Model):
         self._trained_size = getattr(tower.config, "image_size", None)
         parameters = inspect.signature(tower.module.forward).parameters
         self._can_interpolate = "interpolate_pos_encoding" in parameters
+        self._shuffled_patch = patch if tower.config.model_type == "vit_mae" else None
 
-        file = io.BytesIO()
-        Image.radial_gradient("L").save(file, "BMP")
-        probe = self.prepare([preparation(Picture(file.getvalue(), 256 * 256), "")])
-        inputs = self._inputs(self.move(self.collate(probe)))
+        self._probes = self.prepare([preparation(_gradient(n), "") for n in ("radial", "linear")])
+        inputs = self._inputs(self.move(self.collate(self._probes[:1])))
         self._readout = Readout(options.model, tower, options, inputs)
+
+    def probes(self) -> list[Prepared]:
+        return self._probes
 
     def prepare(self, inputs: Sequence[Arrays]) -> list[Prepared]:
         return [
@@ -75,6 +84,9 @@ class VisionModel(Model):
         inputs["pixel_values"] = values.to(self.device.dtype)
         if self._can_interpolate and values.shape[-2:] != (self._trained_size,) * 2:
             inputs["interpolate_pos_encoding"] = True
+        if patch := self._shuffled_patch:  # ViT-MAE sorts its patches by this, or else at random.
+            count = (values.shape[-2] // patch) * (values.shape[-1] // patch)
+            inputs["noise"] = torch.arange(count, device=values.device).expand(len(values), -1)
         return inputs
 
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:

@@ -1,0 +1,61 @@
+"""The items that earlier releases encoded wrongly. Their segments record no library versions."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from embedding_assets.core.corrections import Correction, OldItem
+from embedding_assets.encoders.options import ModelOptions, TextOptions
+from embedding_assets.encoders.traits import Traits
+
+_DISTURBED_BY_ANY_PADDING = (
+    *("canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"),
+    *("siglip", "siglip2", "siglip_text_model", "siglip2_text_model"),
+)
+_UNMOVED_BY_LEFT_PADDING = ("bloom", "camembert", "mpnet", "roberta", "t5", "xlm-roberta", "xlnet")
+"""Their positions are relative, or are counted over the real tokens."""
+_WITHOUT_TF32 = re.compile(r"^(cpu|mps)$|Tesla|GTX|GeForce RTX 20[678]0|Quadro|TITAN|\bT4|AMD")
+
+
+def _correction(
+    name: str, why: str, wrong: Callable[[OldItem], bool] = lambda _: True
+) -> Correction:
+    return Correction(
+        name, why, lambda item: not item.failure and "versions" not in item.info and wrong(item)
+    )
+
+
+def text_corrections(options: TextOptions, traits: Traits) -> Iterator[Correction]:
+    ran_own_modules = traits.is_sentence_model and options.wants_own_vector
+    prefix = traits.default_prompt if options.prefix is None else options.prefix
+    # sentence-transformers lower-cases where its own settings ask for it, but not for SigLIP 2.
+    if traits.needs_lower_case and (not ran_own_modules or traits.model_type.startswith("siglip")):
+        yield _correction(
+            "lower_case",
+            "with a text that was not lower-cased",
+            lambda item: (text := prefix + item.read()) != text.lower(),
+        )
+    if not ran_own_modules:
+        if options.prefix is None and traits.default_prompt:
+            yield _correction("default_prompt", "encoded without the model's default prompt")
+        return
+    if traits.rotary and options.precision != "float32":
+        yield _correction(
+            "rotary_buffers",
+            "encoded with rotary frequencies in half precision",
+            lambda item: item.info["precision"] != "float32",
+        )
+    if traits.model_type in _DISTURBED_BY_ANY_PADDING or (
+        traits.pads_left and not traits.rotary and traits.model_type not in _UNMOVED_BY_LEFT_PADDING
+    ):
+        yield _correction("batch_padding", "with a vector that depended on its batch's padding")
+
+
+def image_corrections(options: ModelOptions, traits: Traits) -> Iterator[Correction]:
+    if traits.model_type == "vit_mae":
+        yield _correction("mae_patches", "encoded from shuffled, randomly masked patches")
+    if options.precision == "float32":  # `auto` gives bfloat16 on every GPU that has TF32.
+        yield _correction(
+            "tf32",
+            "encoded with TF32 convolutions, not float32",
+            lambda item: not _WITHOUT_TF32.search(item.info["device"]),
+        )

@@ -1,0 +1,93 @@
+"""Loading a tokenizer, and turning texts into ids that are never padded."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import transformers
+from tokenizers import normalizers
+
+from embedding_assets.compute.batching import Prepared
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.options import TextOptions
+from embedding_assets.encoders.traits import tokenizer_folder
+
+PROBE_TEXTS = "two dogs run down a long road, and a cat sees them go. " * 6, "a red car", "an", "to"
+"""Some models are disturbed by padding only at some lengths, or are random only on a long text.
+The last two are of one length, which leaves room to pad at any `max_length`."""
+_UNLIMITED = 1_000_000
+
+
+def allow_sentencepiece() -> None:
+    """Let transformers read a tokenizer that is only a SentencePiece file, as DeBERTa's is.
+
+    sentencepiece 0.2.3 ships a schema that needs protobuf 7, which Dagster rules out. transformers
+    has a copy of the same schema, but looks only for sentencepiece's.
+    """
+    name = "sentencepiece.sentencepiece_model_pb2"
+    try:
+        import_module(name)
+    except Exception:  # protobuf's error for this differs by version.
+        sys.modules[name] = import_module("transformers.utils.sentencepiece_model_pb2_new")
+
+
+def load_tokenizer(options: TextOptions, checkpoint: Checkpoint) -> Any:
+    # Given a folder with no tokenizer, transformers makes an empty one and says nothing.
+    if (folder := tokenizer_folder(options, checkpoint)) is None:
+        raise PipelineError(
+            f"The model {options.model!r} has no tokenizer. Set `tokenizer_subfolder`, or, if it "
+            "is an image model, list it under `image_embeddings`."
+        )
+    allow_sentencepiece()
+    return transformers.AutoTokenizer.from_pretrained(
+        checkpoint.folder() / folder, trust_remote_code=options.trust_remote_code
+    )
+
+
+def lower_case(tokenizer: Any) -> None:
+    """As transformers' Siglip2Tokenizer and sentence-transformers do it."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+
+
+def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[Prepared]:
+    """Each text's ids, cut to `max_length` with its end token; or the error that it caused."""
+
+    def ids_within(some: list[str], limit: int) -> list[list[int]]:
+        encoded = tokenizer(
+            some,
+            truncation=True,
+            max_length=limit,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+        )
+        return list(encoded["input_ids"])
+
+    try:
+        results = [Prepared(ids, len(ids)) for ids in ids_within(texts, max_length + 1)]
+    except Exception as error:
+        if len(texts) == 1:
+            return [Prepared(error, 1)]
+        return [tokenize(tokenizer, [text], max_length)[0] for text in texts]
+    long = [index for index, prepared in enumerate(results) if prepared.tokens > max_length]
+    if long:
+        cut = ids_within([texts[index] for index in long], max_length)
+        for index, ids in zip(long, cut, strict=True):
+            results[index] = Prepared(ids, len(ids), remark="truncated")
+    return results
+
+
+def longest_input(name: str, asked: int | None, usual: int, module: Any) -> int:
+    """How many tokens to allow. `usual` is what the tokenizer says, which may be nothing."""
+    config = module.config
+    positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or _UNLIMITED
+    table = getattr(getattr(module, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts on from its pad id.
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    if asked is None:
+        return min(usual, positions) if min(usual, positions) < _UNLIMITED else 512
+    if asked > positions and getattr(config, "position_biased_input", True):
+        raise PipelineError(f"{name!r} takes up to {positions} tokens. Lower `max_length` to that.")
+    return asked
