@@ -34,7 +34,7 @@ class Instance(Generic[P]):
 
     def _content(self, value: Any) -> object:
         if isinstance(value, BaseModel):
-            value = dict(value)
+            value = _options(value)
         elif is_dataclass(value) and not isinstance(value, type):
             value = asdict(value)
         if isinstance(value, Mapping):  # As pairs, because a plugin may follow their order.
@@ -65,6 +65,11 @@ class Instance(Generic[P]):
         return found
 
 
+def _options(model: BaseModel) -> dict[str, Any]:
+    """An option may have any method's name, and `dict(model)` would call one named `keys`."""
+    return dict(iter(model))
+
+
 def _digest(file: Path) -> str:
     return _digest_at(file, Status.of_file(file).stamp)
 
@@ -86,12 +91,16 @@ def instantiate(
             "used here. Change its base class, or move it to the section for its kind.",
             "kind",
         )
+    keys = {name: field.alias or name for name, field in found.model_fields.items()}
+    for name in sorted({*keys, *keys.values()} & set(shared)):
+        raise invalid(f"{kind} declares `{name}`, an option of every such kind. Rename it.", "kind")
+    for name in keys:
+        if callable(getattr(parent, name, None)) and not hasattr(BaseModel, name):
+            raise invalid(f"{kind} has an option named as its method `{name}`. Rename it.", "kind")
     if inspect.isabstract(found):
         missing = " and ".join(f"`{name}`" for name in sorted(found.__abstractmethods__))
         raise invalid(f"{kind} has no method {missing}. Define it.", "kind")
-    for name in found.model_fields.keys() & set(shared):
-        raise invalid(f"{kind} declares `{name}`, an option of every such kind. Rename it.", "kind")
-    valid = [*shared, *(field.alias or name for name, field in found.model_fields.items())]
+    valid = [*shared, *keys.values()]
     for key in data:
         if key not in valid:
             raise invalid(unknown("key", key, valid), str(key))
@@ -104,7 +113,7 @@ def _located(value: Any, base: Path) -> Any:
     if isinstance(value, Path):
         return locate(base, value.as_posix())
     if isinstance(value, BaseModel):
-        return value.model_copy(update=_located(dict(value), base))
+        return BaseModel.model_copy(value, update=_located(_options(value), base))
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **_located(vars(value), base))
     if isinstance(value, dict):

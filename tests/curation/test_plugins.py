@@ -159,6 +159,18 @@ def test_a_filter_an_export_and_a_source_follow_their_code_and_compute_only_chan
         ("my_image.py", "side: int = 4", "side: int =", "importing my_image raised SyntaxError"),
         ("my_image.py", "def encode", "def encoded", "has no method `encode`"),
         ("my_image.py", "side: int = 4", "dtype: str", "declares `dtype`"),
+        pytest.param(
+            *("my_image.py", "side: int = 4", "side: int = 4\n    load: bool = True"),
+            "named as its method `load`",
+            marks=pytest.mark.filterwarnings("ignore:Field name .* shadows an attribute"),
+        ),
+        (
+            "my_image.py",
+            "side: int = 4",
+            "side: int = 4\n    from pydantic import Field\n"
+            "    kept: str = Field('', alias='dtype')\n    del Field",
+            "declares `dtype`",
+        ),
         ("my_image.py", "len(images), -1", "-1", r"gave the shape \(36,\) for 3 input"),
         ("my_source.py", '"caption"', '"title"', "row 1 of my_source:Album: unknown text field"),
         ("my_source.py", 'photo["id"]', "7", "whose key is a string"),
@@ -169,6 +181,32 @@ def test_a_mistake_is_named(mine, file, old, new, message):
     edit(mine, file, old, new)
     with pytest.raises(PipelineError, match=message):
         mine.run()
+
+
+@pytest.mark.filterwarnings("ignore:Field name .* shadows an attribute")
+@pytest.mark.parametrize(
+    "name", ["keys", "items", "values", "self", "copy", "dict", "json", "code", "model_copy"]
+)
+def test_an_option_may_have_any_name_that_is_free_also_inside_another(project, monkeypatch, name):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    project.write(
+        "named.py",
+        "from pathlib import Path\n"
+        "from pydantic import BaseModel\n"
+        "from embedding_assets.plugins import Filter\n"
+        f"class Inner(BaseModel):\n    {name}: Path\n"
+        f"class Named(Filter):\n    {name}: list[Inner]\n"
+        f"    def score(self, sample): return float(self.{name}[0].{name}.read_text())",
+    )
+    project.write("texts.csv", "text\nhello")
+    project.configure(
+        source={"kind": "table", "path": "texts.csv", "texts": {"text": "text"}},
+        filters=[{"kind": "named:Named", name: [{name: "value.txt"}]}],
+    )
+    for value in (3, 4):
+        project.write("value.txt", str(value))
+        project.run()
+        assert project.data().table()["named"].tolist() == [value]
 
 
 def test_a_module_named_like_a_loaded_library_is_refused_and_the_library_stays(mine):
