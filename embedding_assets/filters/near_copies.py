@@ -1,18 +1,19 @@
 """Which vectors are near copies of earlier ones, in about linear time."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.sample import Array
+from embedding_assets.filters.approximate_index import index_process
 
 EXACT_UP_TO = 50_000
 """With no more vectors than this, none is missed."""
 
 _BLOCK = 1024
-_PROBED_CELLS = 128
-_MOST_COMPARISONS = 2048
 _TRAINING_PER_CENTROID = 32
 
 
@@ -23,12 +24,61 @@ def find_originals(vectors: Array, threshold: float, *, exact: bool = False) -> 
     row is kept), and that cosine. The index only proposes, so it can miss a copy but never invent
     one. It holds only kept rows, so a crowd of copies costs no more than as many other rows.
     """
+    if not exact and len(vectors) > EXACT_UP_TO:
+        # About one cell for each vector, so that a search costs the same at any size.
+        bits = round(math.log2(len(vectors)) / 2)
+        sample = vectors[:: max(1, len(vectors) // (_TRAINING_PER_CENTROID << bits))]
+        # A crowd of copies would draw many centroids, and its kept row be lost among their cells.
+        sample = sample[find_originals(sample, threshold, exact=True)[0] < 0]
+        if len(sample) >= 1 << bits:  # Otherwise nearly all are copies, and few rows are kept.
+            try:
+                with index_process() as call:
+                    call("train", sample, bits, threshold)
+                    return _sweep(
+                        vectors, threshold, partial(call, "nearest"), partial(call, "add")
+                    )
+            except ChildProcessError as error:
+                raise EmbeddingAssetsError(
+                    f"The process that searches for near copies ended ({error}). Check that there "
+                    "is enough memory and that faiss-cpu is installed, or set `exact: true` on "
+                    "the filter."
+                ) from None
+    index = _ExactIndex(vectors)
+    return _sweep(vectors, threshold, index.nearest, index.add)
+
+
+class _ExactIndex:
+    """Holds only row numbers, and compares one block with another at a time."""
+
+    def __init__(self, vectors: Array) -> None:
+        self._vectors, self._rows = vectors, np.empty(0, int)
+
+    def add(self, _: Array, rows: Array) -> None:
+        self._rows = np.concatenate([self._rows, rows])
+
+    def nearest(self, vectors: Array) -> Array:
+        """Of equally near rows, the first."""
+        nearest, best = np.full(len(vectors), -1), np.full(len(vectors), -np.inf)
+        for start in range(0, len(self._rows), _BLOCK):
+            rows = self._rows[start : start + _BLOCK]
+            cosines = vectors @ self._vectors[rows].T
+            top = cosines.argmax(axis=1)
+            found = cosines[np.arange(len(vectors)), top]
+            nearest, best = np.where(found > best, rows[top], nearest), np.maximum(found, best)
+        return nearest
+
+
+def _sweep(
+    vectors: Array,
+    threshold: float,
+    nearest_of: Callable[[Array], Array],
+    add: Callable[[Array, Array], None],
+) -> tuple[Array, Array]:
     originals, cosines = np.full(len(vectors), -1), np.zeros(len(vectors))
-    index = _index_for(vectors, threshold, exact)
     for start in range(0, len(vectors), _BLOCK):
         rows = np.arange(start, min(start + _BLOCK, len(vectors)))
-        if index.ntotal:
-            nearest = index.search(_even_width(vectors[rows]), 1)[1][:, 0]
+        if start:
+            nearest = nearest_of(vectors[rows])
             found = np.einsum("ij,ij->i", vectors[rows], vectors[nearest], dtype=np.float64)
             near = (nearest >= 0) & (found > threshold)
             originals[rows[near]], cosines[rows[near]] = nearest[near], found[near]
@@ -44,36 +94,5 @@ def find_originals(vectors: Array, threshold: float, *, exact: bool = False) -> 
                     originals[rows[row]] = rows[earlier[found.argmax()]]
                     cosines[rows[row]] = found.max()
         if kept.any():
-            index.add_with_ids(_even_width(block[kept]), rows[kept])
+            add(block[kept], rows[kept])
     return originals, np.minimum(cosines, 1)
-
-
-def _even_width(vectors: Array) -> Array:
-    """A multi-index cuts each vector in half."""
-    return np.pad(vectors, ((0, 0), (0, 1))) if vectors.shape[1] % 2 else vectors
-
-
-def _index_for(vectors: Array, threshold: float, exact: bool) -> Any:
-    import faiss
-
-    count, width = len(vectors), _even_width(vectors[:1]).shape[1]
-    flat = faiss.index_factory(width, "IDMap,Flat", faiss.METRIC_INNER_PRODUCT)
-    if exact or count <= EXACT_UP_TO:
-        return flat
-    # About one cell for each vector, so that a search costs the same at any size.
-    bits = round(math.log2(count) / 2)
-    sample = vectors[:: max(1, count // (_TRAINING_PER_CENTROID << bits))]
-    # A crowd of copies would draw many centroids, and its one kept row be lost among their cells.
-    sample = sample[find_originals(sample, threshold, exact=True)[0] < 0]
-    if len(sample) < 1 << bits:  # Nearly all are copies, so the index stays small.
-        return flat
-    index: Any = faiss.index_factory(width, f"IMI2x{bits},SQfp16")
-    index.by_residual = False
-    quantizer: Any = faiss.downcast_index(index.quantizer)
-    quantizer.pq.cp.niter, quantizer.pq.cp.min_points_per_centroid = 6, 1
-    index.train(_even_width(sample))
-    # The further apart two copies may be, the more cells can lie between them.
-    effort = min(max((1 - threshold) / 0.05, 1), 4) ** 2
-    index.nprobe = round(_PROBED_CELLS * effort)
-    index.max_codes = round(_MOST_COMPARISONS * effort)
-    return index

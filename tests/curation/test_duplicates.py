@@ -1,12 +1,16 @@
 """Exact and near copies, against all-pairs computations."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from benchmarks import duplicates as benchmark
 from embedding_assets.cli.demo import PHOTOS, write_demo
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.filters import near_copies
 from embedding_assets.filters.near_copies import find_originals
 from tests.kit import reference
@@ -53,6 +57,68 @@ def test_the_approximate_index_finds_planted_pairs_and_a_crowd_and_invents_none(
     assert (originals[6000:] >= 0).all()
     assert_sound(vectors, 0.95, originals, cosines)
     assert find_originals(vectors[6000:], 0.95)[0].tolist() == [-1] + [0] * 2999
+
+
+def test_the_exact_search_names_the_nearest_kept_row_among_many_blocks():
+    vectors = benchmark.unit(np.random.default_rng(0).standard_normal((3072, 64), np.float32))
+    between = benchmark.unit(0.9 * vectors[[5, 2500]] + vectors[[2500, 5]])
+    originals, cosines = find_originals(np.concatenate([vectors, between]), 0.62, exact=True)
+    assert originals[3072:].tolist() == [2500, 5]
+    assert (between @ vectors[[5, 2500]].T > 0.62).all()
+    assert cosines[3072] == pytest.approx(float(between[0] @ vectors[2500]), abs=1e-6)
+
+
+# A script with no `__main__` guard, which also searches from a daemonic process.
+SCRIPT = """
+import multiprocessing, sys
+import numpy as np
+from embedding_assets.filters import near_copies
+
+near_copies.EXACT_UP_TO = 1000
+vectors = np.random.default_rng(0).standard_normal((1500, 64), np.float32)
+vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+vectors[1400] = vectors[7]
+
+def search(exact):
+    originals, _ = near_copies.find_originals(vectors, 0.95, exact=exact)
+    print(originals[originals >= 0].tolist(), "faiss" in sys.modules, flush=True)
+
+search(True)
+search(False)
+daemon = multiprocessing.get_context("fork").Process(target=search, args=[False], daemon=True)
+daemon.start()
+daemon.join()
+"""
+# Every Python process notes when it imports either library.
+WATCH = """
+import sys
+def note(event, arguments):
+    if event == "import" and arguments[0] in ("faiss", "torch"):
+        with open(__file__ + ".log", "a") as log:
+            log.write(arguments[0] + " ")
+sys.addaudithook(note)
+"""
+
+
+def test_faiss_loads_only_in_a_process_of_its_own_which_has_no_torch(project, monkeypatch):
+    project.write("site/sitecustomize.py", WATCH)
+    monkeypatch.setenv("PYTHONPATH", str(project / "site"), prepend=os.pathsep)
+    command = [sys.executable, project.write("script.py", SCRIPT)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["[7] False"] * 3, done.stderr
+    assert (project / "site/sitecustomize.py.log").read_text() == "faiss faiss "
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [("raise MemoryError('no room')", "no room"), ("import os; os.kill(os.getpid(), 9)", "Killed")],
+)
+def test_an_index_whose_process_ends_says_why(project, monkeypatch, code, cause):
+    monkeypatch.syspath_prepend(project.write("site/faiss.py", code).parent)
+    monkeypatch.setattr(near_copies, "EXACT_UP_TO", 100)
+    vectors = benchmark.unit(np.random.default_rng(0).standard_normal((500, 64), np.float32))
+    with pytest.raises(EmbeddingAssetsError, match=rf"{cause}.*`exact: true`"):
+        find_originals(vectors, 0.95)
 
 
 def test_exact_copies_need_no_encoder_and_leave_other_shards_alone(photos):
