@@ -61,7 +61,7 @@ class Filter(Options):
 
     @property
     def cut_alone_decides(self) -> bool:
-        """False if it may also drop a sample whose score is on the kept side."""
+        """False if a looser `cut` may still drop a sample whose score it admits."""
         return True
 
     def fingerprint(self) -> object:

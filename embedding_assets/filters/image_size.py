@@ -33,7 +33,7 @@ class ImageSize(Gate):
 
     @property
     def cut_alone_decides(self) -> bool:
-        return self.max_aspect is None
+        return self.max_aspect is None or self.min_side is None
 
     def mentions(self) -> list[Mention]:
         return [Mention("field", "image field", self.field)]

@@ -32,11 +32,11 @@ class TextLength(Gate):
 
     @property
     def cut(self) -> float | None:
-        return self.min - 0.5 if self.min else None
+        return self.min - 0.5 if self.min or self.max is None else self.max + 0.5
 
     @property
-    def cut_alone_decides(self) -> bool:
-        return self.max is None
+    def keeps_above(self) -> bool:
+        return self.min > 0
 
     def mentions(self) -> list[Mention]:
         return [Mention("field", "text field", self.field)]

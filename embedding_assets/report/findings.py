@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from embedding_assets.core.errors import reason_code
-from embedding_assets.filters.base import Filter
+from embedding_assets.filters.base import Filter, Gate
 from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.text_length import TextLength
 from embedding_assets.store.decisions import Decision
 
 _EXAMPLES = 5
@@ -30,11 +31,13 @@ class Loss(NamedTuple):
 
 @dataclass
 class Scores:
-    """The samples that one filter scored."""
+    """The samples that one filter's slider sorts into kept and dropped."""
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
-    passed: bytearray = field(default_factory=bytearray)
     samples: list[SampleRef] = field(default_factory=list)
+    dropped: int = 0
+    others: list[SampleRef] = field(default_factory=list)
+    """Examples of the rest that it dropped: for another limit, or with no score."""
 
 
 def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] | None:
@@ -46,7 +49,16 @@ def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] |
         for number, score in enumerate(scores)
         if score is not None
     ]
+    if isinstance(entry, TextLength) and entry.max is not None:
+        found = [item for item in found if item[0] <= entry.max] or found
     return (max if entry.keeps_above else min)(found) if found else None
+
+
+def _fails_another_limit(entry: Filter, score: float) -> bool:
+    """Of a sample that `entry` dropped."""
+    return isinstance(entry, Gate) and (
+        entry.cut is None or (score > entry.cut) == entry.keeps_above
+    )
 
 
 class Findings:
@@ -80,8 +92,12 @@ class Findings:
             self.losses[loss] += 1
             if len(self.examples[loss]) < _EXAMPLES:
                 self.examples[loss].append(sample)
-        for step, (item, scores) in enumerate(zip(items, self.scores, strict=True)):
-            if item is not None:
+        for step, entry in enumerate(self.filters):
+            item, scores = items[step], self.scores[step]
+            dropped = (last, code) == (step, entry.label)
+            if item and not (dropped and _fails_another_limit(entry, item[0])):
                 scores.values.append(item[0])
-                scores.passed.append(step != last or code != self.filters[step].label)
                 scores.samples.append(sample)
+                scores.dropped += dropped
+            elif dropped and len(scores.others) < _EXAMPLES:
+                scores.others.append(sample)

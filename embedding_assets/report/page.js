@@ -33,6 +33,12 @@ function card(index, tone, { score, reason } = {}) {
       reason && found.reason && el("p.reason", { title: found.reason }, found.reason)));
 }
 
+// Whatever is cut short says so.
+function cards(shown, count) {
+  const more = count - shown.length;
+  return [el("div.cards", {}, shown), more > 0 && el("p.more.note", {}, `and ${number(more)} more`)];
+}
+
 function heading() {
   const lost = (status) => sum(data.losses.filter((loss) => loss.status === status));
   const totals = {
@@ -44,7 +50,8 @@ function heading() {
   return el("header", {},
     el("div", {},
       el("h1", {}, data.name),
-      el("p.note", {}, `embedding-assets report on ${counted(data.shards, "shard")}`)),
+      el("p.note", {}, `embedding-assets report on ${counted(data.shards, "shard")}`,
+        data.date && `, ${data.date}`)),
     el("div.totals", {}, Object.entries(totals).map(([name, count]) =>
       el(`div.${name}`, {}, el("b", {}, number(count)), el("span.note", {}, name)))));
 }
@@ -70,98 +77,106 @@ function funnel() {
     step("div.step.kept", el("b", {}, "Kept"), part("i", left), kept), exports);
 }
 
-// A gate's stops lie between whole numbers, and are shown as the least that passes.
-const stopText = (slider, index) => String(slider.stops[index] + (slider.whole ? 0.5 : 0));
+// A gate's stops lie between whole numbers, and are shown as the nearest that passes.
+const stopText = (slider, index) => String(slider.stops[index] + slider.shift);
 
 function histogram(slider) {
   const last = slider.stops.length - 1;
   const above = (index) => (index <= 0 ? slider.scored : index >= last ? 0 : slider.above[index]);
-  const width = Math.ceil(last / BARS);
+  const width = Math.ceil(last / BARS) || 1;
   const edges = slider.stops.map((_, index) => index)
     .filter((index) => index === 0 || index === last || (index - slider.start) % width === 0);
   const spans = edges.slice(1).map((end, index) => [edges[index], end]);
   const tallest = Math.max(...spans.map(([from, to]) => above(from) - above(to)));
   const [upper, lower] = slider.keepsAbove ? ["kept", "filtered"] : ["filtered", "kept"];
-  const at = (index) => `left: ${(100 * index) / last}%`;
+  const at = (index) => `left: ${(100 * index) / (last || 1)}%`;
   const plot = el("div.plot", {});
+  const first = slider.choices[slider.chosen];
 
-  function draw(chosen) {
+  function draw(choice) {
     const bars = spans.map(([from, to]) => {
       const count = above(from) - above(to);
-      const over = above(Math.min(Math.max(chosen, from), to)) - above(to);
+      const over = Math.min(Math.max(slider.scored - choice.below - above(to), 0), count);
       const height = count ? Math.max(2, (100 * count) / tallest) : 0;
       const title = `${stopText(slider, from)} to ${stopText(slider, to)}: ${number(count)}`;
       return el("div.bar", { title, style: `flex-grow: ${to - from}; height: ${height}%` },
         el(`i.${upper}`, { style: `flex: ${over}` }), el(`i.${lower}`, { style: `flex: ${count - over}` }));
     });
-    const shift = `transform: translateX(-${(100 * slider.start) / last}%)`;
-    const label = el("span", { style: shift }, `this run: ${stopText(slider, slider.start)}`);
+    const shift = `transform: translateX(-${(100 * first.at) / (last || 1)}%)`;
+    const label = el("span", { style: shift }, `this run: ${slider.option} ${first.value}`);
     const marks = [
-      slider.hasCut && el("div.mark", { style: at(slider.start) }, label),
-      slider.movable && el("div.mark.chosen", { style: at(chosen) }),
+      slider.hasCut && el("div.mark", { style: at(first.at) }, label),
+      slider.movable && el("div.mark.chosen", { style: at(choice.at) }),
     ];
     plot.replaceChildren(...bars, ...marks.filter(Boolean));
   }
-  draw(slider.start);
+  draw(first);
   return { plot, draw };
 }
 
-function axis(slider, middle) {
-  const ends = [0, slider.stops.length - 1].map((index) => el("span", {}, stopText(slider, index)));
-  return el("div.axis.note", {}, ends[0], middle, ends[1]);
-}
+const axis = (low, middle, high) => el("div.axis.note", {}, el("span", {}, low), middle, el("span", {}, high));
 
-function side(slider, examples, isAbove, count) {
+function side(slider, examples, isAbove, count, asRun) {
   const passes = isAbove === slider.keepsAbove;
   const tone = passes ? "kept" : "filtered";
-  const digits = slider.whole ? 0 : Math.max(3, 1 - Math.floor(Math.log10(slider.stops[1] - slider.stops[0])));
+  const step = slider.stops[1] - slider.stops[0] || 1;
+  const digits = slider.shift ? 0 : Math.max(3, 1 - Math.floor(Math.log10(step)));
+  const outcome = `${asRun ? "" : "would be "}${passes ? "kept" : "dropped"}`;
   return el(`div.side.${tone}`, {},
-    el("h3", {}, `${isAbove ? "Above" : "Below"}: ${number(count)} ${passes ? "kept" : "dropped"}`),
-    el("div.cards", {}, examples.map((example) =>
-      card(example.card, tone, { score: example.score.toFixed(digits) }))));
+    el("h3", {}, `${isAbove ? "Above" : "Below"}: ${number(count)} ${outcome}`),
+    cards(examples.map((example) => card(example.card, tone, { score: example.score.toFixed(digits) })), count));
 }
 
 function explorer(filter) {
   const { slider } = filter;
+  const { choices, option } = slider;
   const { plot, draw } = histogram(slider);
-  if (!slider.movable) {
-    return [plot, axis(slider, el("span", {}, "cosine of each dropped sample with its original"))];
-  }
-  const input = el("input", { type: "range", min: 0, max: slider.stops.length - 1, step: 1 });
-  input.ariaLabel = `Threshold of ${filter.name}`;
+  const scores = (title) =>
+    axis(stopText(slider, 0), el("span", {}, title), stopText(slider, slider.stops.length - 1));
+  if (!slider.movable) return [plot, scores("cosine of each dropped sample with its original")];
+  const input = el("input", { type: "range", min: 0, max: choices.length - 1, step: 1 });
+  input.ariaLabel = `${option} of ${filter.name}`;
   const verdict = el("p.verdict", { ariaLive: "polite" });
+  const line = el("code.line", {});
   const sides = el("div.sides", {});
-  const reset = el("button", { type: "button", onclick: () => show(slider.start) }, "reset");
+  const reset = el("button", { type: "button", onclick: () => show(slider.chosen) }, "reset");
 
   function show(index) {
-    const stop = slider.stops[index];
-    const above = slider.above[index];
-    const passing = slider.keepsAbove ? above : slider.scored - above;
+    const { value, kept, below } = choices[index];
+    const asRun = slider.hasCut && index === slider.chosen;
     input.value = index;
-    input.ariaValueText = stopText(slider, index);
-    reset.disabled = index === slider.start;
+    input.ariaValueText = value;
+    reset.disabled = index === slider.chosen;
     verdict.replaceChildren(
-      slider.whole ? "A minimum of " : "A threshold of ",
-      el("b.threshold", {}, stopText(slider, index)), slider.exact ? " keeps " : " keeps at most ",
-      el("b.count", {}, number(passing)),
-      ` of ${number(filter.reached)} (${share(passing, filter.reached)}).`);
-    const lower = slider.examples.filter((example) => example.score <= stop);
+      `A ${{ min: "minimum", min_side: "minimum", max: "maximum" }[option] ?? option} of `,
+      el("b.threshold", {}, value), slider.exact ? " keeps " : " keeps at most ",
+      el("b.count", {}, number(kept)),
+      ` of ${number(filter.reached)} (${share(kept, filter.reached)}).`);
+    line.textContent = slider.line.join(value);
+    const lower = slider.examples.filter((example) => example.rank < below);
     sides.replaceChildren(
-      side(slider, lower.slice(-SHOWN).reverse(), false, slider.scored - above),
-      side(slider, slider.examples.slice(lower.length, lower.length + SHOWN), true, above));
-    draw(index);
+      side(slider, lower.slice(-SHOWN).reverse(), false, below, asRun),
+      side(slider, slider.examples.slice(lower.length, lower.length + SHOWN), true, slider.scored - below, asRun));
+    draw(choices[index]);
   }
   input.oninput = () => show(input.valueAsNumber);
-  show(slider.start);
+  show(slider.chosen);
   const notes = [
     slider.exact ? "The count is exact." : "The count leaves out this filter's other limit, so it is an upper bound.",
+    option === "fraction" && "Of equal scores, the first keys are kept.",
     !filter.last && "Later filters may drop more.",
     slider.examples.length < slider.scored
       ? `Shown are the nearest to the threshold of the ${number(slider.examples.length)} samples in this file.`
       : "Shown are the samples nearest to the threshold.",
   ];
-  return [verdict, plot, input, axis(slider, reset), sides, el("p.note", {}, notes.filter(Boolean).join(" "))];
+  return [
+    verdict, el("p.note", {}, "In the pipeline file: ", line), plot, option === "fraction" && scores("score"),
+    input, axis(choices[0].value, reset, choices.at(-1).value), sides,
+    el("p.note", {}, notes.filter(Boolean).join(" ")),
+  ];
 }
+
+const reasons = (indexes, tone) => indexes.map((index) => card(index, tone, { reason: true }));
 
 function groups(filter) {
   if (!filter.groupCount) return [];
@@ -171,8 +186,7 @@ function groups(filter) {
     el("p", {}, some ? `The largest ${filter.groups.length} of ${all}.` : `${all} of copies.`),
     el("div.groups", {}, filter.groups.map((group) => el("div.group", {},
       el("h3", {}, `1 kept, ${number(group.count)} dropped`),
-      el("div.cards", {}, card(group.kept, "kept", { score: "original" }),
-        group.copies.map((copy) => card(copy, "filtered", { reason: true })))))),
+      cards([card(group.kept, "kept", { score: "original" }), ...reasons(group.copies, "filtered")], group.count + 1)))),
   ];
 }
 
@@ -183,15 +197,20 @@ function filterSection(filter) {
     el("h2", {}, filter.name),
     el("p.note", {}, `In this run it dropped ${number(filter.dropped)} of the ${counted(filter.reached, "sample")} that reached it.`),
     el("div.options", {}, filter.kind !== filter.name && el("code", {}, `kind: ${filter.kind}`), options),
-    filter.slider && explorer(filter), groups(filter));
+    filter.slider && explorer(filter), groups(filter),
+    filter.otherCount > 0 && el("div.others.filtered", {},
+      el("h3", {}, `${number(filter.otherCount)} dropped for another limit, or for having no score`),
+      cards(reasons(filter.others, "filtered"), filter.otherCount)));
 }
 
 function failures() {
+  const more = data.failureCount - data.failures.length;
   return data.failures.length > 0 && el("section", { id: "failures" },
     el("h2", {}, "Failed, or unusable as given"),
     data.failures.map((found) => el(`div.${found.status}`, {},
       el("h3", {}, `${found.code}: ${number(found.count)} ${found.status}`),
-      el("div.cards", {}, found.cards.map((index) => card(index, found.status, { reason: true }))))));
+      cards(reasons(found.cards, found.status), found.count))),
+    more > 0 && el("p.more.note", {}, `and ${counted(more, "more reason")}, which the funnel lists`));
 }
 
 function columns() {

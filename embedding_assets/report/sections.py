@@ -24,29 +24,33 @@ def sections(findings: Findings, cards: Cards) -> dict[str, Any]:
         }
         for loss, count in sorted(others, key=lambda entry: -entry[1])[:_MOST_REASONS]
     ]
-    filters = [
-        {
-            "name": entry.label,
-            "kind": entry.kind,
-            "options": entry.settings("kind", "name"),
-            "reached": findings.samples - sum(n for loss, n in losses if loss.step < step),
-            "dropped": sum(
-                n for loss, n in losses if (loss.step, loss.code) == (step, entry.label)
-            ),
-            "last": step == len(labels) - 1,
-            "groupCount": len(findings.copies[step]),
-            "groups": _groups(findings, step, cards),
-        }
-        for step, entry in enumerate(findings.filters)
-    ]
+    filters: list[dict[str, Any]] = []
+    for step, (entry, scores) in enumerate(zip(findings.filters, findings.scores, strict=True)):
+        dropped = sum(n for loss, n in losses if (loss.step, loss.code) == (step, entry.label))
+        filters.append(
+            {
+                "name": entry.label,
+                "kind": entry.kind,
+                "options": entry.settings("kind", "name"),
+                "reached": findings.samples - sum(n for loss, n in losses if loss.step < step),
+                "dropped": dropped,
+                "last": step == len(labels) - 1,
+                "groupCount": len(findings.copies[step]),
+                "groups": _groups(findings, step, cards),
+                "otherCount": dropped - scores.dropped,
+                "others": [cards.add(sample, entry) for sample in scores.others],
+            }
+        )
     allowance = (MOST_CARDS - len(cards.cards)) // max(1, len(filters))
     for section, entry, scores in zip(filters, findings.filters, findings.scores, strict=True):
-        section["slider"] = slider(entry, scores, cards, allowance)
+        counts = section["reached"], section["otherCount"]
+        section["slider"] = slider(entry, scores, *counts, cards, allowance)
     return {
         "samples": findings.samples,
         "losses": [{**loss._asdict(), "count": count} for loss, count in losses],
         "filters": filters,
         "failures": failures,
+        "failureCount": len(others),
     }
 
 

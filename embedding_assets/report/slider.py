@@ -1,60 +1,142 @@
-"""A filter's scores as a row of thresholds, each with its exact count and the samples beside it."""
+"""The values that a filter's option may take, each with its count and the samples beside it."""
 
 import math
 from typing import Any
 
 import numpy as np
+import yaml
+from pydantic import ValidationError
 
 from embedding_assets.core.sample import Array
+from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import Filter, Gate
 from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.image_size import ImageSize
+from embedding_assets.filters.text_length import TextLength
 from embedding_assets.filters.top_fraction import TopFraction
 from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Scores
 
 _MOST_STOPS = 200
+_FRACTIONS = (0.001, 0.002, 0.005, *(percent / 100 for percent in range(1, 101)))
 _SHOWN = 6
 """On each side of a threshold."""
 
 
-def slider(entry: Filter, scores: Scores, cards: Cards, allowance: int) -> dict[str, Any] | None:
-    """`above[i]` counts all scores over `stops[i]`. Only the `examples` are a sample."""
+def slider(
+    entry: Filter,
+    scores: Scores,
+    reached: int,
+    dropped_otherwise: int,
+    cards: Cards,
+    allowance: int,
+) -> dict[str, Any] | None:
+    """The histogram is `stops`, with `above[i]` scores over `stops[i]`. Each of the `choices` is a
+    value of the option, which puts the `below` lowest ranks on one side and is marked `at` a stop.
+    Only the `examples` are a sample."""
     if not scores.values or (isinstance(entry, Duplicates) and entry.column is None):
         return None
-    order = np.argsort(scores.values, kind="stable")
-    values = np.asarray(scores.values)[order]
-    cut = entry.cut
+    order, option, whole = _order(entry, scores), _option(entry), isinstance(entry, Gate)
+    values, count, cut = np.asarray(scores.values)[order], len(order), entry.cut
     if isinstance(entry, TopFraction):
-        cut = _between(values, sum(scores.passed), entry.keeps_above)
-    stops = _stops(values, cut, whole=isinstance(entry, Gate))
-    below = np.searchsorted(values, stops, "right")
-    start = stops.index(cut) if cut is not None else int(np.abs(below - len(values) / 2).argmin())
-    # Kept samples have no score there, and a new threshold would regroup the copies.
+        cut = _between(values, scores.dropped if entry.keeps_above else count - scores.dropped)
+    stops = _stops(values, cut, whole=whole)
+    # A gate's stop lies between two whole numbers, and its option names the one that passes.
+    shift = 0 if not whole else 0.5 if entry.keeps_above else -0.5
+    # Kept samples have no score under `duplicates`, and a new threshold would regroup the copies.
     movable = not isinstance(entry, Duplicates)
-    ranks = _ranks(below, start, len(values), allowance) if movable else []
+    if movable and not isinstance(entry, TopFraction):
+        # A minimum of 0 would also admit samples without a text, which have no score.
+        stops = [s for s in stops if (s > 0 or not whole) and _allows(entry, option, s + shift)]
+    if not stops:
+        return None
+    edges = np.searchsorted(values, stops, "right")
+    middle = 0 if whole else int(np.abs(edges - count / 2).argmin())
+    start = middle if cut is None else stops.index(cut)
+    if isinstance(entry, TopFraction):
+        settings = sorted({*_FRACTIONS, entry.fraction}, reverse=entry.keeps_above)
+        kept = np.array([max(1, math.ceil(round(share * reached, 6))) for share in settings])
+        below = np.maximum(count - kept, 0) if entry.keeps_above else np.minimum(kept, count)
+        at = np.interp([_between(values, int(split)) for split in below], stops, range(len(stops)))
+        chosen = settings.index(entry.fraction)
+    else:
+        settings, below, chosen = [stop + shift for stop in stops], edges, start
+        kept = reached - dropped_otherwise - (below if entry.keeps_above else count - below)
+        at = np.arange(len(stops), dtype=float)
+    ranks = _ranks(below, chosen, count, allowance) if movable else []
     return {
         "stops": stops,
-        "above": (len(values) - below).tolist(),
-        "scored": len(values),
+        "above": (count - edges).tolist(),
+        "scored": count,
         "start": start,
         "hasCut": cut is not None,
         "movable": movable,
-        "whole": isinstance(entry, Gate),
+        "shift": shift,
         "keepsAbove": entry.keeps_above,
         "exact": entry.cut_alone_decides,
+        "option": option,
+        "line": _line(entry, option),
+        "chosen": chosen,
+        "choices": [
+            {"value": np.format_float_positional(value, trim="-"), "kept": k, "below": b, "at": a}
+            for value, k, b, a in zip(
+                settings, kept.tolist(), below.tolist(), at.tolist(), strict=True
+            )
+        ],
         "examples": [
-            {"score": float(values[rank]), "card": cards.add(scores.samples[order[rank]], entry)}
+            {
+                "rank": rank,
+                "score": float(values[rank]),
+                "card": cards.add(scores.samples[order[rank]], entry),
+            }
             for rank in ranks
         ],
     }
 
 
-def _between(values: Array, passed: int, keeps_above: bool) -> float | None:
-    """The roundest threshold that separates the sorted scores as a fraction did."""
-    split = len(values) - passed if keeps_above else passed
-    if not 0 < split < len(values):
-        return None
-    low, high = values[split - 1 : split + 1].tolist()
+def _option(entry: Filter) -> str:
+    if isinstance(entry, TextLength):
+        return "min" if entry.keeps_above else "max"
+    if isinstance(entry, ImageSize):
+        return "min_side"
+    return "fraction" if isinstance(entry, TopFraction) else "threshold"
+
+
+def _allows(entry: Filter, option: str, value: float) -> bool:
+    try:
+        entry.model_validate(entry.model_dump(exclude_unset=True) | {option: value})
+    except ValidationError:
+        return False
+    return True
+
+
+def _line(entry: Filter, option: str) -> tuple[str, str]:
+    """What stands before and after the value in the pipeline file. Of a plugin's entry we know
+    only our own options, so its line is the one option."""
+    if entry.kind not in FILTER_KINDS:
+        return f"{option}: ", ""
+    rest = yaml.safe_dump(
+        entry.settings(option),
+        default_flow_style=True,
+        sort_keys=False,
+        allow_unicode=True,
+        width=math.inf,
+    )
+    return f"- {rest.strip().removesuffix('}')}, {option}: ", "}"
+
+
+def _order(entry: Filter, scores: Scores) -> Array:
+    """From the lowest score to the highest. Of equal ones, a fraction keeps the first keys."""
+    order = np.arange(len(scores.values))
+    if isinstance(entry, TopFraction):
+        keys = [sample.key for sample in scores.samples]
+        order = np.array(sorted(range(len(keys)), key=keys.__getitem__, reverse=entry.keeps_above))
+    return order[np.argsort(np.asarray(scores.values)[order], kind="stable")]
+
+
+def _between(values: Array, split: int) -> float:
+    """The roundest threshold that has the first `split` of the sorted scores at or below it."""
+    low, high = values[[max(split - 1, 0), min(split, len(values) - 1)]].tolist()
     rounded = (round((low + high) / 2, digits) for digits in range(12))
     return float(next((value for value in rounded if low <= value < high), low))
 
@@ -68,9 +150,7 @@ def _stops(values: Array, cut: float | None, *, whole: bool) -> list[float]:
     power = 10.0 ** math.floor(math.log10(least))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
     first, last = math.ceil((low - origin) / step) - 1, math.floor((high - origin) / step) + 1
-    stops = [round(origin + n * step, 12) if n else origin for n in range(first, last + 1)]
-    # A minimum of 0 would also admit samples without a text, which have no score.
-    return [stop for stop in stops if stop > 0 or not whole]
+    return [round(origin + n * step, 12) if n else origin for n in range(first, last + 1)]
 
 
 def _ranks(below: Array, start: int, count: int, allowance: int) -> list[int]:
