@@ -6,7 +6,6 @@ from pathlib import Path
 
 import dagster as dg
 from dagster._core.instance.ref import InstanceRef
-from filelock import FileLock
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.errors import PipelineError
@@ -18,6 +17,7 @@ from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.refresh import refresh_asset
 from embedding_assets.orchestration.resources import WORKER, ComputeResource, Worker
 from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.store import locks
 
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
 # Capturing a step's output would take the terminal from the progress bars.
@@ -32,7 +32,7 @@ _MAKING = ".embedding-assets-making-history"
 
 def _instance(home: Path) -> dg.DagsterInstance:
     """Dagster makes its databases in several steps, which must neither race nor stop half-way."""
-    with FileLock(home / ".embedding-assets.lock"):
+    with locks.hold(home / ".embedding-assets.lock", setting="DAGSTER_HOME"):
         if (home / _MAKING).exists():  # Nothing was recorded yet, so nothing is lost.
             for name in ("history", "schedules"):
                 shutil.rmtree(home / name, ignore_errors=True)

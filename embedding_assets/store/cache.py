@@ -20,7 +20,7 @@ def local_job() -> locks.Job:
     owner = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
     root = Path(tempfile.gettempdir(), f"embedding-assets-{owner}")
     root.mkdir(mode=0o700, exist_ok=True)
-    with locks.hold(root / "lock"):
+    with locks.hold(root / "lock", setting="TMPDIR"):
         locks.sweep_jobs(root)
         return locks.Job(root)
 
