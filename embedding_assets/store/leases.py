@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 import psutil
@@ -16,6 +17,8 @@ from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.store.locations import Location
 
 _RENEW_SECONDS = 10.0
+_TRUSTED_SECONDS = 30.0
+"""After this long with no renewal, as when it was suspended, a holder renews before it writes."""
 _EXPIRY_SECONDS = 120.0
 """A lease that nobody has renewed for this long is free. It outlasts a request's retries."""
 _held: set[str] = set()
@@ -43,19 +46,29 @@ def _is_known_dead(content: bytes) -> bool:
 
 
 class Lease:
+    """While it is held, it guards every write through the locations of `path`'s pipeline."""
+
     def __init__(self, path: Location, on_wait: Callable[[], None] = lambda: None) -> None:
-        self.path, self._on_wait = path, on_wait
+        self.path, self._guards, self._on_wait = replace(path, guards=[]), path.guards, on_wait
         self._token, self._ended = uuid.uuid4().hex, threading.Event()
+        self._lost, self._written, self._lock = False, 0.0, threading.Lock()
         self._renewing = threading.Thread(
-            target=self._renew, name="embedding-assets-lease", daemon=True
+            target=self._keep, name="embedding-assets-lease", daemon=True
         )
 
     def _write(self, **conditions: str) -> None:
-        content = [self._token, this_host(), os.getpid(), time.time()]
+        now = time.time()  # The monotonic clock stands still while the machine sleeps.
+        content = [self._token, this_host(), os.getpid(), now]
         self.path.put(json.dumps(content).encode(), **conditions)
+        self._written = now
+
+    def _etag(self) -> str:
+        return '"' + self.path.stat().stamp.partition(":")[2] + '"'
 
     def _is_ours(self) -> bool:
-        return self._token.encode() in self.path.read_bytes()
+        with suppress(FileNotFoundError):
+            return self._token.encode() in self.path.read_bytes()
+        return False
 
     def __enter__(self) -> Self:
         _held.add(self._token)
@@ -65,6 +78,7 @@ class Lease:
             _held.discard(self._token)
             raise
         self._renewing.start()
+        self._guards.append(self._check)
         return self
 
     def _acquire(self) -> None:
@@ -74,26 +88,46 @@ class Lease:
             with suppress(FileExistsError):
                 return self._write(IfNoneMatch="*")
             with suppress(FileExistsError, FileNotFoundError):
-                etag, content = self.path.stat().stamp.partition(":")[2], self.path.read_bytes()
+                etag, content = self._etag(), self.path.read_bytes()
                 if self._token.encode() in content:  # Written, though the answer was lost.
                     return None
                 seen = seen if seen[0] == etag else (etag, time.monotonic())
                 if _is_known_dead(content) or time.monotonic() - seen[1] > _EXPIRY_SECONDS:
-                    return self._write(IfMatch=f'"{etag}"')
+                    return self._write(IfMatch=etag)
             if not warned and (warned := time.monotonic() - start > 2):
                 self._on_wait()
             time.sleep(min(0.1 + (time.monotonic() - start) / 10, 5))
 
     def _renew(self) -> None:
-        while not self._ended.wait(_RENEW_SECONDS):
-            with suppress(OSError, EmbeddingAssetsError):
+        with self._lock:
+            with suppress(FileExistsError, FileNotFoundError):
+                etag = self._etag()
                 if self._is_ours():
-                    self._write()
+                    self._write(IfMatch=etag)
+                    return
+            # A write whose answer was lost is refused when it is tried again.
+            self._lost = not self._is_ours()
+
+    def _keep(self) -> None:
+        while not self._lost and not self._ended.wait(_RENEW_SECONDS):
+            with suppress(OSError, EmbeddingAssetsError):  # `_check` will meet it again.
+                self._renew()
+
+    def _check(self) -> None:
+        if not self._lost and abs(time.time() - self._written) >= _TRUSTED_SECONDS:
+            self._renew()
+        if self._lost and not self._ended.is_set():
+            raise EmbeddingAssetsError(
+                f"This job has lost its lock {self.path}, so it stops. Another job may take a lock "
+                f"whose holder is suspended or cut off for {_EXPIRY_SECONDS:g} seconds. Run again; "
+                "finished shards are kept."
+            )
 
     def __exit__(self, *_: object) -> None:
+        self._guards.remove(self._check)
         self._ended.set()
         self._renewing.join()
-        with suppress(OSError, EmbeddingAssetsError):  # Then it expires.
+        with self._lock, suppress(OSError, EmbeddingAssetsError):  # Then it expires.
             if self._is_ours():
                 self.path.unlink()
         _held.discard(self._token)

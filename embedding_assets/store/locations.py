@@ -54,6 +54,9 @@ class Location:
 
     text: str
     storage: ObjectStorage | None = field(default=None, compare=False, repr=False)
+    guards: list[Callable[[], None]] = field(default_factory=list, compare=False, repr=False)
+    """Shared by all of a pipeline's locations, and called before any of them is changed. Each
+    raises if a lease that this process took has been lost."""
 
     @property
     def is_local(self) -> bool:
@@ -69,9 +72,15 @@ class Location:
 
     def __truediv__(self, name: object) -> "Location":
         if self.is_local:
-            return Location(posixpath.join(self.text, str(name)).rstrip("/") or "/")
-        key = posixpath.normpath(f"{self.text.removeprefix(S3)}/{name}")
-        return Location(S3 + key, self.storage)
+            return self._at(posixpath.join(self.text, str(name)).rstrip("/") or "/")
+        return self._at(S3 + posixpath.normpath(f"{self.text.removeprefix(S3)}/{name}"))
+
+    def _at(self, text: str) -> "Location":
+        return Location(text, self.storage, self.guards)
+
+    def _guard(self) -> None:
+        for guard in tuple(self.guards):
+            guard()
 
     @property
     def name(self) -> str:
@@ -80,7 +89,7 @@ class Location:
     @property
     def parent(self) -> "Location":
         is_bucket = not self.is_local and "/" not in self.text.removeprefix(S3)
-        return self if is_bucket else Location(posixpath.dirname(self.text), self.storage)
+        return self if is_bucket else self._at(posixpath.dirname(self.text))
 
     def is_inside(self, folder: "Location") -> bool:
         return f"{self.text}/".startswith(f"{folder.text.rstrip('/')}/")
@@ -155,17 +164,19 @@ class Location:
     def files_below(self) -> list["Location"]:
         if not self.is_local:
             return [self / name for name in sorted(self.objects())]
-        return sorted(Location(top) / name for top, _, names in os.walk(self) for name in names)
+        return sorted(self._at(top) / name for top, _, names in os.walk(self) for name in names)
 
     def read_bytes(self, last: int | None = None) -> bytes:
         return bytes(self._call(lambda system: system.cat_file(self.text, start=last and -last)))
 
     def put(self, data: bytes, **conditions: str) -> None:
         """Write an object. FileExistsError if `IfNoneMatch` or `IfMatch` does not hold."""
+        self._guard()
         self._call_s3("put_object", Key=self._key, Body=data, **conditions)
 
     def publish(self, temporary: Path, *, read_soon: bool = False) -> None:
         """Move a finished file here. Readers see the old file or the new one."""
+        self._guard()
         if self.storage is None:
             os.makedirs(self.parent, exist_ok=True)
             os.replace(temporary, self.text)
@@ -179,6 +190,7 @@ class Location:
             temporary.unlink(missing_ok=True)
 
     def unlink(self) -> None:
+        self._guard()
         with suppress(FileNotFoundError):
             self._call(lambda system: system.rm_file(self.text))
 
@@ -219,8 +231,9 @@ class Locator:
 
     def __init__(self, base: Path, cache_gb: float = 20) -> None:
         self.base, self._storage = base, ObjectStorage(cache_gb * 1e9)
+        self._guards: list[Callable[[], None]] = []
 
     def __call__(self, text: str) -> Location:
         if text.startswith(S3):
-            return Location(text, self._storage)
-        return local(locate(self.base, text))
+            return Location(text, self._storage, self._guards)
+        return Location(local(locate(self.base, text)).text, None, self._guards)

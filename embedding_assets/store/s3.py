@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -16,25 +17,92 @@ T = TypeVar("T")
 _PAUSES = (0.2, 0.5, 1, 2, 4, 8, 8, 8)
 """Seconds between the tries of one request."""
 _CLIENT_LIBRARIES = ("aiobotocore", "aiohttp", "botocore", "fsspec", "urllib3")
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_CODES = (
+    "409",
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+    "XAmzContentSHA256Mismatch",
+)
+_REMEDIES = {
+    "ExpiredToken|InvalidToken|TokenRefresh|TokenRetrieval|SSOToken": (
+        "The temporary credentials have expired or are not valid. Renew them, and run again."
+    ),
+    "InvalidObjectState": "The object is archived. Restore it, and run again.",
+    "RequestTimeTooSkewed": "Set this machine's clock right.",
+    "Redirect|AuthorizationHeaderMalformed|301": "Set AWS_DEFAULT_REGION to the bucket's region.",
+    "501": (
+        "The server lacks a feature. A store needs conditional writes; if checksums are what it "
+        "lacks, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+    ),
+    "Credential|Profile|401|403": (
+        "Check the path, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+    ),
+}
+"""By a pattern for the code or the status. The first that matches applies."""
+
+
+def _answer(response: dict[str, Any]) -> tuple[int, str]:
+    """The status and the code. The server's other words can quote a key, so none is passed on."""
+    status = int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    code = response.get("Error", {}).get("Code") or ""
+    return status, code if re.fullmatch(r"[A-Z][\w.]{1,63}", code) else str(status)
+
+
+def _pause(attempts: int, response: Any, caught_exception: Exception | None, **_: Any) -> Any:
+    """Asked by botocore after each try of each request, so also of one part of an upload: the
+    seconds before the next try, or None. Its own policy retries no 400 or 409 that AWS says to."""
+    if caught_exception is not None:
+        problem = f"does not answer ({type(caught_exception).__name__})"
+    else:
+        status, code = _answer(response[1])
+        if response[0].status_code not in _TRANSIENT_STATUSES and code not in _TRANSIENT_CODES:
+            return None
+        problem = f"keeps failing ({_describe(status, code)})"
+    if attempts > len(_PAUSES):
+        raise ConnectionAbortedError(errno.ECONNABORTED, f"The object store {problem}")
+    return _PAUSES[attempts - 1]
+
+
+def _describe(status: int, code: str) -> str:
+    return code if code == str(status) else f"{status} {code}"
 
 
 def _connect() -> Any:
     try:
         import s3fs
+        from aiobotocore.session import AioSession  # type: ignore[import-untyped]
     except ImportError:
         raise PipelineError(f"An {S3} path needs s3fs; {install_hint('s3')}.") from None
-    once = {"retries": {"total_max_attempts": 1}}
+    session = AioSession()
+    session.register("needs-retry.s3", _pause)
+    once = {"retries": {"mode": "standard", "total_max_attempts": 1}}
     system = s3fs.S3FileSystem(
-        use_listings_cache=False, skip_instance_cache=True, config_kwargs=once
+        session=session, use_listings_cache=False, skip_instance_cache=True, config_kwargs=once
     )
     system.retries = 1
     return system
 
 
-def _status_code(error: BaseException) -> int:
-    response = getattr(error.__cause__ or error, "response", None)
-    metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-    return int(metadata.get("HTTPStatusCode", 0))
+def _refusal(system: Any, address: str, error: Exception) -> tuple[int, str]:
+    """The server's answer, or no status and the kind of error if there was none."""
+    cause = error.__cause__ or error
+    if not isinstance(response := getattr(cause, "response", None), dict):
+        return 0, type(error).__name__
+    status, code = _answer(response)
+    if getattr(cause, "operation_name", "") == "HeadObject" and status in (400, 403):
+        # The answer to a HEAD has no body, and so no code. Ask for one with a GET of nothing.
+        bucket, key, _ = system.split_path(address)
+        try:
+            system.call_s3("get_object", Bucket=bucket, Key=key, IfMatch='"none"')
+        except Exception as again:
+            if (answer := _refusal(system, address, again))[0] == status:
+                return answer
+    return status, code
 
 
 class ObjectStorage:
@@ -55,31 +123,36 @@ class ObjectStorage:
         return self._own()[1]
 
     def request(self, address: str, call: Callable[[Any], T]) -> T:
-        """Transient errors are retried. No server's words are passed on: they can quote a key."""
+        """Each of the call's requests is retried by itself. The call is begun again only if a
+        download breaks off, or the server has forgotten an upload."""
         system, pauses = self._own()[0], iter(_PAUSES)
         while True:
             try:
                 return call(system)
-            except FileNotFoundError:
-                raise FileNotFoundError(errno.ENOENT, "No such object or bucket", address) from None
+            except ConnectionAbortedError as error:
+                raise ConnectionError(error.errno, error.strerror, address) from None
             except Exception as error:
-                kind, status = type(error).__name__, _status_code(error)
-                if status in (409, 412):
-                    raise FileExistsError(errno.EEXIST, "Another writer won", address) from None
-                if (
-                    isinstance(error, PermissionError)
-                    or "Credential" in kind
-                    or 400 <= status < 408
-                ):
-                    raise EmbeddingAssetsError(
-                        f"Access to {address} was refused ({status or kind}). Check the path, "
-                        "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
-                    ) from None
-                of_this_disk = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-                of_the_client = type(error).__module__.startswith(_CLIENT_LIBRARIES)
-                if of_this_disk or not (isinstance(error, OSError) or of_the_client):
-                    raise
+                status, code = _refusal(system, address, error)
+                if code != "NoSuchUpload":
+                    _raise_unless_transient(address, error, status, code)
                 if (pause := next(pauses, None)) is None:
-                    problem = f"The object store does not answer ({status or kind})"
+                    problem = f"The object store does not answer ({code})"
                     raise ConnectionError(errno.ECONNABORTED, problem, address) from None
                 time.sleep(pause)
+
+
+def _raise_unless_transient(address: str, error: Exception, status: int, code: str) -> None:
+    if isinstance(error, FileNotFoundError):
+        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", address) from None
+    if status == 412:
+        raise FileExistsError(errno.EEXIST, "Another writer won", address) from None
+    answer = _describe(status, code) if status else code
+    remedy = next((text for key, text in _REMEDIES.items() if re.search(key, answer)), None)
+    if status or remedy:
+        remedy = remedy or "Look the code up in the server's manual, and check AWS_ENDPOINT_URL."
+        raise EmbeddingAssetsError(
+            f"Access to {address} was refused ({answer}). {remedy}"
+        ) from None
+    of_the_client = type(error).__module__.startswith(_CLIENT_LIBRARIES)
+    if not (of_the_client or isinstance(error, ConnectionError | TimeoutError)):
+        raise error

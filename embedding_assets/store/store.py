@@ -126,8 +126,8 @@ class Store:
         self.check()
         with self.lock("jobs"):
             if not (jobs := self.root / "jobs").is_local:
-                self._job = local_job()
-                self._lease = Lease(jobs / self._job.folder.name).__enter__()
+                job = local_job()  # The store is open only once its lease is held.
+                self._lease, self._job = Lease(jobs / job.folder.name).__enter__(), job
             else:
                 locks.sweep_jobs(Path(jobs))
                 self._job = locks.Job(Path(jobs))

@@ -1,4 +1,4 @@
-"""SeaweedFS as an S3 server, and a relay in front of it that counts what is read."""
+"""SeaweedFS as an S3 server, and a relay in front of it that counts and breaks requests."""
 
 import contextlib
 import json
@@ -65,11 +65,20 @@ class Relay(socketserver.ThreadingTCPServer):
     def __init__(self, port):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.target, self.sizes, self.fetched = port, [], []
+        self.intercept = lambda head: None
+        """Gets each request's head, in lower case. It may give an answer to send in its place."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def reset(self):
         self.sizes.clear()
         self.fetched.clear()
+
+
+def refusal(status, code):
+    """An S3 error whose free text quotes the key, as AWS's can."""
+    body = f"<Error><Code>{code}</Code><Message>Not for {KEY}.</Message></Error>"
+    head = f"HTTP/1.1 {status} No\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    return (head + body).encode()
 
 
 class _Connection(socketserver.BaseRequestHandler):
@@ -88,8 +97,25 @@ class _Connection(socketserver.BaseRequestHandler):
     def _requests(self, far):
         with contextlib.suppress(OSError):
             while data := self.request.recv(1 << 16):
+                if re.match(rb"[A-Z]+ /\S* HTTP/1.1\r\n", data) and self._answered(data):
+                    break
                 self.server.fetched += [
                     name.decode() for name in re.findall(rb"^GET (/[^ ?]+) ", data)
                 ]
                 far.sendall(data)
             far.shutdown(socket.SHUT_RDWR)
+
+    def _answered(self, data):
+        head, _, body = data.partition(b"\r\n\r\n")
+        head = head.decode().lower()
+        if (answer := self.server.intercept(head)) is None:
+            return False
+        if "expect: 100-continue" in head:
+            self.request.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        left = sum(map(int, re.findall(r"\ncontent-length: (\d+)", head))) - len(body)
+        while left > 0 and (data := self.request.recv(1 << 16)):
+            left -= len(data)
+        if head.startswith("head "):
+            answer = b"".join(answer.partition(b"\r\n\r\n")[:2])
+        self.request.sendall(answer)
+        return True

@@ -232,7 +232,7 @@ def test_credentials_reach_neither_the_store_nor_the_history_nor_an_error(bucket
 
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "WRONGKEYID")
     with pytest.raises(
-        EmbeddingAssetsError, match=r"was refused \(403\).*AWS_ACCESS_KEY_ID"
+        EmbeddingAssetsError, match=r"was refused \(403 InvalidAccessKeyId\).*AWS_ACCESS_KEY_ID"
     ) as raised:
         photos.run()
     assert "WRONGKEYID" not in str(raised.value)
