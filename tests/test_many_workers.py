@@ -86,6 +86,8 @@ GPU_HOST, CPU_HOST = {"CPU": 64, "GPU": 8}, {"CPU": 16}
         ({"workers": 2}, [GPU_HOST], (2, 32, 1)),
         ({"device": "cpu"}, [GPU_HOST, CPU_HOST], (2, 16, 0)),
         ({"workers": 4}, [{"CPU": 2}], (4, 0.5, 0)),
+        ({"workers": 16}, [GPU_HOST], (16, 8, 1)),
+        ({"address": "auto", "device": "cuda", "workers": 4}, [CPU_HOST], (4, 1, 1)),
     ],
 )
 def test_ray_workers_get_every_gpu_and_a_fair_share_of_cores(options, nodes, expected):
@@ -95,6 +97,11 @@ def test_ray_workers_get_every_gpu_and_a_fair_share_of_cores(options, nodes, exp
 def test_asking_for_gpus_that_no_node_has_is_refused():
     with pytest.raises(PipelineError, match="No Ray node has a GPU"):
         share_out(Compute(gpus_per_worker=1), [CPU_HOST])
+
+
+def test_a_gpu_as_the_device_of_workers_that_get_none_is_refused():
+    with pytest.raises(PipelineError, match="leaves no GPU for the device 'cuda'"):
+        share_out(Compute(gpus_per_worker=0, device="cuda"), [GPU_HOST])
 
 
 def test_the_local_engine_says_when_it_leaves_gpus_unused(photos, monkeypatch):

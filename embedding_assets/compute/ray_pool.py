@@ -22,21 +22,29 @@ class Share(NamedTuple):
 
 def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
     """How many workers there are, and what each gets of the nodes' CPUs and GPUs."""
-    gpus = compute.gpus_per_worker
+    gpus, cuda = compute.gpus_per_worker, compute.device.startswith("cuda")
     if gpus is None:
-        gpus = float(compute.device != "cpu" and any(node.get("GPU") for node in nodes))
+        gpus = float(cuda or (compute.device != "cpu" and any(node.get("GPU") for node in nodes)))
+    if cuda and not gpus:
+        raise PipelineError(
+            f"`compute.gpus_per_worker: 0` leaves no GPU for the device {compute.device!r}. "
+            "Change one of the two."
+        )
     slots = {
         number: math.floor(1 / gpus + 1e-9) * int(node.get("GPU", 0)) if gpus else 1
         for number, node in enumerate(nodes)
         if node.get("CPU")
     }
     if not any(slots.values()):
+        if compute.address:  # A worker that waits for room is what makes the autoscaler add a node.
+            return Share(compute.workers or 1, compute.cpus_per_worker or 1, gpus)
         raise PipelineError(
-            f"No Ray node has {'a GPU' if gpus else 'a CPU'} to give. Check `compute.address`, or "
-            "lower `compute.gpus_per_worker`."
+            f"No Ray node has {'a GPU' if gpus else 'a CPU'} to give. Set `compute.address` to a "
+            "cluster that has one, or set `compute.device: auto` and `compute.gpus_per_worker: 0`."
         )
     workers = compute.workers or sum(slots.values())
-    crowding = workers / sum(slots.values())
+    # Workers beyond the GPUs do not crowd these nodes, but wait for new ones.
+    crowding = min(workers / sum(slots.values()), 1 if gpus else math.inf)
     fair = min(nodes[n]["CPU"] / math.ceil(room * crowding) for n, room in slots.items() if room)
     return Share(workers, compute.cpus_per_worker or (fair if fair < 1 else int(fair)), gpus)
 
@@ -54,16 +62,48 @@ class RayPool:
         self._connected = not ray.is_initialized()
         if self._connected:
             self._connect(compute.address)
-        self._make = make
+        self._compute, self._make = compute, make
         self._idle: list[Any] = []
         self._starting: dict[Any, Any] = {}
         self._busy: dict[Any, tuple[Any, Any]] = {}
+        self._retired: list[Any] = []
+        """Busy workers whose share is no longer the pool's."""
+        self._request: Any = None
+        self._settled = False
+        """Whether `share` was worked out from nodes of the kind that is wanted."""
         try:
-            nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-            self.share = share_out(compute, nodes)
+            self.share = share_out(compute, self._nodes())
         except PipelineError:
             self.close()
             raise
+
+    def _nodes(self) -> list[dict[str, float]]:
+        return [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+
+    def _settle(self, warn: Callable[[str], None]) -> None:
+        """Ask for a kind of node that has been scaled to zero, and share it out when it comes."""
+        compute, nodes = self._compute, self._nodes()
+        if (share := share_out(compute, nodes)) != self.share:
+            for actor in (*self._idle, *self._starting.values()):
+                self._ray.kill(actor)
+            self.share, self._idle, self._starting = share, [], {}
+            self._retired = [actor for actor, _ in self._busy.values()]
+        # Ray does not tell whether it could add a GPU, so CPUs work while we ask for one.
+        optional = not share.gpus and compute.gpus_per_worker is None and compute.device == "auto"
+        gpu = bool(share.gpus or optional)
+        self._settled = not compute.address or any(
+            node.get("CPU") and (node.get("GPU") or not gpu) for node in nodes
+        )
+        if not self._settled and self._request is None:
+            self._request = self._ray.remote(num_gpus=share.gpus or int(gpu))(lambda: None).remote()
+            advice = (
+                " Until then, workers use CPUs. Set `compute.gpus_per_worker` to 1 to wait for it, "
+                "or to 0 not to ask."
+            )
+            warn(
+                f"No Ray node has a {'GPU' if gpu else 'CPU'} to give, so the autoscaler is asked "
+                f"for one.{advice * optional}"
+            )
 
     def _connect(self, address: str | None) -> None:
         own = {} if address else {"include_dashboard": False}
@@ -80,7 +120,11 @@ class RayPool:
     def _hire(self) -> None:
         share = self.share
         kind = self._ray.remote(
-            num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy="SPREAD"
+            num_cpus=share.cpus,
+            num_gpus=share.gpus,
+            scheduling_strategy="SPREAD",
+            # Ray shows every GPU of the node to a worker that was given none.
+            runtime_env=None if share.gpus else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}},
         )
         actor = kind(_Actor).remote(self._make, max(1, int(share.cpus)))
         # It gets work only once it is up, so that a worker that finds no room holds up nothing.
@@ -93,6 +137,8 @@ class RayPool:
         failure: Exception | None = None
         deaths: Counter[Any] = Counter()
         while self._busy or (waiting and failure is None):
+            if not self._settled:
+                self._settle(warn)
             wanted = min(self.share.workers, len(waiting) + len(self._busy))
             for _ in range(wanted - len(self._idle) - len(self._busy) - len(self._starting)):
                 self._hire()
@@ -120,7 +166,10 @@ class RayPool:
                     warn(f"A Ray worker died on {task}. Another takes it over.")
                     waiting.appendleft(task)
                 continue
-            self._idle.append(actor)
+            if actor in self._retired:
+                self._ray.kill(actor)
+            else:
+                self._idle.append(actor)
             if isinstance(result, Exception):
                 failure = failure or result
             elif task is not None:
@@ -131,6 +180,8 @@ class RayPool:
     def close(self) -> None:
         for actor in (*self._idle, *self._starting.values(), *(a for a, _ in self._busy.values())):
             self._ray.kill(actor)
+        if self._request is not None:
+            self._ray.cancel(self._request)
         if self._connected:
             self._ray.shutdown()
 

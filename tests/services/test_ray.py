@@ -1,9 +1,11 @@
 """The Ray engine, on a real cluster of two nodes."""
 
+import json
 import os
 import signal
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -124,6 +126,89 @@ def test_workers_can_share_a_gpu(pair, tmp_path):
     far.configure().run()
     assert sorted(Counter((node, gpus) for node, _, gpus in loads(tmp_path)).values()) == [2, 2]
     assert_same_results(near, far)
+
+
+# Notes which GPUs its process was given, and which it can see.
+SEER = """
+import json, os, time
+from pathlib import Path
+from embedding_assets import plugins
+
+class Seer(plugins.Filter):
+    folder: str
+
+    def score(self, sample):
+        import ray
+
+        given = ray.get_runtime_context().get_assigned_resources()
+        seen = [given["CPU"], given.get("GPU", 0), os.environ.get("CUDA_VISIBLE_DEVICES")]
+        with open(Path(self.folder, "seen"), "a") as log:
+            log.write(json.dumps(seen) + "\\n")
+        while Path(self.folder, "hold").exists():
+            time.sleep(0.1)
+        return 0
+"""
+
+
+def watched(project, **compute):
+    project.write("seer.py", SEER)
+    project.write("texts.csv", "text\na\nb\nc")
+    return project.configure(
+        source={"kind": "table", "path": "texts.csv", "texts": {"text": "text"}},
+        shard_size=1,
+        filters=[{"kind": "seer:Seer", "folder": str(project.root)}],
+        compute={"engine": "ray", **compute},
+    )
+
+
+def seen(project):
+    return [json.loads(line) for line in (project / "seen").read_text().splitlines()]
+
+
+def test_a_worker_that_is_given_no_gpu_sees_none(project, cluster):
+    watched(project, address=cluster.address, gpus_per_worker=0).run()
+    assert seen(project) == [[2, 0, ""]] * 3
+
+
+def run_scaled_to_zero(project, head_cpus, may_add=lambda: True, **compute):
+    """Run on a cluster with no GPU node. As an autoscaler does, add one when Ray has a demand."""
+    from ray.autoscaler.v2.sdk import get_cluster_status
+    from ray.cluster_utils import Cluster
+
+    def gpu_is_wanted():
+        demands = get_cluster_status(cluster.address).resource_demands.ray_task_actor_demand
+        return any("GPU" in shape.bundle for demand in demands for shape in demand.bundles_by_count)
+
+    memory = {"object_store_memory": 100 << 20}
+    head = memory | {"num_cpus": head_cpus, "num_gpus": 0, "include_dashboard": False}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        watched(project, address=cluster.address, **compute)
+        run = ThreadPoolExecutor().submit(project.command, "run", "pipeline.yaml")
+        wait_for(lambda: run.done() or (gpu_is_wanted() and may_add()), "a demand for a GPU")
+        cluster.add_node(num_cpus=3, num_gpus=1, **memory)
+        (project / "hold").unlink(missing_ok=True)
+        call = run.result()
+    finally:
+        cluster.shutdown()
+    assert call.status == 0, call.err
+    return " ".join(call.err.split())
+
+
+@pytest.mark.parametrize(
+    ("head_cpus", "compute"), [(1, {"device": "cuda"}), (0, {"gpus_per_worker": 1})]
+)
+def test_gpu_nodes_that_are_scaled_to_zero_are_asked_for(project, head_cpus, compute):
+    said = run_scaled_to_zero(project, head_cpus, **compute)
+    assert seen(project) == [[3, 1, "0"]] * 3
+    assert "No Ray node has a GPU to give, so the autoscaler is asked for one." in said
+
+
+def test_by_default_cpus_work_only_until_the_autoscaler_has_added_a_gpu(project):
+    project.write("hold", "")
+    said = run_scaled_to_zero(project, 1, (project / "seen").exists)
+    assert seen(project) == [[1, 0, ""], [3, 1, "0"], [3, 1, "0"]]
+    assert "Until then, workers use CPUs" in said
 
 
 def test_a_workers_error_is_the_users_one_message(photos, cluster):
