@@ -1,35 +1,47 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+PYTEST := python -m pytest -n 2 --dist worksteal
+MAIN := -m 'not slow and not services'
+LOWEST := $(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable
 
-.PHONY: install demo ui test test-slow test-services bench lint constraints
+.PHONY: install demo ui test test-slow test-services test-lowest bench lint constraints
 
-install: $(VENV)/.installed
+install: $(VENV)/.with-dev
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+# `.with-NAME` says that the package is installed with the extra NAME.
+$(VENV)/.with-%: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
-demo: install
+demo: $(VENV)/.with-demo
 	$(BIN)/embedding-assets demo
 
-ui: install
+ui: $(VENV)/.with-demo
 	PATH="$(abspath $(BIN)):$$PATH" dagster dev
 
 test: install
-	$(PYTEST) -m 'not slow and not services'
+	$(BIN)/$(PYTEST) $(MAIN)
 
 # Daemons, a browser, killed processes, large models and installs from scratch. Needs Chromium.
 test-slow: install
-	$(PYTEST) -m slow
+	$(BIN)/$(PYTEST) -m slow
 
 # Real Ray, SeaweedFS (`weed`) and PostgreSQL, on loopback in a network namespace. Linux only.
 test-services: install
 	unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-current-user --keep-caps) \
 		sh -c 'ip link set lo up && $(BIN)/python -m pytest -m services'
+
+# `make test` on the lowest versions that pyproject.toml allows: first with no extra, then the tests
+# that need one.
+test-lowest: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(LOWEST) '.[test]'
+	.venv-lowest/bin/$(PYTEST) $(MAIN)
+	$(LOWEST) '.[test,heic,latents]'
+	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or bucket or heic or released or every_format'
 
 bench: install
 	$(BIN)/python -m benchmarks

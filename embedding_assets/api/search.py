@@ -44,7 +44,9 @@ class Search:
         fitting = [name for name in self._vectors if self._queries.text_encoder(name)]
         images = [name for name in fitting if self._vectors[name].modality == "image"]
         column = self._choose(wanted, fitting, images or fitting, "a text")
-        return self._nearest(column, self._queries.text_vectors(column, [text])[0], count)
+        return self._nearest(
+            column, self._queries.text_vectors(column, [text], searching=True)[0], count
+        )
 
     def by_image(self, image: Input, count: int, wanted: str | None) -> list[Hit]:
         if isinstance(image, str | Path) and not Path(image).is_file():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.corrections import Correction
-from embedding_assets.core.digests import digest_of
+from embedding_assets.core.digests import digest_of, raised
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders import checkpoints
 from embedding_assets.encoders.checkpoints import Checkpoint
@@ -56,7 +56,12 @@ class Encoder(ModelOptions):
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
         settings = self.settings(*outside, "query_prefix")
+        settings |= raised(pixels=self._pixels_version())
         return digest_of(self.modality, self.code_version, checkpoint.identity, settings)[:16]
+
+    def _pixels_version(self) -> int:
+        """The code version of what prepares its images."""
+        return 1
 
     def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
         """Those that can apply to this model, told from its settings files without torch."""

@@ -51,6 +51,9 @@ class VaeEncoder(ImageEncoder):
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
         return Bucketing(self.buckets, self.transform, self.alpha_mask, self.random_crop)
 
+    def _pixels_version(self) -> int:
+        return Buckets.code_version
+
     def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
         return list(image_corrections(self, traits_of(self, checkpoint)))
 

@@ -57,6 +57,9 @@ class VisionEncoder(ImageEncoder, Output):
             )
         return _OwnProcessor(self, checkpoint)
 
+    def _pixels_version(self) -> int:
+        return Transform.code_version
+
     def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
         return list(image_corrections(self, traits_of(self, checkpoint)))
 

@@ -20,9 +20,11 @@ def other_kinds_at(export: Export) -> list[Export]:
     """An export of each other kind with the same path, complete enough to remove its files."""
     if export.folder is None:
         return []
-    path = str(export.identity[1])
+    others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
+    del others[export.kind], others["kohya_cache"]
     return [
-        kind.model_construct(kind=name, path=f"{path}/{{key}}" if kind is SampleH5 else path)
-        for name, kind in (EXPORT_KINDS | {"plugin": ParquetExport}).items()
-        if name != export.kind and "path" in kind.model_fields
+        kind.model_construct(kind=name).model_copy(
+            update={"path": f"{path}/{{key}}" if kind is SampleH5 else path}
+        )
+        for name, kind in others.items()
     ]

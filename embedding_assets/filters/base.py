@@ -33,6 +33,9 @@ class FilterContext(Protocol):
     def base(self) -> Path:
         """The pipeline file's folder."""
 
+    def corrections(self, column: ColumnName, text: str) -> list[str]:
+        """The names of those that changed the text's vector in the space of `column`."""
+
     def text_vectors(self, column: ColumnName, texts: Sequence[str]) -> Array:
         """(texts, width), in the space of `column`. A model loads only for a text not seen yet."""
 
@@ -73,7 +76,7 @@ class Filter(Options):
     def mentions(self) -> list[Mention]:
         return []
 
-    def outside_inputs(self, base: Path) -> object:
+    def outside_inputs(self, context: FilterContext) -> object:
         """The digest of what shapes its decisions and is not an option or a stored array."""
         return None
 

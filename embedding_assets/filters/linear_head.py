@@ -29,8 +29,8 @@ class LinearHead(VectorFilter):
     def keeps_above(self) -> bool:
         return self.keep == "above"
 
-    def outside_inputs(self, base: Path) -> object:
-        return digest_bytes(self._bytes(base))
+    def outside_inputs(self, context: FilterContext) -> object:
+        return digest_bytes(self._bytes(context.base))
 
     def _bytes(self, base: Path) -> bytes:
         try:

@@ -23,6 +23,10 @@ class Prompts(VectorFilter):
     def keeps_above(self) -> bool:
         return self.action == "keep"
 
+    def outside_inputs(self, context: FilterContext) -> object:
+        column = self.column.column
+        return [name for text in self.prompts for name in context.corrections(column, text)] or None
+
     def scorer(self, context: FilterContext) -> Scorer:
         column = self.column.column
         prompts = unit_length(context.text_vectors(column, self.prompts))

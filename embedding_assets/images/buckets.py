@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -16,8 +16,6 @@ from embedding_assets.core.options import Options, invalid
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.images.decode import Picture, on_white, upright_size
 from embedding_assets.images.transform import Reading
-
-_CODE_VERSION = 1
 
 
 class Fit(NamedTuple):
@@ -31,6 +29,9 @@ def _nearest(value: float) -> int:
 
 
 class Buckets(Options):
+    code_version: ClassVar[int] = 1
+    """Raised by hand when a change to the code changes the pixels."""
+
     resolution: PositiveInt = 1024
     min: PositiveInt = 256
     max: PositiveInt = 2048
@@ -118,7 +119,9 @@ class Bucketing:
     @property
     def fingerprint(self) -> str:
         options = self.buckets.settings(), self.reading.settings()
-        return digest_of("buckets", _CODE_VERSION, options, self.alpha_mask, self.random_crop)
+        return digest_of(
+            "buckets", Buckets.code_version, options, self.alpha_mask, self.random_crop
+        )
 
     @property
     def nbytes(self) -> int:

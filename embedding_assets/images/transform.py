@@ -1,6 +1,6 @@
 """Resizing and cropping to one fixed size. Pixels stay uint8; the device normalises them."""
 
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
@@ -15,7 +15,6 @@ from embedding_assets.images.pillow import Image
 Size: TypeAlias = PositiveInt | tuple[PositiveInt, PositiveInt]
 Interpolation: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
-_CODE_VERSION = 1
 _STRIP = 16
 """An image this many times its crop's area is resized only where the crop falls."""
 
@@ -29,6 +28,9 @@ class Reading(Options):
 
 class Transform(Reading):
     """As configured, an unset option stands for the model's own processor setting."""
+
+    code_version: ClassVar[int] = 1
+    """Raised by hand when a change to the code changes the pixels."""
 
     resize: Size | None = None
     """The short side, or (height, width)."""
@@ -47,7 +49,7 @@ class Transform(Reading):
 
     @property
     def fingerprint(self) -> str:
-        return digest_of("transform", _CODE_VERSION, self.settings("mean", "std"))
+        return digest_of("transform", self.code_version, self.settings("mean", "std"))
 
     @property
     def nbytes(self) -> int:

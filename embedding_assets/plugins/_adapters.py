@@ -230,7 +230,7 @@ class PluginFilter(Adapter, ThresholdFilter):
     def references(self) -> list[Reference]:
         return array_references(self.arrays)
 
-    def outside_inputs(self, base: Path) -> object:
+    def outside_inputs(self, context: FilterContext) -> object:
         return self._instance.digest()
 
     def decider(self, shard: ShardReader, context: FilterContext) -> Decider:

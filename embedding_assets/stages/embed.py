@@ -143,8 +143,9 @@ class EmbedStage(Stage):
             else:
                 update.add(digest, result, remark)
 
-        done = 0
-        with closing(inputs), closing(inference.run(inputs, deliver, stats.clock)) as batches:
+        done, keys = 0, update.missing
+        batches = inference.run(inputs, deliver, stats.clock, lambda digest: keys[digest].key)
+        with closing(inputs), closing(batches):
             for size in batches:
                 done += size
                 stats.progress(done, len(update.missing))

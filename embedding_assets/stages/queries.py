@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from embedding_assets.compute.clock import Clock
+from embedding_assets.core.corrections import OldItem
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, Arrays
@@ -35,7 +37,17 @@ class Queries:
         shared = {"model", "revision", "subfolder", "trust_remote_code"}
         return TextEncoder(kind="transformers", **image.model_dump(include=shared)), checkpoint
 
-    def text_vectors(self, column: ColumnName, texts: Sequence[str]) -> Array:
+    def corrections(self, column: ColumnName, text: str) -> list[str]:
+        if (found := self.text_encoder(column)) is None:
+            return []
+        encoder, checkpoint = found
+        precision = encoder.precision.replace("auto", "float32")
+        old = OldItem(lambda: text, "", {"device": "cpu", "precision": precision})
+        return [entry.name for entry in encoder.corrections(checkpoint) if entry.affects(old)]
+
+    def text_vectors(
+        self, column: ColumnName, texts: Sequence[str], *, searching: bool = False
+    ) -> Array:
         """Each is kept in the store, so that a new threshold loads no model."""
         found = self.text_encoder(column)
         if found is None:
@@ -45,6 +57,7 @@ class Queries:
             )
         encoder, checkpoint = found
         fingerprint = encoder.fingerprint(checkpoint)
+        prefix = encoder.search_prefix(checkpoint) if searching else None
 
         def encode(text: str) -> list[float]:
             inference = self._models.load_on_cpu(encoder, checkpoint)
@@ -55,8 +68,13 @@ class Queries:
                     raise PipelineError(f"The text {text!r} could not be encoded: {result}")
                 vector.extend(result["embedding"].tolist())
 
-            list(inference.run(enumerate(inference.model.prepare([text])), deliver, Clock()))
+            model: Any = inference.model
+            list(inference.run(enumerate(model.prepare([text], prefix)), deliver, Clock()))
             return vector
 
-        vectors = [checkpoint.fact((fingerprint, text), partial(encode, text)) for text in texts]
+        def question(text: str) -> tuple[object, ...]:
+            prefixed = [] if prefix is None else [{"prefix": prefix}]
+            return fingerprint, text, *prefixed, *self.corrections(column, text)
+
+        vectors = [checkpoint.fact(question(text), partial(encode, text)) for text in texts]
         return np.array(vectors, np.float32)

@@ -43,7 +43,7 @@ class SelectStage(Stage):
         )
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
-        outside = [entry.outside_inputs(self._context.base) for entry in self.filters]
+        outside = [entry.outside_inputs(self._context) for entry in self.filters]
         return digest_of(self.settings(), outside, upstream_versions)
 
     def version(self, partition: str, inputs: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -150,11 +151,8 @@ class _Hardest:
             samples=_Always(sample), decisions=_Always(decision), read_image=lambda _: data
         )
 
-    def shard(self, _):
-        return self.view
-
-    def close(self):
-        pass
+    def open(self, _):
+        return nullcontext(self.view)
 
 
 class _Always:
@@ -181,7 +179,7 @@ def test_a_million_rows_give_exact_counts_in_under_20_megabytes():
         findings.add(f"{number // 1000:05d}", decision, passed=decision.status == "kept")
     cards = Cards()
     data = sections(findings, cards)
-    cards.fill(_Hardest, 10**6)
+    cards.fill(_Hardest(), 10**6)
     page = render(data, cards)
     assert len(page) < 20_000_000
     # Also with the most cards that any report has.
