@@ -41,7 +41,7 @@ test-lowest: install
 	$(LOWEST) '.[test]'
 	.venv-lowest/bin/$(PYTEST) $(MAIN)
 	$(LOWEST) '.[test,heic,latents]'
-	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or bucket or heic or released or every_format'
+	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or bucket or heic or released or heif'
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -4,6 +4,7 @@ import pytest
 
 from tests.kit.models import Models
 from tests.kit.project import Photos, Project
+from tests.released.fixture import copy_of_the_release
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -33,3 +34,8 @@ def project(tmp_path):
 @pytest.fixture
 def photos(tmp_path, models):
     return Photos(tmp_path / "photos", models)
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    return copy_of_the_release(tmp_path, monkeypatch)

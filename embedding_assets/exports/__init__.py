@@ -23,7 +23,7 @@ def other_kinds_at(export: Export) -> list[Export]:
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
     del others[export.kind], others["kohya_cache"]
     return [
-        kind.model_construct(kind=name).model_copy(
+        kind.model_validate({"kind": name, "path": "{key}"}).model_copy(
             update={"path": f"{path}/{{key}}" if kind is SampleH5 else path}
         )
         for name, kind in others.items()

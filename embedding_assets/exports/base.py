@@ -105,6 +105,10 @@ class Export(Options):
         """The digest of what is ours in a file."""
         return path.digest()
 
+    def upgraded(self, path: Location, entry: Entry) -> Entry:
+        """An entry of the first release, which has no stamp, as it would be written now."""
+        return entry
+
     def clashes(self, existing: Existing, output: Output) -> bool:
         """Whether writing would destroy something that we did not write."""
         return existing.entry is None

@@ -91,6 +91,8 @@ class Destination:
         """Write the outputs that changed and remove the files that have gone. Returns how many."""
         entries = read_ledger(self.ledger(partition))
         for entry in entries.values():
+            if entry.digest and not entry.stamp:
+                entries[entry.path] = self.export.upgraded(self.folder / entry.path, entry)
             if not entry.content:
                 self._temporary(self.folder / entry.path).unlink(missing_ok=True)
         wanted = {output.path: output for output in outputs}
@@ -142,9 +144,7 @@ class Destination:
             path = self.folder / entry.path
             if (status := path.status()) is None or not self._holds(entry):
                 return False
-            parts = list(output.parts)
-            digest = entry.digest if parts == entry.parts else self.export.digest(path, parts)
-            entry = replace(entry, size=status.size, stamp=status.stamp, digest=digest, parts=parts)
+            entry = replace(entry, size=status.size, stamp=status.stamp)
         entries[output.path] = replace(entry, basis=output.basis)
         return True
 

@@ -5,12 +5,13 @@ Our parts of a file are datasets, and single slots of its dataset of texts, name
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Annotated, BinaryIO, Literal
 
 import h5py
 import numpy as np
+from msgspec.structs import replace
 from pydantic import Field, PositiveInt
 
 from embedding_assets.core.digests import digest_of
@@ -27,6 +28,7 @@ from embedding_assets.exports.base import (
     array_references,
 )
 from embedding_assets.store.files import hdf5_writer
+from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import KeptSample
 from embedding_assets.store.segments import checksum
@@ -110,7 +112,7 @@ class SampleH5(Export):
 
     def digest(self, path: Location, parts: Sequence[str]) -> str:
         try:
-            with path.on_disk() as file, h5py.File(file, "r") as hdf5:
+            with _opened(path) as hdf5:
                 return digest_of([(name, _digest_part(hdf5, name)) for name in parts])
         except _UNREADABLE as error:
             _raise_if_transient(error)
@@ -120,7 +122,7 @@ class SampleH5(Export):
         """The file's parts, with its attributes as `@name`; None if it is unreadable."""
         shared = {self.texts_dataset, *(part.split("/")[0] for part in self._ours(existing))}
         try:
-            with existing.path.on_disk() as file, h5py.File(file, "r") as hdf5:
+            with _opened(existing.path) as hdf5:
                 found = {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
                 for name in shared & found:
                     if (slots := _slots(hdf5[name])) is not None:
@@ -130,15 +132,25 @@ class SampleH5(Export):
             _raise_if_transient(error)
             return None
 
+    def upgraded(self, path: Location, entry: Entry) -> Entry:
+        """The first release claimed all of the texts. Its digest shows how many slots it filled."""
+        with suppress(*_UNREADABLE), _opened(path) as hdf5:
+            *arrays, texts = entry.parts
+            ours = [(name, _digest_part(hdf5, name)) for name in arrays]
+            slots = _slots(hdf5[texts]) or []
+            for count in range(len(slots) + 1):
+                written = slots[:count] + [b""] * (len(slots) - count)
+                if digest_of([*ours, (texts, written)]) == entry.digest:
+                    parts = [*arrays, *(f"{texts}/{slot}" for slot in range(count))]
+                    return replace(entry, parts=parts, digest=self.digest(path, parts))
+        return entry
+
     def _ours(self, existing: Existing) -> set[str]:
-        parts = set(existing.entry.parts if existing.entry else ())
-        if self.texts_dataset in parts:  # The first release's ledgers do not name the slots.
-            items = (part.rpartition("_")[2] for part in parts)
-            parts |= {f"{self.texts_dataset}/{n}" for n in ("0", *filter(str.isdigit, items))}
-        return parts
+        return set(existing.entry.parts if existing.entry else ())
 
     def _others(self, existing: Existing) -> set[str]:
-        return (self._contents(existing) or set()) - self._ours(existing)
+        ours = self._ours(existing)
+        return {p for p in self._contents(existing) or () if not ours & {p, p.split("/")[0]}}
 
     def clashes(self, existing: Existing, output: Output) -> bool:
         if self._contents(existing) is None:
@@ -168,6 +180,12 @@ class SampleH5(Export):
                 if any(theirs):
                     _write_slots(hdf5, name, theirs, 0)
             yield hdf5
+
+
+@contextmanager
+def _opened(path: Location) -> Iterator[h5py.File]:
+    with path.on_disk() as file, h5py.File(file, "r", locking="best-effort") as hdf5:
+        yield hdf5
 
 
 def _slots(dataset: object) -> list[bytes] | None:

@@ -185,6 +185,7 @@ def test_a_threshold_without_a_column_is_refused(photos):
 
 @pytest.mark.slow
 def test_dinov2_finds_resized_and_recompressed_photos_in_other_shards(project, tmp_path):
+    pytest.importorskip("skimage")
     originals = write_demo(tmp_path / "demo").parent / "photos"
     copied = ("astronaut", "cat", "coffee", "rocket")
     for photo in PHOTOS:

@@ -9,32 +9,20 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 import embedding_assets
+from embedding_assets.store import tables
+from embedding_assets.store.locations import local
+from tests.kit.data import read_tars
 from tests.kit.project import Project, computed
+from tests.released.fixture import HERE, needs_the_extras
 from tests.released.surface import surface
-from tests.released.weights import add_weights
 
-HERE = Path(__file__).parent
-PIPELINES = ["table", "folder", "tars", "hdf5", "plugin"]
-_FOLLOW_FILE_TIMES = ("scan", "manifest", "locks")
-"""Parts of a store that a run rewrites in any copy, since the source's files have new times."""
-
-
-@pytest.fixture
-def release(tmp_path, monkeypatch):
-    shutil.copytree(HERE / "format1", tmp_path / "release")
-    hub = str(add_weights(tmp_path / "release"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setenv("HF_HUB_CACHE", hub)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return Project(tmp_path / "release")
+PIPELINES = ["table", pytest.param("folder", marks=needs_the_extras), "tars", "hdf5", "plugin"]
 
 
 def assert_holds_what_was_released(release, name):
@@ -51,18 +39,27 @@ def assert_holds_what_was_released(release, name):
 
 
 def written_files(release):
-    """Each file's content and identity, so that writing the same bytes again shows too."""
+    """The identity and bytes of each segment, selection and exported file, and each receipt's and
+    ledger's version. In a copy the scan's files are written again, as they follow file times."""
+
+    def state(path):
+        if path.suffix == ".parquet" and {"embeddings", "preprocessed", "ledgers"} & {*path.parts}:
+            header = tables.header_of(local(path), dict)
+            return header.version, header.inputs if "ledgers" not in path.parts else None
+        return path.stat().st_ino, path.read_bytes()
+
+    parts = "preprocessed", "embeddings", "selection", "ledgers"
+    folders = ["out", "pictures", *(f"stores/*/{part}" for part in parts)]
     return {
-        path.relative_to(release.root).as_posix(): (path.read_bytes(), path.stat().st_ino)
-        for folder in ("stores", "out", "pictures")
-        for path in (release / folder).rglob("*")
+        path.relative_to(release.root).as_posix(): state(path)
+        for folder in folders
+        for path in release.root.glob(f"{folder}/**/*")
         if path.is_file()
-        and path.relative_to(release.root).parts[2:3] not in [(p,) for p in _FOLLOW_FILE_TIMES]
-        and not path.name.startswith("folder-")
     }
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@needs_the_extras
 def test_a_released_store_opens_whole_and_a_run_changes_nothing(release, name):
     file = f"{name}.yaml"
     assert_holds_what_was_released(release, name)
@@ -97,11 +94,7 @@ def test_exports_are_known_by_their_content_when_every_stage_is_built_again(rele
 
 
 def forget_inputs(path):
-    import msgspec
-
-    from embedding_assets.store import tables
-
-    table, header = tables.read_table(path, dict)
+    table, header = tables.read_table(local(path), dict)
     path.write_bytes(tables.encode_table(table, msgspec.structs.replace(header, inputs="")))
 
 
@@ -124,3 +117,32 @@ def test_a_program_written_against_the_release_still_runs(release):
 def test_every_released_name_and_default_remains(release):
     released = (release / "expected/surface.txt").read_text().splitlines()
     assert sorted(set(released) - set(surface(release.root))) == []
+
+
+def test_only_the_rows_that_the_release_got_wrong_are_computed_again(release, tmp_path):
+    """`format1_wrong/` is what 102f107 made of inputs that it misread."""
+    old = Project(release / "wrong")
+    clean = Project(shutil.copytree(old.root, tmp_path / "clean"))
+    for folder in ("store", "tars"):
+        shutil.rmtree(clean / folder)
+    before = old.outcomes()
+    assert (before["cut.jpg"][0], before["large_xmp.png"][0]) == ("kept", "failed")
+
+    plan = old.plan()["columns"]
+    assert plan["text/caption"]["why"] == "1 with a text that was not lower-cased"
+    assert set(plan["image/image"]["why"].split(", ")) == {
+        "1 with a deep image that was scaled wrongly",
+        "1 with an image whose missing part was filled in",
+        "1 with a whole image that was refused",
+    }
+    assert computed(old.run()) == {"text/caption": 1, "image/image": 2}
+    assert old.plan()["stale_shards"] == []
+
+    clean.run()
+    assert old.outcomes() == clean.outcomes() != before
+    np.testing.assert_allclose(*(p.data().table()["prompts"] for p in (old, clean)), atol=1e-5)
+    upgraded, expected = read_tars(old / "tars"), read_tars(clean / "tars")
+    assert set(upgraded) == set(expected) == set(before) - {"cut.jpg"}
+    for key, sample in expected.items():
+        for member in ("i.npy", "t.npy"):
+            np.testing.assert_allclose(upgraded[key][member], sample[member], atol=1e-5)
