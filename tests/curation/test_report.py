@@ -90,7 +90,11 @@ def test_what_is_not_up_to_date_is_never_reported_as_if_it_were(photos):
     (photos / "store/selection/00002.parquet").unlink()
     data = report(photos)
     assert data["samples"] == 6
-    assert [warning[:14] for warning in data["warnings"]] == ["1 shard(s) are", "1 image(s) hav"]
+    assert [warning[:14] for warning in data["warnings"]] == [
+        "1 shard(s) are",
+        "1 image(s) hav",
+        "The source has",
+    ]
     gate["min"] = 4
     assert "nothing to report" in photos.configure().cli("report", "pipeline.yaml").err
 
