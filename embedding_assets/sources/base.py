@@ -3,20 +3,16 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.options import Limits, LocationText, Name, OneOrMore, Options
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
-from embedding_assets.store import tables
 from embedding_assets.store.locations import Location, Locator
-from embedding_assets.store.samples import ScanFacts, read_samples, samples_table
 from embedding_assets.store.store import Store
 
 FLOAT_ID = re.compile(r"\A(-?[0-9]+)\.0+\Z")
@@ -36,13 +32,6 @@ class Found(NamedTuple):
     """Samples of one part share a shard, unless `shard_size` is set."""
 
 
-class Part(NamedTuple):
-    """What one container file holds."""
-
-    samples: list[Sample]
-    warnings: list[str]
-
-
 @dataclass
 class ScanContext:
     locate: Locator
@@ -58,27 +47,6 @@ class ScanContext:
     def warn(self, message: str) -> None:
         if (message := printable(message)) not in self.warnings:
             self.warnings.append(message)
-
-    def part(self, source: "Source", path: Location, name: str, read: Callable[[], Part]) -> Part:
-        """`read()`, remembered for as long as the file's stamp and the options stay the same."""
-        if self.store is None:
-            return read()
-        cache = self.store.parts / f"{digest_of(name)}.parquet"
-        self.parts_used.append(cache.name)
-        options = source.settings("path", "on_duplicate"), source.orders(), self.limits.settings()
-        inputs = digest_of(source.code_version, options, path.stat().stamp)
-        try:
-            samples, header = read_samples(cache, ScanFacts)
-            if header.inputs == inputs:
-                return Part(samples, header.facts.warnings)
-        except DamagedFileError:
-            pass
-        part = read()
-        if self.store.writable:
-            facts = ScanFacts(len(part.samples), list(map(printable, part.warnings)))
-            header = tables.Header(inputs, inputs, facts)
-            self.store.write_table(cache, samples_table(part.samples), header)
-        return part
 
 
 class ImageReader:
@@ -135,13 +103,6 @@ class Source(Options):
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         """A digest that changes if any file does that a scan reads; None if there is no such."""
         return None
-
-    def _stamps(
-        self, locate: Locator, suffixes: tuple[str, ...], ignored: Collection[Location]
-    ) -> str:
-        location = locate(self.path)
-        root, found = listing.root_of(location), listing.find_files(location, suffixes, ignored)
-        return digest_of([(printable(path.relative_to(root)), path.stat().stamp) for path in found])
 
     def has_candidates(self, text_field: str) -> bool:
         return self.on_duplicate == "merge" or len(self.text_columns[text_field]) > 1

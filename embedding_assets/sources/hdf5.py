@@ -3,7 +3,7 @@
 import io
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -20,15 +20,13 @@ from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import (
     Found,
     ImageReader,
-    Part,
     ScanContext,
-    Source,
     TextColumns,
 )
 from embedding_assets.sources.captions import Captions, is_inside
 from embedding_assets.sources.decoding import Encoded
+from embedding_assets.sources.file_set import FileSetSource, Part
 from embedding_assets.sources.image_files import size_problem
-from embedding_assets.sources.names import Ignoring
 from embedding_assets.store.files import hdf5_reader
 from embedding_assets.store.locations import Location, Locator
 
@@ -38,7 +36,8 @@ _ROW_VALUES = 256
 """Datasets of up to this many elements, such as labels, go into the source row."""
 
 
-class Hdf5Source(Source, Encoded, Ignoring):
+class Hdf5Source(FileSetSource, Encoded):
+    suffixes = SUFFIXES
     images_are_files = False
 
     images: dict[Name, str] = {}
@@ -62,19 +61,12 @@ class Hdf5Source(Source, Encoded, Ignoring):
     def reader(self, locate: Locator) -> ImageReader:
         return _Hdf5Reader(self.root(locate))
 
-    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
-        return self._stamps(locate, SUFFIXES, ignored)
-
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        root, location = self.root(scan.locate), scan.locate(self.path)
-        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn, self.ignores):
-            name = path.relative_to(root)
-            part = scan.part(self, path, name, partial(self._read, path, name, scan.limits))
-            for warning in part.warnings:
-                scan.warn(warning)
-            for sample in part.samples:
+        is_one_file = scan.locate(self.path).is_file()
+        for name, samples in self.parts(scan, self._read):
+            for sample in samples:
                 origin = f"{name} group {sample.key}"
-                if path != location:  # Every file numbers its groups from 0.
+                if not is_one_file:  # Every file numbers its groups from 0.
                     sample.key = f"{name}/{sample.key}"
                 yield Found(sample, origin)
 
@@ -98,7 +90,7 @@ class Hdf5Source(Source, Encoded, Ignoring):
                 )
         for message in groups.captions.unknown_names():
             raise PipelineError(f"{name}: {message}")
-        return Part(samples, [*groups.unreadable.values(), *groups.captions.warnings()])
+        return samples, [*groups.unreadable.values(), *groups.captions.warnings()]
 
 
 class _Groups:

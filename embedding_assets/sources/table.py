@@ -1,7 +1,7 @@
 """A table of texts and image paths."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import model_validator
@@ -15,14 +15,12 @@ from embedding_assets.sources.base import (
     FLOAT_ID,
     Found,
     ScanContext,
-    Source,
     TextColumns,
     as_texts,
 )
 from embedding_assets.sources.captions import Captions
+from embedding_assets.sources.file_set import FileSetSource
 from embedding_assets.sources.image_files import ImageFiles
-from embedding_assets.sources.listing import find_files
-from embedding_assets.sources.names import Ignoring
 from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
@@ -31,7 +29,9 @@ WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
 _ROUNDED = re.compile(r"(?i)[1-9]([.,][0-9]+)?E\+[0-9]{2}|9[0-9]{15}\.0")
 
 
-class TableSource(Source, Dialect, Ignoring):
+class TableSource(FileSetSource, Dialect):
+    suffixes = tabular.SUFFIXES
+
     key: str | None = None
     """Unset, the key is the first image's path, or else the digest of the texts."""
     images: dict[Name, Annotated[PathText, names_a_column]] = {}
@@ -58,14 +58,10 @@ class TableSource(Source, Dialect, Ignoring):
     def root(self, locate: Locator) -> Location:
         return super().root(locate) if self.image_root is None else locate(self.image_root)
 
-    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
-        return self._stamps(locate, tabular.SUFFIXES, ignored)
-
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        tables_root = super().root(scan.locate)
-        location = scan.locate(self.path)
-        for path in find_files(location, tabular.SUFFIXES, scan.ignored, scan.warn, self.ignores):
-            table = _Table(self, scan, path.relative_to(tables_root))
+        images = ImageFiles(self.root(scan.locate), scan.limits, scan.warn)
+        for name, path in self.files(scan).items():
+            table = _Table(self, scan, name, images)
             yield from map(table.found, tabular.read_rows(path, table.request))
             for message in table.captions.unknown_names():
                 raise PipelineError(f"{table.request.name}: {message}")
@@ -76,9 +72,11 @@ class TableSource(Source, Dialect, Ignoring):
 class _Table:
     """Turns one file's rows into samples."""
 
-    def __init__(self, source: TableSource, scan: ScanContext, name: str) -> None:
+    def __init__(
+        self, source: TableSource, scan: ScanContext, name: str, images: ImageFiles
+    ) -> None:
         self._source, self._scan, self._name = source, scan, name
-        self._images = ImageFiles(source.root(scan.locate), scan.limits, scan.warn)
+        self._images = images
         self._templates = {field: template(text) for field, text in source.images.items()}
         key = [source.key] if source.key else []
         texts = [column for columns in source.texts.values() for column in columns]

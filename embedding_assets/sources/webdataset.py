@@ -4,7 +4,7 @@ import posixpath
 import re
 import tarfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,15 +19,14 @@ from embedding_assets.sources import listing
 from embedding_assets.sources.base import (
     Found,
     ImageReader,
-    Part,
     ScanContext,
-    Source,
     TextColumns,
     printable,
 )
 from embedding_assets.sources.decoding import Encoded
+from embedding_assets.sources.file_set import FileSetSource, Part
 from embedding_assets.sources.image_files import is_rarer_extension, may_be_an_image, size_problem
-from embedding_assets.sources.names import Ignoring, folded
+from embedding_assets.sources.names import folded
 from embedding_assets.sources.sidecars import Sidecars
 from embedding_assets.sources.tar_reader import BROKEN, TarReader
 from embedding_assets.store.locations import Location, Locator
@@ -35,7 +34,8 @@ from embedding_assets.store.locations import Location, Locator
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
-class WebDatasetSource(Source, Encoded, Ignoring):
+class WebDatasetSource(FileSetSource, Encoded):
+    suffixes = SUFFIXES
     images_are_files = False
 
     images: dict[Name, OneOrMore[str]] | None = None
@@ -60,20 +60,11 @@ class WebDatasetSource(Source, Encoded, Ignoring):
     def reader(self, locate: Locator) -> ImageReader:
         return TarReader(self.root(locate))
 
-    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
-        return self._stamps(locate, SUFFIXES, ignored)
-
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        root = self.root(scan.locate)
         first_tar: dict[str, str] = {}
         renamed, example = 0, ""
-        location = scan.locate(self.path)
-        for path in listing.find_files(location, SUFFIXES, scan.ignored, scan.warn, self.ignores):
-            name = path.relative_to(root)
-            part = scan.part(self, path, name, partial(_read_tar, self, path, name, scan.limits))
-            for warning in part.warnings:
-                scan.warn(warning)
-            for number, sample in enumerate(part.samples, start=1):
+        for name, samples in self.parts(scan, partial(_read_tar, self)):
+            for number, sample in enumerate(samples, start=1):
                 if first_tar.setdefault(sample.key, name) != name:
                     sample.key = f"{name}/{sample.key}"
                     renamed, example = renamed + 1, example or sample.key
@@ -300,7 +291,7 @@ def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limit
             f"{name} is cut short or is not a tar; {sum(not g.problem for g in tar.groups)} whole "
             "sample(s) were read from it. Download it again to get the rest."
         )
-    return Part(samples, warnings)
+    return samples, warnings
 
 
 def _sample(source: WebDatasetSource, group: _Group, sidecars: Sidecars, limits: Limits) -> Sample:
