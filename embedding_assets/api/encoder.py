@@ -9,9 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from embedding_assets.compute.clock import Clock
 from embedding_assets.core.digests import digest_bytes
-from embedding_assets.core.errors import PipelineError, SampleError, unknown
+from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import Picture
@@ -80,17 +79,7 @@ class Encoder:
             prepared = model.prepare([text if str(text).strip() else "" for text in batch], prefix)
         else:
             raise TypeError("A text encoder takes strings.")
-        results: dict[int, Arrays] = {}
-
-        def deliver(position: int, result: Arrays | SampleError, remark: str) -> None:
-            if isinstance(result, SampleError):
-                raise result
-            results[position] = result
-
-        longest_first = sorted(enumerate(prepared), key=lambda entry: -entry[1].tokens)
-        for _ in self._inference.run(longest_first, deliver, Clock(), "input {}".format):
-            pass
-        items = [results[position] for position in range(len(batch))]
+        items = self._inference.encode(prepared)
         pads = {"input_ids": model.info.get("pad_token_id")} if "input_ids" in items[0] else None
         arrays = {name: _stack(name, [item[name] for item in items], pads) for name in items[0]}
         if tensors == "numpy":

@@ -138,6 +138,19 @@ class Inference:
                 "finds the input that causes it."
             ) from error
 
+    def encode(self, inputs: Sequence[Prepared]) -> list[Arrays]:
+        """Each input's arrays, in their order. An input that fails raises its `SampleError`."""
+        results: dict[int, Arrays] = {}
+
+        def deliver(position: int, result: Arrays | SampleError, remark: str) -> None:
+            if isinstance(result, SampleError):
+                raise result
+            results[position] = result
+
+        longest_first = sorted(enumerate(inputs), key=lambda entry: -entry[1].tokens)
+        list(self.run(longest_first, deliver, Clock(), "input {}".format))
+        return [results[position] for position in range(len(inputs))]
+
     def _collate(self, batch: Batch[T], clock: Clock) -> Tensors:
         with clock.timing("decode"), self._collating:
             tensors = self.model.collate([prepared for _, prepared in batch])

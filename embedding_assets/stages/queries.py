@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from embedding_assets.compute.clock import Clock
 from embedding_assets.core.corrections import OldItem
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.references import ArrayRef, ColumnName
-from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.core.sample import Array
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.text import TextEncoder
@@ -61,16 +60,13 @@ class Queries:
 
         def encode(text: str) -> list[float]:
             inference = self._models.load_on_cpu(encoder, checkpoint)
-            vector: list[float] = []
-
-            def deliver(_: int, result: Arrays | SampleError, remark: str) -> None:
-                if isinstance(result, SampleError):
-                    raise PipelineError(f"The text {text!r} could not be encoded: {result}")
-                vector.extend(result["embedding"].tolist())
-
             model: Any = inference.model
-            list(inference.run(enumerate(model.prepare([text], prefix)), deliver, Clock()))
-            return vector
+            try:
+                return list(
+                    inference.encode(model.prepare([text], prefix))[0]["embedding"].tolist()
+                )
+            except SampleError as error:
+                raise PipelineError(f"The text {text!r} could not be encoded: {error}") from None
 
         def question(text: str) -> tuple[object, ...]:
             prefixed = [] if prefix is None else [{"prefix": prefix}]
