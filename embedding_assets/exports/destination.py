@@ -32,6 +32,7 @@ class Destination:
         self.export, self.folder, self._store = export, folder, store
         self._ledgers = store.ledgers / f"{export.kind}-{digest_of(export.identity)[:16]}"
         self._claims: dict[str, dict[str, Entry]] | None = None
+        self._has_ledgers = False
         self._index: tuple[str, dict[str, Any] | None] = "", None
 
     def _temporary(self, path: Location) -> Path:
@@ -49,6 +50,11 @@ class Destination:
             for name in self._ledgers.names()
             if name.endswith(".parquet")
         )
+
+    def has_ledgers(self) -> bool:
+        """Asked for each shard, so the folder is listed only until the answer is yes."""
+        self._has_ledgers = self._has_ledgers or bool(self.partitions())
+        return self._has_ledgers
 
     def version(self, partition: str, inputs: str) -> str | None:
         """The ledger's version, if it was made from `inputs` and its files are as we left them."""
@@ -176,7 +182,7 @@ class Destination:
             parts = list(dict.fromkeys([*(entry.parts if entry else ()), *output.parts]))
             entries[output.path] = Entry(output.path, basis=basis, parts=parts)
         index = self.export.index
-        if index and (self.folder / index).exists() and not self.partitions():
+        if index and not self.has_ledgers() and (self.folder / index).exists():
             counts = self._read_index() or {}
             if not adopted or any(counts.get(path) != count for path, count in adopted.items()):
                 self._refuse(self.folder / index)

@@ -1,15 +1,12 @@
 """WebDataset tars: one for each shard, or repacked to a number of samples."""
 
-import io
 import json
 import re
-import tarfile
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Annotated, BinaryIO, Self
 from urllib.parse import quote
 
-import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from embedding_assets.core.digests import digest_of
@@ -22,6 +19,7 @@ from embedding_assets.exports.base import (
     Scope,
     array_references,
 )
+from embedding_assets.exports.tar import npy_bytes, write_tar
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.reader import KeptSample
 
@@ -97,12 +95,12 @@ class WebDatasetExport(Export):
     def _write(
         self, scope: Scope, shard_keys: list[tuple[str, str]], file: BinaryIO, _: Existing | None
     ) -> None:
-        with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
-            for shard, key in shard_keys:
-                for extension, data in self._members(scope.dataset.shard(shard).kept_sample(key)):
-                    member = tarfile.TarInfo(f"{escape_key(key)}.{extension}")
-                    member.size = len(data)
-                    tar.addfile(member, io.BytesIO(data))
+        members = (
+            (f"{escape_key(key)}.{extension}", data)
+            for shard, key in shard_keys
+            for extension, data in self._members(scope.dataset.shard(shard).kept_sample(key))
+        )
+        write_tar(file, members)
 
     def _members(self, kept: KeptSample) -> Iterator[tuple[str, bytes]]:
         """The first image and text field get bare extensions, and later ones their field's name."""
@@ -123,9 +121,7 @@ class WebDatasetExport(Export):
             }
         yield "json", json.dumps(row, ensure_ascii=False, allow_nan=False).encode()
         for name, array in self.arrays.items():
-            buffer = io.BytesIO()
-            np.save(buffer, kept.array(array), allow_pickle=False)
-            yield name, buffer.getvalue()
+            yield name, npy_bytes(kept.array(array))
 
 
 def _tar_number(entry: Entry) -> int:

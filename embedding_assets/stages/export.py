@@ -74,7 +74,7 @@ class ExportStage(Stage):
             if other != partition and destination.ledger(other).exists():
                 with self.store.lock("retire"):
                     stats.done += destination.retire(other)
-        if not destination.partitions():
+        if not destination.has_ledgers():
             with self.store.lock("retire"):
                 stats.done += sum(earlier.remove() for earlier in self._replaced())
         with self.dataset, stats.clock.timing("write"):
