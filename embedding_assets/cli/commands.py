@@ -141,7 +141,7 @@ def run(
     """Bring everything up to date, through Dagster. A job of an array does its share without."""
     from embedding_assets.cli import results
     from embedding_assets.cli.progress import RunProgress
-    from embedding_assets.cli.running import bring_up_to_date
+    from embedding_assets.cli.running import bring_up_to_date, sigterm_as_ctrl_c
     from embedding_assets.execution.share import Share
     from embedding_assets.pipeline.loading import load_pipeline
 
@@ -150,7 +150,7 @@ def run(
     compute = pipeline.spec.compute.overridden(
         device=device, batch_size=batch_size, workers=workers
     )
-    with RunProgress() as progress:
+    with RunProgress() as progress, sigterm_as_ctrl_c():
         bring_up_to_date(pipeline, compute, share, progress)
     (remark if json else say)("\n".join(results.run_lines(pipeline, progress)))
     if json:

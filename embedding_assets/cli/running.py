@@ -1,5 +1,9 @@
 """`run`: through Dagster, unless it is a job of an array or there is nothing to build or record."""
 
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from embedding_assets.compute.options import Compute
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.observer import Observer
@@ -7,6 +11,16 @@ from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import home
 from embedding_assets.pipeline.pipeline import Pipeline
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    """A cluster ends a job with SIGTERM. Like Ctrl-C, it then commits the finished rows first."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def bring_up_to_date(

@@ -105,12 +105,14 @@ class Inference:
         deliver: Callable[[T, Arrays | SampleError, str], None],
         clock: Clock,
         name: Callable[[T], str] = str,
+        after_batch: Callable[[], None] = lambda: None,
     ) -> Generator[int, None, None]:
         """Encode `inputs`, yielding the size of each batch once it has been delivered.
 
         `inputs` is advanced on one thread and `deliver` is called on another, with each input's
         label, its arrays (or why there are none) and its remark. `name` gives a label as the user
-        knows it, for the error that ends the call when the model itself is at fault.
+        knows it, for the error that ends the call when the model itself is at fault. `after_batch`
+        is called on `deliver`'s thread.
         """
 
         def collated() -> Iterator[tuple[Batch[T], Tensors | None]]:
@@ -125,6 +127,7 @@ class Inference:
                 deliver(result.label, result.reason(), "")
                 return 1
             self._deliver(result, deliver, clock)
+            after_batch()
             return len(result.batch)
 
         try:

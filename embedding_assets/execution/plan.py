@@ -141,7 +141,9 @@ class Plan:
             plan.bytes += self._bytes_of(name, shard.samples[key], number)
             before = update.previous.items.get(key, [])
             item = before[number] if number < len(before) else None
-            if why := update.corrected.get(digest) or shard.corrected.get(digest):
+            if item is not None and item.digest == digest and not update.previous.header.inputs:
+                causes[key] = "left by an interrupted run"
+            elif why := update.corrected.get(digest) or shard.corrected.get(digest):
                 causes[key] = why
             elif item is None and replaces_another:
                 causes[key] = "under a changed model or option"

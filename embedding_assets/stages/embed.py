@@ -143,12 +143,19 @@ class EmbedStage(Stage):
             else:
                 update.add(digest, result, remark)
 
-        done, keys = 0, update.missing
-        batches = inference.run(inputs, deliver, stats.clock, lambda digest: keys[digest].key)
-        with closing(inputs), closing(batches):
-            for size in batches:
-                done += size
-                stats.progress(done, len(update.missing))
+        def key_of(digest: str) -> str:
+            return update.missing[digest].key
+
+        done, batches = 0, inference.run(inputs, deliver, stats.clock, key_of, update.checkpoint)
+        try:
+            with closing(inputs), closing(batches):
+                for size in batches:
+                    done += size
+                    stats.progress(done, len(update.missing))
+        except BaseException as error:
+            if not isinstance(error, Exception):  # Ctrl-C or SIGTERM, also as Dagster raises them.
+                update.checkpoint(now=True)
+            raise
 
     def metadata(self, partition: str) -> dict[str, Any]:
         counts: Counter[str] = Counter(bytes=0, samples=0)

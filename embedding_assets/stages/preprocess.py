@@ -176,6 +176,8 @@ class PreprocessStage(Stage):
                         elif ref.digest in update.missing:
                             rotated = update is headers and value["geometry"][2] != 1
                             update.add(ref.digest, value, "rotated" if rotated else "")
+                    for update in (headers, *pixels):
+                        update.checkpoint()
                 stats.progress(done, len(refs))
         stats.done += len(refs)
 

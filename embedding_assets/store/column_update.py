@@ -4,6 +4,7 @@ An update keeps the items whose digest it knows, writes the rest into one new se
 the receipt.
 """
 
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -18,6 +19,8 @@ from embedding_assets.store.fields import ItemRequest
 from embedding_assets.store.segments import SegmentWriter, checksum
 from embedding_assets.store.store import Store
 
+_CHECKPOINT_SECONDS = 20
+
 
 class Rows(NamedTuple):
     """Samples that need an item computed, and samples whose arrays are all there already."""
@@ -27,7 +30,7 @@ class Rows(NamedTuple):
 
 
 class ColumnUpdate(ExitStack):
-    """Nothing is visible until `commit`, and leaving its `with` block on an error leaves no file.
+    """Nothing is visible until a commit, and leaving its `with` block on an error leaves no file.
 
     `missing` lists what must be given to `add`, `fail` or `skip`: one item for each unknown digest.
     """
@@ -65,6 +68,7 @@ class ColumnUpdate(ExitStack):
         """Recorded in the new segment."""
         self._name = segment_name(shard)
         self._writer: SegmentWriter | None = None
+        self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def _correct(self, corrections: list[Correction], read: Callable[[str, int], Any]) -> None:
         for digest, (key, number, *_) in {r.digest: r for r in self._requests}.items():
@@ -101,11 +105,11 @@ class ColumnUpdate(ExitStack):
         """Leave an item uncomputed because an earlier column failed on it."""
         self._known[digest] = Item("", 0, digest, "skipped")
 
-    def _item(self, request: ItemRequest) -> Item:
+    def _item(self, request: ItemRequest, complete: bool) -> Item:
         key, number, digest, skip = request
-        if not skip:
-            return Item(key, number, *self._known[digest][2:])
-        known = self._known.get(digest)
+        known = self._known[digest] if complete and not skip else self._known.get(digest)
+        if known is not None and not skip:
+            return Item(key, number, *known[2:])
         kept = known[4:] if known is not None and known.segment else ()
         return Item(key, number, digest, "skipped", *kept)
 
@@ -116,10 +120,17 @@ class ColumnUpdate(ExitStack):
             self._segments[self._name] = publish_segment(
                 self._store, self._column, self._name, self._writer.rows, self.info
             )
-        items = [self._item(request) for request in self._requests]
+        items = [self._item(request, complete=bool(inputs)) for request in self._requests]
         self._column.write_receipt(
             self._store, self._shard, items, inputs, self._segments, self._passed
         )
+        self._name, self._writer = segment_name(self._shard), None
+
+    def checkpoint(self, *, now: bool = False) -> None:
+        """Commit the finished rows, if it is time to. The receipt is stale until the last."""
+        if self._writer is not None and (now or time.monotonic() >= self._due):
+            self.commit("")
+            self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
 
 def segment_name(shard: str) -> str:
