@@ -46,6 +46,7 @@ test-lowest: install
 bench: install
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scan
+	$(BIN)/python -m benchmarks.segments
 	$(BIN)/python -m benchmarks.duplicates
 
 lint: install

@@ -1,6 +1,7 @@
 """Content digests. They are stored, so their algorithm and encoding are part of the format."""
 
 import os
+from collections.abc import Iterable
 
 import msgspec
 import xxhash
@@ -24,6 +25,11 @@ def digest_of(*values: object) -> str:
 def raised(**code_versions: int) -> dict[str, int]:
     """Those above 1. A digest that gains these stays as it was stored until one is raised."""
     return {name: version for name, version in code_versions.items() if version > 1}
+
+
+def unsorted(*orders: Iterable[str]) -> list[list[str]]:
+    """The orders of names that a digest of their mappings would not show, to add to it."""
+    return [names for names in map(list, orders) if names != sorted(names)]
 
 
 def digest_file(path: str | os.PathLike[str]) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from embedding_assets.core.corrections import Correction
-from embedding_assets.core.digests import digest_of, digest_text
+from embedding_assets.core.digests import digest_of, digest_text, unsorted
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Arrays
@@ -43,6 +43,7 @@ class EmbedStage(Stage):
         self.encoder, self.options = encoder, spec.encoders[encoder]
         self.columns = [name for name in spec.columns if name.encoder == encoder]
         self._gates, self._max_pixels = spec.gates, spec.limits.max_image_pixels
+        self._text_fields = spec.field_names("text")
         self._models, self._pixel_cache = models, pixel_cache
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
@@ -65,7 +66,9 @@ class EmbedStage(Stage):
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         gates = [gate.fingerprint() for gate in self._gates]
-        return digest_of(self.options.skips_empty_text, gates, upstream_versions)
+        # A gate that names no field reads the first.
+        order = unsorted(self._text_fields) if gates else []
+        return digest_of(self.options.skips_empty_text, gates, upstream_versions, *order)
 
     @cached_property
     def _corrections(self) -> list[Correction]:

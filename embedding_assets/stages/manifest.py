@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from embedding_assets.compute.threads import in_order
-from embedding_assets.core.digests import digest_of
+from embedding_assets.core.digests import digest_of, unsorted
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources.base import Source
 from embedding_assets.sources.listing import LASTING
@@ -123,7 +123,6 @@ class ManifestStage(Stage):
 
 
 def content_version(samples: Sequence[Sample]) -> str:
-    """The first field has a meaning. A digest sorts a mapping, so another order is added to it."""
-    orders = [list(fields) for sample in samples[:1] for fields in (sample.texts, sample.images)]
-    unsorted = [names for names in orders if names != sorted(names)]
-    return digest_of([sample.content() for sample in samples], *unsorted)
+    """The first field has a meaning, so their order counts."""
+    orders = (fields for sample in samples[:1] for fields in (sample.texts, sample.images))
+    return digest_of([sample.content() for sample in samples], *unsorted(*orders))

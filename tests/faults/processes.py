@@ -77,7 +77,7 @@ class _Saboteur:
             self._step("remove", path)
 
         LocalEngine._build, files._Sink.write = building, writing
-        os.replace, os.unlink = replacing, unlinking
+        os.replace, os.unlink, os.remove = replacing, unlinking, unlinking
 
     @staticmethod
     def _fill(sink):

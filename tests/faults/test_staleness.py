@@ -27,17 +27,19 @@ def plain(tmp_path, models):
 
 
 @pytest.mark.parametrize("kind", ["table", "webdataset"])
-def test_the_first_text_field_is_the_one_that_comes_first_now(project, kind):
+def test_the_first_text_field_is_the_one_that_comes_first_now(project, models, kind):
     project.write("t.csv", "id,a,b\n1,short,a longer text\n2,a longer text,short\n")
     members = {"1.a": "short", "1.b": "a longer text", "2.a": "a longer text", "2.b": "short"}
     project.write("t.tar", tar_bytes(members))
     source = {"path": "t.csv", "key": "id"} if kind == "table" else {"path": "t.tar", "images": {}}
     exports = TARS | {"table": {"kind": "parquet", "path": "table"}}
     project.configure(filters=[{"kind": "text_length", "min": 8}], exports=exports)
+    project.configure(text_embeddings={"it": {"model": models.bert}})
     for order, kept in (("ab", "2"), ("ba", "1"), ("ab", "2")):
         project.configure(source={"kind": kind, **source, "texts": {f: f for f in order}}).run()
         samples = read_tars(project / "out")
         assert {key: s["txt"] for key, s in samples.items()} == {kept: b"a longer text"}
+        assert project.data().get(kept, "it/a").shape == (32,)
         assert pq.read_schema(project / "table/00000.parquet").names[1] == order[0]
 
 

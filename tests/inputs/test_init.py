@@ -89,7 +89,7 @@ def test_web_addresses_are_not_passed_over(project, url):
     table(project, url=url, caption="a photo of {n}")
     assert "img2dataset" in project.cli("init", "data/t.csv").err
     assert project.cli("init", "data/t.csv", "--image", "none").status == 0
-    assert list(load_pipeline(project.file).spec.columns) == ["minilm/caption"]
+    assert list(map(str, load_pipeline(project.file).spec.columns)) == ["minilm/caption"]
     assert sorted(run_without_models(project).values()) == [
         (f"a photo of {n}", None) for n in range(3)
     ]
@@ -119,7 +119,7 @@ def test_a_folder_whose_captions_are_in_a_table_points_to_the_table(project):
     call = project.cli("init", "data")
     assert "caption: none" in call.out
     assert "run `init` on that table" in call.out
-    assert list(load_pipeline(project.file).spec.columns) == ["siglip_image/image"]
+    assert list(map(str, load_pipeline(project.file).spec.columns)) == ["siglip_image/image"]
 
 
 @pytest.mark.parametrize("row", ["p{n}.jpg\ta photo of {n}", "{n},p{n}.jpg,a photo of {n}"])
