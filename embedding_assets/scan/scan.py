@@ -89,7 +89,9 @@ class Scan:
             self._claim_paths(sample)
         if trouble := trouble_of(sample):
             self._troubled[position] = reason_code(trouble)
-        self._blank.extend(position for texts in sample.texts.values() if not texts)
+        for texts in sample.texts.values():
+            if not texts:
+                self._blank.append(position)
 
     def _without_a_failed_rival(self, found: Found) -> Found:
         """Of two rows with one key, a failed row gives way, and is known by its origin instead."""

@@ -96,7 +96,10 @@ class _Table:
         values = self._typed(row) if row.untyped else self._as_written(row.values)
         # A row that a gate filters costs no look at the disk.
         gated = any(values.get(column, True) is None for column in source.require or ())
-        values |= self._whole_ids(row, values, origin)
+        for name in self._ids:
+            if ".0" in str(values.get(name)):
+                values |= self._whole_ids(row, values, origin)
+                break
         paths = {} if problem else self._image_paths(values, origin)
         texts: dict[str, list[str]] = {}
         try:

@@ -133,6 +133,8 @@ def _may_be_stray_quotes(record: _Record, layout: _Layout) -> bool:
     """Whether quotes joined lines or cells that fit the header just as well without them."""
     if '"' not in record.raw or layout.width == 1:
         return False
+    if len(record.cells) == layout.width and len(record.raw.strip().splitlines()) == 1:
+        return False
     lines = [line for line in re.split(r"[\r\n]", record.raw) if line.strip()]
     fit = all(line.count(layout.delimiter[0]) == layout.width - 1 for line in lines)
     return fit and (len(lines) > 1 or len(record.cells) != layout.width)
@@ -244,7 +246,7 @@ def _warn_of_doubts(record: _Record, layout: _Layout, names: list[str], request:
         request.warn_once("joined", record.line, doubt)
     if shapes.is_total(record.cells):
         request.warn_once("totals", record.line, _TOTALS)
-    rest = [cell for cell in record.cells[1:] if cell.strip()]
+    rest = [] if record.cells[-1][:1].strip() else [c for c in record.cells[1:] if c.strip()]
     if not request.dialect.delimiter and rest and all(cell[0] == " " for cell in rest):
         doubt = (
             "has a space after each delimiter, which is kept. To drop such spaces, set "
@@ -274,15 +276,18 @@ def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
     for record in _records(text, layout.delimiter, quoting, request.longest_row):
         line, cells = record.line, record.cells
         # Tables joined end to end repeat the header, and its byte-order mark.
-        repeats = layout.width > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header
+        repeats = layout.width > 1 and cells[-1:] == header[-1:]
+        repeats = repeats and [cells[0].lstrip("\ufeff"), *cells[1:]] == header
         if line <= layout.header.line or repeats:
             continue
         if not (problem := _problem(record, layout, request)):
             _warn_of_doubts(record, layout, names, request)
         last = None if problem else record
         cells = cells + [""] * (layout.width - len(cells))
-        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        values |= {f"column_{at + 1}": cells[at] for at in unnamed if cells[at].strip()}
+        values = dict(zip(names, cells, strict=False))
+        if unnamed:
+            del values[""]
+            values |= {f"column_{at + 1}": cells[at] for at in unnamed if cells[at].strip()}
         yield Row(line, values, problem, untyped=True)
     if last and shapes.is_total(last.cells, [r.cells for r in _body(layout) if r.line < last.line]):
         request.warn_once("totals", last.line, _TOTALS)

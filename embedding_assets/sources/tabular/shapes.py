@@ -61,6 +61,8 @@ def is_units(cells: Cells, rows: Sequence[Cells]) -> bool:
 
 def is_total(cells: Cells, rows: Sequence[Cells] = ()) -> bool:
     """A label, then only numbers and blanks. Given `rows`, any words where they have none."""
+    if not rows and cells[0].strip() and not _TOTAL.fullmatch(cells[0].strip()):
+        return False  # Every row is asked, so the usual answer comes first.
     at = next(at for at, cell in enumerate(cells) if cell.strip())
     labelled = bool(_TOTAL.fullmatch(cells[at].strip())) or any(
         shape in ("word", "prose") and usual in _REGULAR
