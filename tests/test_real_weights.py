@@ -17,6 +17,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
+    pytest.importorskip("skimage")
     project = Project(tmp_path_factory.mktemp("real") / "demo")
     call = project.cli("demo", ".")
     assert call.status == 0, call.err

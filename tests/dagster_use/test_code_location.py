@@ -15,6 +15,7 @@ from tests.kit.dagster import CHECKOUT
 
 
 def test_with_no_set_up_it_holds_the_demo_and_imports_no_torch(tmp_path):
+    pytest.importorskip("skimage")
     program = (
         "import sys, dagster\n"
         "from embedding_assets.definitions import defs\n"
