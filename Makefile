@@ -5,7 +5,7 @@ PYTEST := python -m pytest -n 2 --dist worksteal
 MAIN := -m 'not slow and not services'
 LOWEST := $(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable
 
-.PHONY: install demo ui test test-slow test-services test-lowest bench lint constraints
+.PHONY: install demo ui test test-slow test-services services-s3 services-other test-lowest bench lint constraints
 
 install: $(VENV)/.with-dev
 
@@ -29,10 +29,16 @@ test: install
 test-slow: install
 	$(BIN)/$(PYTEST) -m slow
 
-# Real Ray, SeaweedFS (`weed`) and PostgreSQL, on loopback in a network namespace. Linux only.
+# Real Ray, SeaweedFS (`weed`) and PostgreSQL, on loopback. Linux only. The tests mostly wait, so two
+# halves run at once, each in its own network namespace, where no port is taken by the other.
 test-services: install
+	$(MAKE) --jobs 2 --keep-going --output-sync services-s3 services-other
+
+services-s3: HALF := test_s3
+services-other: HALF := not test_s3
+services-s3 services-other:
 	unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-current-user --keep-caps) \
-		sh -c 'ip link set lo up && $(BIN)/python -m pytest -m services'
+		sh -c 'ip link set lo up && $(BIN)/python -m pytest -m services -k "$(HALF)" --durations 5'
 
 # `make test` on the lowest versions that pyproject.toml allows: first with no extra, then the tests
 # that need one.
