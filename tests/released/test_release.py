@@ -119,6 +119,7 @@ def test_every_released_name_and_default_remains(release):
     assert sorted(set(released) - set(surface(release.root))) == []
 
 
+@needs_the_extras
 def test_only_the_rows_that_the_release_got_wrong_are_computed_again(release, tmp_path):
     """`format1_wrong/` is what 102f107 made of inputs that it misread."""
     old = Project(release / "wrong")
