@@ -21,11 +21,12 @@ class Ticks:
         definitions, instance = self.history.definitions(), self.history.instance
         repository = definitions.get_repository_def()
         if self.kind == "schedule":
-            context = dg.build_schedule_context(instance, repository_def=repository)
-            answer = repository.get_schedule_def("photos_schedule").evaluate_tick(context)
+            build, ticking = dg.build_schedule_context, repository.get_schedule_def
         else:
-            context = dg.build_sensor_context(instance, repository_def=repository)
-            answer = repository.get_sensor_def("photos_sensor").evaluate_tick(context)
+            build, ticking = dg.build_sensor_context, repository.get_sensor_def
+        # Left to the garbage collector, the context would put this instance back in a later test.
+        with build(instance, repository_def=repository) as context:
+            answer = ticking(f"photos_{self.kind}").evaluate_tick(context)
         self.requests = answer.run_requests
         return answer.skip_message or [span(request) for request in answer.run_requests]
 
