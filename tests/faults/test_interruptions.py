@@ -9,10 +9,15 @@ from tests.kit.project import computed
 
 ENCODER = """
 import os
+import signal
 import time
 from pathlib import Path
 
 from embedding_assets.plugins import TextEncoder
+
+# A shell starts a background job with Ctrl-C ignored, and the tests may be one.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Stopped(TextEncoder):
