@@ -148,14 +148,15 @@ class SampleH5(Export):
     def _ours(self, existing: Existing) -> set[str]:
         return set(existing.entry.parts if existing.entry else ())
 
-    def _others(self, existing: Existing) -> set[str]:
-        ours = self._ours(existing)
-        return {p for p in self._contents(existing) or () if not ours & {p, p.split("/")[0]}}
+    def _others(self, existing: Existing) -> set[str] | None:
+        """None if the file is unreadable."""
+        ours, found = self._ours(existing), self._contents(existing)
+        return None if found is None else {p for p in found if not ours & {p, p.split("/")[0]}}
 
     def clashes(self, existing: Existing, output: Output) -> bool:
-        if self._contents(existing) is None:
+        if (others := self._others(existing)) is None:
             return existing.entry is None
-        return not self._others(existing).isdisjoint([*output.parts, self.texts_dataset])
+        return not others.isdisjoint([*output.parts, self.texts_dataset])
 
     def leftover(self, existing: Existing) -> Callable[[BinaryIO], None] | None:
         def write(file: BinaryIO) -> None:
