@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from embedding_assets.core.digests import several
 from embedding_assets.core.errors import unknown
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class Options(BaseModel):
 
     def orders(self) -> list[list[str]]:
         """The order of the entries in each mapping, which a digest of `settings` does not see."""
-        return [list(value) for _, value in self if isinstance(value, dict) and len(value) > 1]
+        return several(*(value for _, value in self if isinstance(value, dict)))
 
 
 Kind = TypeVar("Kind", bound=Options)

@@ -26,7 +26,7 @@ def _correction(
 
 def text_corrections(options: TextOptions, traits: Traits) -> Iterator[Correction]:
     ran_own_modules = traits.is_sentence_model and options.wants_own_vector
-    prefix = traits.default_prompt if options.prefix is None else options.prefix
+    prefix = traits.prefix(options)
     # sentence-transformers lower-cases where its own settings ask for it, but not for SigLIP 2.
     if traits.needs_lower_case and (not ran_own_modules or traits.model_type.startswith("siglip")):
         yield _correction(

@@ -41,8 +41,7 @@ class TextEncoder(Encoder, TextOptions):
         if self.query_prefix is not None:
             return self.query_prefix
         traits = traits_of(self, checkpoint)
-        prefix = traits.default_prompt if self.prefix is None else self.prefix
-        return traits.query_prompt or _QUERY_PREFIXES.get(prefix)
+        return traits.query_prompt or _QUERY_PREFIXES.get(traits.prefix(self))
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         if self.wants_own_vector and traits_of(self, checkpoint).is_sentence_model:

@@ -25,6 +25,10 @@ class Traits(NamedTuple):
     default_prompt: str = ""
     query_prompt: str = ""
 
+    def prefix(self, options: TextOptions) -> str:
+        """What goes before each stored text."""
+        return self.default_prompt if options.prefix is None else options.prefix
+
 
 def traits_of(options: ModelOptions, checkpoint: Checkpoint, *, keep: bool = False) -> Traits:
     """With `keep` they go in the store, so that later runs need neither the hub nor its cache."""

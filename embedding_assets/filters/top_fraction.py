@@ -11,6 +11,10 @@ from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample
 
 
+def count_kept(fraction: float, samples: int) -> int:
+    return max(1, math.ceil(round(fraction * samples, 6)))  # Unrounded, 0.07 of 100 would be 8.
+
+
 class TopFraction(DatasetFilter):
     score: str
     """The name of an earlier filter."""
@@ -31,8 +35,7 @@ class TopFraction(DatasetFilter):
 
     def fit(self, samples: Iterable[KeptSample]) -> Decider:
         ranks = sorted(self._rank(kept.decision) for kept in samples)
-        # Rounded first, or 0.07 of 100 would be 8.
-        last = ranks[max(1, math.ceil(round(self.fraction * len(ranks), 6))) - 1] if ranks else None
+        last = ranks[count_kept(self.fraction, len(ranks)) - 1] if ranks else None
 
         def decide(decision: Decision) -> None:
             if (score := decision.best_scores().get(self.score)) is not None:

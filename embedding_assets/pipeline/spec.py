@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import PlainValidator, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from embedding_assets.compute.options import Compute
+from embedding_assets.core.digests import several
 from embedding_assets.core.errors import unknown
 from embedding_assets.core.options import Limits, LocationText, Name, Options, invalid, parse_kind
 from embedding_assets.core.references import ColumnName, Reference
@@ -170,11 +171,8 @@ class Spec(Options):
 
     def orders(self) -> list[list[str]]:
         """Those of the fields and the scores, which exports follow."""
-        names = [
-            *map(self.field_names, ("text", "image")),
-            [f.label for f in self.filters_in_order],
-        ]
-        return [order for order in names if len(order) > 1]
+        scores = (entry.label for entry in self.filters_in_order)
+        return several(self.field_names("text"), self.field_names("image"), scores)
 
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
         """The columns that they name, in the order in which those are computed."""

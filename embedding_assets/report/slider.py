@@ -13,7 +13,7 @@ from embedding_assets.filters.base import Filter, Gate
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.image_size import ImageSize
 from embedding_assets.filters.text_length import TextLength
-from embedding_assets.filters.top_fraction import TopFraction
+from embedding_assets.filters.top_fraction import TopFraction, count_kept
 from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Scores
 
@@ -55,7 +55,7 @@ def slider(
     start = middle if cut is None else stops.index(cut)
     if isinstance(entry, TopFraction):
         settings = sorted({*_FRACTIONS, entry.fraction}, reverse=entry.keeps_above)
-        kept = np.array([max(1, math.ceil(round(share * reached, 6))) for share in settings])
+        kept = np.array([count_kept(share, reached) for share in settings])
         below = np.maximum(count - kept, 0) if entry.keeps_above else np.minimum(kept, count)
         at = np.interp([_between(values, int(split)) for split in below], stops, range(len(stops)))
         chosen = settings.index(entry.fraction)

@@ -21,6 +21,7 @@ from embedding_assets.stages.models import Models
 class Queries:
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec, self._models, self.base = spec, models, models.base
+        self._corrections: dict[tuple[ColumnName, str], list[str]] = {}
 
     def text_encoder(self, column: ColumnName) -> tuple[Encoder, Checkpoint] | None:
         """The column's own encoder, the one a filter pairs it with, or its model's other tower."""
@@ -37,6 +38,12 @@ class Queries:
         return TextEncoder(kind="transformers", **image.model_dump(include=shared)), checkpoint
 
     def corrections(self, column: ColumnName, text: str) -> list[str]:
+        """Each shard's freshness asks, and the answer may take reading the model's settings."""
+        if (column, text) not in self._corrections:
+            self._corrections[column, text] = self._find_corrections(column, text)
+        return self._corrections[column, text]
+
+    def _find_corrections(self, column: ColumnName, text: str) -> list[str]:
         if (found := self.text_encoder(column)) is None:
             return []
         encoder, checkpoint = found

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from embedding_assets.core.digests import digest_of
+from embedding_assets.core.digests import digest_of, several
 from embedding_assets.filters.base import Filter, FilterContext
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Product, Stage, Table
@@ -65,7 +65,7 @@ class SelectStage(Stage):
         rows, stats.done = list(decisions.values()), len(decisions)
         manifest = tables.version_of(self.store.manifest(partition))
         facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())
-        orders = [[entry.label for entry in self.filters]] if len(self.filters) > 1 else []
+        orders = several(entry.label for entry in self.filters)
         with stats.clock.timing("write"):
             header = Header(inputs, digest_of(rows, *orders), facts)
             self.store.write_table(self.store.selection(partition), decisions_table(rows), header)

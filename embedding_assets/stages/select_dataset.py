@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from embedding_assets.core.digests import digest_of
+from embedding_assets.core.digests import digest_of, several
 from embedding_assets.filters.base import Decider
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
@@ -72,7 +72,7 @@ class DatasetSelectStage(Stage):
         with stats.clock.timing("read"):
             for entry in self._filters:
                 deciders.append(entry.fit(kept_so_far()))
-        orders = [[entry.label for entry in self._filters]] if len(self._filters) > 1 else []
+        orders = several(entry.label for entry in self._filters)
         with stats.clock.timing("write"):
             for shard in self._decided(deciders):
                 decisions, path = list(shard.selected.values()), store.dataset_selection(shard.name)

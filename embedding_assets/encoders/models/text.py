@@ -38,7 +38,7 @@ class TextModel(Model):
         traits = traits_of(options, checkpoint)
         if traits.needs_lower_case:
             lower_case(self._tokenizer)
-        self._prefix = traits.default_prompt if options.prefix is None else options.prefix
+        self._prefix = traits.prefix(options)
         tower = load_tower(
             options.model, checkpoint.folder() / backbone, "text", device, options.trust_remote_code
         )
