@@ -97,7 +97,7 @@ class Ours:
         if self._models is None:
             graph.store.open()
             self._models = {name: graph.models.load(name) for name in graph.spec.encoders}
-        graph.models.load = self._models.__getitem__
+        graph.models.load = lambda name, *_: self._models[name]
         return graph
 
     def rerun(self) -> float:

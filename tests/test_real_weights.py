@@ -68,23 +68,32 @@ def test_an_up_to_date_pipeline_needs_no_hub(demo, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "batch_size", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 64))]
+    ("batch_size", "precision"),
+    [
+        (None, "float32"),
+        pytest.param(1, "float32", marks=pytest.mark.slow),
+        pytest.param(64, "auto", marks=pytest.mark.slow),
+    ],
 )
-def test_every_vector_matches_a_plain_one_sample_call(demo, tmp_path, batch_size):
+def test_every_vector_matches_a_plain_one_sample_call(demo, tmp_path, batch_size, precision):
     project = Project(tmp_path)
     source = demo.spec["source"] | {"path": str(demo / "captions.csv")}
     project.configure(
         source=source,
         compute={"batch_size": batch_size},
         text_embeddings={"siglip_text": {"model": SIGLIP}, "minilm": {"model": MINILM}},
-        image_embeddings={"siglip_image": {"model": SIGLIP}, "dino": {"model": DINO}},
+        image_embeddings={
+            "siglip_image": {"model": SIGLIP, "precision": precision},
+            "dino": {"model": DINO, "precision": precision},
+        },
     ).run()
     data = project.data()
+    tolerance = 2e-3 if precision == "float32" else 5e-2  # The SIMD resize moves a few pixels.
     for photo in PHOTOS:
         for column, model in (("siglip_image/image", SIGLIP), ("dino/image", DINO)):
             expected = reference.image_vector(model, photo_path(demo, photo.key))
             assert reference.cosine(data.get(photo.key, column), expected) >= 0.999
-            np.testing.assert_allclose(data.get(photo.key, column), expected, atol=2e-3)
+            np.testing.assert_allclose(data.get(photo.key, column), expected, atol=tolerance)
         for item, text in enumerate(filter(None, (photo.caption, photo.second_caption))):
             expected = reference.text_vector(SIGLIP, text, padding="max_length", max_length=64)
             stored = data.get(photo.key, "siglip_text/caption", item=item)

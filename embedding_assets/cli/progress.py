@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from embedding_assets.cli.terminal import remark
 from embedding_assets.core.references import ColumnName
+from embedding_assets.execution.model_time import ModelTime
 from embedding_assets.execution.observer import Observer, Outcome
 from embedding_assets.execution.summary import Summary
 
@@ -20,6 +21,7 @@ class RunProgress(Observer):
 
     def __init__(self) -> None:
         self.summary = Summary()
+        self.model_time = ModelTime()
         self.computed: Counter[ColumnName] = Counter()
         self.written: Counter[str] = Counter()
         """Per stage, its own count of work done."""
@@ -51,6 +53,9 @@ class RunProgress(Observer):
         if not self._bars.disable:
             self._bars.stop()
 
+    def scanned(self, seconds: float) -> None:
+        self.model_time.scan_seconds += seconds
+
     def planned(self, stages: list[str], partitions: int) -> None:
         for stage in stages:
             self._tasks[stage] = self._bars.add_task(stage, total=partitions, detail="")
@@ -74,6 +79,7 @@ class RunProgress(Observer):
 
     def finished(self, outcome: Outcome) -> None:
         stage = outcome.stage
+        self.model_time.add(outcome)
         self._finished[stage] += 1
         if stage in self._tasks:
             self._bars.update(self._tasks[stage], completed=self._finished[stage], detail="")

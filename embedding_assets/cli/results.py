@@ -48,6 +48,18 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
             stage: {activity: round(seconds, 3) for activity, seconds in spent.items()}
             for stage, spent in run.seconds.items()
         },
+        "model": _model_object(run),
+    }
+
+
+def _model_object(run: RunProgress) -> dict[str, Any] | None:
+    if (share := run.model_time.share()) is None:
+        return None
+    return {
+        "busy_share": round(share.busy_share, 3),
+        "busy_seconds": round(share.busy_seconds, 3),
+        "run_seconds": round(share.run_seconds, 3),
+        "waited_for": {cause: round(seconds, 3) for cause, seconds in share.waited_for.items()},
     }
 
 
@@ -121,7 +133,8 @@ def _times(run: RunProgress) -> list[str]:
         for stage, spent in run.seconds.items()
         if spent["total"] >= 0.5
     ]
-    return ["Time (activities overlap):", *aligned(rows)] if rows else []
+    lines = ["Time (stages and activities overlap):", *aligned(rows)] if rows else []
+    return [*lines, str(share)] if (share := run.model_time.share()) else lines
 
 
 def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:

@@ -1,7 +1,12 @@
 """Batches filled by token count."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+_MOST_OUTPUT_BYTES = 256 << 20
+_FIRST_TOKENS = 8192
+"""Until a batch has shown how large the outputs are."""
 
 T = TypeVar("T")
 Sharing: TypeAlias = Literal["any", "equal_lengths", "none"]
@@ -22,13 +27,22 @@ class Prepared(NamedTuple):
 class BatchLimit:
     """How large a batch may be. It shrinks for good when the device runs out of memory."""
 
-    def __init__(self, tokens: int, items: int | None, sharing: Sharing = "any") -> None:
-        self._sharing = sharing
-        self._tokens: float = tokens if items is None else float("inf")
-        self._items: float = items or float("inf")
+    def __init__(
+        self, tokens: int, most_items: int, items: int | None, sharing: Sharing = "any"
+    ) -> None:
+        """`items` is the user's choice, which takes the place of every other limit."""
+        self._sharing, self._chosen = sharing, items is not None
+        self._items = items or most_items
+        self._tokens: float = math.inf if self._chosen else tokens
+        self._tokens_by_output: float = math.inf if self._chosen else _FIRST_TOKENS
 
     def allows(self, items: int, longest: int) -> bool:
-        return items <= self._items and items * longest <= self._tokens
+        return items <= self._items and items * longest <= min(self._tokens, self._tokens_by_output)
+
+    def saw_output(self, tokens: int, size: int) -> None:
+        """A few batches' outputs wait in the host's memory at a time, on CUDA pinned."""
+        if not self._chosen:
+            self._tokens_by_output = tokens * _MOST_OUTPUT_BYTES / max(size, 1)
 
     def may_share(self, first: Prepared, second: Prepared) -> bool:
         if self._sharing == "equal_lengths" and first.tokens != second.tokens:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import NoRoomError, PipelineError
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,15 @@ class Device:
         gibibytes = torch.cuda.get_device_properties(self.target).total_memory >> 30
         return 65536 if gibibytes >= 38 else 16384
 
+    def mark(self) -> Any:
+        """An event after the work queued so far; None where a call ends only when its work has."""
+        if not self.is_cuda:
+            return None
+        # Waiting for an event that is not `blocking` spins a core.
+        event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.target))
+        return event
+
     @contextmanager
     def exact(self) -> Iterator[None]:
         """No TF32 and no autocast, whatever torch's defaults or a trainer say; then as before."""
@@ -90,7 +99,7 @@ def room_to_load(model: str) -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise EmbeddingAssetsError(
+        raise NoRoomError(
             f"There is not enough memory to load the model {model!r}. Free the device's memory, "
             "set `precision: bfloat16`, or choose another `compute.device` or a smaller model."
         ) from error

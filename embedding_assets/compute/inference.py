@@ -4,9 +4,10 @@ import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from itertools import chain, islice
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,8 +21,8 @@ from embedding_assets.compute.failures import (
     encoder_at_fault,
     may_come_from_an_input,
 )
-from embedding_assets.compute.threads import in_order, read_ahead
-from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
+from embedding_assets.compute.threads import read_ahead
+from embedding_assets.core.errors import EmbeddingAssetsError, NoRoomError, SampleError
 from embedding_assets.core.sample import Arrays
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ class Model(ABC):
 
     libraries: ClassVar[tuple[str, ...]] = ("torch",)
     """The modules that its values depend on."""
+    most_items: ClassVar[int] = 1024
+    """In a batch. More make a GPU no faster, and leave a shard too few batches to overlap."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -87,6 +90,9 @@ class _Result(NamedTuple):
     end: Any = None
 
 
+Results: TypeAlias = Generator[_Result | Failure, None, None]
+
+
 class Inference:
     """Runs one model, for as many shards as it is kept."""
 
@@ -95,9 +101,20 @@ class Inference:
     ) -> None:
         self.model = model
         self._dtype: torch.dtype = getattr(torch, dtype)
-        self._limit = BatchLimit(model.device.batch_tokens, batch_size, sharing)
+        self._limit = BatchLimit(model.device.batch_tokens, model.most_items, batch_size, sharing)
         self._last_good: Batch[Any] = []
         self._collating = threading.Lock()  # Tokenizers must not be entered by two threads.
+        self._in_forward, self._last_end = False, None
+
+    def is_running(self) -> bool:
+        """Whether the device is at work on one of its batches."""
+        end: Any = self._last_end
+        return self._in_forward or (end is not None and not end.query())
+
+    def prepare(self, texts: Sequence[str]) -> list[Prepared]:
+        """`Model.prepare`, while another shard's batches may be collated."""
+        with self._collating:
+            return self.model.prepare(texts)
 
     def run(
         self,
@@ -105,14 +122,14 @@ class Inference:
         deliver: Callable[[T, Arrays | SampleError, str], None],
         clock: Clock,
         name: Callable[[T], str] = str,
-        after_batch: Callable[[], None] = lambda: None,
+        hand_over: Callable[[Results], Results] = lambda results: results,
     ) -> Generator[int, None, None]:
         """Encode `inputs`, yielding the size of each batch once it has been delivered.
 
-        `inputs` is advanced on one thread and `deliver` is called on another, with each input's
-        label, its arrays (or why there are none) and its remark. `name` gives a label as the user
-        knows it, for the error that ends the call when the model itself is at fault. `after_batch`
-        is called on `deliver`'s thread.
+        `inputs` is advanced on another thread. `deliver` is called with each input's label, its
+        arrays (or why there are none) and its remark. `name` gives a label as the user knows it,
+        for the error that ends the call when the model itself is at fault. `hand_over` may move
+        the forward passes to another thread; it is called once the first batch is ready.
         """
 
         def collated() -> Iterator[tuple[Batch[T], Tensors | None]]:
@@ -122,17 +139,21 @@ class Inference:
                     tensors = self._collate(batch, clock)
                 yield batch, tensors
 
-        def write(result: _Result | Failure) -> int:
-            if isinstance(result, Failure):
-                deliver(result.label, result.reason(), "")
-                return 1
-            self._deliver(result, deliver, clock)
-            after_batch()
-            return len(result.batch)
+        def forwarded() -> Generator[_Result | Failure | None, None, None]:
+            with closing(read_ahead(collated(), 2)) as ready:
+                first = list(islice(ready, 1))
+                yield None
+                yield from self._results(chain(first, ready), clock, name)
 
         try:
-            with closing(read_ahead(collated(), 2)) as ready:
-                yield from in_order(write, self._results(ready, clock, name), threads=1, ahead=2)
+            next(waiting := forwarded())
+            with closing(hand_over(cast(Results, waiting))) as results:
+                for result in results:
+                    if isinstance(result, Failure):
+                        deliver(result.label, result.reason(), "")
+                    else:
+                        self._deliver(result, deliver, clock)
+                    yield 1 if isinstance(result, Failure) else len(result.batch)
         except torch.AcceleratorError as error:  # It comes late, and leaves the device unusable.
             cause = str(error).partition("\n")[0]
             raise EmbeddingAssetsError(
@@ -166,7 +187,7 @@ class Inference:
         ready: Iterator[tuple[Batch[T], Tensors | None]],
         clock: Clock,
         name: Callable[[T], str],
-    ) -> Iterator[_Result | Failure]:
+    ) -> Results:
         """An input is to blame only if the model then works on another, and it fails once more."""
         model = self.model.info["model"]
         failures: list[Failure] = []
@@ -201,7 +222,7 @@ class Inference:
                 traceback.clear_frames(error.__traceback__)  # They hold the device's tensors.
                 if is_out_of_memory(error):
                     if len(batch) == 1:
-                        raise EmbeddingAssetsError(
+                        raise NoRoomError(
                             "The device has no room for even one input. Free its memory, or lower "
                             "`precision`, `max_length` or the image size."
                         ) from None
@@ -214,6 +235,8 @@ class Inference:
                     return
             else:
                 self._last_good = batch[-1:]
+                size = sum(output.nbytes for output in result.outputs.values())
+                self._limit.saw_output(len(batch) * longest, size)
                 yield result
                 return
         middle = len(batch) // 2
@@ -223,8 +246,8 @@ class Inference:
     @torch.inference_mode()
     def _forward(self, batch: Batch[T], tensors: Tensors, clock: Clock) -> _Result:
         device = self.model.device
-        start = self._mark()
-        with nullcontext() if device.is_cuda else clock.timing("model"):
+        start = device.mark()
+        with self._running(), nullcontext() if start else clock.timing("model"):
             outputs = self.model(tensors)
             # Told apart here, because after the cast an overflow looks like the model's fault.
             overflowed = torch.zeros(len(batch), dtype=torch.bool, device=device.target)
@@ -238,14 +261,16 @@ class Inference:
                 for name, output in outputs.items()
             }
             overflowed = overflowed.to("cpu", non_blocking=device.is_cuda)
-        return _Result(batch, outputs, overflowed, start, self._mark())
+            self._last_end = device.mark()
+        return _Result(batch, outputs, overflowed, start, self._last_end)
 
-    def _mark(self) -> Any:
-        if not self.model.device.is_cuda:
-            return None
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream(self.model.device.target))
-        return event
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self._in_forward = True
+        try:
+            yield
+        finally:
+            self._in_forward = False
 
     def _deliver(
         self, result: _Result, deliver: Callable[[T, Arrays | SampleError, str], None], clock: Clock

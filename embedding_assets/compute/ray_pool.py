@@ -1,10 +1,10 @@
-"""Long-lived Ray actors that take one task at a time, and are replaced when they die."""
+"""Long-lived Ray actors that take a few tasks at a time, and are replaced when they die."""
 
 import logging
 import math
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from embedding_assets.compute.options import Compute
@@ -12,6 +12,9 @@ from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, in
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
+_GRACE_SECONDS = 10
+_SLOTS = 4
+"""The tasks that one worker may have, so that its model need not wait between them."""
 
 
 class Share(NamedTuple):
@@ -63,11 +66,12 @@ class RayPool:
         if self._connected:
             self._connect(compute.address)
         self._compute, self._make = compute, make
-        self._idle: list[Any] = []
+        self._waiting: deque[Any] = deque()
+        self._deaths: Counter[Any] = Counter()
+        self._workers: list[Any] = []
         self._starting: dict[Any, Any] = {}
         self._busy: dict[Any, tuple[Any, Any]] = {}
-        self._retired: list[Any] = []
-        """Busy workers whose share is no longer the pool's."""
+        """Each call's worker and task. A worker that is not in `_workers` ends with its calls."""
         self._request: Any = None
         self._settled = False
         """Whether `share` was worked out from nodes of the kind that is wanted."""
@@ -84,10 +88,10 @@ class RayPool:
         """Ask for a kind of node that has been scaled to zero, and share it out when it comes."""
         compute, nodes = self._compute, self._nodes()
         if (share := share_out(compute, nodes)) != self.share:
-            for actor in (*self._idle, *self._starting.values()):
-                self._ray.kill(actor)
-            self.share, self._idle, self._starting = share, [], {}
-            self._retired = [actor for actor, _ in self._busy.values()]
+            for actor in (*self._workers, *self._starting.values()):
+                if not self._tasks_of(actor):
+                    self._ray.kill(actor)
+            self.share, self._workers, self._starting = share, [], {}
         # Ray does not tell whether it could add a GPU, so CPUs work while we ask for one.
         optional = not share.gpus and compute.gpus_per_worker is None and compute.device == "auto"
         gpu = bool(share.gpus or optional)
@@ -123,6 +127,7 @@ class RayPool:
             num_cpus=share.cpus,
             num_gpus=share.gpus,
             scheduling_strategy="SPREAD",
+            max_concurrency=_SLOTS,
             # Ray shows every GPU of the node to a worker that was given none.
             runtime_env=None if share.gpus else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}},
         )
@@ -130,21 +135,42 @@ class RayPool:
         # It gets work only once it is up, so that a worker that finds no room holds up nothing.
         self._starting[actor.ready.remote()] = actor
 
-    def map(self, tasks: Sequence[Any], warn: Callable[[str], None]) -> Iterator[Any]:
-        """Each task's result, as it comes. After a result that is an exception no task is begun,
-        and it is raised once the running ones have ended."""
-        waiting = deque(tasks)
-        failure: Exception | None = None
-        deaths: Counter[Any] = Counter()
-        while self._busy or (waiting and failure is None):
+    @property
+    def capacity(self) -> int:
+        """How many waiting tasks keep every worker's slots filled."""
+        return 2 * _SLOTS * self.share.workers
+
+    def submit(self, task: Any) -> None:
+        self._waiting.append(task)
+
+    def drop_waiting(self) -> None:
+        self._waiting.clear()
+
+    def _tasks_of(self, actor: Any) -> list[Any]:
+        return [task for other, task in self._busy.values() if other is actor]
+
+    def _hand_out(self) -> None:
+        """A worker takes a further task only while enough are left for all the others. A task on
+        which a worker died runs alone, so that its neighbours are not blamed for it."""
+        wanted = min(self.share.workers, len(self._waiting) + len(self._busy))
+        for _ in range(wanted - len(self._workers) - len(self._starting)):
+            self._hire()
+        while self._waiting and self._workers:
+            actor = min(self._workers, key=lambda actor: len(self._tasks_of(actor)))
+            if tasks := self._tasks_of(actor):
+                spare = len(self._waiting) > len(tasks) * (self.share.workers - 1)
+                alone = any(self._deaths[task] for task in (*tasks, self._waiting[0]))
+                if len(tasks) >= _SLOTS or not spare or alone or not self._settled:
+                    return
+            task = self._waiting.popleft()
+            self._busy[actor.run.remote(task)] = actor, task
+
+    def next_result(self, warn: Callable[[str], None]) -> tuple[Any, Any]:
+        """The next task to end, and its result; or an error, if workers keep dying on it."""
+        while True:
             if not self._settled:
                 self._settle(warn)
-            wanted = min(self.share.workers, len(waiting) + len(self._busy))
-            for _ in range(wanted - len(self._idle) - len(self._busy) - len(self._starting)):
-                self._hire()
-            while waiting and self._idle and failure is None:
-                actor, task = self._idle.pop(0), waiting.popleft()
-                self._busy[actor.run.remote(task)] = actor, task
+            self._hand_out()
             done, _ = self._ray.wait([*self._busy, *self._starting], timeout=_PATIENCE_SECONDS)
             if not done:
                 if not self._busy:
@@ -156,29 +182,36 @@ class RayPool:
             actor, task = self._busy.pop(done[0], None) or (self._starting.pop(done[0]), None)
             try:
                 result = self._ray.get(done[0])
-            except self._ray.exceptions.RayTaskError as error:
-                result = error
+            except self._ray.exceptions.RayTaskError:
+                raise
             except self._ray.exceptions.RayError as error:
-                deaths[task] += 1
-                if deaths[task] >= _ATTEMPTS * (1 if task is not None else self.share.workers):
-                    failure = failure or _keeps_dying(task, error)
-                elif task is not None:
+                self._workers = [other for other in self._workers if other is not actor]
+                self._deaths[task] += 1
+                if task is None:
+                    if self._deaths[task] >= _ATTEMPTS * self.share.workers:
+                        raise _keeps_dying(task, error) from None
+                elif self._deaths[task] >= _ATTEMPTS:
+                    return task, _keeps_dying(task, error)
+                else:
                     warn(f"A Ray worker died on {task}. Another takes it over.")
-                    waiting.appendleft(task)
+                    self._waiting.appendleft(task)
                 continue
-            if actor in self._retired:
+            if task is None:
+                self._workers.append(actor)
+                continue
+            if actor not in self._workers and not self._tasks_of(actor):
                 self._ray.kill(actor)
-            else:
-                self._idle.append(actor)
-            if isinstance(result, Exception):
-                failure = failure or result
-            elif task is not None:
-                yield result
-        if failure is not None:
-            raise failure
+            self._hand_out()
+            return task, result
 
     def close(self) -> None:
-        for actor in (*self._idle, *self._starting.values(), *(a for a, _ in self._busy.values())):
+        if self._busy:  # Let shards that are nearly done end, rather than leave their locks behind.
+            self._ray.wait(list(self._busy), num_returns=len(self._busy), timeout=_GRACE_SECONDS)
+        for actor in (
+            *self._workers,
+            *self._starting.values(),
+            *(a for a, _ in self._busy.values()),
+        ):
             self._ray.kill(actor)
         if self._request is not None:
             self._ray.cancel(self._request)

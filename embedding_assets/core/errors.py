@@ -8,6 +8,18 @@ from collections.abc import Iterable
 class EmbeddingAssetsError(Exception):
     """Something the user can fix. It is shown as one message, with no traceback."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """It passes between processes as its message, whatever a subclass is made from."""
+        return _with_message, (type(self), str(self))
+
+
+def _with_message(kind: type[Exception], message: str) -> Exception:
+    return kind.__new__(kind, message)
+
+
+class NoRoomError(EmbeddingAssetsError):
+    """The device's memory does not hold a model and one input."""
+
 
 class PipelineError(EmbeddingAssetsError):
     """The call or the pipeline file is wrong, so trying again cannot help."""

@@ -36,6 +36,6 @@ class Freshness:
             return self.version(stage, shard)
         return self.version(stage, WHOLE) and stage.part_version(shard)
 
-    def mark_stale(self, stage: Stage, partition: str) -> None:
-        """For a scan that has not been stored."""
-        self._versions[stage, partition] = None
+    def mark(self, stage: Stage, partition: str, version: str | None) -> None:
+        """After a build; or with None, for a scan that has not been stored."""
+        self._versions[stage, partition] = version

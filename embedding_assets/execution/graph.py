@@ -11,6 +11,7 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.manifest import ManifestStage
 from embedding_assets.stages.models import Models
+from embedding_assets.stages.pixels import Pixels
 from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.queries import Queries
 from embedding_assets.stages.select import SelectStage
@@ -29,9 +30,10 @@ class Graph:
         models = self.models = Models(spec.encoders, pipeline.base, self.store, self.compute)
 
         self.manifest = ManifestStage(spec.source, dataset, self.images, self.compute.threads)
-        self.preprocess = PreprocessStage(spec, dataset, models)
+        pixels = self._pixels = Pixels(spec, models)
+        self.preprocess = PreprocessStage(spec, dataset, pixels)
         self.encoders = {
-            name: EmbedStage(name, spec, dataset, models, self.preprocess.pixel_cache)
+            name: EmbedStage(name, spec, dataset, models, pixels, self.preprocess.pixel_cache)
             for name in spec.encoders
         }
         self.selection = SelectStage(spec, dataset, Queries(spec, models))
@@ -50,7 +52,8 @@ class Graph:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.models.unload()
+        self.models.close()
+        self._pixels.close()
         self.images.close()
         self.store.close()
 

@@ -185,14 +185,14 @@ def make_plan(graph: Graph) -> Plan:
             )
         for shard in scan.shards:
             if scan.version(shard) != graph.manifest.inputs(shard, ()):
-                plan.freshness.mark_stale(graph.manifest, shard)
+                plan.freshness.mark(graph.manifest, shard, None)
         if len(scan.shards) != len(graph.store.shards()):
-            plan.freshness.mark_stale(graph.last_filter, WHOLE)
+            plan.freshness.mark(graph.last_filter, WHOLE, None)
         for shard in scan.shards:
             plan.add(shard, partial(scan.samples, shard))
         if tables.version_of(graph.store.order) != scan.order_version():
             for stage in graph.exports:
-                plan.freshness.mark_stale(stage, WHOLE)
+                plan.freshness.mark(stage, WHOLE, None)
     return plan
 
 

@@ -5,6 +5,8 @@ whether a history must also record it.
 """
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -49,13 +51,14 @@ class Scheduler:
         self.freshness = Freshness(graph.store)
 
     def scan(self, stop: threading.Event | None = None) -> ScanFacts:
-        graph = self._graph
+        graph, start = self._graph, time.perf_counter()
         graph.images.close()  # A tar that is held open may have been replaced.
         facts = scan_source(graph.pipeline, graph.store, stop, shared=self._share.is_array_job)
         graph.preprocess.dataset_size = facts.samples
         self.freshness = Freshness(graph.store)
         for warning in facts.warnings:
             self._observer.warning(warning)
+        self._observer.scanned(time.perf_counter() - start)
         return facts
 
     def steps(self) -> Iterator[Step]:
@@ -109,7 +112,5 @@ class Scheduler:
         return summary
 
     def _build(self, engine: LocalEngine, step: Step) -> None:
-        for start in range(0, len(step.partitions), engine.shards_at_once):
-            some = step.partitions[start : start + engine.shards_at_once]
-            for stage in step.stages:
-                list(engine.update(stage, some, self._observer))
+        engine.expect(step.partitions)
+        deque(engine.update(step.stages, step.partitions, self._observer), maxlen=0)

@@ -9,6 +9,7 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Options
 from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.images import simd
 from embedding_assets.images.decode import Alpha, Exif, Picture
 from embedding_assets.images.pillow import Image
 
@@ -82,13 +83,18 @@ class Transform(Reading):
         resample = Image.Resampling[(self.interpolation or "bicubic").upper()]
         window = self._window()
         if window is None:
-            return image.resize(size, resample)
+            return self._resample(image, size, resample)
         box = left, top, right, bottom = self._centre(size, window)
         if size[0] * size[1] > _STRIP * window[0] * window[1] and min(left, top) >= 0:
             x, y = image.width / size[0], image.height / size[1]
             area = left * x, top * y, min(right * x, image.width), min(bottom * y, image.height)
             return image.resize(window[::-1], resample, box=area)
-        return _crop(image.resize(size, resample), box)
+        return _crop(self._resample(image, size, resample), box)
+
+    def _resample(
+        self, image: Image.Image, size: tuple[int, int], resample: Image.Resampling
+    ) -> Image.Image:
+        return image.resize(size, resample)
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         target = self._resize()
@@ -105,6 +111,15 @@ class Transform(Reading):
             for slack in (size[0] - width, size[1] - height)
         )
         return left, top, left + width, top + height
+
+
+class SimdTransform(Transform):
+    """For `precision: auto`. It has the fingerprint of the transform that it stands in for."""
+
+    def _resample(
+        self, image: Image.Image, size: tuple[int, int], resample: Image.Resampling
+    ) -> Image.Image:
+        return simd.resize(image, size, resample)
 
 
 def ready_tensor(tensor: Array) -> Arrays:

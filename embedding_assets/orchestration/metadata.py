@@ -5,6 +5,7 @@ from typing import Any
 import dagster as dg
 
 from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.model_time import ModelTime
 from embedding_assets.execution.observer import Outcome
 from embedding_assets.orchestration import previews
 from embedding_assets.orchestration.provenance import key_of
@@ -17,7 +18,7 @@ from embedding_assets.store.locations import Location
 
 def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, Any]:
     """Counts are numbers, so that Dagster plots them over the shards."""
-    stats, facts = outcome.stats, stage.metadata(outcome.partition)
+    stats, facts = outcome.stats, dict(outcome.metadata)
     done = stats.done if stats else 0
     metadata: dict[str, Any] = {}
     if isinstance(stage, EmbedStage):
@@ -41,6 +42,16 @@ def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, An
         found = previews.of_selection(graph, outcome.partition, thumbnails=not outcome.worker)
         metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}
     return metadata
+
+
+def model_metadata(time: ModelTime) -> dict[str, Any]:
+    """Of the whole run, up to now."""
+    if (share := time.share()) is None:
+        return {}
+    waits = {
+        f"run: seconds waited for {cause}": round(s, 2) for cause, s in share.waited_for.items()
+    }
+    return {"run: model busy share": round(share.busy_share, 3), **waits}
 
 
 def asset_metadata(graph: Graph, stage: Stage) -> dict[str, Any]:

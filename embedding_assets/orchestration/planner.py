@@ -16,7 +16,7 @@ from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import names, provenance
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
-from embedding_assets.store.samples import ScanFacts, ShardFacts
+from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.store import shard_name
 
 _ACTIVE = [
@@ -62,27 +62,16 @@ class Planner:
     def ranges(self, partitions: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
         """Consecutive shards, no more in a range than one run may take."""
         most, ranges = self._graph.compute.shards_per_run, list[list[str]]()
-        filled = 0.0
         for partition in partitions:
-            last, share = ranges[-1][-1] if ranges else None, self._share_of_the_cache(partition)
+            last = ranges[-1][-1] if ranges else None
             follows = (
                 last is not None and int(partition) == int(last) + 1 and len(ranges[-1]) < most
             )
-            if follows and partition not in alone and last not in alone and filled + share <= 0.5:
+            if follows and partition not in alone and last not in alone:
                 ranges[-1].append(partition)
-                filled += share
             else:
                 ranges.append([partition])
-                filled = share
         return ranges
-
-    def _share_of_the_cache(self, partition: str) -> float:
-        """Each stage goes through a whole range, so its images must stay cached until the last."""
-        graph = self._graph
-        if graph.images.reader.root.is_local or graph.compute.engine == "ray":
-            return 0
-        listing = tables.read_header(graph.store.listing(partition), ShardFacts)
-        return listing.facts.bytes / (graph.compute.cache_gb * 1e9) if listing else 0
 
     def tags(self, partitions: list[str]) -> dict[str, str]:
         tags = {names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"}

@@ -1,6 +1,7 @@
 """Dagster's internal tags for ranges and data versions. Tests hold what we rely on."""
 
 from collections.abc import Mapping
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import dagster as dg
@@ -49,23 +50,39 @@ def _latest(
     return None
 
 
-def materialization(
-    context: dg.OpExecutionContext, stage: Stage, outcome: Outcome, metadata: Mapping[str, Any]
-) -> dg.AssetMaterialization:
-    """One partition's event. Without its tags, Dagster's staleness follows time, not content."""
-    shard = None if stage.spans_shards else outcome.partition
-    tags = {
-        _DATA_VERSION: outcome.version,
-        _CODE_VERSION: code_version(stage),
-        "dagster/data_version_is_user_provided": "true",
-    }
-    for parent in stage.upstream:
-        theirs = _latest(context.instance, parent, None if parent.spans_shards else shard)
-        pointer, their_tags = theirs or ("NULL", {})
-        name = key_of(parent).to_user_string()
-        tags[f"dagster/input_event_pointer/{name}"] = str(pointer)
-        tags[f"dagster/input_data_version/{name}"] = their_tags.get(_DATA_VERSION, "INITIAL")
-    return dg.AssetMaterialization(key_of(stage), metadata=metadata, partition=shard, tags=tags)
+class Recorder:
+    """Makes one step's events, a shard's one after another."""
+
+    def __init__(self, instance: dg.DagsterInstance) -> None:
+        self._instance = instance
+        self._code_version = cache(code_version)
+        self._parent = lru_cache(64)(partial(_latest, instance))
+
+    def has(self, stage: Stage, outcome: Outcome) -> bool:
+        _, tags = _latest(self._instance, stage, _shard(stage, outcome)) or (0, {})
+        recorded = tags.get(_DATA_VERSION), tags.get(_CODE_VERSION)
+        return recorded == (outcome.version, code_version(stage))
+
+    def materialization(
+        self, stage: Stage, outcome: Outcome, metadata: Mapping[str, Any]
+    ) -> dg.AssetMaterialization:
+        """Without its tags, Dagster's staleness follows time, not content."""
+        tags = {
+            _DATA_VERSION: outcome.version,
+            _CODE_VERSION: self._code_version(stage),
+            "dagster/data_version_is_user_provided": "true",
+        }
+        for parent in stage.upstream:
+            pointer, theirs = self._parent(parent, _shard(parent, outcome)) or ("NULL", {})
+            name = key_of(parent).to_user_string()
+            tags[f"dagster/input_event_pointer/{name}"] = str(pointer)
+            tags[f"dagster/input_data_version/{name}"] = theirs.get(_DATA_VERSION, "INITIAL")
+        shard = _shard(stage, outcome)
+        return dg.AssetMaterialization(key_of(stage), metadata=metadata, partition=shard, tags=tags)
+
+
+def _shard(stage: Stage, outcome: Outcome) -> str | None:
+    return None if stage.spans_shards else outcome.partition
 
 
 def unrecorded_result(key: dg.AssetKey) -> dg.MaterializeResult[None]:

@@ -10,6 +10,7 @@ from embedding_assets.execution.scheduler import Step
 from embedding_assets.execution.share import Share
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
+from embedding_assets.orchestration.metadata import model_metadata
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.resources import RESOURCE_KEYS, WORKER
@@ -73,7 +74,7 @@ class _Refresh:
     ) -> None:
         self._context, self._jobs, self._worker = context, jobs, worker_of(context)
         self._planner = Planner(graph, context.instance, LoggingObserver(context), share)
-        self._launched = 0
+        self._graph, self._launched = graph, 0
 
     def run(self) -> dict[str, Any]:
         found = _scan(self._context, self._planner)
@@ -82,7 +83,12 @@ class _Refresh:
         summary = self._planner.scheduler.run(self._build)
         if self._launched:
             self._launch(self._resolved(self._jobs.checks_job()), {})
-        return summary.tally.counts() | {"shards": summary.shards, "runs started": self._launched}
+        totals = {
+            **summary.tally.counts(),
+            "shards": summary.shards,
+            "runs started": self._launched,
+        }
+        return totals | model_metadata(self._worker.model_time)
 
     def _build(self, step: Step) -> None:
         ranges = self._planner.ranges(step.partitions)
@@ -93,9 +99,20 @@ class _Refresh:
         job = self._resolved(self._jobs.phase_job(step.phase, with_checks=False))
         is_part = len(step.stages) < len(self._jobs.graph.phases()[step.phase])
         keys = [key_of(stage) for stage in step.stages] if is_part else None
+        engine, failure = self._worker.engine(self._graph), None
+        engine.expect([partition for partitions in ranges for partition in partitions])
         for partitions in ranges:
             self._context.log.info(f"Starting {job.name} on {partitions[0]} to {partitions[-1]}.")
-            self._launch(job, self._planner.tags(partitions), keys)
+            try:
+                self._launch(job, self._planner.tags(partitions), keys)
+            except Exception as error:
+                if self._worker.error is None:  # It was interrupted, or Dagster itself failed.
+                    raise
+                failure = failure or error
+                if engine.has_given_up:
+                    break
+        if failure is not None:
+            raise failure
 
     def _resolved(self, job: Any) -> dg.JobDefinition:
         shared = {"compute": self._context.resources.compute, WORKER: self._worker}

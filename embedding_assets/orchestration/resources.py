@@ -9,6 +9,7 @@ from pydantic import Field
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.local_engine import LocalEngine
+from embedding_assets.execution.model_time import ModelTime
 from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import engine_for
 from embedding_assets.orchestration import recovery
@@ -36,6 +37,7 @@ class Worker:
         self.scanned = scanned
         """This process has just scanned the source, so `refresh` need not."""
         self.observer = observer or Observer()
+        self.model_time = ModelTime()
         self.error: Exception | None = None
         """What ended the last op that failed, as it was raised."""
         self._graphs: dict[str, Graph] = {}

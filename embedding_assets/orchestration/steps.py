@@ -47,8 +47,12 @@ class LoggingObserver(Observer):
 
     def __init__(self, context: dg.OpExecutionContext) -> None:
         self._log, self._next = context.log, worker_of(context).observer
-        self._logged = time.monotonic()
+        self._logged, self._model_time = time.monotonic(), worker_of(context).model_time
         self._warned: set[str] = set()
+
+    def scanned(self, seconds: float) -> None:
+        self._next.scanned(seconds)
+        self._model_time.scan_seconds += seconds
 
     def progress(self, stage: str, partition: str, done: int, total: int) -> None:
         self._next.progress(stage, partition, done, total)
@@ -74,4 +78,4 @@ class LoggingObserver(Observer):
 
     def finished(self, outcome: Outcome) -> None:
         self._next.finished(outcome)
-        self._logged = time.monotonic()
+        self._model_time.add(outcome)

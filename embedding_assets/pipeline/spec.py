@@ -156,6 +156,11 @@ class Spec(Options):
     def field_names(self, modality: str) -> list[str]:
         return [field.name for field in self.fields if field.modality == modality]
 
+    @property
+    def has_plugins(self) -> bool:
+        parts = self.source, *self.encoders.values(), *self.filters, *self.exports.values()
+        return any(isinstance(part, Adapter) for part in parts)
+
     @cached_property
     def columns(self) -> dict[ColumnName, Encoder]:
         return {

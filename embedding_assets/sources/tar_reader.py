@@ -6,6 +6,7 @@ import tempfile
 import threading
 import zlib
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from gzip import BadGzipFile
 from io import BufferedIOBase
 from pathlib import Path
@@ -18,14 +19,23 @@ from embedding_assets.store.locations import Location
 BROKEN = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, BadGzipFile)
 
 
+@dataclass
+class _Tar:
+    """It has a lock of its own, so that fetching or unpacking one tar holds up no other."""
+
+    file: IO[bytes] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    users: int = 0
+
+
 class TarReader(ImageReader):
     """A compressed tar is first unpacked to an unnamed file."""
 
-    _MOST_OPEN = 8
+    _MOST_OPEN = 16
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
-        self._files: OrderedDict[str, IO[bytes]] = OrderedDict()
+        self._files: OrderedDict[str, _Tar] = OrderedDict()
         self._lock = threading.Lock()
 
     def _open(self, path: Path) -> IO[bytes]:
@@ -46,17 +56,29 @@ class TarReader(ImageReader):
 
     def read(self, ref: ImageRef) -> bytes:
         with self._lock:
-            if ref.path not in self._files:
-                with (self.root / ref.path).on_disk() as path:
-                    self._files[ref.path] = self._open(path)
-                if len(self._files) > self._MOST_OPEN:
-                    self._files.popitem(last=False)[1].close()
+            if (tar := self._files.get(ref.path)) is None:
+                self._close_unused(self._MOST_OPEN - 1)
+                tar = self._files[ref.path] = _Tar()
             self._files.move_to_end(ref.path)
-            file = self._files[ref.path]
-            file.seek(ref.offset)
-            return file.read(ref.size)
+            tar.users += 1
+        try:
+            with tar.lock:
+                if tar.file is None:
+                    with (self.root / ref.path).on_disk() as path:
+                        tar.file = self._open(path)
+                tar.file.seek(ref.offset)
+                return tar.file.read(ref.size)
+        finally:
+            with self._lock:
+                tar.users -= 1
+
+    def _close_unused(self, keep: int) -> None:
+        for name, tar in list(self._files.items()):
+            if len(self._files) > keep and not tar.users:
+                del self._files[name]
+                if tar.file is not None:
+                    tar.file.close()
 
     def close(self) -> None:
         with self._lock:
-            while self._files:
-                self._files.popitem()[1].close()
+            self._close_unused(0)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 from embedding_assets.compute.clock import Clock
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.references import ColumnName
+from embedding_assets.stages.pixel_spool import PixelSpool
 from embedding_assets.store.column_update import Rows
 from embedding_assets.store.reader import DatasetReader
 
@@ -34,18 +35,29 @@ def _ignore(*_: object) -> None:
 
 @dataclass
 class BuildStats:
-    """What a stage reports while it builds one partition."""
+    """What a stage reports while it builds one partition, and what it shares with later ones."""
 
     progress: Callable[[int, int], None] = _ignore
+    """Like `check`, it raises once the run is to stop."""
     warn: Callable[[str], None] = _ignore
+    check: Callable[[], None] = _ignore
+    upcoming: Sequence["Stage"] = ()
+    """The stages that this process will take the shard through next."""
+    spool: PixelSpool | None = None
     clock: Clock = field(default_factory=Clock)
     rows: dict[ColumnName, Rows] = field(default_factory=dict)
     done: int = 0
     """Images hashed or decoded, samples decided, or files written and removed."""
 
+    def figures(self) -> "BuildStats":
+        """What is kept after the build, and may pass to another process."""
+        return BuildStats(clock=self.clock, rows=self.rows, done=self.done)
+
 
 class Stage(ABC):
     uses_model: ClassVar[bool] = False
+    builds_apart = True
+    """Whether a helper process may build it."""
     description: str
     formats: tuple[str, ...]
     """What it stores or runs on, as Dagster's kinds."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from embedding_assets.core.corrections import Correction
@@ -11,7 +11,6 @@ from embedding_assets.core.digests import digest_of, digest_text, unsorted
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Arrays
-from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.corrections import IMAGE_CORRECTIONS
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.pipeline.spec import Spec
@@ -19,6 +18,7 @@ from embedding_assets.stages import feed
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.gates import apply_gates, gated_fields
 from embedding_assets.stages.models import Models
+from embedding_assets.stages.pixels import Pixels, resize_info
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision
@@ -29,7 +29,7 @@ _EMPTY_TEXT = digest_text("")
 
 
 class EmbedStage(Stage):
-    uses_model = True
+    uses_model, builds_apart = True, False
     formats = ("pytorch", "hdf5")
 
     def __init__(
@@ -38,13 +38,14 @@ class EmbedStage(Stage):
         spec: Spec,
         dataset: DatasetReader,
         models: Models,
+        pixels: Pixels,
         pixel_cache: Callable[[str, Preparation], Column | None],
     ) -> None:
         self.encoder, self.options = encoder, spec.encoders[encoder]
         self.columns = [name for name in spec.columns if name.encoder == encoder]
-        self._gates, self._max_pixels = spec.gates, spec.limits.max_image_pixels
+        self._gates = spec.gates
         self._text_fields = spec.field_names("text")
-        self._models, self._pixel_cache = models, pixel_cache
+        self._models, self._pixels, self._pixel_cache = models, pixels, pixel_cache
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
         super().__init__(
@@ -91,6 +92,9 @@ class EmbedStage(Stage):
         apply_gates(self._gates, shard, decisions)
         return decisions
 
+    def _decisions(self, shard: ShardReader) -> Mapping[str, Decision] | None:
+        return shard.filtered if self.is_late else self.admitted(shard)
+
     def update(
         self, shard: ShardReader, name: ColumnName, decisions: Mapping[str, Decision] | None
     ) -> ColumnUpdate:
@@ -111,34 +115,50 @@ class EmbedStage(Stage):
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         with self.dataset.open(partition) as shard:
-            decisions = shard.filtered if self.is_late else self.admitted(shard)
+            decisions = self._decisions(shard)
             for name in self.columns:
                 with self.update(shard, name, decisions) as update:
                     if update.missing:
-                        self._compute(shard, name.field, update, stats)
+                        self._compute(shard, name, update, stats)
                     with stats.clock.timing("write"):
                         update.commit(inputs)
                 self.column(name).make_current(self.store)
                 stats.rows[name] = update.rows()
 
+    def _images(self, missing: feed.Feed, name: ColumnName, stats: BuildStats) -> feed.Inputs:
+        preparation, needs = self._preparation(name), feed.LaterNeeds(stats.spool)
+        missing.update.info.update(resize_info(preparation))
+        if (cache := self._pixel_cache(name.field, preparation)) is None:
+            for stage in stats.upcoming:
+                if isinstance(stage, EmbedStage) and stage.is_late == self.is_late:
+                    stage._tell_needs(missing.shard.name, name.field, needs)
+        return missing.images(self._pixels, preparation, cache, needs)
+
+    def _preparation(self, name: ColumnName) -> Preparation:
+        preparation = self._pixels.preparation(name)
+        assert preparation is not None
+        return preparation
+
+    def _tell_needs(self, partition: str, field: str, needs: feed.LaterNeeds) -> None:
+        for name in (name for name in self.columns if name.field == field):
+            if (preparation := self._preparation(name)).nbytes:
+                with self.dataset.open(partition) as shard:
+                    needs.add(preparation, self.update(shard, name, self._decisions(shard)).missing)
+
     def _compute(
-        self, shard: ShardReader, field: str, update: ColumnUpdate, stats: BuildStats
+        self, shard: ShardReader, name: ColumnName, update: ColumnUpdate, stats: BuildStats
     ) -> None:
+        models = self._models
         with stats.clock.timing("load"):
-            inference, compute = self._models.load(self.encoder), self._models.compute
-        if compute.device == "auto" and (idle := inference.model.device.other_gpus):
+            inference = models.load(self.encoder, stats.check)
+        if models.compute.device == "auto" and (idle := inference.model.device.other_gpus):
             stats.warn(
                 f"{idle} other GPU(s) stay unused. `compute: {{engine: ray}}` uses them all."
             )
         update.info.update(inference.model.info)
-        missing = feed.Feed(shard, shard.fields[field], update, inference.model, stats.clock)
-        if isinstance(self.options, ImageEncoder):
-            preparation = self.options.preparation(self._models.checkpoint(self.encoder))
-            assert preparation is not None
-            cache = self._pixel_cache(field, preparation)
-            inputs = missing.images(preparation, cache, self._max_pixels, compute.threads)
-        else:
-            inputs = missing.texts()
+        missing = feed.Feed(shard, shard.fields[name.field], update, inference, stats.clock)
+        is_text = self.options.modality == "text"
+        inputs = missing.texts() if is_text else self._images(missing, name, stats)
 
         def deliver(digest: str, result: Arrays | SampleError, remark: str) -> None:
             if isinstance(result, SampleError):
@@ -149,16 +169,17 @@ class EmbedStage(Stage):
         def key_of(digest: str) -> str:
             return update.missing[digest].key
 
-        done, batches = 0, inference.run(inputs, deliver, stats.clock, key_of, update.checkpoint)
-        try:
-            with closing(inputs), closing(batches):
-                for size in batches:
-                    done += size
-                    stats.progress(done, len(update.missing))
-        except BaseException as error:
-            if not isinstance(error, Exception):  # Ctrl-C or SIGTERM, also as Dagster raises them.
-                update.checkpoint(now=True)
-            raise
+        def meanwhile() -> None:
+            stats.check()
+            update.checkpoint()
+
+        hand_over = partial(models.thread.iterate, meanwhile=meanwhile)
+        done, batches = 0, inference.run(inputs, deliver, stats.clock, key_of, hand_over)
+        with update.kept_if_interrupted(), closing(batches):
+            for size in batches:
+                done += size
+                update.checkpoint()
+                stats.progress(done, len(update.missing))
 
     def metadata(self, partition: str) -> dict[str, Any]:
         counts: Counter[str] = Counter(bytes=0, samples=0)
@@ -166,8 +187,9 @@ class EmbedStage(Stage):
         for column in self.columns:
             facts = self.column(column).facts(partition)
             counts.update(facts.remarks, samples=facts.samples, bytes=facts.bytes)
-            for name in ("device", "precision") if facts.segments else ():
-                shown[name] = ", ".join(sorted({s.info[name] for s in facts.segments.values()}))
+            for name in ("device", "precision", "resize"):
+                if found := {s.info[name] for s in facts.segments.values() if name in s.info}:
+                    shown[name] = ", ".join(sorted(found))
         commit = self._models.checkpoint(self.encoder).identity
         path = self.store.embeddings(self.columns[0]).parent
         return {**counts, **shown, "model": self.options.model, "commit": commit, "path": path}

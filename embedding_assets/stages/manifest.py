@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from embedding_assets.compute.threads import in_order
+from embedding_assets.compute.threads import in_chunks
 from embedding_assets.core.digests import digest_of, unsorted
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources.base import Source
@@ -85,7 +85,7 @@ class ManifestStage(Stage):
             if not ref.digest and not ref.problem
         ]
         new = list(dict.fromkeys(ref for *_, ref in lacking if (ref.path, ref.stamp) not in known))
-        with closing(in_order(hashed, new, self._threads)) as results:
+        with closing(in_chunks(lambda some: [*map(hashed, some)], new, self._threads)) as results:
             for ref in results:
                 known[ref.path, ref.stamp] = ref
                 stats.done += 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedding_assets.compute.threads import in_order
+from embedding_assets.compute.threads import in_chunks
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, ImageRef
@@ -18,7 +18,7 @@ from embedding_assets.images.decode import DecodeError, Picture, reads_heic
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Stage, Table
-from embedding_assets.stages.models import Models
+from embedding_assets.stages.pixels import Pixels, chunk_size, resize_info
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
@@ -45,9 +45,10 @@ class PreprocessStage(Stage):
         "decode error. While the dataset is small, also uint8 pixels for each distinct transform."
     )
 
-    def __init__(self, spec: Spec, dataset: DatasetReader, models: Models) -> None:
+    def __init__(self, spec: Spec, dataset: DatasetReader, pixels: Pixels) -> None:
         super().__init__("preprocessed_hdf5", dataset, [Table.MANIFEST], [Table.PREPROCESSED])
-        self._spec, self._models = spec, models
+        self._spec, self._pixels = spec, pixels
+        self._layouts: dict[int, dict[Field, FieldColumns]] = {}
 
     @cached_property
     def dataset_size(self) -> int:
@@ -63,8 +64,13 @@ class PreprocessStage(Stage):
 
     def layout(self, *, may_import: bool = True) -> dict[Field, FieldColumns]:
         """Each field's columns. Without `may_import`, none while a transform is unknown."""
-        if (wanted := self._preparations(may_import)) is None:
-            return {}
+        if self.dataset_size not in self._layouts:
+            if (wanted := self._preparations(may_import)) is None:
+                return {}
+            self._layouts[self.dataset_size] = self._layout(wanted)
+        return self._layouts[self.dataset_size]
+
+    def _layout(self, wanted: dict[str, list[Preparation]]) -> dict[Field, FieldColumns]:
         spec, layout = self._spec, {}
         encoded = {name.field for name in spec.columns if name not in spec.late_columns}
         for name, field in self.dataset.fields.items():
@@ -75,30 +81,30 @@ class PreprocessStage(Stage):
             decodes = bool(wanted.get(name)) or name not in encoded
             rules = self.code_version, decodes, spec.limits.max_image_pixels, reads_heic()
             headers = Column(self.store.headers(name), digest_of(rules)[:16], IMAGE_CORRECTIONS)
-            pixels = {self._pixels(name, entry): entry for entry in wanted.get(name, ())}
+            pixels = {self._pixel_column(name, entry): entry for entry in wanted.get(name, ())}
             layout[field] = FieldColumns(headers, pixels, decodes)
         return layout
 
-    def _pixels(self, field: str, preparation: Preparation) -> Column:
+    def _pixel_column(self, field: str, preparation: Preparation) -> Column:
         home = self.store.preprocessed / "pixels" / field
         return Column(home, preparation.fingerprint[:16], IMAGE_CORRECTIONS)
 
     def pixel_cache(self, field: str, preparation: Preparation) -> Column | None:
-        column = self._pixels(field, preparation)
+        column = self._pixel_column(field, preparation)
         return column if column in self.layout()[self.dataset.fields[field]].pixels else None
 
     def _preparations(self, may_import: bool) -> dict[str, list[Preparation]] | None:
         """Per image field, the distinct preparations whose pixels are to be cached."""
         mode = self._spec.preprocess.cache_pixels
         found: dict[str, dict[str, Preparation]] = {}
-        for (name, field), encoder in self._spec.columns.items() if mode else ():
+        for name, encoder in self._spec.columns.items() if mode else ():
             # Most pixels of an `only: kept` encoder might never be used.
             if isinstance(encoder, ImageEncoder) and encoder.only == "all":
-                made = encoder.preparation(self._models.checkpoint(name), may_import=may_import)
+                made = self._pixels.preparation(name, may_import=may_import)
                 if made is None:
                     return None
                 if made.nbytes:
-                    found.setdefault(field, {})[made.fingerprint] = made
+                    found.setdefault(name.field, {})[made.fingerprint] = made
         each = sum(p.nbytes or 0 for distinct in found.values() for p in distinct.values())
         cache = mode is True or each * self.dataset_size <= _AUTO_CACHE_BYTES
         return {field: list(distinct.values()) for field, distinct in found.items() if cache}
@@ -134,6 +140,8 @@ class PreprocessStage(Stage):
                 else:
                     missing = {d: r for update in updates for d, r in update.missing.items()}
                     refs = [shard.samples[r.key].images[field.name] for r in missing.values()]
+                    for update, preparation in pixels.items():
+                        update.info.update(resize_info(preparation))
                     self._decode(refs, main, pixels, columns.decodes, stats)
                 with stats.clock.timing("write"):
                     for update in updates:
@@ -165,7 +173,11 @@ class PreprocessStage(Stage):
                     return {headers: error, **dict.fromkeys(lacking)}
 
         refs.sort(key=lambda ref: (ref.path, ref.offset))
-        with closing(in_order(process, refs, self._models.compute.threads)) as results:
+        size = min(map(chunk_size, pixels.values()), default=16)
+        results = in_chunks(lambda some: list(map(process, some)), refs, self._pixels.threads, size)
+        with closing(results), ExitStack() as stack:
+            for update in (headers, *pixels):
+                stack.enter_context(update.kept_if_interrupted())
             for done, (ref, result) in enumerate(zip(refs, results, strict=True), start=1):
                 with stats.clock.timing("write"):
                     for update, value in result.items():

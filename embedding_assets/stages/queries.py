@@ -69,9 +69,10 @@ class Queries:
             inference = self._models.load_on_cpu(encoder, checkpoint)
             model: Any = inference.model
             try:
-                return list(
-                    inference.encode(model.prepare([text], prefix))[0]["embedding"].tolist()
+                (arrays,) = self._models.thread.call(
+                    lambda: inference.encode(model.prepare([text], prefix))
                 )
+                return list(arrays["embedding"].tolist())
             except SampleError as error:
                 raise PipelineError(f"The text {text!r} could not be encoded: {error}") from None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from embedding_assets.core.digests import digest_of, several
 from embedding_assets.filters.base import Filter, FilterContext
+from embedding_assets.filters.prompts import Prompts
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Product, Stage, Table
 from embedding_assets.stages.gates import apply_gates
@@ -25,6 +26,8 @@ class SelectStage(Stage):
     def __init__(self, spec: Spec, dataset: DatasetReader, context: FilterContext) -> None:
         self._spec, self._context = spec, context
         self.filters: list[Filter] = [*spec.gates, *spec.sample_filters]
+        # A prompt may have to be encoded, which is for the process that has the models.
+        self.builds_apart = not any(isinstance(entry, Prompts) for entry in self.filters)
         self._columns = [name for name in spec.columns if name not in spec.late_columns]
         reads: list[Product] = [Table.MANIFEST, Table.PREPROCESSED, *self._columns]
         writes = [Table.SELECTION, *[Table.FILTERED] * (not spec.dataset_filters)]

@@ -6,8 +6,8 @@ the receipt.
 
 import time
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -131,6 +131,16 @@ class ColumnUpdate(ExitStack):
         if self._writer is not None and (now or time.monotonic() >= self._due):
             self.commit("")
             self._due = time.monotonic() + _CHECKPOINT_SECONDS
+
+    @contextmanager
+    def kept_if_interrupted(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM, also as Dagster and a stream raise them, commit the finished rows."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self.checkpoint(now=True)
+            raise
 
 
 def segment_name(shard: str) -> str:

@@ -59,6 +59,7 @@ class Store:
         self.ledgers = root / "ledgers"
         self.models = root / "models"
         self._job: locks.Job | None = None
+        self._scratch: Path | None = None
         self._lease: Lease | None = None
         """Shows the job to other hosts, when its folder is not in the store."""
 
@@ -117,7 +118,11 @@ class Store:
 
     @property
     def writable(self) -> bool:
-        return self._job is not None
+        return self._job is not None or self._scratch is not None
+
+    def join(self, scratch: Path) -> None:
+        """Write as a part of the job that has this folder, as its helper process does."""
+        self._scratch = scratch
 
     def open(self) -> None:
         """Start a job, making the store if need be and clearing up after dead jobs."""
@@ -167,9 +172,9 @@ class Store:
     @property
     def scratch(self) -> Path:
         """This job's folder. Whatever is left in it goes when the job ends or is found dead."""
-        if self._job is None:
+        if (folder := self._job.folder if self._job else self._scratch) is None:
             raise RuntimeError("The store is not open for writing.")
-        return self._job.folder
+        return folder
 
     def temporary(self) -> Path:
         return self.scratch / f"{uuid.uuid4().hex}.tmp"

@@ -98,18 +98,24 @@ def fail_on(monkeypatch, shard, errors):
     return tried
 
 
-def test_a_failure_keeps_the_earlier_shards_and_a_mistake_is_not_retried(history, monkeypatch):
-    tried = fail_on(monkeypatch, "00002", [PipelineError("Fix the file.")])
+@pytest.mark.parametrize("shards_per_run", [1, 100])
+def test_a_failure_leaves_the_other_shards_recorded_and_a_mistake_is_not_retried(
+    history, photos, monkeypatch, shards_per_run
+):
+    photos.configure(compute={"shards_per_run": shards_per_run})
+    tried = fail_on(monkeypatch, "00001", [PipelineError("Fix the file.")])
     assert "Fix the file." in failure_of(history.materialize(["refresh"]))
-    assert tried == SHARDS
-    assert history.shards(STAGES[4]) == SHARDS[:2]
+    assert sorted(tried) == SHARDS
+    assert history.shards("preprocessed_hdf5") == SHARDS
+    assert history.shards(STAGES[4]) == history.shards("filtered_shards") == ["00000", "00002"]
 
 
 def test_a_passing_fault_is_retried(history, monkeypatch):
     tried = fail_on(monkeypatch, "00001", [OSError(errno.ESTALE, "Stale file handle")])
     history.refresh()
-    assert tried == ["00000", "00001", "00001", "00002"]
-    assert history.shards("filtered_shards") == SHARDS
+    assert sorted(tried) == ["00000", "00001", "00001", "00002"]
+    for asset in STAGES:
+        assert sorted(history.shards(asset)) == SHARDS
 
 
 def test_an_empty_history_over_a_built_store_records_every_shard_and_computes_nothing(

@@ -76,7 +76,7 @@ def test_a_failing_shard_is_tried_a_bounded_number_of_times(home, photos, monkey
     tried = fail_on(monkeypatch, "00001", [EmbeddingAssetsError("It broke.")] * 9)
     ticks = Ticks(home, "schedule", attempts=2)
     assert (ticks.tick(), ticks.launch()) == ([(0, 2)], [False])
-    assert (ticks.tick(), ticks.launch()) == ([(0, 0), (1, 1), (2, 2)], [True, False, True])
+    assert (ticks.tick(), ticks.launch()) == ([(1, 1)], [False])
     assert ticks.tick().startswith("1 shard(s), from 00001, failed 2 times.")
     assert tried.count("00001") == 2
     photos.edit_caption("0004", "fixed")

@@ -6,11 +6,13 @@ A server imports torch and Dagster once and forks each run, which then costs und
 import multiprocessing
 import os
 import signal
+import threading
 import traceback
+from collections import Counter
 from typing import NamedTuple
 
 from embedding_assets.core.errors import EmbeddingAssetsError, explain
-from embedding_assets.execution.local_engine import LocalEngine
+from embedding_assets.execution.builder import Builder
 from embedding_assets.store import files
 from tests.kit.project import Project
 
@@ -38,6 +40,12 @@ class Step(NamedTuple):
     """write, rename (just before it), renamed (just after it) or remove."""
     path: str
     target: str = ""
+    number: int = 0
+    """Among the steps of its stage, unit and action, whose order threads do not change."""
+
+    @property
+    def moment(self):
+        return self.stage, self.unit, self.action, self.number
 
 
 class Ending(NamedTuple):
@@ -48,22 +56,22 @@ class Ending(NamedTuple):
 
 
 class _Saboteur:
-    """Lists a process's steps, and strikes at step number `at`."""
+    """Lists a process's steps, and strikes at the step `at`."""
 
     def __init__(self, root, fault, at):
         self.steps, self._root, self._fault, self._at = [], str(root), fault, at
-        self._place = "scan", ""
-        build, write, replace, unlink = LocalEngine._build, files._Sink.write, os.replace, os.unlink
+        self._thread, self._counts, self._struck = threading.local(), Counter(), False
+        build, write, replace, unlink = Builder._build, files._Sink.write, os.replace, os.unlink
 
         def building(engine, stage, unit, *rest):
-            self._place = stage.name, unit
+            self._thread.place = stage.name, unit
             return build(engine, stage, unit, *rest)
 
         def writing(sink, data):
             half = len(data) // 2
             written = write(sink, data[:half])
             self._step("write", sink.name)
-            if fault == "full disk" and len(self.steps) > at:  # And it stays full.
+            if fault == "full disk" and self._struck:  # And it stays full.
                 self._fill(sink)
             return written + write(sink, data[half:])
 
@@ -76,7 +84,7 @@ class _Saboteur:
             unlink(path, **options)
             self._step("remove", path)
 
-        LocalEngine._build, files._Sink.write = building, writing
+        Builder._build, files._Sink.write = building, writing
         os.replace, os.unlink, os.remove = replacing, unlinking, unlinking
 
     @staticmethod
@@ -89,9 +97,13 @@ class _Saboteur:
     def _step(self, action, path, target=""):
         path, target = (str(p).removeprefix(f"{self._root}/") for p in (path, target))
         if path.startswith(("store/", "out/", "img/")) and not path.endswith("alive"):
-            self.steps.append(Step(*self._place, action, path, target))
-            if len(self.steps) - 1 == self._at and self._fault != "full disk":
-                os.kill(os.getpid(), self._fault)
+            place = *getattr(self._thread, "place", ("scan", "")), action
+            self.steps.append(step := Step(*place, path, target, self._counts[place]))
+            self._counts[place] += 1
+            if self._at and step.moment == self._at.moment:
+                self._struck = True
+                if self._fault != "full disk":
+                    os.kill(os.getpid(), self._fault)
 
 
 def _run(root, command, fault, at, pipe):

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import signal
+from operator import attrgetter
 from typing import NamedTuple
 
 import pytest
@@ -15,6 +16,7 @@ from tests.kit.project import computed
 
 pytestmark = pytest.mark.slow
 
+MOMENT = attrgetter("moment")
 STAGES = [
     "scan",
     "raw_manifest",
@@ -35,7 +37,7 @@ class Scenario(NamedTuple):
     """Per shard, the texts that the run has to encode."""
 
     def point(self, seed, wanted):
-        return random.Random(seed).choice([n for n, s in enumerate(self.steps) if wanted(s)])
+        return random.Random(seed).choice(sorted(filter(wanted, self.steps), key=MOMENT))
 
 
 def scenario_from(start, root, to_compute):
@@ -74,9 +76,12 @@ def assert_recovers(project, scenario, at, through_dagster=False):
     )
     assert results(project) == scenario.expected
     assert strays(project) == []
-    in_hand = scenario.steps[at].unit
-    unfinished = sum(count for shard, count in scenario.to_compute.items() if shard >= in_hand)
-    assert max(computed(result).values()) <= unfinished
+    # A shard that had reached the filters is not encoded again. Others may have been under way.
+    encoded = at.stage in STAGES[STAGES.index("selection") :]
+    unfinished = sum(
+        n for shard, n in scenario.to_compute.items() if not (encoded and shard == at.unit)
+    )
+    assert max(computed(result).values()) <= (0 if at.unit == "all" else unfinished)
     assert project.cli("verify", "pipeline.yaml").status == 0
 
 
@@ -161,19 +166,19 @@ WRITES = {
 def kinds_of_write(steps):
     """Per step that writes, the kind of file that its bytes end up in."""
     kinds, targets = {}, {}
-    for number, step in reversed(list(enumerate(steps))):
+    for step in reversed(steps):
         if step.action == "rename":
             targets[step.path] = step.target
         elif step.action == "write":
-            [kinds[number]] = [k for k, p in WRITES.items() if re.fullmatch(p, targets[step.path])]
+            [kinds[step]] = [k for k, p in WRITES.items() if re.fullmatch(p, targets[step.path])]
     return kinds
 
 
 @pytest.mark.parametrize("kind", WRITES)
 def test_a_full_disk_at_each_kind_of_write(scenarios, tmp_path, kind):
     scenario = scenarios["first"]
-    points = [number for number, found in kinds_of_write(scenario.steps).items() if found == kind]
-    at = random.Random(kind).choice(points)
+    kinds = kinds_of_write(scenario.steps)
+    at = scenario.point(kind, lambda step: kinds.get(step) == kind)
     project = copy_of(scenario.start, tmp_path / "p")
     ending = Run(project, None, "full disk", at).wait()
 
@@ -192,7 +197,7 @@ def test_a_full_disk_while_the_scan_spools(scenarios, tmp_path, monkeypatch):
         with pytest.raises(OSError, match="No space left"):
             project.run()
     assert (call.status, "The disk is full" in call.err) == (1, True)
-    assert_recovers(project, scenario, 0)
+    assert_recovers(project, scenario, scenario.steps[0])
 
 
 @pytest.mark.parametrize("action", ["write", "rename", "renamed", "remove"])
@@ -201,7 +206,7 @@ def test_a_kill_in_gc_loses_nothing(scenarios, tmp_path, action):
     fragmented.run()
     project = copy_of(fragmented, tmp_path / "p")
     steps = Run(fragmented, "gc").wait().steps
-    at = random.Random(action).choice([n for n, step in enumerate(steps) if step.action == action])
+    at = random.Random(action).choice([step for step in steps if step.action == action])
     assert Run(project, "gc", signal.SIGKILL, at).wait().status == -signal.SIGKILL
 
     assert results(project) == scenarios["update"].expected

@@ -1,0 +1,95 @@
+"""For what share of a run the model was busy, and what it waited for."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from embedding_assets.execution.observer import Outcome
+
+_LOOK_SECONDS = 0.02
+_WORDS = {
+    "load": "loading",
+    "decode": "reading and decoding",
+    "write": "storing its arrays",
+    "scan": "the scan",
+    "other": "start-up and bookkeeping",
+}
+
+
+class IdleWatch:
+    """Asks `why_idle` many times a second. It answers with a cause, or with nothing."""
+
+    def __init__(self, why_idle: Callable[[], str]) -> None:
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(
+            target=self._watch, args=[why_idle], name="embedding-assets idle", daemon=True
+        )
+        self._thread.start()
+
+    def _watch(self, why_idle: Callable[[], str]) -> None:
+        last = time.perf_counter()
+        while not self._closed.wait(_LOOK_SECONDS):
+            before, last = last, time.perf_counter()
+            # A device that has failed raises here too. The stage that uses it reports that.
+            with suppress(RuntimeError), self._lock:
+                if cause := why_idle():
+                    self._seconds[cause] += last - before
+
+    def take(self) -> dict[str, float]:
+        """The seconds by cause since the last call."""
+        with self._lock:
+            taken, self._seconds = self._seconds, defaultdict(float)
+        return dict(taken)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+
+class ModelShare(NamedTuple):
+    run_seconds: float
+    busy_seconds: float
+    """With several workers, this and the waits are a worker's mean."""
+    waited_for: dict[str, float]
+    """The longest first. `other` is start-up, planning and Dagster's own work."""
+
+    @property
+    def busy_share(self) -> float:
+        return min(1, self.busy_seconds / self.run_seconds)
+
+    def __str__(self) -> str:
+        waits = [f"{_WORDS.get(c, c)} {s:.1f} s" for c, s in self.waited_for.items() if s >= 0.05]
+        busy = f"The model was busy for {self.busy_share:.0%} of {self.run_seconds:.1f} s."
+        return f"{busy} It waited for: {', '.join(waits)}." if waits else busy
+
+
+class ModelTime:
+    """Adds up the outcomes of a run that starts now."""
+
+    def __init__(self) -> None:
+        self._start, self._busy, self.scan_seconds = time.perf_counter(), 0.0, 0.0
+        self._waits: Counter[str] = Counter()
+        self._workers: set[str] = set()
+
+    def add(self, outcome: Outcome) -> None:
+        self._waits.update(outcome.waits)
+        if outcome.stats is not None and "model" in outcome.stats.clock.seconds:
+            self._busy += outcome.stats.clock.seconds["model"]
+            self._workers.add(outcome.worker)
+
+    def share(self) -> ModelShare | None:
+        """So far. None if no model has run."""
+        if not self._workers:
+            return None
+        seconds, busy = time.perf_counter() - self._start, self._busy / len(self._workers)
+        waits = {cause: spent / len(self._workers) for cause, spent in self._waits.items()}
+        waits["scan"] = self.scan_seconds
+        waits["other"] = seconds - busy - sum(waits.values())
+        longest_first = sorted(waits.items(), key=lambda entry: -entry[1])
+        return ModelShare(
+            seconds, busy, {cause: spent for cause, spent in longest_first if spent > 0}
+        )
