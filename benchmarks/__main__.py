@@ -4,12 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import encoders, reruns
+from benchmarks import encoders, reruns, stream
 from benchmarks.harness import HEADER
 
 CASES = {
     case.__name__: case
     for case in (
+        stream.busy,
+        stream.free,
         encoders.images,
         encoders.tokens,
         encoders.decoder,

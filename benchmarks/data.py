@@ -1,12 +1,16 @@
 """Seeded inputs, all distinct: photo-sized JPEGs, and texts of varied length."""
 
 import csv
+import io
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from embedding_assets.exports.tar import write_tar
 
 WORDS = """a the of in on with and at near under two three old new small large young red green blue
 white black golden dark bright quiet busy wooden stone glass empty famous local northern early dog
@@ -81,3 +85,24 @@ def captioned_photos(
 def text_source(folder: Path, captions: list[str]) -> dict:
     path = table(folder / "texts.csv", ["id", "caption"], enumerate(captions))
     return {"kind": "table", "path": str(path), "key": "id", "texts": {"caption": "caption"}}
+
+
+def tars(folder: Path, count: int, each: int = 1000, long_side: int = 500) -> Path:
+    """As img2dataset writes them, with JPEGs of about 50 kB. There are 251 pictures, and a comment
+    makes every file distinct."""
+    folder.mkdir(parents=True, exist_ok=True)
+    pictures, captions = [], texts(count, 12)
+    for seed in range(min(count, 251)):
+        photo(seed, long_side).save(file := io.BytesIO(), "JPEG", quality=93)
+        pictures.append(file.getvalue())
+
+    def members(numbers: range):
+        for n in numbers:
+            yield f"{n:09d}.jpg", b"\xff\xd8\xff\xfe\x00\x0b%09d" % n + pictures[n % 251][2:]
+            yield f"{n:09d}.json", json.dumps({"key": f"{n:09d}", "caption": captions[n]}).encode()
+            yield f"{n:09d}.txt", captions[n].encode()
+
+    for start in range(0, count, each):
+        with (folder / f"{start // each:05d}.tar").open("wb") as file:
+            write_tar(file, members(range(start, min(start + each, count))))
+    return folder

@@ -109,8 +109,13 @@ class Ours:
         self.clear()
         return self.rerun()
 
-    def command(self, name: str = "run") -> "Usage":
-        return process([sys.executable, "-m", "embedding_assets", name, str(self.file), "--json"])
+    def command(self, name: str = "run", simulated_rate: float | None = None) -> "Usage":
+        module = (
+            ["benchmarks.simulated", str(simulated_rate)]
+            if simulated_rate
+            else ["embedding_assets"]
+        )
+        return process([sys.executable, "-m", *module, name, str(self.file), "--json"])
 
     def arrays(self, column: str) -> list[np.ndarray]:
         data = open_dataset(self.file)

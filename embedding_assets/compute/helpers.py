@@ -23,6 +23,13 @@ Tell = Callable[[Any], None]
 
 AVAILABLE = os.name == "posix"
 _GRACE_SECONDS = 10
+_SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or glibc gives each image's memory back, and the next must fault it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve()"
 
 
@@ -54,7 +61,7 @@ class _Helper:
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends its helpers.
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _SETTINGS,
             )
 
     def call(self, function: Callable[[Tell], Any], told: Tell) -> tuple[str, Any]:

@@ -53,7 +53,13 @@ class Scheduler:
     def scan(self, stop: threading.Event | None = None) -> ScanFacts:
         graph, start = self._graph, time.perf_counter()
         graph.images.close()  # A tar that is held open may have been replaced.
-        facts = scan_source(graph.pipeline, graph.store, stop, shared=self._share.is_array_job)
+        facts = scan_source(
+            graph.pipeline,
+            graph.store,
+            stop,
+            shared=self._share.is_array_job,
+            threads=graph.compute.threads,
+        )
         graph.preprocess.dataset_size = facts.samples
         self.freshness = Freshness(graph.store)
         for warning in facts.warnings:

@@ -34,8 +34,11 @@ class StageHelpers:
         )
         self._width = max(1, threads // _THREADS_PER_HELPER)
         # An export remembers what its other shards have claimed, so it keeps its own helpers.
-        self._pools = {stage: helpers.Helpers(self.width(stage)) for stage in graph.exports}
-        self._shared = helpers.Helpers(max(1, threads // 2))
+        self._pools: dict[Stage, helpers.Helpers] = {
+            stage: helpers.Helpers(self.width(stage))
+            for stage in (graph.preprocess, *graph.exports)
+        }
+        self._shared = helpers.Helpers(self._width)
 
     def _is_large(self, shards: int | None) -> bool:
         every = len(self._graph.store.shards())
@@ -47,7 +50,10 @@ class StageHelpers:
         """How many shards the stage may build at once."""
         # A file for each sample may pass from one shard to another, which must then take turns.
         in_turn = isinstance(stage, ExportStage) and not stage.export.index
-        return self._width if self._used and stage.builds_apart and not in_turn else 1
+        if not self._used or not stage.builds_apart or in_turn:
+            return 1
+        # With two, one decodes while the other writes its pixels out.
+        return max(2, self._width) if stage is self._graph.preprocess else self._width
 
     def build(self, stage: Stage, partition: str, inputs: str, stats: BuildStats) -> None:
         if not (self._used and stage.builds_apart):
@@ -56,13 +62,13 @@ class StageHelpers:
         graph = self._graph
         if stage is graph.preprocess:
             graph.preprocess.layout()  # It stores what takes torch to find out.
-        compute = graph.compute.overridden(workers=min(graph.compute.threads, _THREADS_PER_HELPER))
+        compute = graph.compute.overridden(workers=-(-graph.compute.threads // self.width(stage)))
         job = pickle.dumps((graph.pipeline, compute, graph.preprocess.dataset_size))
 
         def told(news: Any) -> None:
             stats.warn(news) if isinstance(news, str) else stats.progress(*news)
 
-        pool = self._pools.get(stage, self._shared)  # type: ignore[call-overload]
+        pool = self._pools.get(stage, self._shared)
         work = partial(_build, job, graph.store.scratch, stage.name, partition, inputs)
         figures = pool.call(work, told)
         stats.clock, stats.done = figures.clock, figures.done

@@ -37,7 +37,12 @@ class Scan:
     """The source as it is now. Nothing is stored until `commit`."""
 
     def __init__(
-        self, pipeline: Pipeline, store: Store, spool: Spool, stop: threading.Event | None
+        self,
+        pipeline: Pipeline,
+        store: Store,
+        spool: Spool,
+        stop: threading.Event | None,
+        threads: int,
     ) -> None:
         self._pipeline, self._store, self._spool = pipeline, store, spool
         spec = self._spec = pipeline.spec
@@ -48,6 +53,7 @@ class Scan:
             pipeline.own_folders(),
             self._store,
             tuple(column for export in exports for column in export.path_columns),
+            threads,
         )
         self.warnings = self._context.warnings
         self._positions: dict[str, int] = {}
@@ -239,16 +245,24 @@ class Scan:
 
 @contextmanager
 def look_at_source(
-    pipeline: Pipeline, store: Store, stop: threading.Event | None = None
+    pipeline: Pipeline,
+    store: Store,
+    stop: threading.Event | None = None,
+    threads: int | None = None,
 ) -> Iterator[Scan]:
     store.check()
     _refuse_exports_into_the_source(pipeline)
     with closing(Spool(store.scratch if store.writable else None)) as spool:
-        yield Scan(pipeline, store, spool, stop)
+        yield Scan(pipeline, store, spool, stop, threads or pipeline.spec.compute.threads)
 
 
 def scan_source(
-    pipeline: Pipeline, store: Store, stop: threading.Event | None = None, *, shared: bool = False
+    pipeline: Pipeline,
+    store: Store,
+    stop: threading.Event | None = None,
+    *,
+    shared: bool = False,
+    threads: int | None = None,
 ) -> ScanFacts:
     """Scan and store the result.
 
@@ -261,7 +275,7 @@ def scan_source(
         if last.id == before.id or last.pipeline != pipeline.digest:
             seen = signature.source_signature(pipeline)
             if not signature.is_unchanged(pipeline, store, seen):
-                with look_at_source(pipeline, store, stop) as scan:
+                with look_at_source(pipeline, store, stop, threads) as scan:
                     scan.commit()
                     seen = None if scan.lacked_permission else seen
                 signature.remember(pipeline, store, seen)

@@ -59,16 +59,8 @@ def _images_are_as_listed(pipeline: Pipeline, store: Store) -> bool:
     if not source.image_fields or not source.images_are_files:
         return True
     images = ImageFiles(source.root(pipeline.locate), pipeline.spec.limits)
-    for shard in store.shards():
-        table, _ = tables.read_table(
-            store.listing(shard), tables.NoFacts, [f"image:{f}" for f in source.image_fields]
-        )
-        for column in table.columns:
-            refs = column.combine_chunks()
-            listed = (refs.field(name).to_pylist() for name in ("path", "stamp", "problem"))
-            for path, stamp, problem in zip(*listed, strict=True):
-                if stamp and images.stamp(path) != stamp:
-                    return False
-                if path and not stamp and images.ref(path).problem != problem:
-                    return False
-    return True
+    columns = [f"image:{field}" for field in source.image_fields]
+    return all(
+        images.are_as_listed(tables.read_table(store.listing(shard), tables.NoFacts, columns)[0])
+        for shard in store.shards()
+    )

@@ -41,6 +41,7 @@ class ScanContext:
     store: Store | None = None
     path_columns: tuple[str, ...] = ()
     """Columns from which exports make paths. A table must have them, and keeps them as text."""
+    threads: int = 1
     warnings: list[str] = field(default_factory=list)
     parts_used: list[str] = field(default_factory=list)
 

@@ -1,61 +1,84 @@
 """What the sources share whose `path` names a set of files: tables, tars and HDF5 files."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
+from embedding_assets.compute import helpers
+from embedding_assets.compute.threads import in_order
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Sample
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import ScanContext, Source, printable
 from embedding_assets.sources.names import Ignoring
-from embedding_assets.store.locations import Location, Locator
-from embedding_assets.store.samples import ScanFacts, read_samples, samples_table
-from embedding_assets.store.tables import Header
+from embedding_assets.sources.parts import PartCache
+from embedding_assets.store.locations import Location, Locator, Status, local
+from embedding_assets.store.samples import samples_of
 
 Part = tuple[list[Sample], list[str]]
 """What one file holds, and the warnings about it."""
+Read = Callable[[Location, str, Limits], Part]
+
+_BYTES_WORTH_HELPERS = 128 << 20
+_MOST_AT_ONCE = 8
 
 
 class FileSetSource(Source, Ignoring):
     suffixes: ClassVar[tuple[str, ...]]
 
-    def files(self, scan: ScanContext) -> dict[str, Location]:
+    def files(self, scan: ScanContext) -> dict[str, tuple[Location, Status]]:
         """By their paths from the source's folder, in order."""
         location = scan.locate(self.path)
         root = listing.root_of(location)
         found = listing.find_files(location, self.suffixes, scan.ignored, scan.warn, self.ignores)
-        return {path.relative_to(root): path for path in found}
+        # A request lists a thousand objects.
+        listed = root.objects() if len(found) > 1 and not root.is_local else {}
+        names = {path.relative_to(root): path for path in found}
+        return {name: (path, listed.get(name) or path.stat()) for name, path in names.items()}
 
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         scan = ScanContext(locate, ignored=frozenset(ignored))
-        stamps = [(printable(name), path.stat().stamp) for name, path in self.files(scan).items()]
+        stamps = [(printable(name), found.stamp) for name, (_, found) in self.files(scan).items()]
         return digest_of(stamps, scan.warnings)
 
-    def parts(
-        self, scan: ScanContext, read: Callable[[Location, str, Limits], Part]
-    ) -> Iterator[tuple[str, list[Sample]]]:
-        """Each file's samples, remembered for as long as its stamp and the options stay."""
-        options = self.settings("path", "on_duplicate"), self.orders(), scan.limits.settings()
-        for name, path in self.files(scan).items():
-            inputs = digest_of(self.code_version, options, path.stat().stamp)
-            cache = scan.store and scan.store.parts / f"{digest_of(name)}.parquet"
-            if not cache or (part := _remembered(cache, inputs)) is None:
+    def parts(self, scan: ScanContext, read: Read) -> Iterator[tuple[str, list[Sample]]]:
+        """Each file's samples. Many new files are read in processes, so `read` must pickle."""
+        files = self.files(scan)
+        caches = {n: PartCache(self, scan, n, found.stamp) for n, (_, found) in files.items()}
+        is_local = all(path.is_local for path, _ in files.values())
+        new = [files[n][1].size for n in files if is_local and not caches[n].seems_valid()]
+        worth_helpers = len(new) > 1 and sum(new) > _BYTES_WORTH_HELPERS and scan.threads > 1
+        apart = helpers.AVAILABLE and worth_helpers
+        threads = min(scan.threads, _MOST_AT_ONCE) if apart or not is_local else 1
+
+        def part_of(name: str) -> Part:
+            path, cache = files[name][0], caches[name]
+            if (known := cache.read()) is not None:
+                return samples_of(known[0]), known[1]
+            if apart:
+                part = pool.call(partial(_read_apart, read, Path(path), name, scan.limits))
+            else:
                 part = read(path, name, scan.limits)
-                if cache and scan.store and scan.store.writable:
-                    facts = ScanFacts(len(part[0]), list(map(printable, part[1])))
-                    header = Header(inputs, inputs, facts)
-                    scan.store.write_table(cache, samples_table(part[0]), header)
-            scan.parts_used += [cache.name] if cache else []
-            for warning in part[1]:
-                scan.warn(warning)
-            yield name, part[0]
+            cache.add(part[0])
+            cache.commit(part[1])
+            return part
+
+        with closing(helpers.Helpers(threads)) as pool:
+            parts = (
+                in_order(part_of, files, threads, threads)
+                if threads > 1
+                else (part_of(n) for n in files)
+            )
+            with closing(parts):
+                for name, (samples, warnings) in zip(files, parts, strict=True):
+                    scan.parts_used.append(caches[name].name)
+                    for warning in warnings:
+                        scan.warn(warning)
+                    yield name, samples
 
 
-def _remembered(cache: Location, inputs: str) -> Part | None:
-    try:
-        samples, header = read_samples(cache, ScanFacts)
-    except DamagedFileError:
-        return None
-    return (samples, header.facts.warnings) if header.inputs == inputs else None
+def _read_apart(read: Read, path: Path, name: str, limits: Limits, _: object) -> Part:
+    return read(local(path), name, limits)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 
+import pyarrow as pa
+
 from embedding_assets.core.errors import is_transient
 from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import ImageRef
@@ -107,6 +109,18 @@ class ImageFiles:
             if is_transient(error):
                 raise
             return ""
+
+    def are_as_listed(self, samples: pa.Table) -> bool:
+        """Whether a new look at each image of a table of samples would find the same."""
+        for name in (name for name in samples.column_names if name.startswith("image:")):
+            refs = samples[name].combine_chunks()
+            listed = (refs.field(part).to_pylist() for part in ("path", "stamp", "problem"))
+            for path, stamp, problem in zip(*listed, strict=True):
+                if stamp and self.stamp(path) != stamp:
+                    return False
+                if path and not stamp and self.ref(path).problem != problem:
+                    return False
+        return True
 
     def ref(self, path: str) -> ImageRef:
         """The file that a row names, in whatever spelling."""

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice, starmap
 from typing import Annotated, Any, Self
 
 from pydantic import model_validator
@@ -21,6 +23,7 @@ from embedding_assets.sources.base import (
 from embedding_assets.sources.captions import Captions
 from embedding_assets.sources.file_set import FileSetSource
 from embedding_assets.sources.image_files import ImageFiles
+from embedding_assets.sources.parts import PartCache, with_origins
 from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
@@ -60,13 +63,34 @@ class TableSource(FileSetSource, Dialect):
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         images = ImageFiles(self.root(scan.locate), scan.limits, scan.warn)
-        for name, path in self.files(scan).items():
-            table = _Table(self, scan, name, images)
-            yield from map(table.found, tabular.read_rows(path, table.request))
-            for message in table.captions.unknown_names():
-                raise PipelineError(f"{table.request.name}: {message}")
-            for warning in table.captions.warnings():
+        files = self.files(scan)
+        for name, (path, status) in files.items():
+            if len(files) == 1:
+                yield from self._read(scan, name, path, images)
+                continue
+            cache = PartCache(self, scan, name, status.stamp)
+            scan.parts_used.append(cache.name)
+            if (known := cache.read()) is not None and images.are_as_listed(known[0]):
+                warnings = known[1]
+                yield from starmap(Found, with_origins(known[0]))
+            else:
+                rows = self._read(replace(scan, warnings=(warnings := [])), name, path, images)
+                while block := list(islice(rows, 4096)):
+                    cache.add([found.sample for found in block], [found.origin for found in block])
+                    yield from block
+                cache.commit(warnings)
+            for warning in warnings:
                 scan.warn(warning)
+
+    def _read(
+        self, scan: ScanContext, name: str, path: Location, images: ImageFiles
+    ) -> Iterator[Found]:
+        table = _Table(self, scan, name, images)
+        yield from map(table.found, tabular.read_rows(path, table.request))
+        for message in table.captions.unknown_names():
+            raise PipelineError(f"{table.request.name}: {message}")
+        for warning in table.captions.warnings():
+            scan.warn(warning)
 
 
 class _Table:

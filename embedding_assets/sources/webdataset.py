@@ -1,7 +1,6 @@
 """WebDataset tars. Members that share a name up to its first dot are one sample."""
 
 import posixpath
-import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -28,7 +27,7 @@ from embedding_assets.sources.file_set import FileSetSource, Part
 from embedding_assets.sources.image_files import is_rarer_extension, may_be_an_image, size_problem
 from embedding_assets.sources.names import folded
 from embedding_assets.sources.sidecars import Sidecars
-from embedding_assets.sources.tar_reader import BROKEN, TarReader
+from embedding_assets.sources.tar_reader import BROKEN, QuickMember, TarReader
 from embedding_assets.store.locations import Location, Locator
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -116,7 +115,11 @@ class _Grouping:
     def read(self, path: Location) -> bool:
         """Returns whether the tar is whole."""
         current, whole = None, False
-        with suppress(*BROKEN), path.on_disk() as file, tarfile.open(file) as tar:
+        with (
+            suppress(*BROKEN),
+            path.on_disk() as file,
+            tarfile.open(file, tarinfo=QuickMember) as tar,
+        ):
             with suppress(*BROKEN):
                 for member in self._all_members(tar):
                     current = self._group_of(member)
@@ -158,7 +161,7 @@ class _Grouping:
 
     def _group_of(self, member: tarfile.TarInfo) -> tuple[_Group, str] | None:
         path = posixpath.normpath(member.name).removeprefix(".\\")
-        *folders, name = re.split(r"[/\\]", path)
+        *folders, name = path.replace("\\", "/").split("/")
         _, dot, extension = name.partition(".")
         clutter = any(listing.is_clutter(part) for part in (*folders, name) if part != "..")
         is_file = member.isfile() or member.islnk() or member.issym()
@@ -230,8 +233,7 @@ class _Grouping:
     ) -> None:
         def read() -> bytes:
             if self._last_read[0] is not member:  # Many links may share one target.
-                file = tar.extractfile(member)
-                self._last_read = member, file.read() if file else b""
+                self._last_read = member, _content(tar, member)
             return self._last_read[1]
 
         if self._is_image(extension):
@@ -252,6 +254,15 @@ class _Grouping:
             lone = len(self.groups) == 1 and not (group.images and group.small)
             if lone or group.kinds() < fullest:
                 group.problem = f"tar_cut_short: {self._name}"
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    if member.issparse():
+        return file.read() if (file := tar.extractfile(member)) else b""
+    tar.fileobj.seek(member.offset_data)
+    if len(data := tar.fileobj.read(member.size)) < member.size:
+        raise EOFError
+    return data
 
 
 def _names_an_image(extension: str) -> bool:

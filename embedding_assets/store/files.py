@@ -27,7 +27,7 @@ def create(path: Path) -> Iterator[BinaryIO]:
     """A new file that is on the disk when the block ends, and gone if the block raises."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with io.BufferedRandom(_Sink(path, "w+"), 1 << 16) as file:
+        with io.BufferedRandom(_Sink(path, "w+"), 1 << 20) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

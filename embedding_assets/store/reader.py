@@ -53,7 +53,7 @@ class ShardReader:
     def __init__(self, dataset: "DatasetReader", name: str) -> None:
         self.name, self.fields, self.read_image = name, dataset.fields, dataset.read_image
         self._store = dataset.store
-        self._current: dict[object, Column | None] = {}
+        self._current: dict[object, ColumnReader] = {}
         self._columns: dict[Column, ColumnReader] = {}
 
     def __enter__(self) -> Self:
@@ -104,19 +104,18 @@ class ShardReader:
         return self._columns[column]
 
     def _followed(self, name: object, home: Location) -> ColumnReader:
-        if (column := self._current.get(name)) is None:
-            column = Column.current(home)
-            if column is None or not column.receipt(self.name).exists():
-                raise self._behind(name)
-            self._current[name] = column
-        return self.reader(column)
+        column = Column.current(home)
+        if column is None or not column.receipt(self.name).exists():
+            raise self._behind(name)
+        return self._current.setdefault(name, self.reader(column))
 
     def column(self, name: ColumnName) -> ColumnReader:
-        return self._followed(name, self._store.embeddings(name))
+        return self._current.get(name) or self._followed(name, self._store.embeddings(name))
 
     def headers(self, field: str) -> ColumnReader:
         """Each image's size and format, or why it cannot be decoded."""
-        return self._followed(f"headers/{field}", self._store.headers(field))
+        name = f"headers/{field}"
+        return self._current.get(name) or self._followed(name, self._store.headers(field))
 
     def _current_items(self, reader: ColumnReader, field: str, sample: Sample) -> list[Item]:
         digests = dict(enumerate(self.fields[field].digests(sample)))

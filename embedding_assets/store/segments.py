@@ -6,14 +6,15 @@ has no elements, and -1s for a shape.
 """
 
 import errno
+import io
 import json
 import math
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import h5py
 import numpy as np
@@ -26,13 +27,19 @@ from embedding_assets.store.locations import Location, local
 
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 18
+
+
+@lru_cache(1024)
+def _description(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return f"{name}:{dtype.str}:{shape}".encode()
 
 
 def checksum(arrays: Arrays) -> str:
     hasher = xxhash.xxh3_64()
     for name in sorted(arrays):
         array = arrays[name]
-        hasher.update(f"{name}:{array.dtype.str}:{array.shape}".encode())
+        hasher.update(_description(name, array.dtype, array.shape))
         hasher.update(np.ascontiguousarray(array).reshape(-1).data)
     return hasher.hexdigest()
 
@@ -151,22 +158,23 @@ class Segment:
 
     def __init__(self, path: Location) -> None:
         self._path, self._lock = path, threading.Lock()
-        with self._reading(), path.on_disk() as file:
-            with files.hdf5_reader(local(file)) as hdf5:
-                names = json.loads(hdf5.attrs["arrays"])
-                self._arrays = {name: _Stored.of(hdf5[name]) for name in names}
-            self._file = open(file, "rb", buffering=0)  # noqa: SIM115
-            self._size = self._file.seek(0, os.SEEK_END)
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
         try:
-            yield
+            with path.on_disk() as file:
+                with files.hdf5_reader(local(file)) as hdf5:
+                    names = json.loads(hdf5.attrs["arrays"])
+                    self._arrays = {name: _Stored.of(hdf5[name]) for name in names}
+                self._size = file.stat().st_size
+                # Each system call lets other threads take the GIL, and a small row is not worth it.
+                small = self._size <= _SMALL_BYTES
+                self._file = io.BytesIO(file.read_bytes()) if small else io.FileIO(file)
         except _UNREADABLE as error:
-            lasting = not isinstance(error, OSError) or error.errno in (None, 0, errno.EINVAL)
-            if not lasting and self._path.exists():
-                raise
-            raise DamagedFileError(self._path) from error
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> NoReturn:
+        lasting = not isinstance(error, OSError) or error.errno in (None, 0, errno.EINVAL)
+        if not lasting and self._path.exists():
+            raise error
+        raise DamagedFileError(self._path) from error
 
     def _elements(self, stored: _Stored, start: int, stop: int) -> Array:
         if (stop - start) * stored.dtype.itemsize > self._size or stored.dtype.hasobject:
@@ -184,11 +192,13 @@ class Segment:
 
     def read(self, row: int, expected_checksum: str) -> Arrays:
         arrays = {}
-        with self._reading():
+        try:
             for name, stored in self._arrays.items():
                 start, stop = stored.offsets[row : row + 2].tolist()
                 if math.prod(shape := stored.shapes[row].tolist()) == stop - start:
                     arrays[name] = self._elements(stored, start, stop).reshape(shape)
+        except _UNREADABLE as error:
+            self._fail(error)
         if checksum(arrays) != expected_checksum:
             raise DamagedFileError(self._path)
         return arrays

@@ -33,7 +33,7 @@ def _gradient(kind: str) -> Picture:
 
 class VisionModel(Model):
     libraries = "torch", "transformers", "PIL"
-    most_items = 256
+    most_items = 128
 
     def __init__(
         self, options: Output, checkpoint: Checkpoint, device: Device, preparation: Preparation
