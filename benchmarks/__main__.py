@@ -20,6 +20,7 @@ CASES = {
         encoders.preprocessing,
         reruns.unchanged,
         reruns.changed,
+        reruns.edit,
         reruns.memory,
         reruns.startup,
     )

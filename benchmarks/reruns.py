@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from functools import partial
 from itertools import count as counting
 from pathlib import Path
 
@@ -102,7 +103,46 @@ def changed(folder: Path, count: int = 400, shards: int = 4) -> Iterator[Row]:
     )
 
 
-def startup(folder: Path) -> Iterator[str]:
+def edit(folder: Path, each: int = 10) -> Iterator[Row]:
+    """Small shards and a tiny model, so that what each shard costs shows."""
+    model = architectures.gemma(folder / "model", tiny=True)
+    captions, edits = data.texts(1000 * each, 12), counting()
+
+    def pipeline(shards: int) -> Ours:
+        (folder / str(shards)).mkdir()
+        return Ours(
+            folder / str(shards),
+            source=data.text_source(folder / str(shards), captions[: shards * each]),
+            shard_size=each,
+            text_embeddings={"text": {"model": model, "pooling": "mean"}},
+            filters=[{"kind": "duplicates"}],
+            exports=tars_of("text/caption"),
+        )
+
+    runs, reports = {shards: pipeline(shards) for shards in (100, 1000)}, {}
+    for ours in runs.values():
+        ours.command()
+
+    def rerun(shards: int) -> float:
+        captions[55] = f"edited {next(edits)}"
+        data.text_source(runs[shards].folder, captions[: shards * each])
+        seconds, _, output = runs[shards].command()
+        reports[shards] = json.loads(output)["columns"]["text/caption"]
+        return seconds
+
+    def check() -> None:
+        _require(
+            all(r == {"computed": 1, "reused": n * each - 1} for n, r in reports.items()),
+            "one row to be computed",
+        )
+
+    seconds = alternate({shards: partial(rerun, shards) for shards in runs}, check)
+    work = f"One caption edited, with `duplicates`, 1,000 shards of {each}, whole process"
+    figures = f"{seconds[1000]:.1f} s, {seconds[100]:.1f} s"
+    yield Row(work, "100 shards", figures, seconds[1000] / seconds[100], 1.5, True)
+
+
+def startup(folder: Path) -> Iterator[Row]:
     _, source = data.captioned_photos(folder, 1)
     ours = Ours(
         folder / "ours",
@@ -122,9 +162,13 @@ def startup(folder: Path) -> Iterator[str]:
         {"ours": first, "script": lambda: process([sys.executable, "-c", script]).seconds},
         lambda: _require(len(ours.arrays("dino/image")) == 1, "one vector"),
     )
-    yield (
-        f"| Start-up: `run` on one image, with a new Dagster home | importing torch and loading "
-        f"DINOv2-small | {seconds['ours']:.1f} s, {seconds['script']:.1f} s | | |"
+    yield Row(
+        "Start-up: `run` on one image, with a new Dagster home",
+        "importing torch and loading DINOv2-small",
+        f"{seconds['ours']:.1f} s, {seconds['script']:.1f} s",
+        seconds["ours"] / seconds["script"],
+        1.4,
+        True,
     )
 
 

@@ -7,6 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pyarrow.csv
+import pyarrow.parquet
+
 from benchmarks import architectures, data
 from benchmarks.harness import HEADER, Ours, Row, alternate, process
 
@@ -21,7 +24,7 @@ store.close()
 """
 
 
-def _pipeline(folder: Path, rows: int, model: str) -> Ours:
+def _pipeline(folder: Path, rows: int, model: str, parquet: bool = False) -> Ours:
     folder.mkdir()
     chance = random.Random(0)
     captions = [data.sentence(chance, chance.randint(5, 20)) for _ in range(5000)]
@@ -30,6 +33,10 @@ def _pipeline(folder: Path, rows: int, model: str) -> Ours:
         for n in range(rows)
     )
     path = data.table(folder / "texts.csv", ["id", "caption", "views"], cells)
+    if parquet:
+        options = pyarrow.csv.ConvertOptions(column_types={"id": "string"})
+        table, path = pyarrow.csv.read_csv(path, convert_options=options), folder / "texts.parquet"
+        pyarrow.parquet.write_table(table, path)
     source = {"kind": "table", "path": str(path), "key": "id", "texts": {"caption": "caption"}}
     encoder = {"model": model, "pooling": "mean"}
     return Ours(folder, source=source, shard_size=10_000, text_embeddings={"text": encoder})

@@ -1,14 +1,19 @@
 """The command line: it parses, calls and prints."""
 
+import atexit
+import gc
 import os
 import sys
 
+from embedding_assets.core.collector import rare_collections
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, explain
 
 
+@rare_collections()
 def main() -> None:
     """Exit status: 0 done, 1 the run failed, 2 the call or the pipeline file is wrong."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    atexit.register(gc.freeze)  # Or Python spends seconds on collecting torch as it exits.
     from embedding_assets.cli import looking  # noqa: F401 - it adds its commands to `app`.
     from embedding_assets.cli.commands import app
     from embedding_assets.cli.terminal import complain

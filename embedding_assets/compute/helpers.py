@@ -8,14 +8,17 @@ import os
 import pickle
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
+from embedding_assets.core.collector import rare_collections
 from embedding_assets.core.errors import EmbeddingAssetsError
 
 T = TypeVar("T")
@@ -34,9 +37,13 @@ _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve;
 
 
 def _send(link: socket.socket, value: object) -> None:
-    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    link.sendall(len(data).to_bytes(8))
-    link.sendall(data)
+    """Arrays travel beside the pickle, so that neither side copies them while it holds the GIL."""
+    arrays: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(value, 5, buffer_callback=arrays.append)
+    parts = [memoryview(data), *(array.raw() for array in arrays)]
+    link.sendall(struct.pack(f"q{len(parts)}q", len(parts), *map(len, parts)))
+    for part in parts:
+        link.sendall(part)
 
 
 def _receive(link: socket.socket) -> Any:
@@ -48,7 +55,11 @@ def _receive(link: socket.socket) -> Any:
             raise EOFError
         return data
 
-    return pickle.loads(exactly(int.from_bytes(exactly(8))))
+    (count,) = struct.unpack("q", exactly(8))
+    bounds = list(accumulate(struct.unpack(f"{count}q", exactly(8 * count)), initial=0))
+    whole = memoryview(exactly(bounds[-1]))
+    data, *arrays = (whole[start:stop] for start, stop in pairwise(bounds))
+    return pickle.loads(data, buffers=arrays)
 
 
 class _Helper:
@@ -124,6 +135,7 @@ def portable(error: Exception) -> Exception:
     return copy
 
 
+@rare_collections()
 def _serve() -> None:
     def end_with_the_parent() -> None:
         os.read(0, 1)

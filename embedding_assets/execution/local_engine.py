@@ -11,6 +11,7 @@ from embedding_assets.execution.freshness import Freshness, Versions
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.observer import Inbox, Observer, Outcome
 from embedding_assets.execution.stream import Job, Stream
+from embedding_assets.execution.summary import NothingUsableError
 from embedding_assets.stages.base import WHOLE, BuildStats, Stage
 
 MOST_FAILURES_IN_A_ROW = 3
@@ -141,7 +142,7 @@ class LocalEngine:
             self._send(stages, partitions)
             for partition in partitions:
                 error = yield from self._outcomes(stages, partition, observer)
-                if isinstance(error, NoRoomError):
+                if isinstance(error, NoRoomError | NothingUsableError):  # Not this shard's fault.
                     self._failures_in_a_row = MOST_FAILURES_IN_A_ROW
                     raise error
                 self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0

@@ -1,22 +1,21 @@
 """What a run would compute and write, found without loading a model or changing the store."""
 
-import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
-from embedding_assets.scan.scan import look_at_source
+from embedding_assets.scan.stored_scan import present_scan
 from embedding_assets.stages.base import WHOLE, BuildStats
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
@@ -25,9 +24,8 @@ from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
 from embedding_assets.store.fields import Field
 from embedding_assets.store.ledger import LedgerFacts
-from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import ShardReader
-from embedding_assets.store.samples import samples_if_any
+from embedding_assets.store.samples import samples_of
 
 _MOST_PARTITIONS = 10_000
 
@@ -93,7 +91,7 @@ class Plan:
         """`store_bytes`, but for the encoders that a filter may spare most of their work."""
         return self.store_bytes - sum(self.columns[n].bytes for n in self._graph.spec.late_columns)
 
-    def add(self, name: str, samples: Callable[[], list[Sample]]) -> None:
+    def add(self, name: str, listing: Callable[[], pa.Table]) -> None:
         graph, state = self._graph, self.freshness
         self.shards.append(name)
         if all(state.version(s, name) for s in graph.stages if not s.spans_shards):
@@ -102,7 +100,11 @@ class Plan:
                     self.columns[column].reused += stage.column(column).facts(name).samples
             return
         self.stale.append(name)
-        listed = samples()
+        table = listing()
+        if self._is_new_text(name):
+            self._add_new_texts(table)
+            return
+        listed = samples_of(table)
         hashed = graph.manifest.hashed if self._exact else _as_if_changed
         graph.manifest.add_digests(name, listed, BuildStats(), hashed)
         with _PlannedShard(graph, name, listed, self._exact) as shard:
@@ -121,9 +123,56 @@ class Plan:
             if export.spans_shards or not state.version(export, name):
                 self._add_export(export, name, listed)
 
+    def _is_new_text(self, shard: str) -> bool:
+        """Whether nothing of the shard is stored, and nothing but its texts decides the work."""
+        graph, spec = self._graph, self._graph.spec
+        columns = [
+            stage.column(name) for stage in graph.encoders.values() for name in stage.columns
+        ]
+        return not (
+            spec.source.image_fields
+            or spec.gates
+            or any(field.column for field in spec.fields)
+            or graph.store.manifest(shard).exists()
+            or any(
+                c.receipt(shard).exists() or Column.current(c.home) not in (None, c)
+                for c in columns
+            )
+        )
+
+    def _add_new_texts(self, listing: pa.Table) -> None:
+        """What `add` would count, with no Python object for each row."""
+        kept = listing.filter(pc.equal(listing["status"], "kept"))
+        for name, options in self._graph.spec.columns.items() if len(kept) else ():
+            lists, plan = kept[f"text:{name.field}"].combine_chunks(), self.columns[name]
+            empty = pc.equal(pc.list_value_length(lists), 0)
+            lists = pc.if_else(empty, pa.scalar([""], lists.type), lists)
+            exported = self._bytes_for(name, pc.list_element(lists, 0))
+            lists = lists.filter(pc.invert(empty)) if options.skips_empty_text else lists
+            distinct = lists.flatten().dictionary_encode()
+            firsts = np.unique(distinct.indices.to_numpy(), return_index=True)[1]
+            computed = len(np.unique(pc.list_parent_indices(lists).to_numpy()[firsts]))
+            plan.computed += computed
+            plan.reused += len(lists) - computed
+            plan.bytes += self._bytes_for(name, distinct.dictionary)
+            plan.causes += Counter(new=computed)
+            for stage in self._graph.exports:
+                size = exported * sum(r.target.column == name for r in stage.export.references())
+                self.export_bytes[stage.name] += size
+                self.export_growth[stage.name] += size
+
+    def _bytes_for(self, column: ColumnName, texts: pa.Array) -> int:
+        lengths, counts = np.unique(pc.utf8_length(texts).to_numpy(), return_counts=True)
+        return sum(
+            self._bytes_at(column, int(n)) * int(c) for n, c in zip(lengths, counts, strict=True)
+        )
+
     def _bytes_of(self, column: ColumnName, sample: Sample, number: int = 0) -> int:
+        return self._bytes_at(column, len((sample.texts.get(column.field) or [""])[number]))
+
+    def _bytes_at(self, column: ColumnName, length: int) -> int:
         name, options = column.encoder, self._graph.spec.columns[column]
-        characters = len((sample.texts.get(column.field) or [""])[number]) // 16 * 16 + 8
+        characters = length // 16 * 16 + 8
         if (name, characters) not in self._elements:
             checkpoint = self._graph.models.checkpoint(name)
             self._elements[name, characters] = options.elements(checkpoint, characters)
@@ -174,7 +223,7 @@ def _as_if_changed(ref: ImageRef) -> ImageRef:
 def make_plan(graph: Graph) -> Plan:
     """Scans the source and hashes the files whose stamps changed, but stores nothing."""
     plan = Plan(graph)
-    with look_at_source(graph.pipeline, graph.store) as scan:
+    with present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
         if len(scan.shards) > _MOST_PARTITIONS:
@@ -189,42 +238,8 @@ def make_plan(graph: Graph) -> Plan:
         if len(scan.shards) != len(graph.store.shards()):
             plan.freshness.mark(graph.last_filter, WHOLE, None)
         for shard in scan.shards:
-            plan.add(shard, partial(scan.samples, shard))
+            plan.add(shard, partial(scan.table, shard))
         if tables.version_of(graph.store.order) != scan.order_version():
             for stage in graph.exports:
                 plan.freshness.mark(stage, WHOLE, None)
     return plan
-
-
-def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
-    """Stop a run that would fill a disk. Files are hashed only if a rough count does not fit."""
-    stale, store, shortage = list(shards), graph.store, ""
-    for exact in (False, True):
-        plan = Plan(graph, exact=exact)
-        for shard in stale:
-            plan.add(shard, partial(samples_if_any, store.listing(shard)))
-        needs = [(store.root, plan.certain_bytes)]
-        if not graph.spec.filters:  # How much a filter will keep cannot be known.
-            needs += [(s.destination.folder, plan.export_growth[s.name]) for s in graph.exports]
-        if not (shortage := _shortage(needs)):
-            return
-    raise EmbeddingAssetsError(
-        f"{shortage} Nothing was computed. Free some space, move `store:` or the exports, or "
-        "store less (`dtype: float16`, `padding: trim`, `preprocess: {cache_pixels: false}`)."
-    )
-
-
-def _shortage(needs: list[tuple[Location, int]]) -> str:
-    by_disk: Counter[int] = Counter()
-    for folder, size in needs:
-        if not folder.is_local:
-            continue
-        existing = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
-        by_disk[existing.stat().st_dev] += size
-        needed, free = by_disk[existing.stat().st_dev], shutil.disk_usage(existing).free
-        if needed > free:
-            return (
-                f"This run would write about {needed / 1e6:,.0f} MB to the disk of {folder}, "
-                f"which has {free / 1e6:,.0f} MB free."
-            )
-    return ""

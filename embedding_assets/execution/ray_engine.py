@@ -153,7 +153,8 @@ class _Worker:
                 self._change.notify_all()
 
     def _is_for(self, stages: list[Stage]) -> bool:
-        return self._stream is not None and self._stream.stages == stages
+        stream = self._stream
+        return stream is not None and stream.stages == stages and stream.refusal is None
 
     def _end_stream(self, next_stages: list[Stage]) -> None:
         stream, self._stream = self._stream, None

@@ -16,8 +16,8 @@ from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.local_engine import LocalEngine
 from embedding_assets.execution.observer import Observer
-from embedding_assets.execution.plan import refuse_if_no_room
 from embedding_assets.execution.ray_engine import RayEngine
+from embedding_assets.execution.room import refuse_if_no_room
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
 from embedding_assets.scan.scan import scan_source

@@ -20,8 +20,10 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import IdleWatch
 from embedding_assets.execution.observer import Observer, Outcome
 from embedding_assets.execution.stage_helpers import StageHelpers
+from embedding_assets.execution.summary import NothingUsableError
 from embedding_assets.stages.base import BuildStats, Stage
 from embedding_assets.stages.embed import EmbedStage
+from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.pixel_spool import PixelSpool
 from embedding_assets.store import tables
 from embedding_assets.store.samples import ShardFacts
@@ -65,6 +67,8 @@ class Stream:
         """Each job's share of the room for local copies of objects."""
         self._active, self._passed = Counter[Stage](), Counter[Stage]()
         self._stopped = False
+        self.refusal: NothingUsableError | None = None
+        """Once an export has kept its files, it does so for the shards behind too."""
         self._idle = IdleWatch(self._why_idle)
 
     def add(self, partition: str, observer: Observer, settled: Versions) -> Job:
@@ -122,10 +126,15 @@ class Stream:
             report(done, total)
 
         stats = BuildStats(progress, job.observer.warning, self._check, later, job.spool)
+        if self.refusal is not None and isinstance(stage, ExportStage):
+            raise self.refusal
         with self._change:
             self._active[stage] += 1
         try:
             outcome = self._builder.update(stage, job.partition, job.state, stats)
+        except NothingUsableError as refusal:
+            self.refusal = refusal
+            raise
         finally:
             with self._change:
                 self._active[stage] -= 1

@@ -1,7 +1,7 @@
 """Stopping when most good samples go at once, which is more often a slip than a wish."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from embedding_assets.core.errors import EmbeddingAssetsError, reason_code
 from embedding_assets.core.options import Limits
@@ -19,6 +19,17 @@ def trouble_of(sample: Sample) -> str:
         return sample.reason
     problems = (ref.problem for ref in sample.images.values() if ref.problem)
     return next(problems, "") if sample.status == "kept" else ""
+
+
+def trouble_lines(samples: Iterable[Sample]) -> list[str]:
+    """A line for each reason why samples will fail, as far as that shows unread."""
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for sample in samples:
+        if trouble := trouble_of(sample):
+            counts[reason_code(trouble)] += 1
+            first.setdefault(reason_code(trouble), f"{sample.key!r}: {trouble}")
+    return [f"{n:,} sample(s) will fail, such as {first[code]}" for code, n in counts.most_common()]
 
 
 def _loss(before: Sample, now: Sample) -> str:

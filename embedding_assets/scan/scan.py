@@ -5,11 +5,14 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import count, groupby, islice, repeat
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
 
+from embedding_assets.compute.threads import in_order
+from embedding_assets.core.collector import rare_collections
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import (
     PipelineError,
@@ -17,11 +20,12 @@ from embedding_assets.core.errors import (
     reason_code,
 )
 from embedding_assets.core.sample import Sample
+from embedding_assets.exports.base import Export
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import sharding, signature
-from embedding_assets.scan.losses import refuse_a_great_loss, trouble_of
+from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines, trouble_of
 from embedding_assets.scan.spool import Spool
-from embedding_assets.sources.base import Found, ScanContext, printable
+from embedding_assets.sources.base import Found, ScanContext, blocks, printable
 from embedding_assets.sources.listing import root_of
 from embedding_assets.store import tables
 from embedding_assets.store.samples import ScanFacts, ShardFacts, samples_table
@@ -62,20 +66,37 @@ class Scan:
         self._blank = array("i")
         """A sample's position, once for each of its text fields that is empty."""
         self._claims: dict[str, dict[str, str]] = {name: {} for name in spec.exports}
+        self._claiming = {
+            n: e for n, e in spec.exports.items() if type(e).claim is not Export.claim
+        }
         self._repeats = 0
 
         earlier = sharding.earlier_shards(self._store)
         assigned, part_starts, part = array("i"), [], ""
-        for found in spec.source.samples(self._context):
+        for block in blocks(spec.source.samples(self._context)):
             if stop is not None and stop.is_set():
                 raise ScanCancelledError
-            if self._take(found):
-                if found.part != part:
-                    part = found.part
-                    part_starts.append(len(assigned))
-                assigned.append(earlier.pop(next(reversed(self._positions)), sharding.UNASSIGNED))
+            for name, same_part in groupby(block, attrgetter("part")):
+                if keys := self._take_all(list(same_part)):
+                    part_starts += [len(assigned)] * (name != part)
+                    part = name
+                    assigned.extend(map(earlier.pop, keys, repeat(sharding.UNASSIGNED)))
         self._finish_reading()
         self._assign_shards(np.array(assigned, np.int32), earlier, part_starts)
+
+    def _take_all(self, block: list[Found]) -> list[str]:
+        """Returns the keys of those that are samples of their own."""
+        samples, start = [found.sample for found in block], len(self._spool)
+        positions = dict(zip([sample.key for sample in samples], count(start), strict=False))
+        if len(positions) < len(block) or not self._positions.keys().isdisjoint(positions):
+            return [next(reversed(self._positions)) for found in block if self._take(found)]
+        self._positions |= positions
+        for position, sample in enumerate(samples, start):
+            plain = sample.status == "kept" and not sample.images and all(sample.texts.values())
+            if self._claiming or not plain:
+                self._admit(sample, position)
+        self._spool.extend(samples, [found.origin for found in block])
+        return list(positions)
 
     def _take(self, found: Found) -> bool:
         """Returns whether it is a sample of its own, and not a repeat of an earlier key."""
@@ -87,7 +108,7 @@ class Scan:
             self._take_repeat(found, first)
             return False
         self._admit(sample, position)
-        self._spool.append(sample, found.origin)
+        self._spool.extend([sample], [found.origin])
         return True
 
     def _admit(self, sample: Sample, position: int) -> None:
@@ -132,7 +153,7 @@ class Scan:
             self._spool.replace(first, sample, self._spool.origin(first))
 
     def _claim_paths(self, sample: Sample) -> None:
-        for name, export in self._spec.exports.items():
+        for name, export in self._claiming.items():
             try:
                 claim = export.claim(sample)
             except SampleError as error:
@@ -189,13 +210,7 @@ class Scan:
         refuse_a_great_loss(self._store, self._spec.limits, *counts, suspects, gone, now)
 
     def troubles(self) -> list[str]:
-        """A line for each reason why samples will fail, as far as that shows unread."""
-        first = {code: position for position, code in reversed(self._troubled.items())}
-        return [
-            f"{count:,} sample(s) will fail, such as {sample.key!r}: {trouble_of(sample)}"
-            for code, count in Counter(self._troubled.values()).most_common()
-            for sample in [self._spool.sample(first[code])]
-        ]
+        return trouble_lines(map(self._spool.sample, self._troubled))
 
     @property
     def lacked_permission(self) -> bool:
@@ -212,27 +227,36 @@ class Scan:
 
     def samples(self, shard: str) -> list[Sample]:
         """In the order of their keys."""
-        found = map(self._spool.sample, self._members[shard].tolist())
-        return sorted(found, key=lambda sample: sample.key)
+        return sorted(self._spool.samples(self._members[shard].tolist()), key=attrgetter("key"))
+
+    def table(self, shard: str) -> pa.Table:
+        return samples_table(self.samples(shard))
 
     def order_version(self) -> str:
         keys = iter(self._positions)
-        blocks = [digest_of(block) for block in iter(lambda: list(islice(keys, 1 << 16)), [])]
-        return digest_of(blocks, digest_bytes(self._shard_of.tobytes()))
+        digests = [digest_of(block) for block in iter(lambda: list(islice(keys, 1 << 16)), [])]
+        return digest_of(digests, digest_bytes(self._shard_of.tobytes()))
+
+    def _changed_listings(self) -> Iterator[tuple[str, pa.Table, Header[ShardFacts]]]:
+        troubled = Counter(self._shard_of[list(self._troubled)].tolist())
+        for shard in self.shards:
+            if tables.version_of(self._store.listing(shard)) != (version := self.version(shard)):
+                samples = self.samples(shard)
+                size = sum([ref.size for s in samples if s.images for ref in s.images.values()])
+                blank = [texts for sample in samples for texts in sample.texts.values()].count([])
+                facts = ShardFacts(len(samples), len(samples) - troubled[int(shard)], size, blank)
+                yield shard, samples_table(samples), Header(version, version, facts)
 
     def commit(self) -> None:
         """Listings are replaced one by one, in order. No key moves, so any prefix is consistent."""
         store = self._store
-        for shard in self.shards:
-            version, path = self.version(shard), store.listing(shard)
-            if tables.version_of(path) != version:
-                samples = self.samples(shard)
-                size = sum(ref.size for sample in samples for ref in sample.images.values())
-                blank = sum(not texts for sample in samples for texts in sample.texts.values())
-                facts = ShardFacts(
-                    len(samples), sum(not trouble_of(s) for s in samples), size, blank
-                )
-                store.write_table(path, samples_table(samples), Header(version, version, facts))
+
+        def encoded(listing: tuple[str, pa.Table, Header[ShardFacts]]) -> tuple[str, bytes]:
+            return listing[0], tables.encode_table(*listing[1:])
+
+        with closing(in_order(encoded, self._changed_listings(), 1, 1)) as listings:
+            for shard, data in listings:
+                store.write(store.listing(shard), data)
         version = self.order_version()
         summary = ScanFacts(len(self), self.warnings, self._context.parts_used)
         before = tables.read_header(store.order, ScanFacts)
@@ -256,6 +280,7 @@ def look_at_source(
         yield Scan(pipeline, store, spool, stop, threads or pipeline.spec.compute.threads)
 
 
+@rare_collections()
 def scan_source(
     pipeline: Pipeline,
     store: Store,

@@ -1,7 +1,10 @@
 """Samples parked in an unnamed file, so that a scan's memory does not follow its rows' size."""
 
+import operator
 import tempfile
 from array import array
+from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
@@ -26,20 +29,22 @@ class Spool:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def append(self, sample: Sample, origin: str) -> None:
-        data, where = _encode(sample), origin.encode(errors="backslashreplace")
+    def extend(self, samples: Sequence[Sample], origins: Sequence[str]) -> None:
+        data = list(map(_encode, samples))
+        where = [origin.encode("utf-8", "backslashreplace") for origin in origins]
+        records = list(map(bytes.__add__, data, where))
         if not self._at_end:
             self._file.seek(self._end)
             self._at_end = True
-        self._file.write(data + where)
-        self._starts.append(self._end)
-        self._sizes.append(len(data))
-        self._origin_sizes.append(len(where))
-        self.digests.append(xxhash.xxh3_64_intdigest(data))
-        self._end += len(data) + len(where)
+        self._file.write(b"".join(records))
+        self._starts.extend(accumulate(map(len, records), initial=self._end))
+        self._end = self._starts.pop()
+        self._sizes.extend(map(len, data))
+        self._origin_sizes.extend(map(len, where))
+        self.digests.extend(map(xxhash.xxh3_64_intdigest, data))
 
     def replace(self, position: int, sample: Sample, origin: str) -> None:
-        self.append(sample, origin)
+        self.extend([sample], [origin])
         for values in (self._starts, self._sizes, self._origin_sizes, self.digests):
             values[position] = values.pop()
 
@@ -50,6 +55,18 @@ class Spool:
 
     def sample(self, position: int) -> Sample:
         return _decode(self._read(self._starts[position], self._sizes[position]))
+
+    def samples(self, positions: Sequence[int]) -> list[Sample]:
+        """Neighbours, as the samples of a new shard are, take one read."""
+        starts, sizes = [self._starts[p] for p in positions], [self._sizes[p] for p in positions]
+        first = min(starts, default=0)
+        span = max(map(operator.add, starts, sizes), default=0) - first
+        if span > 4 * sum(sizes):
+            return list(map(self.sample, positions))
+        data = self._read(first, span)
+        return [
+            _decode(data[s - first : s - first + n]) for s, n in zip(starts, sizes, strict=True)
+        ]
 
     def origin(self, position: int) -> str:
         start = self._starts[position] + self._sizes[position]

@@ -5,7 +5,8 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from itertools import islice
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +15,8 @@ from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.store.locations import Location, Locator
 from embedding_assets.store.store import Store
+
+T = TypeVar("T")
 
 FLOAT_ID = re.compile(r"\A(-?[0-9]+)\.0+\Z")
 """A whole number as pandas writes it, once a blank has made its column floats."""
@@ -158,6 +161,26 @@ class Source(Options):
 TextColumns = dict[Name, OneOrMore[str]]
 _BAD_TEXT = "bad_text: a value or file name is not valid Unicode; check `source.encoding`"
 _ABSENT = ImageRef("", problem="image_missing: the sample has no image")
+
+
+def blocks(values: Iterable[T]) -> Iterator[list[T]]:
+    """Some work costs far less for a thousand rows at once than for each."""
+    remaining = iter(values)
+    return iter(lambda: list(islice(remaining, 1024)), [])
+
+
+def plain_samples(
+    keys: list[str],
+    texts: list[dict[str, list[str]]],
+    images: list[dict[str, ImageRef]],
+    rows: list[dict[str, Any]],
+) -> list[Sample] | None:
+    """Of rows in which `Source.sample` would change nothing. None if one is not valid Unicode."""
+    try:
+        _encode(images)
+        return list(map(Sample, keys, texts, images, map(bytes.decode, map(_encode, rows))))
+    except UnicodeEncodeError:
+        return None
 
 
 def _over(text: str, limit: int) -> bool:

@@ -77,6 +77,13 @@ class Captions:
             self._instead.setdefault(name, paths)
         return [self.checked(text, origin) for text in texts]
 
+    def are_plain(self, name: str, cells: list[str | None], longest: int) -> bool:
+        """Whether no text of a column is too long or calls for a warning."""
+        if texts := [cell for cell in cells if cell is not None]:
+            self._found.add(name)
+        printed = self._printed is None and any(map(_PRINTED.fullmatch, texts))
+        return not printed and max(map(len, texts), default=0) <= longest
+
     def checked(self, text: str, origin: str) -> str:
         if self._printed is None and _PRINTED.fullmatch(text):
             self._printed = (

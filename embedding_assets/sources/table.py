@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice, starmap
+from itertools import starmap
+from types import NoneType
 from typing import Annotated, Any, Self
 
 from pydantic import model_validator
@@ -11,6 +12,7 @@ from pydantic import model_validator
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import LocationText, Name, PathText, invalid
+from embedding_assets.core.sample import ImageRef
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.sources import tabular
 from embedding_assets.sources.base import (
@@ -19,6 +21,8 @@ from embedding_assets.sources.base import (
     ScanContext,
     TextColumns,
     as_texts,
+    blocks,
+    plain_samples,
 )
 from embedding_assets.sources.captions import Captions
 from embedding_assets.sources.file_set import FileSetSource
@@ -30,6 +34,7 @@ from embedding_assets.store.locations import Location, Locator
 
 WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
 _ROUNDED = re.compile(r"(?i)[1-9]([.,][0-9]+)?E\+[0-9]{2}|9[0-9]{15}\.0")
+_ODD_ID = re.compile(r"\.0|[eE]\+|\0")
 
 
 class TableSource(FileSetSource, Dialect):
@@ -75,7 +80,7 @@ class TableSource(FileSetSource, Dialect):
                 yield from starmap(Found, with_origins(known[0]))
             else:
                 rows = self._read(replace(scan, warnings=(warnings := [])), name, path, images)
-                while block := list(islice(rows, 4096)):
+                for block in blocks(rows):
                     cache.add([found.sample for found in block], [found.origin for found in block])
                     yield from block
                 cache.commit(warnings)
@@ -86,7 +91,8 @@ class TableSource(FileSetSource, Dialect):
         self, scan: ScanContext, name: str, path: Location, images: ImageFiles
     ) -> Iterator[Found]:
         table = _Table(self, scan, name, images)
-        yield from map(table.found, tabular.read_rows(path, table.request))
+        for rows in blocks(tabular.read_rows(path, table.request)):
+            yield from table.plain(rows) or map(table.found, rows)
         for message in table.captions.unknown_names():
             raise PipelineError(f"{table.request.name}: {message}")
         for warning in table.captions.warnings():
@@ -113,6 +119,45 @@ class _Table:
         wanted = list(dict.fromkeys([*as_text, *gates]))
         self.request = Request(name, wanted, source, scan.limits, scan.warn, texts)
         self.captions = Captions()
+
+    def plain(self, rows: list[Row]) -> list[Found] | None:
+        """What `found` gives for each, in a third of the time. None unless every row has a key and
+        texts that call for none of its care."""
+        source, limits = self._source, self._scan.limits
+        if not source.key or source.values or source.require or any(row.problem for row in rows):
+            return None
+        values = [self._typed(row) for row in rows] if rows[0].untyped else [r.values for r in rows]
+        cells: dict[str, list[Any]] = {
+            name: [row.get(name) for row in values] for name in self._as_text
+        }
+        for name, column in cells.items():
+            is_text = name in self.request.texts
+            may_be_blank = is_text and name not in self._ids and "." not in name
+            kinds = {str, NoneType} if may_be_blank else {str} if is_text else {str, int}
+            if not set(map(type, column)) <= kinds:
+                return None
+            cells[name] = column = column if is_text else list(map(str, column))
+            if name in self._ids and _ODD_ID.search("/".join(column)):
+                return None
+            if is_text and not self.captions.are_plain(name, column, limits.max_text_bytes // 4):
+                return None
+        keys = cells[source.key]
+        if not all(keys) or keys != list(map(str.strip, keys)):
+            return None
+        origins = [f"{self._name} line {row.line}" for row in rows]
+        texts: list[dict[str, list[str]]] = [{} for _ in rows]
+        for field, columns in source.texts.items():
+            for own, found in zip(
+                texts, zip(*(cells[c] for c in columns), strict=True), strict=True
+            ):
+                own[field] = [text for text in found if text and not text.isspace()]
+        images: list[dict[str, ImageRef]] = [{} for _ in rows]
+        for refs, row, origin in zip(images, values, origins, strict=True) if source.images else ():
+            refs |= {f: self._images.ref(p) for f, p in self._image_paths(row, origin).items()}
+            if len(refs) < len(source.images):
+                return None
+        samples = plain_samples(keys, texts, images, values)
+        return list(map(Found, samples, origins)) if samples else None
 
     def found(self, row: Row) -> Found:
         source, problem = self._source, row.problem

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, count, repeat
 from typing import IO, Any, Self
 
 import pyarrow as pa
@@ -163,7 +163,13 @@ def parquet_rows(file: IO[bytes], request: Request) -> Iterator[Row]:
             for n, c in zip(batch.schema.names, batch.columns, strict=True)
             if n in names
         }
-        for cells in zip(*columns.values(), strict=True):
+        rows = zip(*columns.values(), strict=True)
+        kinds = {kind for values in columns.values() for kind in set(map(type, values))}
+        if not any(issubclass(kind, Exception) for kind in kinds):
+            yield from map(Row, count(number + 1), map(dict, map(zip, repeat(columns), rows)))
+            number += len(batch)
+            continue
+        for cells in rows:
             number, problem = number + 1, ""
             values = dict(zip(columns, cells, strict=True))
             for name, error in values.items():
