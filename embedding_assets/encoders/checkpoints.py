@@ -14,7 +14,7 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import locate
 from embedding_assets.encoders.hub import download, find_commit
 from embedding_assets.store import tables
-from embedding_assets.store.locations import Status
+from embedding_assets.store.status import Status
 from embedding_assets.store.store import Store
 
 _SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")

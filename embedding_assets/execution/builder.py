@@ -43,7 +43,7 @@ class Builder:
         """Another job at work on the same shard is waited for."""
         store = self._graph.store
         message = f"Waiting for another job that holds shard {partition} of {store.root}."
-        return store.lock(partition, lambda: observer.waiting(message))
+        return store.holding(partition, lambda: observer.waiting(message))
 
     def update(self, stage: Stage, partition: str, state: Freshness, stats: BuildStats) -> Outcome:
         """With the partition's lock held since `state` was made."""
@@ -54,6 +54,8 @@ class Builder:
             if isinstance(stage, ExportStage):
                 refuse_to_empty(self._graph, stage, partition, state)
             self._build(stage, partition, inputs, stats)
+            if isinstance(stage, ExportStage):
+                stage.destination.add_to_index(partition)
             state.mark(stage, partition, version := stage.version(partition, inputs))
         if version is None:
             raise EmbeddingAssetsError(
@@ -61,7 +63,9 @@ class Builder:
                 "by another job with other options. Run the pipeline again."
             )
         seconds, figures = time.perf_counter() - start, stats.figures() if built else None
-        return Outcome(stage.name, partition, version, figures, seconds, stage.metadata(partition))
+        metadata = stage.metadata(partition)
+        metadata["path"] = str(metadata["path"])  # It may pass to another process.
+        return Outcome(stage.name, partition, version, figures, seconds, metadata)
 
     def _build(self, stage: Stage, partition: str, inputs: str, stats: BuildStats) -> None:
         try:

@@ -1,6 +1,6 @@
 """Which partitions are fresh."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.store.store import Store
@@ -36,6 +36,21 @@ class Freshness:
             return self.version(stage, shard)
         return self.version(stage, WHOLE) and stage.part_version(shard)
 
+    def without(self, built: Collection[str]) -> "Freshness":
+        """After these partitions were built. What was fresh in the others is not looked at again,
+        unless it follows a stage that spans shards."""
+        changed = {*built, WHOLE}
+        kept = {
+            (stage, partition): version
+            for (stage, partition), version in self._versions.items()
+            if version and partition not in changed and not _follows_all_shards(stage)
+        }
+        return Freshness(self._store, kept)
+
     def mark(self, stage: Stage, partition: str, version: str | None) -> None:
         """After a build; or with None, for a scan that has not been stored."""
         self._versions[stage, partition] = version
+
+
+def _follows_all_shards(stage: Stage) -> bool:
+    return any(parent.spans_shards for parent in stage.upstream)

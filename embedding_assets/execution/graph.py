@@ -1,6 +1,7 @@
 """A pipeline's stages, each after those that write what it reads."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import Self
 
@@ -56,6 +57,16 @@ class Graph:
         self._pixels.close()
         self.images.close()
         self.store.close()
+
+    def survey(self) -> AbstractContextManager[None]:
+        """For a look at every shard, while this process builds none."""
+        return self.store.survey(
+            *(s.destination.folder for s in self.exports if not s.spans_shards)
+        )
+
+    def write_indexes(self) -> None:
+        for stage in self.exports:
+            stage.destination.write_index()
 
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)

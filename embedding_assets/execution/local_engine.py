@@ -1,11 +1,11 @@
 """Building partitions in this process."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from itertools import pairwise
 
-from embedding_assets.core.errors import NoRoomError
+from embedding_assets.core.errors import EmbeddingAssetsError, NoRoomError
 from embedding_assets.execution.builder import Builder, throttled
 from embedding_assets.execution.freshness import Freshness, Versions
 from embedding_assets.execution.graph import Graph
@@ -69,9 +69,11 @@ class LocalEngine:
         store, builder = self._graph.store, Builder(self._graph)
         store.open()
         progress = throttled(partial(observer.progress, stage.name, partition))
-        with builder.lock(partition, observer):
+        surveying = store.survey() if partition == WHOLE else nullcontext()
+        with builder.lock(partition, observer), surveying:
             stats = BuildStats(progress, observer.warning)
             outcome = builder.update(stage, partition, Freshness(store, settled), stats)
+        self._graph.write_indexes()
         observer.finished(outcome := outcome._replace(waits={stage.name: outcome.seconds}))
         return outcome
 
@@ -99,7 +101,8 @@ class LocalEngine:
         last = self._graph.last_filter
         if not last.spans_shards or not any(last in stage.upstream for stage in stages):
             return {}
-        return {(last, WHOLE): Freshness(self._graph.store).version(last, WHOLE)}
+        with self._graph.survey():
+            return {(last, WHOLE): Freshness(self._graph.store).version(last, WHOLE)}
 
     def _later(self, partitions: Sequence[str]) -> list[str]:
         """What is expected after these."""
@@ -151,7 +154,10 @@ class LocalEngine:
                     raise failure
         except BaseException:
             self._end_stream()
+            with suppress(OSError, EmbeddingAssetsError):  # The next run makes up for it.
+                self._graph.write_indexes()
             raise
+        self._graph.write_indexes()
         if failure is not None:
             raise failure
 

@@ -223,7 +223,7 @@ def _as_if_changed(ref: ImageRef) -> ImageRef:
 def make_plan(graph: Graph) -> Plan:
     """Scans the source and hashes the files whose stamps changed, but stores nothing."""
     plan = Plan(graph)
-    with present_scan(graph.pipeline, graph.store) as scan:
+    with graph.survey(), present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
         if len(scan.shards) > _MOST_PARTITIONS:

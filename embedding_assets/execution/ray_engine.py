@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ class RayEngine(LocalEngine):
         ]
         state = Freshness(graph.store, self._settled)
         for partition in (p for p in (*partitions, *later) if p not in self._sent):
-            if not all(state.version(stage, partition) for stage in stages):
+            if self._pool or not all(state.version(stage, partition) for stage in stages):
                 if self._pool is None:
                     make = partial(_Worker, graph.pipeline, graph.compute)
                     self._pool = RayPool(graph.compute, make)
@@ -147,10 +147,11 @@ class _Worker:
         finally:
             with self._change:
                 self._running -= 1
-                if not self._running:
-                    graph.models.failures.clear()
-                    graph.store.close()  # An actor is ended without notice, and must leave nothing.
                 self._change.notify_all()
+                if not self._running:  # An actor is ended without notice, and must leave nothing.
+                    graph.models.failures.clear()
+                    with closing(graph.store):
+                        graph.write_indexes()
 
     def _is_for(self, stages: list[Stage]) -> bool:
         stream = self._stream

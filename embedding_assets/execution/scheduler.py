@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
+from embedding_assets.compute.threads import in_order
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.local_engine import LocalEngine
@@ -23,6 +25,8 @@ from embedding_assets.execution.summary import NothingUsableError, Summary, summ
 from embedding_assets.scan.scan import scan_source
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.store.samples import ScanFacts
+
+_REQUESTS_AT_ONCE = 16
 
 
 class Step(NamedTuple):
@@ -69,22 +73,22 @@ class Scheduler:
 
     def steps(self) -> Iterator[Step]:
         """What is stale since the scan. Each step must be built before the next is asked for."""
-        shards, stale = self._share.pick(self._graph.store.shards()), list[str]()
-        for number, stages in enumerate(self._graph.phases()):
+        graph = self._graph
+        shards = self._share.pick(graph.store.shards())
+        for number, stages in enumerate(graph.phases()):
             spans = stages[0].spans_shards
-            partitions = [WHOLE] if spans else shards
-            # A history shows every shard as unsynced once the asset before them has changed.
-            stale = (
-                partitions
-                if self._recorded and stale == [WHOLE]
-                else self._stale(stages, partitions)
-            )
-            if not stale:
-                continue
-            if spans and (self._share.is_array_job or not self.freshness.inputs(stages[0], WHOLE)):
-                return  # It waits for the other shards.
-            yield Step(number, stages, stale)
-            self.freshness = Freshness(self._graph.store)
+            with graph.survey():
+                stale = self._stale(stages, [WHOLE] if spans else shards)
+                waits = (
+                    bool(stale)
+                    and spans
+                    and (self._share.is_array_job or not self.freshness.inputs(stages[0], WHOLE))
+                )
+            if waits:
+                return  # For the other shards.
+            if stale:
+                yield Step(number, stages, stale)
+                self.freshness = self.freshness.without(stale)
 
     def _stale(self, stages: list[Stage], partitions: list[str]) -> list[str]:
         recorded = {stage: self._recorded(stage) for stage in stages} if self._recorded else {}
@@ -93,7 +97,14 @@ class Scheduler:
             version = self.freshness.version(stage, partition)
             return bool(version) and (not recorded or recorded[stage].get(partition) == version)
 
-        return [p for p in partitions if not all(is_fresh(stage, p) for stage in stages)]
+        def is_stale(partition: str) -> bool:
+            return not all(is_fresh(stage, partition) for stage in stages)
+
+        # The first finds out what all share, such as the models' commits.
+        first, rest = [*map(is_stale, partitions[:1])], partitions[1:]
+        local = self._graph.store.root.is_local
+        others = map(is_stale, rest) if local else in_order(is_stale, rest, _REQUESTS_AT_ONCE)
+        return list(compress(partitions, [*first, *others]))
 
     def run(self, build: Callable[[Step], None] | None = None) -> Summary:
         """After the scan, have every step built: by `build`, or else by the pipeline's engine."""
@@ -103,7 +114,9 @@ class Scheduler:
         with closing(engine_for(graph)) as engine:
             build = build or partial(self._build, engine)
             for step in self.steps():
-                refuse_if_no_room(graph, [] if step.phase else step.partitions)
+                if not step.phase:
+                    with graph.survey():
+                        refuse_if_no_room(graph, step.partitions)
                 self._observer.planned([stage.name for stage in step.stages], len(step.partitions))
                 try:
                     build(step)
@@ -111,7 +124,9 @@ class Scheduler:
                     if others := [stage for stage in step.stages if stage not in graph.exports]:
                         build(step._replace(stages=others))
                     build(step)
-        summary = summarise(graph, shards, self.freshness)
+        with graph.survey():
+            summary = summarise(graph, shards, self.freshness)
+            graph.store.keep_footers()
         self._observer.summarised(summary)
         if self._share == EVERYTHING:
             summary.refuse_if_nothing_succeeded()

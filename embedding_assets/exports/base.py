@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO, ClassVar, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import Options
@@ -42,6 +42,8 @@ class Scope:
     shard: str
     folder: Location
     ledger: Mapping[str, Entry]
+    memo: dict[str, Any] = field(default_factory=dict)
+    """For the export to keep what it would otherwise find out again for each shard."""
 
     @property
     def reader(self) -> ShardReader:

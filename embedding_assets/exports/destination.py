@@ -6,6 +6,8 @@ that looks like someone else's. Files are written under temporary names and rena
 
 import json
 import os
+import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from embedding_assets.store.tables import Header
 
 _STAGED_BYTES = 4 << 30
 """Past this, finished files are renamed, so that a long export can be resumed."""
+_INDEX_STEPS = 20
 
 
 class Destination:
@@ -34,6 +37,8 @@ class Destination:
         self._claims: dict[str, dict[str, Entry]] | None = None
         self._has_ledgers = False
         self._index: tuple[str, dict[str, Any] | None] = "", None
+        self._unindexed: dict[str, int] = {}
+        self._indexing = threading.RLock()
 
     def _temporary(self, path: Location) -> Path:
         """Hidden, on the same file system, and the same each time so that a rerun clears it."""
@@ -64,7 +69,8 @@ class Destination:
         entries = read_ledger(self.ledger(partition)).values()
         whole = len(entries) == header.facts.files and all(map(self._is_untouched, entries))
         if whole and self.export.index:
-            counts = self._read_index() or {}
+            with self._indexing:
+                counts = ChainMap(self._unindexed.copy(), self._read_index() or {})
             whole = all(counts.get(entry.path) == entry.samples for entry in entries)
         return header.version if whole else None
 
@@ -119,8 +125,8 @@ class Destination:
             progress(done, len(changed))
         for path in gone:
             self._remove(partition, entries.pop(path))
-        if self.export.index:
-            self._write_index(entries, gone)
+        if self.export.index and gone:
+            self._write_index({name: entry.samples for name, entry in entries.items()}, gone)
         self._save(partition, entries, inputs)
         return len(changed) + len(gone)
 
@@ -235,8 +241,8 @@ class Destination:
                 if size >= _STAGED_BYTES or number == len(changed):
                     for entry in staged:
                         path = self.folder / entry.path
-                        path.publish(self._temporary(path))
-                        entries[entry.path] = replace(entry, stamp=path.stat().stamp)
+                        status = path.publish(self._temporary(path))
+                        entries[entry.path] = replace(entry, stamp=status.stamp)
                     staged, size = [], 0
                     if number < len(changed):
                         self._save(partition, entries)
@@ -286,14 +292,31 @@ class Destination:
             return None
         return self._index[1]
 
-    def _write_index(self, entries: dict[str, Entry], gone: list[str]) -> None:
+    def add_to_index(self, partition: str) -> None:
+        """After `update`. A large index is written for several shards at once, or its cost would
+        grow with the square of their number. Those wait for `write_index`."""
+        if self.export.index:
+            entries = read_ledger(self.ledger(partition))
+            with self._indexing:
+                self._unindexed |= {name: entry.samples for name, entry in entries.items()}
+                if _INDEX_STEPS * len(self._unindexed) >= len(self._read_index() or ()):
+                    self._write_index(self._unindexed, [])
+                    self._unindexed = {}
+
+    def write_index(self) -> None:
+        with self._indexing:
+            if self._unindexed:
+                self._write_index(self._unindexed, [])
+                self._unindexed = {}
+
+    def _write_index(self, new: dict[str, int], gone: list[str]) -> None:
         path = self.folder / str(self.export.index)
-        with self._store.lock("index"):
+        with self._indexing, self._store.lock("index"):
             self._index = "", None
             before = self._read_index()
             known = self._counts_from_ledgers() if before is None else before
             counts = {name: count for name, count in known.items() if name not in gone}
-            counts |= {name: entry.samples for name, entry in entries.items()}
+            counts |= new
             if counts != before:
                 data = json.dumps(dict(sorted(counts.items())), indent=1).encode() + b"\n"
                 files.replace(path, data, self._temporary(path))

@@ -4,7 +4,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import BinaryIO, Self
 
 import numpy as np
@@ -88,13 +88,15 @@ class KohyaCache(Export):
     def outputs(self, scope: Scope) -> Iterator[Output]:
         pattern = re.compile(rf"(.*)_[0-9]{{4,}}x[0-9]{{4,}}_{re.escape(self.suffix)}\.npz")
 
-        @cache
-        def latent_files(folder: str) -> dict[str, list[str]]:
-            by_stem: dict[str, list[str]] = {}
-            for name in (scope.folder / folder).names():
-                if found := pattern.fullmatch(posixpath.join(folder, name)):
-                    by_stem.setdefault(found[1], []).append(found[0])
-            return by_stem
+        def latent_files(stem: str) -> list[str]:
+            """A folder is listed once a run, as only a stem's own shard writes its files."""
+            if (folder := posixpath.dirname(stem)) not in scope.memo:
+                by_stem: dict[str, list[str]] = {}
+                for name in (scope.folder / folder).names():
+                    if found := pattern.fullmatch(posixpath.join(folder, name)):
+                        by_stem.setdefault(found[1], []).append(found[0])
+                scope.memo[folder] = by_stem
+            return list(scope.memo[folder].get(stem, ()))
 
         for kept in scope.reader.kept():
             stem = str(self.claim(kept.sample))
@@ -106,8 +108,8 @@ class KohyaCache(Export):
                 )
             if self.latents is not None:
                 output = self._latents(kept, self.latents, stem)
-                beside = latent_files(posixpath.dirname(stem)).get(stem, ())
-                yield output._replace(rivals=[path for path in beside if path != output.path])
+                others = (path for path in latent_files(stem) if path != output.path)
+                yield output._replace(rivals=[p for p in others if (scope.folder / p).exists()])
 
     def _latents(self, kept: KeptSample, ref: ArrayRef, stem: str) -> Output:
         arrays, info = kept.arrays(ref), kept.info(ref)

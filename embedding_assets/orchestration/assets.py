@@ -58,7 +58,7 @@ def _materializations(
     context: dg.OpExecutionContext, graph: Graph, stages: list[Stage], partitions: Sequence[str]
 ) -> Iterator[dg.AssetMaterialization]:
     worker, observer = worker_of(context), LoggingObserver(context)
-    recorder = provenance.Recorder(context.instance)
+    recorder = provenance.Recorder(context.instance, names.FOLLOWED_TAG in context.run.tags)
     for outcome in worker.engine(graph).update(stages, partitions, observer):
         stage = graph.stage(outcome.stage)
         # A retry goes through the whole range again.

@@ -51,13 +51,21 @@ class _Tick:
             ranges, busy, given_up = self._planner.select(step.partitions, self._options.attempts)
             if not ranges:
                 return dg.SkipReason(self._why_not(busy, given_up))
-            if len(graph.phases()) > 1:  # Only `refresh` can make one run follow the others.
+            # Only `refresh` can make one run follow the others, and keep one stream through them.
+            if len(graph.phases()) > 1 or self._is_one_long_stream(ranges):
                 return self._by_refresh()
             keys = [key_of(stage) for stage in step.stages]
             return [
                 dg.RunRequest(asset_selection=keys, tags=self._planner.tags(partitions))
                 for partitions in ranges[: self._options.max_runs]
             ]
+
+    def _is_one_long_stream(self, ranges: list[list[str]]) -> bool:
+        """Who sets how work is cut into runs means them to be runs of their own."""
+        compute = self._graph.compute
+        chosen = {"shards_per_run", "max_runs"} & {*compute.settings(), *self._options.settings()}
+        long = sum(map(len, ranges)) > compute.shards_per_run
+        return long and not chosen and not self._planner.active_runs()
 
     def _why_not(self, busy: list[str], given_up: list[str]) -> str:
         reasons = [f"{len(busy)} stale shard(s) are already queued or running."] if busy else []

@@ -75,7 +75,7 @@ def _check(
         required_resource_keys=RESOURCE_KEYS,
     )
     def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
-        with working_on(context.op_execution_context, pipeline) as graph:
+        with working_on(context.op_execution_context, pipeline) as graph, graph.survey():
             return evaluate(graph)
 
     return check

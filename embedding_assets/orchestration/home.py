@@ -8,7 +8,7 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.store.locations import Status
+from embedding_assets.store.status import Status
 
 SETTINGS = """\
 telemetry:
@@ -32,9 +32,8 @@ def _state(graph: Graph, state: Freshness) -> str | None:
     the history is not in SQLite files, where a change to it could not be seen."""
     pipeline = graph.pipeline
     history = _home_of(pipeline) / "history"
-    versions = [
-        state.version(s, partition) for s in graph.stages for partition in graph.partitions(s)
-    ]
+    with graph.survey():
+        versions = [state.version(s, p) for s in graph.stages for p in graph.partitions(s)]
     elsewhere = "storage" in history.with_name("dagster.yaml").read_text()
     if elsewhere or not all(versions) or not (history / "runs.db").exists():
         return None

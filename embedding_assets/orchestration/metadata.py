@@ -13,7 +13,6 @@ from embedding_assets.stages.base import Stage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.select import SelectStage
-from embedding_assets.store.locations import Location
 
 
 def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, Any]:
@@ -37,7 +36,7 @@ def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, An
             metadata["samples per second"] = round(done / working, 1)
         facts |= {f"seconds: {activity}": round(spent, 3) for activity, spent in seconds.items()}
     for name, value in facts.items():
-        metadata[name] = dg.MetadataValue.path(str(value)) if isinstance(value, Location) else value
+        metadata[name] = dg.MetadataValue.path(value) if name == "path" else value
     if isinstance(stage, SelectStage):
         found = previews.of_selection(graph, outcome.partition, thumbnails=not outcome.worker)
         metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}

@@ -13,6 +13,8 @@ AUTOMATIC_TAG = "embedding_assets/automatic"
 """A tick asked for the run, so failed shards are tried only a limited number of times."""
 WORK_TAG = "embedding_assets/work"
 """The digest of the pipeline file and of the listings of the run's shards."""
+FOLLOWED_TAG = "embedding_assets/followed"
+"""A refresh of all shards started the run, and goes on to whatever it makes stale."""
 PROCESS_TAG = "embedding_assets/process"
 
 

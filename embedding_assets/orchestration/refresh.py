@@ -7,7 +7,7 @@ from pydantic import Field
 
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.scheduler import Step
-from embedding_assets.execution.share import Share
+from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import names, recovery
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.metadata import model_metadata
@@ -75,6 +75,8 @@ class _Refresh:
         self._context, self._jobs, self._worker = context, jobs, worker_of(context)
         self._planner = Planner(graph, context.instance, LoggingObserver(context), share)
         self._graph, self._launched = graph, 0
+        self._tags = {"embedding_assets/refresh": context.run_id}
+        self._tags |= {names.FOLLOWED_TAG: "true"} if share == EVERYTHING else {}
 
     def run(self) -> dict[str, Any]:
         found = _scan(self._context, self._planner)
@@ -128,7 +130,7 @@ class _Refresh:
             context.instance,
             raise_on_error=False,
             asset_selection=keys,
-            tags=tags | recovery.signature() | {"embedding_assets/refresh": context.run_id},
+            tags=tags | recovery.signature() | self._tags,
         )
         if not result.success:
             raise self._worker.why_failed(result)

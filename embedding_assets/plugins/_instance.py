@@ -15,7 +15,7 @@ from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import invalid, locate
 from embedding_assets.plugins._code import import_class
-from embedding_assets.store.locations import Status
+from embedding_assets.store.status import Status
 
 P = TypeVar("P", bound=BaseModel)
 

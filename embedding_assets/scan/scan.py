@@ -295,7 +295,7 @@ def scan_source(
     """
     before = signature.LastScan.of(store) if shared else signature.LastScan()
     store.open()
-    with store.lock("scan"):
+    with store.lock("scan"), store.survey():
         last = signature.LastScan.of(store) if shared else before
         if last.id == before.id or last.pipeline != pipeline.digest:
             seen = signature.source_signature(pipeline)

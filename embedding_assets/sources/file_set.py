@@ -15,8 +15,9 @@ from embedding_assets.sources import listing
 from embedding_assets.sources.base import ScanContext, Source, printable
 from embedding_assets.sources.names import Ignoring
 from embedding_assets.sources.parts import PartCache
-from embedding_assets.store.locations import Location, Locator, Status, local
+from embedding_assets.store.locations import Location, Locator, local
 from embedding_assets.store.samples import samples_of
+from embedding_assets.store.status import Status
 
 Part = tuple[list[Sample], list[str]]
 """What one file holds, and the warnings about it."""

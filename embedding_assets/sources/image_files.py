@@ -15,7 +15,8 @@ from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import file_too_large
 from embedding_assets.sources.names import Names, folded
-from embedding_assets.store.locations import Location, Status
+from embedding_assets.store.locations import Location
+from embedding_assets.store.status import Status
 
 _RARER_EXTENSIONS = "apng dib heics hif j2k jif jpf jpx mpo pjp pjpeg pnm"
 _RARER = re.compile(

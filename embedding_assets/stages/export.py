@@ -32,6 +32,7 @@ class ExportStage(Stage):
         self.spans_shards, self.formats = export.spans_shards, (export.file_format,)
         self.description = f"{export.summary} Only files whose content changed are written again."
         self._spec, self._folder_of = spec, folder_of
+        self._memo: dict[str, Any] = {}
 
     @cached_property
     def destination(self) -> Destination:
@@ -80,7 +81,7 @@ class ExportStage(Stage):
         with self.dataset, stats.clock.timing("write"):
             ledger = read_ledger(destination.ledger(partition))
             outputs = self.export.outputs(
-                Scope(self.dataset, partition, destination.folder, ledger)
+                Scope(self.dataset, partition, destination.folder, ledger, self._memo)
             )
             stats.done += destination.update(partition, outputs, inputs, stats.progress, stats.warn)
 

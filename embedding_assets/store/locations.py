@@ -7,45 +7,23 @@ absent file, which would empty a dataset in silence.
 import errno
 import os
 import posixpath
-import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
 from embedding_assets.core.digests import digest_file
 from embedding_assets.core.options import S3, locate
-from embedding_assets.store.s3 import ObjectStorage
+from embedding_assets.store.s3 import ObjectStorage, get_object
+from embedding_assets.store.status import Status
 
 T = TypeVar("T")
 
 _DISK = LocalFileSystem()
-
-
-class Status(NamedTuple):
-    kind: Literal["file", "directory", "other"]
-    size: int = 0
-    stamp: str = ""
-    """Changes when the file may have."""
-    modified: float = 0
-    """For an object, by the server's clock."""
-
-    @classmethod
-    def of_file(cls, path: str | Path) -> "Status":
-        """The change time is in the stamp, to catch copies that keep size and mtime."""
-        found = os.stat(path)
-        stamp = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
-        if stat.S_ISREG(found.st_mode):
-            return cls("file", found.st_size, stamp, found.st_mtime)
-        return cls("directory" if stat.S_ISDIR(found.st_mode) else "other")
-
-    @classmethod
-    def of_object(cls, size: int, info: dict[str, Any]) -> "Status":
-        etag = info["ETag"].strip('"')
-        return cls("file", size, f"{size}:{etag}", info["LastModified"].timestamp())
+_ONE_REQUEST_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -110,12 +88,34 @@ class Location:
         return self.text.removeprefix(S3).partition("/")[2]
 
     def stat(self) -> Status:
-        if self.is_local:
+        if self.storage is None:
             return Status.of_file(self.text)
-        info = self._call(lambda system: system.info(self.text, refresh=True))
-        return (
-            Status.of_object(info["size"], info) if info["type"] == "file" else Status("directory")
-        )
+        if (seen := self.storage.known.get(self.text)) is not None:
+            if seen.status is None:
+                raise self._absent()
+            return seen.status
+        return self._ask()
+
+    def _ask(self) -> Status:
+        assert self.storage is not None
+        with self._noting_absence():
+            info = self._call(lambda system: system.info(self.text, refresh=True))
+        if info["type"] != "file":
+            return Status("directory")
+        self.storage.known.saw(self.text, status := Status.of_object(info["size"], info))
+        return status
+
+    def _absent(self) -> FileNotFoundError:
+        return FileNotFoundError(errno.ENOENT, "No such object or bucket", self.text)
+
+    @contextmanager
+    def _noting_absence(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if self.storage is not None:
+                self.storage.known.saw(self.text, None)
+            raise self._absent() from None
 
     def status(self) -> Status | None:
         """None if nothing is there."""
@@ -157,6 +157,8 @@ class Location:
 
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if there is no such folder."""
+        if self.storage and (listed := self.storage.known.folder(self.text)) is not None:
+            return list(listed)
         with suppress(FileNotFoundError, NotADirectoryError):
             return os.listdir(self) if self.is_local else list(self.objects(deep=False))
         return []
@@ -167,25 +169,50 @@ class Location:
         return sorted(self._at(top) / name for top, _, names in os.walk(self) for name in names)
 
     def read_bytes(self, last: int | None = None) -> bytes:
-        return bytes(self._call(lambda system: system.cat_file(self.text, start=last and -last)))
+        """With `last`, that many from the end; or of a Parquet file, perhaps only its footer."""
+        if self.storage is None:
+            with open(self.text, "rb", buffering=0) as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - last) if last else 0)
+                return file.readall()
+        known = self.storage.known
+        with self._noting_absence():
+            if (data := known.content(self.text, footer_will_do=bool(last))) is not None:
+                return data
+            asked = None if known.is_held(self.text) else last  # The rest will be wanted too.
+            try:
+                status, data = self._call(lambda system: get_object(system, self.text, asked))
+            except EOFError:  # An empty object has no end to give.
+                return b""
+        known.saw(self.text, status, data)
+        return data
 
-    def put(self, data: bytes, **conditions: str) -> None:
+    def put(self, data: bytes, **conditions: str) -> Status:
         """Write an object. FileExistsError if `IfNoneMatch` or `IfMatch` does not hold."""
+        assert self.storage is not None
         self._guard()
-        self._call_s3("put_object", Key=self._key, Body=data, **conditions)
+        self.storage.known.forget(self.text)
+        answer = self._call_s3("put_object", Key=self._key, Body=data, **conditions)
+        self.storage.known.saw(self.text, status := Status.of_object(len(data), answer), data)
+        return status
 
-    def publish(self, temporary: Path, *, read_soon: bool = False) -> None:
+    def publish(self, temporary: Path, *, read_soon: bool = False) -> Status:
         """Move a finished file here. Readers see the old file or the new one."""
         self._guard()
         if self.storage is None:
             os.makedirs(self.parent, exist_ok=True)
             os.replace(temporary, self.text)
-            return
+            return self.stat()
         try:
-            self._call(lambda system: system.put_file(str(temporary), self.text))
+            if temporary.stat().st_size <= _ONE_REQUEST_BYTES:
+                status = self.put(temporary.read_bytes())
+            else:
+                self.storage.known.forget(self.text)
+                self._call(lambda system: system.put_file(str(temporary), self.text))
+                status = self._ask()
             if read_soon:
-                with self.storage.cache.copy_of((self, self.stat().stamp), temporary.replace):
+                with self.storage.cache.copy_of((self, status.stamp), temporary.replace):
                     pass
+            return status
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -193,6 +220,8 @@ class Location:
         self._guard()
         with suppress(FileNotFoundError):
             self._call(lambda system: system.rm_file(self.text))
+        if self.storage is not None:
+            self.storage.known.saw(self.text, None)
 
     def prune(self, root: "Location") -> None:
         """Remove the empty folders between `root` and this file, which has gone."""
@@ -220,6 +249,16 @@ class Location:
     def digest(self, known_stamp: str = "") -> str:
         with self.on_disk(known_stamp) as file:
             return digest_file(file)
+
+
+@contextmanager
+def surveying(*folders: Location) -> Iterator[None]:
+    """Of those in object storage, one listing stands in for a request about each object."""
+    with ExitStack() as stack:
+        for folder in folders:
+            if folder.storage is not None:
+                stack.enter_context(folder.storage.known.survey({folder.text: folder.objects}))
+        yield
 
 
 def local(path: Path) -> Location:

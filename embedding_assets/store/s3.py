@@ -8,9 +8,13 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fsspec.asyn import sync
+
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, install_hint
 from embedding_assets.core.options import S3
 from embedding_assets.store.cache import Cache
+from embedding_assets.store.known import Known
+from embedding_assets.store.status import Status
 
 T = TypeVar("T")
 
@@ -88,6 +92,22 @@ def _connect() -> Any:
     return system
 
 
+def get_object(system: Any, address: str, last: int | None) -> tuple[Status, bytes]:
+    """Its bytes or their end, and the status that they go with, in one request."""
+    bucket, key, _ = system.split_path(address)
+    part = {"Range": f"bytes=-{last}"} if last else {}
+
+    async def get() -> tuple[Status, bytes]:
+        answer = await system._call_s3("get_object", Bucket=bucket, Key=key, **part)
+        async with answer["Body"]:
+            data = await answer["Body"].read()
+        size = int(answer.get("ContentRange", "").rpartition("/")[2] or len(data))
+        return Status.of_object(size, answer), data
+
+    found: tuple[Status, bytes] = sync(system.loop, get)
+    return found
+
+
 def _refusal(system: Any, address: str, error: Exception) -> tuple[int, str]:
     """The server's answer, or no status and the kind of error if there was none."""
     cause = error.__cause__ or error
@@ -111,6 +131,7 @@ class ObjectStorage:
     def __init__(self, cache_bytes: float) -> None:
         self._cache_bytes, self._lock = cache_bytes, threading.Lock()
         self._by_process: dict[int, tuple[Any, Cache]] = {}
+        self.known = Known()
 
     def _own(self) -> tuple[Any, Cache]:
         with self._lock:
@@ -144,6 +165,8 @@ class ObjectStorage:
 def _raise_unless_transient(address: str, error: Exception, status: int, code: str) -> None:
     if isinstance(error, FileNotFoundError):
         raise FileNotFoundError(errno.ENOENT, "No such object or bucket", address) from None
+    if status == 416:
+        raise EOFError from None
     if status == 412:
         raise FileExistsError(errno.EEXIST, "Another writer won", address) from None
     answer = _describe(status, code) if status else code

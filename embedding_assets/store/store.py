@@ -4,28 +4,29 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError, PipelineError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.store import files, locks, tables
 from embedding_assets.store.cache import local_job
 from embedding_assets.store.leases import Lease, sweep_leases
-from embedding_assets.store.locations import Location
+from embedding_assets.store.locations import Location, surveying
 
 FORMAT = 1
 MARKER = "embedding-assets.json"
+_FOOTERS_OF_ANY_RUN = 3
 
 _TABLE = r"[0-9]{5,}\.parquet"
 _COLUMN = r"(embeddings/[^/]+|preprocessed/(texts|headers|pixels))/[^/]+"
 _OWN_FILES = re.compile(
     rf"(scan|manifest|selection)/{_TABLE}"
     rf"|selection/dataset/({_TABLE}|all\.parquet)"
-    r"|scan/order\.parquet|scan/last\.json|scan/parts/[0-9a-f]{32}\.parquet"
+    r"|scan/order\.parquet|scan/last\.json|footers\.parquet|scan/parts/[0-9a-f]{32}\.parquet"
     r"|models/(pin|folder|fact)-[0-9a-f]{32}\.json"
     rf"|ledgers/[^/]+-[0-9a-f]{{16}}/({_TABLE}|all\.parquet)"
     rf"|{_COLUMN}/current\.json"
@@ -58,6 +59,7 @@ class Store:
         self.selections = root / "selection"
         self.ledgers = root / "ledgers"
         self.models = root / "models"
+        self._footers, self._read_footers = root / "footers.parquet", False
         self._job: locks.Job | None = None
         self._scratch: Path | None = None
         self._lease: Lease | None = None
@@ -168,6 +170,51 @@ class Store:
     ) -> AbstractContextManager[object]:
         path = self.root / "locks" / name
         return locks.hold(Path(path), on_wait) if path.is_local else Lease(path, on_wait)
+
+    @contextmanager
+    def holding(self, shard: str, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Lock a shard. Nobody else then writes its objects, so each is asked for only once."""
+        known = self.root.storage and self.root.storage.known
+        with (
+            self.lock(shard, on_wait),
+            known.holding(self.root.text, shard) if known else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def survey(self, *folders: Location) -> Iterator[None]:
+        """For a look at every shard, in the store and in `folders`, at one moment.
+
+        In object storage, the tables' footers come from one object that keeps a copy of them.
+        """
+        with surveying(self.root, *folders):
+            if self.root.storage is not None and not self._read_footers:
+                self._read_footers = True
+                with suppress(DamagedFileError):
+                    columns = tables.read_table(self._footers, tables.NoFacts)[0].to_pydict()
+                    ends = zip(columns["stamp"], columns["end"], strict=True)
+                    known = self.root.storage.known
+                    known.ends = dict(zip(columns["address"], ends, strict=True)) | known.ends
+                    known.new_ends = 0
+            yield
+
+    def keep_footers(self) -> None:
+        """Renew that copy if it lacks many. Each has its ETag, so an old copy misleads nobody."""
+        if self.root.storage is None:
+            return
+        known = self.root.storage.known
+        with self.survey():
+            if known.new_ends > len(known.ends) // 100 + _FOOTERS_OF_ANY_RUN:
+                rows = [
+                    {"address": address, "stamp": stamp, "end": end}
+                    for address, (stamp, end) in list(known.ends.items())
+                    if address != self._footers.text
+                    and (seen := known.get(address))
+                    and seen.status
+                ]
+                header = tables.Header("", "", tables.NoFacts())
+                self.write_table(self._footers, pa.Table.from_pylist(rows), header)
+                known.new_ends = 0
 
     @property
     def scratch(self) -> Path:

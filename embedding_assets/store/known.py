@@ -1,0 +1,129 @@
+"""What a process may take as known of its objects, so that it need not ask the server again.
+
+An object's status is known while a survey has its folder listed, and while this process holds the
+lock of its shard. A table's footer is known for as long as the object keeps its ETag.
+"""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from embedding_assets.store.status import Status
+
+_SMALL = 4096
+_OF_A_SHARD = re.compile(r".*/([0-9]{5,})(\.parquet|-[0-9a-f]{32}\.h5)|.*/current\.json")
+_LEASE = re.compile(r".*/(locks|jobs)(/[^/]+)?")
+
+Folders = defaultdict[str, dict[str, Status]]
+
+
+class Seen(NamedTuple):
+    status: Status | None
+    """None if there is no such object."""
+    data: bytes | None = None
+
+
+class Known:
+    """Objects go by their addresses."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._roots: dict[str, Callable[[], Mapping[str, Status]]] = {}
+        self._listed: dict[str, Folders] = {}
+        self._store = ""
+        self._held: dict[str | None, dict[str, Seen]] = {}
+        """By shard. Under None is what all shards share."""
+        self.ends: dict[str, tuple[str, bytes]] = {}
+        """A stamp, and with it a small object's bytes or a table's footer."""
+        self.new_ends = 0
+
+    @contextmanager
+    def survey(self, roots: Mapping[str, Callable[[], Mapping[str, Status]]]) -> Iterator[None]:
+        """Each root is listed when it is first needed, and what others write is then not seen."""
+        with self._lock:
+            added = roots.keys() - self._roots.keys()
+            self._roots = {**roots, **self._roots}
+        try:
+            yield
+        finally:
+            with self._lock:
+                for root in added:
+                    del self._roots[root]
+                    self._listed.pop(root, None)
+
+    @contextmanager
+    def holding(self, store: str, shard: str) -> Iterator[None]:
+        with self._lock:
+            self._store, self._held[shard], self._held[None] = store, {}, {}
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._held[shard]
+                if len(self._held) == 1:
+                    self._held.clear()
+
+    def _of_held_shard(self, address: str) -> dict[str, Seen] | None:
+        found = address.startswith(f"{self._store}/") and _OF_A_SHARD.fullmatch(address)
+        return self._held.get(found[1]) if found else None
+
+    def is_held(self, address: str) -> bool:
+        return self._of_held_shard(address) is not None
+
+    def folder(self, address: str) -> dict[str, Status] | None:
+        """The objects directly in it, if a survey covers it."""
+        with self._lock:
+            root = next((r for r in self._roots if f"{address}/".startswith(f"{r}/")), None)
+            if root is None or _LEASE.fullmatch(address):
+                return None
+            if root not in self._listed:
+                folders: Folders = defaultdict(dict)
+                for path, status in self._roots[root]().items():
+                    parent, _, name = f"{root}/{path}".rpartition("/")
+                    folders[parent][name] = status
+                self._listed[root] = folders
+            return self._listed[root].get(address, {})
+
+    def get(self, address: str) -> Seen | None:
+        if (held := self._of_held_shard(address)) is not None:
+            return held.get(address)
+        parent, _, name = address.rpartition("/")
+        if (folder := self.folder(parent)) is None:
+            return None
+        return None if self.folder(address) else Seen(folder.get(name))
+
+    def content(self, address: str, *, footer_will_do: bool) -> bytes | None:
+        if (seen := self.get(address)) is None:
+            return None
+        if seen.status is None:
+            raise FileNotFoundError(address)
+        stamp, end = self.ends.get(address, ("", b""))
+        serves = stamp == seen.status.stamp and (footer_will_do or len(end) == seen.status.size)
+        return seen.data or (end if serves else None)
+
+    def saw(self, address: str, status: Status | None, end: bytes = b"") -> None:
+        """After a request. `end` is as much of the object's end as was read or written."""
+        whole = status is not None and len(end) == status.size
+        parent, _, name = address.rpartition("/")
+        with self._lock:
+            if (held := self._of_held_shard(address)) is not None:
+                held[address] = Seen(status, end if whole and not name.endswith(".h5") else None)
+            for root, folders in self._listed.items():
+                if address.startswith(f"{root}/"):
+                    folders[parent].pop(name, None)
+                    folders[parent].update({name: status} if status else {})
+            if status is None or not end or not name.endswith((".parquet", ".json")):
+                return
+            footer = int.from_bytes(end[-8:-4], "little") + 8
+            size = status.size if whole and status.size <= _SMALL else footer
+            if size <= len(end) and self.ends.get(address) != (status.stamp, end[-size:]):
+                self.ends[address] = status.stamp, end[-size:]
+                self.new_ends += 1
+
+    def forget(self, address: str) -> None:
+        """Before a write, which may fail either side of taking effect."""
+        with self._lock:
+            (self._of_held_shard(address) or {}).pop(address, None)
