@@ -39,6 +39,10 @@ class Device:
         return self.target.type == "cuda"
 
     @property
+    def decodes_jpeg(self) -> bool:
+        return self.is_cuda
+
+    @property
     def other_gpus(self) -> int:
         return torch.cuda.device_count() - 1 if self.is_cuda else 0
 

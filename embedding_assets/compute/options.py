@@ -15,8 +15,10 @@ class Compute(Options):
     batch_size: PositiveInt | None = None
     """Items per batch. Unset, batches are filled to a number of tokens that suits the device."""
     workers: PositiveInt | None = None
-    """Threads that read and decode; unset, one per core. On Ray, actors; unset, one for each GPU,
+    """Cores to read and decode on; unset, one per core. On Ray, actors; unset, one for each GPU,
     or for each node where there is none."""
+    nvjpeg: bool = False
+    """On CUDA, decode JPEGs on the GPU for encoders with `precision: auto`."""
     engine: Literal["local", "ray"] = "local"
     address: str | None = None
     """Of a Ray cluster. Unset, Ray is started on this host."""

@@ -147,6 +147,11 @@ class Picture:
             return f"it is HEIC; {install_hint('heic')}"
         return "its bytes match no supported image format"
 
+    def is_plain_jpeg(self) -> bool:
+        """Upright, in colour or grey, and with its end marker."""
+        plain = self.extension == "jpg" and self._image.mode in ("RGB", "L")
+        return plain and self.orientation == 1 and self._data.endswith(b"\xff\xd9")
+
     def header(self) -> Arrays:
         return {
             "geometry": np.array([self.width, self.height, self.orientation], np.int32),

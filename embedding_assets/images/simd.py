@@ -4,6 +4,8 @@ from functools import cache
 from importlib import import_module, util
 from typing import Any
 
+import PIL
+
 from embedding_assets.images.pillow import Image
 
 _FILTERS = {
@@ -14,13 +16,21 @@ _FILTERS = {
 _SMALL = 256 * 256
 """Up to this area Pillow is fast enough."""
 _TALL = 16
-"""Pillow changes the order of its passes for a very tall image."""
+"""Pillow 12 has a rule of its own for a very tall image."""
+_MAY_GO_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
 
 
 @cache
 def is_available() -> bool:
     """Its library has no wheel for some platforms."""
     return util.find_spec("cykooz_resizer") is not None
+
+
+def passes(before: tuple[int, int], after: tuple[int, int]) -> list[tuple[int, int]]:
+    """The size after each of Pillow's passes. Each clips, so the other order is 20 levels away."""
+    narrower, lower = before[0] - after[0], before[1] - after[1]
+    down_first = _MAY_GO_DOWN_FIRST and lower > max(0, 2 * narrower)
+    return [(before[0], after[1]) if down_first else (after[0], before[1]), after]
 
 
 def resize(image: Image.Image, size: tuple[int, int], resample: Image.Resampling) -> Image.Image:
@@ -31,8 +41,7 @@ def resize(image: Image.Image, size: tuple[int, int], resample: Image.Resampling
     library: Any = import_module("cykooz_resizer")
     kernel = library.ResizeAlg.convolution(library.FilterType[_FILTERS[resample]])
     resizer, options = library.Resizer(), library.ResizeOptions(kernel)
-    # Across and then down, as in Pillow. Each pass clips, so the other order is 20 levels away.
-    for step in ((size[0], height), size):
+    for step in passes(image.size, size):
         if step != image.size:
             source, image = image, Image.new("RGB", step, None)
             resizer.resize_pil(source, image, options)

@@ -14,6 +14,7 @@ from embedding_assets.images.decode import Alpha, Exif, Picture
 from embedding_assets.images.pillow import Image
 
 Size: TypeAlias = PositiveInt | tuple[PositiveInt, PositiveInt]
+Box: TypeAlias = tuple[int, int, int, int]
 Interpolation: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
 _STRIP = 16
@@ -96,6 +97,13 @@ class Transform(Reading):
     ) -> Image.Image:
         return image.resize(size, resample)
 
+    def geometry(self, width: int, height: int) -> tuple[tuple[int, int], Box] | None:
+        """The size to resize to, and the box to cut out. None where `apply` does more than that."""
+        size, window = self._resized(width, height), self._window()
+        box = self._centre(size, window) if window else (0, 0, *size)
+        is_strip = window is not None and size[0] * size[1] > _STRIP * window[0] * window[1]
+        return None if self.crop == "square" or is_strip or min(box) < 0 else (size, box)
+
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         target = self._resize()
         if not isinstance(target, int):
@@ -104,7 +112,7 @@ class Transform(Reading):
             return target, int(target * height / width)
         return int(target * width / height), target
 
-    def _centre(self, size: tuple[int, int], window: tuple[int, int]) -> tuple[int, int, int, int]:
+    def _centre(self, size: tuple[int, int], window: tuple[int, int]) -> Box:
         height, width = window
         left, top = (
             slack // 2 if self.crop_rounding == "floor" else round(slack / 2)
@@ -128,7 +136,7 @@ def ready_tensor(tensor: Array) -> Arrays:
     return {"tensor": tensor}
 
 
-def _crop(image: Image.Image, box: tuple[int, int, int, int]) -> Image.Image:
+def _crop(image: Image.Image, box: Box) -> Image.Image:
     """In our copy of Pillow, as the host's would apply its own limit on pixels."""
     return Image.Image()._new(image.im).crop(box)
 

@@ -89,6 +89,8 @@ class Recorder:
                     last[_DATA_VERSION],
                     last.get(_SINCE, str(number)),
                 )
+            elif number:  # The content alone could give a version that was kept for another.
+                tags[_DATA_VERSION] = digest_of(outcome.version, number)
         for parent in stage.upstream:
             pointer, theirs = self._parent(parent, _shard(parent, outcome)) or ("NULL", {})
             name = key_of(parent).to_user_string()

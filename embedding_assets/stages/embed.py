@@ -18,7 +18,7 @@ from embedding_assets.stages import feed
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.gates import apply_gates, gated_fields
 from embedding_assets.stages.models import Models
-from embedding_assets.stages.pixels import Pixels, resize_info
+from embedding_assets.stages.pixels import Pixels
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision
@@ -127,7 +127,6 @@ class EmbedStage(Stage):
 
     def _images(self, missing: feed.Feed, name: ColumnName, stats: BuildStats) -> feed.Inputs:
         preparation, needs = self._preparation(name), feed.LaterNeeds(stats.spool)
-        missing.update.info.update(resize_info(preparation))
         if (cache := self._pixel_cache(name.field, preparation)) is None:
             for stage in stats.upcoming:
                 if isinstance(stage, EmbedStage) and stage.is_late == self.is_late:
@@ -187,7 +186,7 @@ class EmbedStage(Stage):
         for column in self.columns:
             facts = self.column(column).facts(partition)
             counts.update(facts.remarks, samples=facts.samples, bytes=facts.bytes)
-            for name in ("device", "precision", "resize"):
+            for name in ("device", "precision", "resize", "decoder"):
                 if found := {s.info[name] for s in facts.segments.values() if name in s.info}:
                     shown[name] = ", ".join(sorted(found))
         commit = self._models.checkpoint(self.encoder).identity

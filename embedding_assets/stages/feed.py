@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from embedding_assets.compute.inference import Inference
 
 _TEXTS_SORTED_AT_ONCE = 2048
+_GPU_CHUNK = 64
 
 Inputs = Generator[tuple[str, Prepared], None, None]
 """What the model is fed: each input under its digest."""
@@ -53,6 +54,9 @@ class Feed:
         cache = cached and self.shard.reader(cached)
         kind, exact = PixelSpool.kind(preparation), not resize_info(preparation)
 
+        gpu = None if cache else pixels.gpu_decoder(preparation, self.inference.model.device)
+        self.update.info.update(resize_info(preparation), **{"decoder": "nvjpeg"} if gpu else {})
+
         def ready(request: ItemRequest) -> Arrays | str | None:
             """The model's input or the reason why there is none, if that needs no decoding."""
             if cache and (item := cache.items[request.key][0]).state != "skipped":
@@ -76,7 +80,7 @@ class Feed:
                     for (key, _, digest, _), others in zip(lacking, later, strict=True)
                 ]
             with self.clock.timing("decode"):
-                results = pixels.prepare(originals)
+                results = pixels.prepare(originals, gpu)
             for request, others, (own, *rest) in zip(lacking, later, results, strict=True):
                 found[request.digest] = own
                 kinds = [kind, *(other for other in others if other != kind)]
@@ -86,7 +90,8 @@ class Feed:
             return cast(list[Arrays | str], list(found.values()))
 
         requests = self._in_batch_order(preparation)
-        with closing(in_chunks(made, requests, pixels.threads, chunk_size(preparation))) as results:
+        size = _GPU_CHUNK if gpu else chunk_size(preparation)
+        with closing(in_chunks(made, requests, pixels.threads, size)) as results:
             for request, result in zip(requests, results, strict=True):
                 if isinstance(result, str):
                     self.update.fail(request.digest, result)

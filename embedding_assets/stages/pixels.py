@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from embedding_assets.compute import helpers
 from embedding_assets.core.references import ColumnName
@@ -12,15 +13,18 @@ from embedding_assets.images.transform import SimdTransform, Transform
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.models import Models
 
+if TYPE_CHECKING:
+    from embedding_assets.compute.device import Device
+    from embedding_assets.compute.nvjpeg import GpuDecoder
+
 _IMAGES_BEFORE_HELPERS = 500
 """Fewer are decoded sooner than a process is started."""
 _CHUNK_BYTES = 2 << 20
-SIMD = {"resize": "simd"}
 
 
 def resize_info(preparation: Preparation) -> dict[str, str]:
     """What a segment records of the resize that its pixels went through."""
-    return SIMD if isinstance(preparation, SimdTransform) else {}
+    return {"resize": "simd"} if isinstance(preparation, SimdTransform) else {}
 
 
 def chunk_size(preparation: Preparation) -> int:
@@ -32,6 +36,7 @@ class Pixels:
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec, self._models, self.threads = spec, models, models.compute.threads
         self._helpers, self._decoded = helpers.Helpers(self.threads), 0
+        self._gpu: GpuDecoder | None = None
 
     def preparation(self, column: ColumnName, *, may_import: bool = True) -> Preparation | None:
         """Encoders with one transform share its pixels, so one named precision keeps them exact."""
@@ -46,8 +51,25 @@ class Pixels:
                     return own
         return SimdTransform(**dict(own))
 
-    def prepare(self, originals: Sequence[Original]) -> list[list[Arrays | str]]:
+    def gpu_decoder(self, preparation: Preparation, device: "Device") -> "GpuDecoder | None":
+        if not (self._models.compute.nvjpeg and device.decodes_jpeg and resize_info(preparation)):
+            return None
+        from embedding_assets.compute.nvjpeg import GpuDecoder
+
+        if self._gpu is None:
+            make = partial(GpuDecoder, device.target, self._spec.limits.max_image_pixels)
+            self._gpu = self._models.thread.call(make)
+        return self._gpu
+
+    def prepare(
+        self, originals: Sequence[Original], gpu: "GpuDecoder | None" = None
+    ) -> list[list[Arrays | str]]:
         """It is called on many threads."""
+        if gpu is not None:
+            results = gpu.prepare(originals)
+            left = [o for o, result in zip(originals, results, strict=True) if result is None]
+            others = iter(self.prepare(left))
+            return [result or next(others) for result in results]
         work = partial(prepare_images, originals, self._spec.limits.max_image_pixels)
         self._decoded += len(originals)
         # The others hold a processor of the model's, or give pixels at full size.

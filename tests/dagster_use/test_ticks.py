@@ -99,3 +99,10 @@ def test_a_tick_hands_work_that_spans_shards_to_refresh(home, photos):
     ticks = Ticks(home, "sensor", every_seconds=60)
     assert (ticks.tick(), ticks.launch()) == (["refresh"], [True])
     assert ticks.tick() == "All 3 shards are up to date."
+
+
+def test_a_tick_hands_more_than_one_runs_work_to_refresh_which_keeps_one_stream(home, photos):
+    photos.add(93)
+    photos.configure(shard_size=1)
+    assert Ticks(home, "sensor").tick() == ["refresh"]
+    assert Ticks(home, "sensor", max_runs=2).tick() == [(0, 99), (100, 100)]

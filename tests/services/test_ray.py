@@ -112,10 +112,9 @@ def test_killing_a_worker_in_mid_run_loses_nothing(pair, tmp_path):
     killer.start()
     result = far.run()
     killer.join()
-    assert result["warnings"] == [
-        "A Ray worker died on shard 00004 of text_embeddings/a_witness. Another takes it over."
-    ]
-    assert computed(result)["a_witness/caption"] == 16
+    assert "A Ray worker died on shard 00004. Another takes it over." in result["warnings"]
+    # The worker may have had other shards too, whose stored rows the next one reuses.
+    assert sum(result["columns"]["a_witness/caption"].values()) == 16
     assert_same_results(near, far)
 
 

@@ -282,3 +282,28 @@ def test_a_lease_keeps_others_out_and_one_that_is_not_renewed_expires(bucket, mo
     with leases.Lease(path):
         assert b"another host" not in path.read_bytes()
     assert not path.exists()
+
+
+def test_a_shard_costs_few_requests_and_an_idle_one_next_to_none(bucket, relay):
+    photos, requests = bucket(count=1), []
+    relay.intercept = requests.append
+    photos.spec |= {"source": {"kind": "webdataset"}, "shard_size": None}
+
+    def counts(shards):
+        for n in range(shards):
+            members = {f"{n}.jpg": jpeg(n), f"{n}.txt": f"photo {n}"}
+            photos.s3.pipe(f"{photos.prefix}{shards}/in/{n}.tar", tar_bytes(members))
+        prefix, found = photos.prefix, []
+        photos.point_at(f"{prefix}{shards}", "in/*.tar")
+        for rows in (shards, 0):
+            requests.clear()
+            call = photos.cli("run", "pipeline.yaml", "--json")
+            assert set(computed(call.json()).values()) == {rows}
+            found.append(len(requests))
+        photos.prefix = prefix
+        return np.array(found)
+
+    first, idle = (counts(7) - counts(2)) / 5
+    print(f"Requests for each shard: {first} on a first run, {idle} on an idle one.")
+    assert first <= 100
+    assert idle <= 2
