@@ -49,11 +49,18 @@ test-lowest: install
 	$(LOWEST) '.[test,heic,latents]'
 	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or bucket or heic or released or heif'
 
-bench: install
+# Daft needs other versions of our dependencies.
+.venv-daft:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet --disable-pip-version-check daft numpy pillow
+
+# The count of S3 requests needs SeaweedFS (`weed`).
+bench: install .venv-daft
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scan
 	$(BIN)/python -m benchmarks.segments
 	$(BIN)/python -m benchmarks.duplicates
+	$(BIN)/python -m pytest -q -s -m services -k few_requests | grep Requests
 
 lint: install
 	$(BIN)/ruff check

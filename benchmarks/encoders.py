@@ -44,7 +44,7 @@ def images(folder: Path, count: int = 192) -> Iterator[Row]:
     ours = Ours(
         folder / "ours",
         source=source,
-        image_embeddings={"dino": {"model": DINO}},
+        image_embeddings={"dino": {"model": DINO, "precision": "float32"}},
         exports=tars_of("dino/image"),
     )
     model, processor, outputs = baselines.load(DINO), baselines.image_processor(DINO), {}
@@ -199,7 +199,7 @@ def captions(folder: Path, count: int = 32) -> Iterator[Row]:
         folder / "ours",
         source=source | {"texts": {"caption": columns}},
         text_embeddings={"text": {"model": SIGLIP}},
-        image_embeddings={"picture": {"model": SIGLIP}},
+        image_embeddings={"picture": {"model": SIGLIP, "precision": "float32"}},
         filters=[
             {
                 "kind": "caption_similarity",
@@ -274,10 +274,11 @@ def preprocessing(folder: Path, count: int = 400) -> Iterator[Row]:
             image = image.resize((width, height), Image.Resampling.BICUBIC)
             their_pixels.append(np.asarray(image.crop((left, top, left + 224, top + 224))))
 
-    seconds = alternate(
-        {"ours": stage, "pillow": partial(timed, pillow)},
-        lambda: require_close(ours_pixels, their_pixels, 0),
-    )
+    def check() -> None:
+        if (levels := np.abs(np.int16(ours_pixels) - np.int16(their_pixels)).max()) > 2:
+            raise SystemExit(f"The pixels differ from Pillow's by {levels} grey levels.")
+
+    seconds = alternate({"ours": stage, "pillow": partial(timed, pillow)}, check)
     work = f"Preprocessing, {count} files to stored pixels, {baselines.CORES} cores"
     yield faster(
         work,

@@ -7,6 +7,7 @@ import argparse
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,36 @@ def small_model(folder: Path, source: dict, paths: list[Path], tiny: bool) -> It
         seconds["loop"],
         1.5,
     )
+
+
+def stream(folder: Path, count: int, tiny: bool) -> Iterator[Row]:
+    """Many shards of tars, with the models that `large_model` and `small_model` saved."""
+    tars = data.tars(folder / "tars", count, max(count // 12, 2), 96 if tiny else 500)
+    ways = {"DINOv2-large": ("dino", False), "ViT-B/32": ("vit", False)}
+    if DEVICE == "cuda" and find_spec("torchvision"):
+        ways["ViT-B/32 with nvJPEG"] = "vit", True
+    on_cpu = {}
+    for number, (title, (model, nvjpeg)) in enumerate(ways.items()):
+        ours = Ours(
+            folder / f"stream{number}",
+            source={"kind": "webdataset", "path": f"{tars}/*.tar"},
+            image_embeddings={"model": {"model": str(folder / model)}},
+            exports=tars_of("model/image"),
+            preprocess={"cache_pixels": False},
+            compute={"nvjpeg": nvjpeg},
+        )
+        seconds, vectors = ours.first_run(), ours.arrays("model/image")
+        if len(vectors) != count:
+            raise SystemExit("Samples went missing.")
+        require_close(vectors, on_cpu.setdefault(model, vectors), 2 * TOLERANCE)
+        figures = f"{count / seconds:,.0f}/s. {ours.share}"
+        yield Row(
+            f"Stream of tars, {title}",
+            "share of the time busy",
+            figures,
+            ours.share.busy_share,
+            0.95,
+        )
 
 
 def decoder(folder: Path, tiny: bool) -> Iterator[Row]:
@@ -163,6 +194,7 @@ def main() -> None:
         for rows in (
             large_model(folder, source, paths, tiny),
             small_model(folder, source, paths, tiny),
+            stream(folder, 6 if tiny else 12 * options.images, tiny),
             decoder(folder, tiny),
             precision(folder, *(real or (str(folder / "dino"), few, "random weights"))),
         ):

@@ -15,6 +15,8 @@ import yaml
 
 from embedding_assets import open_dataset
 from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.model_time import ModelTime
+from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.pipeline.loading import load_pipeline
 
@@ -72,6 +74,17 @@ def require_close(ours, theirs, tolerance: float) -> None:
             raise SystemExit(f"The outputs differ: relative error {error:.2g}, over {tolerance}.")
 
 
+class _Timing(Observer):
+    def __init__(self) -> None:
+        self.time = ModelTime()
+
+    def scanned(self, seconds: float) -> None:
+        self.time.scan_seconds += seconds
+
+    def finished(self, outcome) -> None:
+        self.time.add(outcome)
+
+
 class Ours:
     """A pipeline in `folder`."""
 
@@ -79,7 +92,7 @@ class Ours:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.file = folder, folder / "pipeline.yaml"
         self.file.write_text(yaml.safe_dump({"name": "bench", "store": "store", **spec}))
-        self._models = None
+        self._models = self.share = None
 
     def clear(self) -> None:
         """Forget every result, but not the models' pins."""
@@ -97,13 +110,15 @@ class Ours:
         if self._models is None:
             graph.store.open()
             self._models = {name: graph.models.load(name) for name in graph.spec.encoders}
-        graph.models.load = lambda name, *_: self._models[name]
+        graph.models._loaded |= self._models
         return graph
 
     def rerun(self) -> float:
         with self.graph() as graph:
-            scheduler = Scheduler(graph)
-            return timed(lambda: (scheduler.scan(), scheduler.run()))
+            scheduler = Scheduler(graph, observer := _Timing())
+            seconds = timed(lambda: (scheduler.scan(), scheduler.run()))
+            self.share = observer.time.share()
+            return seconds
 
     def first_run(self) -> float:
         self.clear()

@@ -1,17 +1,22 @@
 """How scanning and planning grow: `python -m benchmarks.scan`."""
 
 import argparse
+import contextlib
+import io
 import json
 import random
+import subprocess
 import sys
+import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pyarrow.csv
 import pyarrow.parquet
 
 from benchmarks import architectures, data
-from benchmarks.harness import HEADER, Ours, Row, alternate, process
+from benchmarks.harness import HEADER, Ours, Row, alternate, faster, process
 
 _SCAN = """
 import sys
@@ -21,6 +26,16 @@ pipeline = load_pipeline(sys.argv[1])
 store = pipeline.store()
 print(scan_source(pipeline, store).samples)
 store.close()
+"""
+FIRST_RELEASE = "102f107"
+_FIRST_SCAN = """
+import sys
+from embedding_assets.pipeline import load_pipeline
+from embedding_assets.stages.scan import scan_source
+from embedding_assets.stages.workspace import Workspace
+workspace = Workspace(load_pipeline(sys.argv[1]))
+scan_source(workspace)
+workspace.close()
 """
 
 
@@ -46,6 +61,36 @@ def _scan(ours: Ours):
     return process([sys.executable, "-c", _SCAN, str(ours.file)])
 
 
+def against_the_first_release(folder: Path, rows: int, model: str) -> Row:
+    """It needs a clone with its history."""
+    ours, old, planned = (
+        _pipeline(folder / "parquet", rows, model, parquet=True),
+        folder / "old",
+        [],
+    )
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE], capture_output=True, check=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(old, filter="data")
+
+    def scan_and_plan(script: str, checkout: Path) -> float:
+        ours.clear()
+        with contextlib.chdir(checkout):
+            steps = process([sys.executable, "-c", script, str(ours.file)]), ours.command("plan")
+        planned.append(json.loads(steps[1].output)["columns"])
+        return sum(step.seconds for step in steps)
+
+    def check() -> None:
+        if planned[0] != planned[1]:
+            raise SystemExit(f"The plans differ: {planned}")
+
+    contenders = {"ours": (_SCAN, Path.cwd()), "first": (_FIRST_SCAN, old)}
+    seconds = alternate(
+        {name: partial(scan_and_plan, *how) for name, how in contenders.items()}, check
+    )
+    work = f"Scan, then plan, {rows:,} Parquet rows"
+    return faster(work, FIRST_RELEASE, rows, seconds["ours"], seconds["first"], 4)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000, help="the smallest of three sizes")
@@ -54,6 +99,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model = architectures.gemma(folder / "model", tiny=True)
+        print(against_the_first_release(folder, 10 * rows, model), flush=True)
         pipelines = {size: _pipeline(folder / str(size), size, model) for size in (rows, 10 * rows)}
         peaks, planned = dict.fromkeys(pipelines, 0.0), {}
 

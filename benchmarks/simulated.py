@@ -3,8 +3,10 @@
 Models are loaded as usual, but their forward pass is replaced. It uses next to no CPU, and takes
 1/RATE seconds an image and a tenth of that a text. As on CUDA, a call returns at once unless a
 batch is queued already, and events tell when the work has ended. A rate of `inf` costs nothing.
+Its last line gives the CPU seconds of the two threads that every sample must pass.
 """
 
+import json
 import os
 import sys
 import time
@@ -35,8 +37,10 @@ class Event:
 class Accelerator:
     def __init__(self, rate: float) -> None:
         self.rate, self._last_start, self._free = rate, 0.0, 0.0
+        self.thread_seconds = 0.0
 
     def launch(self, images: float) -> None:
+        self.thread_seconds = time.thread_time()
         _sleep_until(self._last_start)
         self._last_start = max(time.perf_counter(), self._free)
         self._free = self._last_start + images / self.rate
@@ -76,4 +80,8 @@ if __name__ == "__main__":
     )
     # Not before a model is loaded, so that torch is imported when it would be.
     Encoder.load = lambda *arguments: accelerator.install() or load(*arguments)
-    main()
+    try:
+        main()
+    finally:
+        threads = {"main thread": time.thread_time(), "model's thread": accelerator.thread_seconds}
+        print(json.dumps(threads))

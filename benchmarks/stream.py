@@ -7,6 +7,7 @@ import io
 import json
 import math
 import shutil
+import statistics
 import sys
 import tarfile
 from collections import defaultdict
@@ -74,14 +75,17 @@ class Pair:
         self.sources, self._rate = sources, rate
         self.runs = {n: pipeline(folder / str(n), source, **spec) for n, source in sources.items()}
         self.added = max(sources) - min(sources)
-        self.reports = {}
+        self.reports, self.threads = {}, defaultdict(list)
 
     def seconds(self) -> float:
-        taken = {}
+        taken, cpu = {}, {}
         for count, ours in self.runs.items():
             ours.clear()
             taken[count], _, output = ours.command("run", self._rate)
-            self.reports[count] = json.loads(output)
+            report, _, threads = output.rpartition("\n")
+            self.reports[count], cpu[count] = json.loads(report), json.loads(threads)
+        for name, seconds in cpu[max(cpu)].items():
+            self.threads[name].append(seconds - cpu[min(cpu)][name])
         return taken[max(taken)] - taken[min(taken)]
 
     def check(self) -> None:
@@ -150,3 +154,6 @@ def free(folder: Path) -> Iterator[Row]:
         for name, target in targets.items():
             work = f"A model that costs nothing{regime}"
             yield faster(work, name, pair.added, seconds[regime], seconds[name], target)
+        for thread, found in pair.threads.items():
+            each = 1000 * statistics.median(found) / pair.added
+            yield Row(work, f"CPU time of the {thread} for each sample", "ms", each, 0.15, True)

@@ -30,6 +30,8 @@ def test_it_runs_with_no_dagster_and_no_hub():
         "DINOv2-large",
         "DINOv2-large",
         "ViT-B/32,",
+        "Stream",
+        "Stream",
         "Gemma-2-2B",
         "Least",
     ]

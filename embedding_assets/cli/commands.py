@@ -131,7 +131,7 @@ def run(
     shards: Annotated[str | None, typer.Option(help="Only these shards, as 3 or 0...9.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Items per batch.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Decoding threads; on Ray, actors.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Cores to decode on; on Ray, actors.")] = None,
     job_offset: Annotated[
         int | None, typer.Option(help="This job's number in an array, from 0.")
     ] = None,

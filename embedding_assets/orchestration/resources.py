@@ -25,7 +25,7 @@ class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     device: str | None = Field(None, description="auto, cpu, cuda, cuda:N or mps.")
     batch_size: int | None = Field(None, description="Items per batch. Unset, fit to the device.")
-    workers: int | None = Field(None, description="Threads that decode; on Ray, actors.")
+    workers: int | None = Field(None, description="Cores to decode on; on Ray, actors.")
     engine: str | None = Field(None, description="local or ray.")
     address: str | None = Field(None, description="Of a Ray cluster. Unset, Ray starts here.")
     gpus_per_worker: float | None = Field(None, description="On Ray: 1, a fraction, or 0.")

@@ -8,8 +8,9 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from embedding_assets.store.status import Status
 
@@ -39,6 +40,12 @@ class Known:
         self.ends: dict[str, tuple[str, bytes]] = {}
         """A stamp, and with it a small object's bytes or a table's footer."""
         self.new_ends = 0
+        self._turns: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
+
+    def turn(self, address: str) -> AbstractContextManager[object]:
+        """Hold it from a request until `saw`, so that an older answer cannot replace a newer."""
+        with self._lock:
+            return self._turns.setdefault(address, threading.RLock())
 
     @contextmanager
     def survey(self, roots: Mapping[str, Callable[[], Mapping[str, Status]]]) -> Iterator[None]:

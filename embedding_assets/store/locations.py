@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from embedding_assets.core.digests import digest_file
 from embedding_assets.core.options import S3, locate
+from embedding_assets.store.known import Known
 from embedding_assets.store.s3 import ObjectStorage, get_object
 from embedding_assets.store.status import Status
 
@@ -97,25 +98,26 @@ class Location:
         return self._ask()
 
     def _ask(self) -> Status:
-        assert self.storage is not None
-        with self._noting_absence():
+        with self._asking() as known:
             info = self._call(lambda system: system.info(self.text, refresh=True))
-        if info["type"] != "file":
-            return Status("directory")
-        self.storage.known.saw(self.text, status := Status.of_object(info["size"], info))
-        return status
+            if info["type"] != "file":
+                return Status("directory")
+            known.saw(self.text, status := Status.of_object(info["size"], info))
+            return status
 
     def _absent(self) -> FileNotFoundError:
         return FileNotFoundError(errno.ENOENT, "No such object or bucket", self.text)
 
     @contextmanager
-    def _noting_absence(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            if self.storage is not None:
+    def _asking(self) -> Iterator[Known]:
+        """For a request about this object, and the note of its answer. Absence is noted here."""
+        assert self.storage is not None
+        with self.storage.known.turn(self.text):
+            try:
+                yield self.storage.known
+            except FileNotFoundError:
                 self.storage.known.saw(self.text, None)
-            raise self._absent() from None
+                raise self._absent() from None
 
     def status(self) -> Status | None:
         """None if nothing is there."""
@@ -174,8 +176,7 @@ class Location:
             with open(self.text, "rb", buffering=0) as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - last) if last else 0)
                 return file.readall()
-        known = self.storage.known
-        with self._noting_absence():
+        with self._asking() as known:
             if (data := known.content(self.text, footer_will_do=bool(last))) is not None:
                 return data
             asked = None if known.is_held(self.text) else last  # The rest will be wanted too.
@@ -183,17 +184,19 @@ class Location:
                 status, data = self._call(lambda system: get_object(system, self.text, asked))
             except EOFError:  # An empty object has no end to give.
                 return b""
-        known.saw(self.text, status, data)
-        return data
+            known.saw(self.text, status, data)
+            return data
 
     def put(self, data: bytes, **conditions: str) -> Status:
         """Write an object. FileExistsError if `IfNoneMatch` or `IfMatch` does not hold."""
         assert self.storage is not None
         self._guard()
-        self.storage.known.forget(self.text)
-        answer = self._call_s3("put_object", Key=self._key, Body=data, **conditions)
-        self.storage.known.saw(self.text, status := Status.of_object(len(data), answer), data)
-        return status
+        known = self.storage.known
+        with known.turn(self.text):
+            known.forget(self.text)
+            answer = self._call_s3("put_object", Key=self._key, Body=data, **conditions)
+            known.saw(self.text, status := Status.of_object(len(data), answer), data)
+            return status
 
     def publish(self, temporary: Path, *, read_soon: bool = False) -> Status:
         """Move a finished file here. Readers see the old file or the new one."""

@@ -149,12 +149,18 @@ def test_a_server_restart_in_mid_run_is_survived_or_resumed(
     photos, build, restart = bucket(), EmbedStage.build, threading.Thread(target=weed.start)
     monkeypatch.setattr(remote, "_PAUSES", [0.1] * 2 if outlasts_the_retries else [1] * 200)
 
+    killed = threading.Event()
+
     def interrupted(self, unit, *rest):
-        if (self.encoder, unit) == ("dino", "00001") and restart.ident is None:
+        """The server dies when the first shard's vectors are stored, and no others."""
+        if self.encoder == "dino" and unit != "00000":
+            assert killed.wait(60)
+        build(self, unit, *rest)
+        if self.encoder == "dino" and not killed.is_set():
             weed.kill()
+            killed.set()
             if not outlasts_the_retries:
                 restart.start()
-        build(self, unit, *rest)
 
     monkeypatch.setattr(EmbedStage, "build", interrupted)
     if outlasts_the_retries:
