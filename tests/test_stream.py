@@ -175,6 +175,7 @@ def test_a_model_is_unloaded_when_its_last_shard_has_passed(photos, monkeypatch)
         alive.add(model)
         most.append(len(alive))
 
+    gc.collect()  # Earlier tests' garbage logs errors, whose tracebacks would hold a model.
     after_loading(monkeypatch, count)
     photos.configure(shard_size=8).run()
     assert most == [1, 1, 1]

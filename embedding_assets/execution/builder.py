@@ -12,6 +12,7 @@ from embedding_assets.execution.observer import Observer, Outcome
 from embedding_assets.execution.summary import refuse_to_empty
 from embedding_assets.stages.base import WHOLE, BuildStats, Stage
 from embedding_assets.stages.export import ExportStage
+from embedding_assets.store.locations import Location
 
 Build: TypeAlias = Callable[[Stage, str, str, BuildStats], None]
 
@@ -63,8 +64,10 @@ class Builder:
                 "by another job with other options. Run the pipeline again."
             )
         seconds, figures = time.perf_counter() - start, stats.figures() if built else None
-        metadata = stage.metadata(partition)
-        metadata["path"] = str(metadata["path"])  # It may pass to another process.
+        metadata = {  # It may pass to another process.
+            name: str(value) if isinstance(value, Location) else value
+            for name, value in stage.metadata(partition).items()
+        }
         return Outcome(stage.name, partition, version, figures, seconds, metadata)
 
     def _build(self, stage: Stage, partition: str, inputs: str, stats: BuildStats) -> None:

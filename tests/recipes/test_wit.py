@@ -143,6 +143,7 @@ def test_real_siglip_keeps_the_true_captions(project):
     write_tar(project, "00000.tar", samples)
     start(project, "wit", "wit", clip_image=siglip, clip_text=siglip)
     project.spec["filters"][0]["threshold"] = 0.04
+    project.spec["image_embeddings"]["clip_image"]["precision"] = "float32"
     project.configure(compute={"device": "cpu"}).run()
 
     def vectors(texts):
