@@ -149,9 +149,11 @@ class RayPool:
     def _tasks_of(self, actor: Any) -> list[Any]:
         return [task for other, task in self._busy.values() if other is actor]
 
-    def _hand_out(self) -> None:
+    def _hand_out(self, warn: Callable[[str], None]) -> None:
         """A worker takes a further task only while enough are left for all the others. A task on
         which a worker died runs alone, so that its neighbours are not blamed for it."""
+        if not self._settled:
+            self._settle(warn)
         wanted = min(self.share.workers, len(self._waiting) + len(self._busy))
         for _ in range(wanted - len(self._workers) - len(self._starting)):
             self._hire()
@@ -168,9 +170,7 @@ class RayPool:
     def next_result(self, warn: Callable[[str], None]) -> tuple[Any, Any]:
         """The next task to end, and its result; or an error, if workers keep dying on it."""
         while True:
-            if not self._settled:
-                self._settle(warn)
-            self._hand_out()
+            self._hand_out(warn)
             done, _ = self._ray.wait([*self._busy, *self._starting], timeout=_PATIENCE_SECONDS)
             if not done:
                 if not self._busy:
@@ -201,7 +201,7 @@ class RayPool:
                 continue
             if actor not in self._workers and not self._tasks_of(actor):
                 self._ray.kill(actor)
-            self._hand_out()
+            self._hand_out(warn)
             return task, result
 
     def close(self) -> None:
