@@ -37,10 +37,10 @@ class Event:
 class Accelerator:
     def __init__(self, rate: float) -> None:
         self.rate, self._last_start, self._free = rate, 0.0, 0.0
-        self.thread_seconds = 0.0
+        self.thread_times: list[float] = []
 
     def launch(self, images: float) -> None:
-        self.thread_seconds = time.thread_time()
+        self.thread_times.append(time.thread_time())
         _sleep_until(self._last_start)
         self._last_start = max(time.perf_counter(), self._free)
         self._free = self._last_start + images / self.rate
@@ -83,5 +83,7 @@ if __name__ == "__main__":
     try:
         main()
     finally:
-        threads = {"main thread": time.thread_time(), "model's thread": accelerator.thread_seconds}
-        print(json.dumps(threads))
+        times = accelerator.thread_times or [0]
+        print(
+            json.dumps({"main thread": time.thread_time(), "model's thread": times[-1] - times[0]})
+        )
