@@ -76,12 +76,13 @@ def test_a_released_store_opens_whole_and_a_run_changes_nothing(release, name):
     assert_holds_what_was_released(release, name)
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", [pytest.param("table", marks=needs_the_extras), *PIPELINES[1:]])
 def test_exports_are_known_by_their_content_when_every_stage_is_built_again(release, name):
     """A ledger's own digests are compared only once something before it has changed."""
     before = written_files(release)
     store = release / "stores" / name
-    # The table's scores could come out a last digit apart on another processor.
+    # The table's scores could come out a last digit apart on another processor. So its selection
+    # stays, which takes the release's decoders.
     for folder in ("scan/parts", "manifest", *(["selection"] if name != "table" else [])):
         shutil.rmtree(store / folder, ignore_errors=True)
     for path in [*store.glob("embeddings/**/*.parquet"), *store.glob("ledgers/*/*.parquet")]:
