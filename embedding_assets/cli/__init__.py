@@ -5,14 +5,15 @@ import gc
 import os
 import sys
 
-from embedding_assets.core.collector import rare_collections
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, explain
+from embedding_assets.core.memory import limit_arenas, rare_collections
 
 
 @rare_collections()
 def main() -> None:
     """Exit status: 0 done, 1 the run failed, 2 the call or the pipeline file is wrong."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    limit_arenas()
     atexit.register(gc.freeze)  # Or Python spends seconds on collecting torch as it exits.
     from embedding_assets.cli import looking  # noqa: F401 - it adds its commands to `app`.
     from embedding_assets.cli.commands import app

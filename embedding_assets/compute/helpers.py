@@ -18,8 +18,8 @@ from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from embedding_assets.core.collector import rare_collections
 from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.core.memory import rare_collections
 
 T = TypeVar("T")
 Tell = Callable[[Any], None]

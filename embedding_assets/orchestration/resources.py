@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 import dagster as dg
 from pydantic import Field
 
-from embedding_assets.core.collector import rare_collections
 from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.core.memory import limit_arenas, rare_collections
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.local_engine import LocalEngine
 from embedding_assets.execution.model_time import ModelTime
@@ -86,6 +86,7 @@ class Worker:
 
 @dg.resource(description="Holds loaded models from one step to the next. It has no settings.")
 def _worker() -> Iterator[Worker]:
+    limit_arenas()
     with rare_collections(), closing(Worker()) as worker:
         yield worker
 

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from embedding_assets.compute.threads import in_order
-from embedding_assets.core.collector import rare_collections
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import (
     PipelineError,
     SampleError,
     reason_code,
 )
+from embedding_assets.core.memory import rare_collections
 from embedding_assets.core.sample import Sample
 from embedding_assets.exports.base import Export
 from embedding_assets.pipeline.pipeline import Pipeline

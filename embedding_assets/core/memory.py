@@ -1,0 +1,29 @@
+"""Settings of the cycle collector and the allocator that suit a run."""
+
+import ctypes
+import gc
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_M_ARENA_MAX = -8
+
+
+def limit_arenas() -> None:
+    """glibc gives threads up to eight arenas a core, and each keeps tens of megabytes of freed
+    pixels. A stream has enough threads to fill them all."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, max(2, os.cpu_count() or 1))
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """With torch and Dagster imported, a full collection stops every thread for half a second, and
+    by default the rows of a few shards bring one about."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000, 20, 20)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
