@@ -300,8 +300,7 @@ class Destination:
             with self._indexing:
                 self._unindexed |= {name: entry.samples for name, entry in entries.items()}
                 if _INDEX_STEPS * len(self._unindexed) >= len(self._read_index() or ()):
-                    self._write_index(self._unindexed, [])
-                    self._unindexed = {}
+                    self.write_index()
 
     def write_index(self) -> None:
         with self._indexing:
