@@ -14,6 +14,7 @@ from typing import NamedTuple
 from embedding_assets.core.errors import EmbeddingAssetsError, explain
 from embedding_assets.execution.builder import Builder
 from embedding_assets.store import files
+from embedding_assets.store.columns import Column
 from tests.kit.project import Project
 
 _server = multiprocessing.get_context("forkserver")
@@ -62,10 +63,21 @@ class _Saboteur:
         self.steps, self._root, self._fault, self._at = [], str(root), fault, at
         self._thread, self._counts, self._struck = threading.local(), Counter(), False
         build, write, replace, unlink = Builder._build, files._Sink.write, os.replace, os.unlink
+        make_current, one_at_a_time = Column.make_current, threading.Lock()
 
         def building(engine, stage, unit, *rest):
             self._thread.place = stage.name, unit
             return build(engine, stage, unit, *rest)
+
+        def making_current(column, store):
+            """Whichever shard ends first does it, so it is a step of none."""
+            stage, _ = place = self._thread.place
+            with one_at_a_time:
+                self._thread.place = stage, "first to end"
+                try:
+                    make_current(column, store)
+                finally:
+                    self._thread.place = place
 
         def writing(sink, data):
             half = len(data) // 2
@@ -84,7 +96,7 @@ class _Saboteur:
             unlink(path, **options)
             self._step("remove", path)
 
-        Builder._build, files._Sink.write = building, writing
+        Builder._build, files._Sink.write, Column.make_current = building, writing, making_current
         os.replace, os.unlink, os.remove = replacing, unlinking, unlinking
 
     @staticmethod
