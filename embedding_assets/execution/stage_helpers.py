@@ -12,6 +12,8 @@ from embedding_assets.stages.base import BuildStats, Stage
 from embedding_assets.stages.export import ExportStage
 
 _SAMPLES_WORTH_HELPERS = 2000
+_TEXT_SAMPLES_PER_IMAGE = 20
+"""Samples with no image are so little work that it takes more to repay a helper's start."""
 _THREADS_PER_HELPER = 4
 
 
@@ -44,6 +46,8 @@ class StageHelpers:
         every = len(self._graph.store.shards())
         count = every if shards is None else shards
         samples = self._graph.preprocess.dataset_size * count / max(every, 1)
+        if not self._graph.spec.field_names("image"):
+            samples /= _TEXT_SAMPLES_PER_IMAGE
         return count > 1 and samples >= _SAMPLES_WORTH_HELPERS
 
     def width(self, stage: Stage) -> int:
