@@ -259,9 +259,8 @@ def preprocessing(folder: Path, count: int = 400) -> Iterator[Row]:
             seconds = timed(
                 lambda: LocalEngine(graph).update_one(graph.preprocess, "00000", Observer())
             )
-            reader = ColumnReader(
-                next(iter(graph.preprocess.layout()[graph.dataset.fields["image"]].pixels)), "00000"
-            )
+            (column,) = graph.preprocess.layout()[graph.dataset.fields["image"]].pixels
+            reader = ColumnReader(column, column.receipt("00000"))
             ours_pixels[:] = [reader.read(reader.items[path.stem][0])["pixels"] for path in paths]
         return seconds
 

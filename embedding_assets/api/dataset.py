@@ -15,6 +15,9 @@ from embedding_assets.scan.signature import LastScan
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import DatasetReader, NotStoredError
 from embedding_assets.store.samples import samples_if_any
+from embedding_assets.versions.history import History
+from embedding_assets.versions.replay import Replay
+from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,11 +28,17 @@ if TYPE_CHECKING:
 class Dataset:
     """What a pipeline has stored. Make one with `open_dataset`, and a new one after a run."""
 
-    def __init__(self, pipeline_file: str | os.PathLike[str]) -> None:
-        pipeline = load_pipeline(pipeline_file)
-        self._pipeline, self._spec, self._store = pipeline, pipeline.spec, pipeline.store()
-        self._store.check()
-        if not self._store.order.exists():
+    def __init__(
+        self, pipeline_file: str | os.PathLike[str], version: int | str | None = None
+    ) -> None:
+        history = self._history = History(load_pipeline(pipeline_file))
+        self._pipeline, self._store, self._version = history.pipeline, history.store, None
+        if version is not None:
+            replay = Replay(history, history.find(version))
+            self._pipeline, self._store = replay.pipeline, replay.store
+            self._version = replay.store.version.number
+        self._spec = self._pipeline.spec
+        if not self._store.has(self._store.order):
             raise EmbeddingAssetsError(
                 f"There is nothing in {self._store.root} yet. Run `embedding-assets run "
                 f"{pipeline_file}` first."
@@ -37,7 +46,7 @@ class Dataset:
         self._opened: tuple[int, DatasetReader] | None = None
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        return type(self), (self._pipeline.file,)
+        return type(self), (self._history.pipeline.file, self._version)
 
     def _new_reader(self) -> DatasetReader:
         return DatasetReader(self._store, self._spec.fields, self._pipeline.images().read)
@@ -80,8 +89,8 @@ class Dataset:
     def _rows(self) -> Iterator[dict[str, Any]]:
         store, fields = self._store, self._spec.field_names("text")
         for name in store.shards():
-            shard = self._reader.shard(name) if store.manifest(name).exists() else None
-            for sample in samples_if_any(store.listing(name)):
+            shard = self._reader.shard(name) if store.has(store.manifest(name)) else None
+            for sample in samples_if_any(store.listing(name), store.read_table):
                 built = shard.samples.get(sample.key) if shard else None
                 decision: Decision | None = None
                 if shard and built and built.texts == built.texts | sample.texts:
@@ -163,13 +172,29 @@ class Dataset:
         return {name: kept.array(ref) for name, ref in refs.items()}
 
 
-def open_dataset(pipeline_file: str | os.PathLike[str]) -> Dataset:
-    """The results of the pipeline in `pipeline_file`. It warns if that has changed since a run."""
-    data = Dataset(pipeline_file)
-    if LastScan.of(data._store).pipeline not in ("", data._pipeline.digest):
-        warnings.warn(
+def open_dataset(
+    pipeline_file: str | os.PathLike[str], version: int | str | None = None
+) -> Dataset:
+    """The results of the pipeline in `pipeline_file`. It warns if that has changed since a run.
+
+    With `version`, a number or a tag, the results as they were then, whatever runs do meanwhile.
+    """
+    data = Dataset(pipeline_file, version)
+    history, ran, problems = data._history, LastScan.of(data._store).pipeline, []
+    if version is not None:
+        return data
+    if other := last_run_by_another(history):
+        if own := next(history.own(), None):
+            data, ran = Dataset(pipeline_file, own.number), own.digest
+            shown = f"These are the results of your file's last run, version {own.number}."
+        else:
+            ran, shown = "", "These are that file's results, as yours has not been run."
+        problems.append(sharing_warning(history, other, shown))
+    if ran not in ("", history.pipeline.digest):
+        problems.append(
             f"{pipeline_file} has changed since it was last run, and these are the results of that "
-            "run. Run the pipeline to bring them up to date.",
-            stacklevel=2,
+            "run. Run the pipeline to bring them up to date."
         )
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
     return data

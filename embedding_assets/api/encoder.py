@@ -16,6 +16,7 @@ from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import Picture
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import load_pipeline, parse_spec
+from embedding_assets.pipeline.pipeline import Pipeline
 
 Input = str | bytes | os.PathLike[str] | Image.Image
 
@@ -24,9 +25,15 @@ class Encoder:
     """A loaded encoder. Make one with `load_encoder`."""
 
     def __init__(
-        self, pipeline: str | os.PathLike[str], name: str, model: str | None, device: str | None
+        self,
+        pipeline: str | os.PathLike[str] | Pipeline,
+        name: str,
+        model: str | None,
+        device: str | None,
     ) -> None:
-        if os.fspath(pipeline) in recipes.names() and not os.path.isfile(pipeline):
+        if isinstance(pipeline, Pipeline):
+            spec, base, store = pipeline.spec, pipeline.base, pipeline.store()
+        elif os.fspath(pipeline) in recipes.names() and not os.path.isfile(pipeline):
             spec = parse_spec(recipes.text(os.fspath(pipeline)), os.fspath(pipeline))
             base, store = Path.cwd(), None
         else:

@@ -15,7 +15,6 @@ from embedding_assets.filters.base import unit_length
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.models import Models
 from embedding_assets.stages.queries import Queries
-from embedding_assets.store.columns import Column
 from embedding_assets.store.reader import DatasetReader, NotStoredError, ShardReader
 
 
@@ -32,7 +31,7 @@ class Search:
     """Keeps the models that it loads, for the next query."""
 
     def __init__(self, pipeline: Pipeline, dataset: DatasetReader) -> None:
-        spec, self._file, self._dataset = pipeline.spec, pipeline.file, dataset
+        spec, self._pipeline, self._dataset = pipeline.spec, pipeline, dataset
         self._models = Models(spec.encoders, pipeline.base, dataset.store, spec.compute)
         self._queries = Queries(spec, self._models)
         self._vectors = {n: e for n, e in spec.columns.items() if "embedding" in e.array_names}
@@ -54,7 +53,7 @@ class Search:
         fitting = [name for name, encoder in self._vectors.items() if encoder.modality == "image"]
         column = self._choose(wanted, fitting, fitting, "an image")
         if (name := column.encoder) not in self._image_encoders:
-            self._image_encoders[name] = Encoder(self._file, name, None, "cpu")
+            self._image_encoders[name] = Encoder(self._pipeline, name, None, "cpu")
         try:
             vector = self._image_encoders[name].encode(image)["embedding"][0]
         except SampleError as error:
@@ -80,8 +79,8 @@ class Search:
         if wanted is not None and wanted not in by_name:
             raise PipelineError(f"To search by {query}: {unknown('column', wanted, by_name)}")
         column = by_name[wanted] if wanted else best[0]
-        home = self._dataset.store.embeddings(column)
-        if not Column(home, self._models.fingerprint(column.encoder)).is_current():
+        store = self._dataset.store
+        if store.followed(store.embeddings(column)) != self._models.fingerprint(column.encoder):
             raise NotStoredError(
                 f"{column} has not been computed with its present model and options, so a query "
                 "cannot be compared with it. Run the pipeline."

@@ -15,7 +15,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     limit_arenas()
     atexit.register(gc.freeze)  # Or Python spends seconds on collecting torch as it exits.
-    from embedding_assets.cli import looking  # noqa: F401 - it adds its commands to `app`.
+    from embedding_assets.cli import looking, versions  # noqa: F401 - they add commands to `app`.
     from embedding_assets.cli.commands import app
     from embedding_assets.cli.terminal import complain
 

@@ -195,6 +195,12 @@ def verify(file: File) -> None:
     say(f"{counted(result.checked, 'file')} checked, {len(result.damaged):,} missing or damaged.")
     if result.damaged:
         say(f"To rebuild them: embedding-assets run {shlex.quote(str(file))}")
+    for tag in result.broken_tags:
+        say(
+            f"The version {tag} is not whole. If a run does not rebuild its files, restore them "
+            "from a backup, or remove the tag with `tag --delete`."
+        )
+    if result.damaged or result.broken_tags:
         raise typer.Exit(1)
 
 
@@ -205,7 +211,7 @@ def gc(
         bool, typer.Option("--dry-run", help="Only say what would be done.")
     ] = False,
 ) -> None:
-    """Remove stored files that no current option uses, and compact fragmented segments."""
+    """Remove what neither a current option nor a tagged version uses, and compact segments."""
     from embedding_assets.cli.results import shown
     from embedding_assets.maintenance.gc import collect
 
@@ -216,6 +222,9 @@ def gc(
     ):
         for path in paths:
             say(f"would {verb} {shown(path)}")
+    if result.ended:
+        numbers = ", ".join(map(str, result.ended))
+        say(f"{'Would end' if dry_run else 'Ended'} the versions without a tag: {numbers}.")
     say(
         f"{'Would remove' if dry_run else 'Removed'} {counted(len(result.removed), 'file')} and "
         f"{'compact' if dry_run else 'compacted'} {counted(len(result.compacted), 'receipt')}, "

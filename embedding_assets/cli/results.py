@@ -12,6 +12,7 @@ from embedding_assets.execution.plan import Plan
 from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.store.locations import Location
+from embedding_assets.versions.diff import KINDS
 
 _STATUSES = ("kept", "filtered", "failed")
 _ACTIVITIES = {
@@ -36,6 +37,8 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
     return {
         **summary.tally.counts(),
         "shards": summary.shards,
+        "version": summary.version and summary.version.number,
+        **(summary.changes() or dict.fromkeys(KINDS)),
         "columns": {
             str(name): {
                 "computed": run.computed[name],
@@ -81,7 +84,16 @@ def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
     if summary.pending and len(summary.pending) == summary.shards:
         where, outcomes = counted(summary.shards, "shard"), "not yet filtered or exported"
     lines = [f"{spec.name}: {where}: {outcomes}.", *aligned(rows)]
+    if (version := summary.version) is not None:
+        news = changes_text(version.changes) if summary.is_new_version else "as before"
+        lines.append(f"Version {version.number}: {news}.")
     return lines + _reasons(pipeline, summary) + _remarks(pipeline, summary) + _times(run)
+
+
+def changes_text(changes: dict[str, int] | None) -> str:
+    if changes is None:
+        return "the version before it could not be read"
+    return ", ".join(f"{count:,} {kind}" for kind, count in changes.items())
 
 
 def _reasons(pipeline: Pipeline, summary: Summary) -> list[str]:

@@ -96,7 +96,8 @@ class Checkpoint:
         if self._facts.get(name) is None and self.store is not None:
             self._facts[name] = tables.read_json(self.store.models / name)
         if self._facts.get(name) is None and find_out is not None:
-            self._facts[name] = find_out()
+            theirs = self.store and self.store.others.read_json(f"models/{name}")
+            self._facts[name] = find_out() if theirs is None else theirs
             if self.store is not None and self.store.writable:
                 self.store.write_json(self.store.models / name, self._facts[name])
         return self._facts.get(name)
@@ -148,8 +149,10 @@ def _pinned(model: str, revision: str | None, store: Store | None) -> tuple[str,
     file = store.models / f"pin-{digest_of(model, revision)}.json"
     pin = tables.read_json(file)
     if pin is None:
-        commit, names = find_commit(model, revision)
-        pin = {"model": model, "revision": revision, "commit": commit, "files": names}
+        # Under a later commit than the other store's, none of its arrays could be reused.
+        if (pin := store.others.read_json(f"models/{file.name}")) is None:
+            commit, names = find_commit(model, revision)
+            pin = {"model": model, "revision": revision, "commit": commit, "files": names}
         if store.writable:
             with store.lock("models"):  # Of two first runs, the second takes the first's commit.
                 pin = tables.read_json(file) or pin

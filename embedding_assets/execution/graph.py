@@ -18,6 +18,7 @@ from embedding_assets.stages.queries import Queries
 from embedding_assets.stages.select import SelectStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
 from embedding_assets.store.reader import DatasetReader
+from embedding_assets.store.reuse import Reuse
 
 
 class Graph:
@@ -33,8 +34,10 @@ class Graph:
         self.manifest = ManifestStage(spec.source, dataset, self.images, self.compute.threads)
         pixels = self._pixels = Pixels(spec, models)
         self.preprocess = PreprocessStage(spec, dataset, pixels)
+        self._reuses: dict[str, Reuse] = {}
+        cache = self.preprocess.pixel_cache
         self.encoders = {
-            name: EmbedStage(name, spec, dataset, models, pixels, self.preprocess.pixel_cache)
+            name: EmbedStage(name, spec, dataset, models, pixels, cache, self._reuse_of)
             for name in spec.encoders
         }
         self.selection = SelectStage(spec, dataset, Queries(spec, models))
@@ -48,6 +51,13 @@ class Graph:
     def _stages(self) -> list[Stage]:
         first = self.manifest, self.preprocess, *self.encoders.values()
         return [*first, self.selection, self.last_filter, *self.exports]
+
+    def _reuse_of(self, fingerprint: str) -> Reuse:
+        return self._reuses.setdefault(fingerprint, Reuse(self.store, fingerprint))
+
+    def save_reuse(self) -> None:
+        for reuse in self._reuses.values():
+            reuse.save()
 
     def __enter__(self) -> Self:
         return self

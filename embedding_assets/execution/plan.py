@@ -1,10 +1,11 @@
 """What a run would compute and write, found without loading a model or changing the store."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedding_assets.core.references import ColumnName
-from embedding_assets.core.sample import ImageRef, Sample
+from embedding_assets.core.sample import Array, ImageRef, Sample
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.scan.stored_scan import present_scan
@@ -22,6 +23,7 @@ from embedding_assets.stages.export import ExportStage
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
+from embedding_assets.store.digest_map import DigestMap, prefixes, text_prefixes
 from embedding_assets.store.fields import Field
 from embedding_assets.store.ledger import LedgerFacts
 from embedding_assets.store.reader import ShardReader
@@ -64,6 +66,25 @@ class _PlannedShard(ShardReader):
         return self.reader(column or Column(home, "none"), missing_ok=True)
 
 
+class _Texts(NamedTuple):
+    """The items of one column in a listing."""
+
+    lists: pa.Array
+    """Of each sample that has any."""
+    distinct: pa.DictionaryArray
+    keys: Array
+    """Of the distinct ones."""
+    exported: pa.Array
+
+    @classmethod
+    def of(cls, lists: pa.Array, *, skip_empty: bool) -> "_Texts":
+        empty = pc.equal(pc.list_value_length(lists), 0)
+        filled = pc.if_else(empty, pa.scalar([""], lists.type), lists)
+        lists = filled.filter(pc.invert(empty)) if skip_empty else filled
+        distinct = lists.flatten().dictionary_encode()
+        return cls(lists, distinct, text_prefixes(distinct.dictionary), pc.list_element(filled, 0))
+
+
 class Plan:
     """Bytes are estimates. Row counts are exact, but for the images that will prove undecodable or
     too small, and the samples that filters will keep from an `only: kept` encoder."""
@@ -81,6 +102,8 @@ class Plan:
         self.export_bytes: Counter[str] = Counter()
         self.export_growth: Counter[str] = Counter()
         self._elements: dict[tuple[str, int], int] = {}
+        self._planned: defaultdict[str, DigestMap] = defaultdict(DigestMap)
+        """By fingerprint, what the shards so far will compute."""
 
     @property
     def store_bytes(self) -> int:
@@ -101,8 +124,7 @@ class Plan:
             return
         self.stale.append(name)
         table = listing()
-        if self._is_new_text(name):
-            self._add_new_texts(table)
+        if self._is_new_text(name) and self._add_new_texts(table):
             return
         listed = samples_of(table)
         hashed = graph.manifest.hashed if self._exact else _as_if_changed
@@ -140,26 +162,41 @@ class Plan:
             )
         )
 
-    def _add_new_texts(self, listing: pa.Table) -> None:
-        """What `add` would count, with no Python object for each row."""
-        kept = listing.filter(pc.equal(listing["status"], "kept"))
-        for name, options in self._graph.spec.columns.items() if len(kept) else ():
-            lists, plan = kept[f"text:{name.field}"].combine_chunks(), self.columns[name]
-            empty = pc.equal(pc.list_value_length(lists), 0)
-            lists = pc.if_else(empty, pa.scalar([""], lists.type), lists)
-            exported = self._bytes_for(name, pc.list_element(lists, 0))
-            lists = lists.filter(pc.invert(empty)) if options.skips_empty_text else lists
-            distinct = lists.flatten().dictionary_encode()
+    def _are_first(self, column: ColumnName, keys: Array) -> Array:
+        """Which of these no earlier shard or column will have computed. Now this one will."""
+        planned = self._planned[self._graph.models.fingerprint(column.encoder)]
+        first = ~planned.holds(keys)
+        planned.add(keys[first], "")
+        if planned.is_full:
+            planned.turn_page()
+        return first
+
+    def _add_new_texts(self, listing: pa.Table) -> bool:
+        """What `add` would count, with no Python object for each row. False, and nothing counted,
+        if one of the texts may be stored elsewhere."""
+        graph, kept = self._graph, listing.filter(pc.equal(listing["status"], "kept"))
+        columns = {
+            name: _Texts.of(
+                kept[f"text:{name.field}"].combine_chunks(), skip_empty=e.skips_empty_text
+            )
+            for name, e in (graph.spec.columns.items() if len(kept) else ())
+        }
+        if any(graph.encoders[n.encoder].reuse.may_hold(t.keys) for n, t in columns.items()):
+            return False
+        for name, (lists, distinct, keys, exported) in columns.items():
             firsts = np.unique(distinct.indices.to_numpy(), return_index=True)[1]
+            firsts, plan = firsts[self._are_first(name, keys)], self.columns[name]
             computed = len(np.unique(pc.list_parent_indices(lists).to_numpy()[firsts]))
             plan.computed += computed
             plan.reused += len(lists) - computed
             plan.bytes += self._bytes_for(name, distinct.dictionary)
             plan.causes += Counter(new=computed)
-            for stage in self._graph.exports:
-                size = exported * sum(r.target.column == name for r in stage.export.references())
+            once = self._bytes_for(name, exported)
+            for stage in graph.exports:
+                size = once * sum(r.target.column == name for r in stage.export.references())
                 self.export_bytes[stage.name] += size
                 self.export_growth[stage.name] += size
+        return True
 
     def _bytes_for(self, column: ColumnName, texts: pa.Array) -> int:
         lengths, counts = np.unique(pc.utf8_length(texts).to_numpy(), return_counts=True)
@@ -181,13 +218,20 @@ class Plan:
     def _add_column(
         self, stage: EmbedStage, name: ColumnName, shard: _PlannedShard, update: ColumnUpdate
     ) -> None:
-        plan, column, (computed, reused) = self.columns[name], stage.column(name), update.rows()
+        plan, column = self.columns[name], stage.column(name)
+        for key, number, *_ in update.missing.values():  # A copy takes room too.
+            plan.bytes += self._bytes_of(name, shard.samples[key], number)
+        if self._exact:
+            stage.reuse.supply(update, None)
+            repeated = ~self._are_first(name, prefixes(update.missing))
+            for digest in list(compress(update.missing, repeated)):
+                del update.missing[digest]
+        computed, reused = update.rows()
         plan.computed += computed
         plan.reused += reused
         replaces_another = Column.current(column.home) not in (None, column)
         causes = {}
         for key, number, digest, _ in update.missing.values():
-            plan.bytes += self._bytes_of(name, shard.samples[key], number)
             before = update.previous.items.get(key, [])
             item = before[number] if number < len(before) else None
             if item is not None and item.digest == digest and not update.previous.header.inputs:
@@ -226,6 +270,7 @@ def make_plan(graph: Graph) -> Plan:
     with graph.survey(), present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
+        plan.warnings += graph.store.others.warnings()
         if len(scan.shards) > _MOST_PARTITIONS:
             plan.warnings.append(
                 f"{len(scan.shards):,} shards make Dagster slow, as it records each one for each "

@@ -19,12 +19,16 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.local_engine import LocalEngine
 from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.ray_engine import RayEngine
+from embedding_assets.execution.recording import record_version
 from embedding_assets.execution.room import refuse_if_no_room
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
 from embedding_assets.scan.scan import scan_source
+from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.store.samples import ScanFacts
+from embedding_assets.versions.history import History
+from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
 
 _REQUESTS_AT_ONCE = 16
 
@@ -57,6 +61,9 @@ class Scheduler:
     def scan(self, stop: threading.Event | None = None) -> ScanFacts:
         graph, start = self._graph, time.perf_counter()
         graph.images.close()  # A tar that is held open may have been replaced.
+        if other := last_run_by_another(history := History(graph.pipeline, graph.store)):
+            consequence = "This run replaces its selection, and its exports if they have one path."
+            self._observer.warning(sharing_warning(history, other, consequence))
         facts = scan_source(
             graph.pipeline,
             graph.store,
@@ -66,7 +73,7 @@ class Scheduler:
         )
         graph.preprocess.dataset_size = facts.samples
         self.freshness = Freshness(graph.store)
-        for warning in facts.warnings:
+        for warning in (*facts.warnings, *graph.store.others.warnings()):
             self._observer.warning(warning)
         self._observer.scanned(time.perf_counter() - start)
         return facts
@@ -110,6 +117,7 @@ class Scheduler:
         """After the scan, have every step built: by `build`, or else by the pipeline's engine."""
         graph = self._graph
         shards = self._share.pick(graph.store.shards())
+        scan = LastScan.of(graph.store)
         graph.check_models()
         with closing(engine_for(graph)) as engine:
             build = build or partial(self._build, engine)
@@ -124,8 +132,12 @@ class Scheduler:
                     if others := [stage for stage in step.stages if stage not in graph.exports]:
                         build(step._replace(stages=others))
                     build(step)
+        graph.save_reuse()
         with graph.survey():
             summary = summarise(graph, shards, self.freshness)
+            # Other jobs of an array have built their shares meanwhile.
+            state = Freshness(graph.store) if self._share.is_array_job else self.freshness
+            record_version(graph, state, scan, summary)
             graph.store.keep_footers()
         self._observer.summarised(summary)
         if self._share == EVERYTHING:

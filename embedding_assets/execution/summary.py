@@ -11,6 +11,7 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.store.decisions import Tally
+from embedding_assets.versions.history import Version
 
 
 class NothingUsableError(EmbeddingAssetsError):
@@ -27,6 +28,15 @@ class Summary:
     """Per column, the samples that have arrays."""
     truncated: Counter[ColumnName] = field(default_factory=Counter)
     rotated: int = 0
+    version: Version | None = None
+    """If the whole dataset is up to date."""
+    is_new_version: bool = False
+
+    def changes(self) -> dict[str, int] | None:
+        """The kept samples that this run added, removed and changed, if that is known."""
+        if self.version is None or self.version.changes is None:
+            return None
+        return {kind: n * self.is_new_version for kind, n in self.version.changes.items()}
 
     def refuse_if_nothing_succeeded(self) -> None:
         failures = [reason for reason in self.tally.reasons.values() if reason.status == "failed"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Annotated, BinaryIO, Self
 from urllib.parse import quote
@@ -71,8 +71,7 @@ class WebDatasetExport(Export):
             yield self._tar(scope, int(scope.shard), members)
             return
         members = {kept.key: (kept.shard.name, self._digest(kept)) for kept in scope.dataset.kept()}
-        earlier = [entry.parts for entry in sorted(scope.ledger.values(), key=_tar_number)]
-        for number, keys in enumerate(_pack(members, earlier, self.repack)):
+        for number, keys in enumerate(_pack(members, packing_of(scope.ledger), self.repack)):
             tar = self._tar(scope, number, {key: members[key] for key in keys})
             yield tar._replace(parts=keys)
 
@@ -124,8 +123,11 @@ class WebDatasetExport(Export):
             yield name, npy_bytes(kept.array(array))
 
 
-def _tar_number(entry: Entry) -> int:
-    return int(entry.path.removesuffix(".tar"))
+def packing_of(ledger: Mapping[str, Entry]) -> list[list[str]]:
+    """The keys of each repacked tar."""
+    return [
+        ledger[path].parts for path in sorted(ledger, key=lambda p: int(p.removesuffix(".tar")))
+    ]
 
 
 def _pack(keys: Iterable[str], earlier: list[list[str]], size: int) -> list[list[str]]:

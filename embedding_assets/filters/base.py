@@ -67,6 +67,12 @@ class Filter(Options):
         """False if a looser `cut` may still drop a sample whose score it admits."""
         return True
 
+    @property
+    def rule(self) -> str:
+        """What it keeps, in a few words. Empty if it only scores."""
+        side = "above" if self.keeps_above else "up to"
+        return "" if self.cut is None else f"scores {side} {self.cut:g}"
+
     def fingerprint(self) -> object:
         return self.settings() | raised(code_version=self.code_version)
 

@@ -44,6 +44,11 @@ class Duplicates(DatasetFilter):
         return None if self.column is None else self.threshold
 
     @property
+    def rule(self) -> str:
+        near = "" if self.column is None else f", where a cosine over {self.threshold:g} is a copy"
+        return f"one of each set of copies{near}"
+
+    @property
     def keeps_above(self) -> bool:
         return False
 

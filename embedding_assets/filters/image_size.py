@@ -35,6 +35,12 @@ class ImageSize(Gate):
     def cut_alone_decides(self) -> bool:
         return self.max_aspect is None or self.min_side is None
 
+    @property
+    def rule(self) -> str:
+        side = f"a short side of at least {self.min_side}" if self.min_side else ""
+        aspect = f"an aspect of up to {self.max_aspect:g}" if self.max_aspect else ""
+        return " and ".join(filter(None, (side, aspect)))
+
     def mentions(self) -> list[Mention]:
         return [Mention("field", "image field", self.field)]
 

@@ -38,6 +38,10 @@ class TextLength(Gate):
     def keeps_above(self) -> bool:
         return self.min > 0
 
+    @property
+    def rule(self) -> str:
+        return f"{self.min} {f'to {self.max}' if self.max else 'or more'} {self.unit}"
+
     def mentions(self) -> list[Mention]:
         return [Mention("field", "text field", self.field)]
 

@@ -26,6 +26,10 @@ class TopFraction(DatasetFilter):
     def keeps_above(self) -> bool:
         return self.best == "highest"
 
+    @property
+    def rule(self) -> str:
+        return f"the {self.best} {self.fraction * 100:g}% by {self.score}"
+
     def mentions(self) -> list[Mention]:
         return [Mention("score", "score", self.score)]
 

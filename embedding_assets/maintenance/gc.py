@@ -1,4 +1,4 @@
-"""Removing what no current option uses, and compacting segments that edits have fragmented."""
+"""Removing what no current option or kept version uses, and compacting fragmented segments."""
 
 from collections import Counter
 from contextlib import nullcontext
@@ -14,7 +14,9 @@ from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFa
 from embedding_assets.store.locations import Location
 from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.segments import SegmentWriter
-from embedding_assets.store.store import Store, shards_in
+from embedding_assets.store.store import Store, is_earlier_copy, shards_in
+from embedding_assets.versions.history import History, Version
+from embedding_assets.versions.snapshot import LostVersionError, Snapshot
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Collection:
     compacted: list[Location] = field(default_factory=list)
     """The receipts whose segments were joined."""
     freed_bytes: int = 0
+    ended: list[int] = field(default_factory=list)
+    """Versions."""
 
 
 def require_store(store: Store) -> None:
@@ -36,25 +40,63 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
     store, result = graph.store, Collection()
     require_store(store)
     with nullcontext() if dry_run else store.alone():
+        history = History(graph.pipeline, store)
+        kept = _kept_versions(history)
+        result.ended = sorted(set(history.numbers()) - {version.number for version in kept})
+        pinned = _files_of(store, kept)
         columns = columns_in_use(graph)
-        needed = set()
-        for column in columns:
-            needed.add(column.home / "current.json")
-            for shard in shards_in(column.folder):
-                with graph.dataset.open(shard) as reader:
-                    segments = _tidy(store, shard, reader.reader(column), result, dry_run)
-                needed |= {column.receipt(shard), *(column.folder / name for name in segments)}
+        receipts = {c.receipt(shard): (c, shard) for c in columns for shard in shards_in(c.folder)}
+        # A receipt in use keeps its id when it is compacted, so a version follows it.
+        held = {path for table in pinned.keys() - receipts.keys() for path in pinned[table]}
+        needed = {*pinned, *held, *receipts, *(history.path(version.number) for version in kept)}
+        needed |= {column.home / "current.json" for column in columns}
+        for column, shard in receipts.values():
+            with graph.dataset.open(shard) as reader:
+                segments = _tidy(store, shard, reader.reader(column), held, result, dry_run)
+            needed |= {column.folder / name for name in segments}
         order = tables.read_header(store.order, ScanFacts)
         needed |= {store.parts / name for name in (order.facts.parts if order else ())}
-        homes = store.root / "embeddings", store.preprocessed, store.parts
-        for path in store.own_files():
-            if path not in needed and any(path.is_inside(home) for home in homes):
-                result.removed.append(path)
-                result.freed_bytes += path.stat().size
-                if not dry_run:
-                    path.unlink()
-                    path.prune(store.root)
+        for path in _unneeded(store, needed):
+            result.removed.append(path)
+            result.freed_bytes += path.stat().size
+            if not dry_run:
+                path.unlink()
+                path.prune(store.root)
     return result
+
+
+def _kept_versions(history: History) -> list[Version]:
+    """Those with a tag, and each pipeline file's latest."""
+    kept, files = [], set()
+    for number in history.numbers():
+        if (version := history.read(number)) is None:
+            raise EmbeddingAssetsError(
+                f"{history.path(number)} is damaged, and may be a tagged version, so nothing was "
+                "removed. Restore it from a backup, or run `verify`, which removes it."
+            )
+        if version.tags or history.other_file(version.file) not in files:
+            kept.append(version)
+        files.add(history.other_file(version.file))
+    return kept
+
+
+def _files_of(store: Store, versions: list[Version]) -> dict[Location, list[Location]]:
+    try:
+        return {path: rest for v in versions for path, rest in Snapshot(store, v).files()}
+    except LostVersionError as error:
+        raise EmbeddingAssetsError(
+            f"Nothing was removed. {error} To let it go, remove its tags and run the pipeline."
+        ) from None
+
+
+def _unneeded(store: Store, needed: set[Location]) -> list[Location]:
+    """Records come first, so that a crash leaves no version that lacks its files."""
+    homes = store.root / "embeddings", store.preprocessed, store.parts, store.versions
+    spare = [path for path in store.own_files() if path not in needed]
+    found = [p for p in spare if is_earlier_copy(p) or any(map(p.is_inside, homes))]
+    if any(path.is_inside(homes[0]) for path in found):
+        found += [path for path in spare if path.is_inside(store.root / "index")]
+    return sorted(found, key=lambda path: path.parent != store.versions)
 
 
 def columns_in_use(graph: Graph) -> set[Column]:
@@ -67,14 +109,20 @@ def columns_in_use(graph: Graph) -> set[Column]:
 
 
 def _tidy(
-    store: Store, shard: str, reader: ColumnReader, result: Collection, dry_run: bool
+    store: Store,
+    shard: str,
+    reader: ColumnReader,
+    held: set[Location],
+    result: Collection,
+    dry_run: bool,
 ) -> dict[str, SegmentFacts]:
     """Compact one shard of a column if that would gain anything. Returns the segments it needs."""
     column, segments = reader.column, reader.header.facts.segments
     rows = {(item.segment, item.row): item for item in reader.all_items() if item.segment}
     alike = {digest_of(segment.info) for segment in segments.values()}
     fragmented = len(segments) > len(alike) or len(rows) < sum(s.rows for s in segments.values())
-    if fragmented and column.whole_segments(reader.header.facts) == segments:
+    free = held.isdisjoint(column.folder / name for name in segments)
+    if fragmented and free and column.whole_segments(reader.header.facts) == segments:
         result.compacted.append(column.receipt(shard))
         if dry_run:
             live = Counter(name for name, _ in rows)

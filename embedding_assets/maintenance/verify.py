@@ -8,12 +8,16 @@ from embedding_assets.maintenance.gc import columns_in_use, require_store
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.locations import Location
+from embedding_assets.store.store import Store, is_earlier_copy
+from embedding_assets.versions.history import History, Version
+from embedding_assets.versions.snapshot import LostVersionError, Snapshot
 
 
 @dataclass
 class Verification:
     checked: int = 0
     damaged: list[Location] = field(default_factory=list)
+    broken_tags: list[str] = field(default_factory=list)
 
     def record(self, path: Location, sound: bool) -> bool:
         self.checked += 1
@@ -29,13 +33,18 @@ def verify(graph: Graph) -> Verification:
     with store.alone():
         segments: dict[Location, tuple[str, Location]] = {}
         for path in [path for path in store.own_files() if not path.name.endswith(".h5")]:
-            if not result.record(path, tables.is_intact(path)):
+            is_page = path.name.endswith(".arrow")  # Of the index. Its name is its digest.
+            intact = path.name.startswith(path.digest()) if is_page else tables.is_intact(path)
+            if not result.record(path, intact):
                 path.unlink()
             elif path.name.endswith(".parquet") and (
                 header := tables.read_header(path, ReceiptFacts)
             ):
                 for name, facts in header.facts.segments.items():
-                    segments[path.parent / name] = facts.digest, path
+                    if not is_earlier_copy(path):
+                        segments[path.parent / name] = facts.digest, path
+                    elif (segment := path.parent.parent.parent / name).exists():
+                        segments.setdefault(segment, (facts.digest, path))
         broken = set()
         for path, (digest, receipt) in segments.items():
             if not result.record(path, path.exists() and path.digest() == digest):
@@ -43,7 +52,9 @@ def verify(graph: Graph) -> Verification:
                 broken.add(receipt)
         in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
         for receipt in broken:
-            if receipt.parent not in in_use:  # No run would fix it.
+            if receipt.parent not in in_use and not is_earlier_copy(
+                receipt
+            ):  # No run would fix it.
                 receipt.unlink()
         for path in _expected_files(graph):
             if not path.exists() and path not in result.damaged:
@@ -55,7 +66,17 @@ def verify(graph: Graph) -> Verification:
             for partition in destination.partitions():
                 for name, sound in destination.check(partition).items():
                     result.record(destination.folder / name, sound)
+        tagged = (version for version in History(graph.pipeline, store) if version.tags)
+        result.broken_tags = [tag for v in tagged if not _is_whole(store, v) for tag in v.tags]
     return result
+
+
+def _is_whole(store: Store, version: Version) -> bool:
+    try:
+        files = Snapshot(store, version).files()
+        return all(path.exists() for table, segments in files for path in (table, *segments))
+    except LostVersionError:
+        return False
 
 
 def _expected_files(graph: Graph) -> Iterator[Location]:

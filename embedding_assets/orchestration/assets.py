@@ -10,12 +10,16 @@ from typing import Any
 
 import dagster as dg
 
+from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.recording import record_version
+from embedding_assets.execution.summary import Summary
 from embedding_assets.orchestration import names, provenance
 from embedding_assets.orchestration.metadata import asset_metadata, model_metadata, shard_metadata
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.resources import RESOURCE_KEYS
 from embedding_assets.orchestration.steps import LoggingObserver, worker_of, working_on
+from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
 
 
@@ -71,6 +75,14 @@ def _materializations(
         context.log.info(str(share))
 
 
+def _record_if_whole(context: dg.OpExecutionContext, graph: Graph) -> None:
+    """Of a backfill's or a tick's runs, the one that ends last records the version."""
+    with graph.survey():
+        record_version(graph, Freshness(graph.store), LastScan.of(graph.store), found := Summary())
+    if found.version and found.is_new_version:
+        context.log.info(f"Recorded version {found.version.number}: {found.changes()}.")
+
+
 def stage_asset(described_graph: Graph, described: Stage) -> dg.AssetsDefinition:
     """The arguments give only the asset's shape. A run works on a graph of its own."""
     pipeline, key = described_graph.pipeline, provenance.key_of(described)
@@ -100,6 +112,8 @@ def stage_asset(described_graph: Graph, described: Stage) -> dg.AssetsDefinition
             if stages := _stages_of_the_step(step, graph, stage):
                 partitions = [WHOLE] if stage.spans_shards else context.partition_keys
                 yield from _materializations(step, graph, stages, partitions)
+                if names.REFRESH_TAG not in context.run.tags:
+                    _record_if_whole(step, graph)
         yield provenance.unrecorded_result(key)
 
     return materialise

@@ -6,6 +6,8 @@ from embedding_assets.pipeline.pipeline import Pipeline
 
 GPU_POOL = "gpu"
 
+REFRESH_TAG = "embedding_assets/refresh"
+"""The id of the `refresh` run that started this one."""
 PIPELINE_TAG = "embedding_assets/pipeline"
 SCANNED_TAG = "embedding_assets/scanned"
 """The planner has just scanned the source, so the run need not."""

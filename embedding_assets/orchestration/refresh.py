@@ -75,7 +75,7 @@ class _Refresh:
         self._context, self._jobs, self._worker = context, jobs, worker_of(context)
         self._planner = Planner(graph, context.instance, LoggingObserver(context), share)
         self._graph, self._launched = graph, 0
-        self._tags = {"embedding_assets/refresh": context.run_id}
+        self._tags = {names.REFRESH_TAG: context.run_id}
         self._tags |= {names.FOLLOWED_TAG: "true"} if share == EVERYTHING else {}
 
     def run(self) -> dict[str, Any]:
@@ -90,6 +90,8 @@ class _Refresh:
             "shards": summary.shards,
             "runs started": self._launched,
         }
+        if summary.version is not None:
+            totals |= {"version": summary.version.number, **(summary.changes() or {})}
         return totals | model_metadata(self._worker.model_time)
 
     def _build(self, step: Step) -> None:

@@ -80,10 +80,10 @@ def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
         raise PipelineError(
             f"There is no pipeline file {path}. `embedding-assets init SOURCE` writes one."
         ) from None
-    return _pipeline(data, file, str(path))
+    return pipeline_from_bytes(data, file, str(path))
 
 
-def _pipeline(data: bytes, file: Path, name: str) -> Pipeline:
+def pipeline_from_bytes(data: bytes, file: Path, name: str) -> Pipeline:
     try:
         stream, guessed = open_text(io.BytesIO(data), None, newline=None)
         text = stream.read()
@@ -96,7 +96,9 @@ def _pipeline(data: bytes, file: Path, name: str) -> Pipeline:
             name,
         )
     spec = parse_spec(text, name, file.parent)
-    return Pipeline(spec, file, digest_bytes(data), partial(_pipeline, data, file, name))
+    return Pipeline(
+        spec, file, digest_bytes(data), text, partial(pipeline_from_bytes, data, file, name)
+    )
 
 
 def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:

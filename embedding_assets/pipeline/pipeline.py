@@ -1,5 +1,6 @@
 """A validated pipeline file, and where its paths lead."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ class Pipeline:
     file: Path
     digest: str
     """Of the file's content."""
+    text: str
     parse_again: Callable[[], "Pipeline"]
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -28,12 +30,19 @@ class Pipeline:
     def base(self) -> Path:
         return self.file.parent
 
+    @property
+    def place(self) -> str:
+        """The file, as its store records it: from the store, so that the two can move together."""
+        root = self.locate(self.spec.store)
+        return os.path.relpath(self.file, root) if root.is_local else str(self.file)
+
     @cached_property
     def locate(self) -> Locator:
         return Locator(self.base, self.spec.compute.cache_gb)
 
     def store(self) -> Store:
-        return Store(self.locate(self.spec.store), self.spec.name)
+        others = map(self.locate, self.spec.reuse or ())
+        return Store(self.locate(self.spec.store), self.spec.name, others)
 
     def folder_of(self, export: Export) -> Location:
         if export.folder is None:

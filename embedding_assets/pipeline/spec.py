@@ -12,7 +12,15 @@ from pydantic import PlainValidator, PositiveInt, ValidationInfo, field_validato
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.digests import several
 from embedding_assets.core.errors import unknown
-from embedding_assets.core.options import Limits, LocationText, Name, Options, invalid, parse_kind
+from embedding_assets.core.options import (
+    Limits,
+    LocationText,
+    Name,
+    OneOrMore,
+    Options,
+    invalid,
+    parse_kind,
+)
 from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
@@ -105,6 +113,8 @@ class Spec(Options):
     name: Name
     source: Annotated[Source, _kind(SOURCE_KINDS, PluginSource)]
     store: LocationText
+    reuse: OneOrMore[LocationText] | None = None
+    """Other stores to copy arrays from."""
     shard_size: PositiveInt | None = None
     """Unset, 1000; but a webdataset source gives one shard for each tar."""
     preprocess: Preprocess = Preprocess()
@@ -124,7 +134,8 @@ class Spec(Options):
         if not isinstance(data, dict):
             return data
         switches: dict[str, Any] = {"sensor": {}} if data.get("sensor") is True else {}
-        kept = {k: v for k, v in data.items() if v is not None and (k, v) != ("sensor", False)}
+        off: list[object] = [("sensor", False), ("reuse", [])]
+        kept = {k: v for k, v in data.items() if v is not None and (k, v) not in off}
         return kept | switches
 
     @property

@@ -17,6 +17,8 @@ from embedding_assets.report.sections import sections
 from embedding_assets.scan.scan import source_has_changed
 from embedding_assets.store import files
 from embedding_assets.store.locations import local
+from embedding_assets.versions.history import History
+from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
 
 
 def write_report(pipeline: Pipeline, path: Path) -> list[str]:
@@ -53,6 +55,8 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
             if count
         ]
         warnings += _source_warnings(graph)
+        if other := last_run_by_another(history := History(pipeline, graph.store)):
+            warnings.append(sharing_warning(history, other, "Only what the two share is shown."))
         data |= {
             "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
             "name": pipeline.spec.name,

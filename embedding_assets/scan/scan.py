@@ -264,7 +264,7 @@ class Scan:
             keys = pa.array(iter(self._positions), pa.large_string(), size=len(self))
             shards = pa.array(self.shards, pa.string()).take(self._shard_of)
             table = pa.table({"key": keys, "shard": shards})
-            store.write_table(store.order, table, Header(version, version, summary))
+            store.supersede(store.order, table, Header(version, version, summary))
 
 
 @contextmanager

@@ -19,6 +19,8 @@ class LastScan(msgspec.Struct):
     """The digest of the listings that it left."""
     id: str = ""
     pipeline: str = ""
+    """The digest of the pipeline file."""
+    file: str = ""
 
     @classmethod
     def of(cls, store: Store) -> Self:
@@ -39,7 +41,7 @@ def _stored(store: Store) -> str:
 
 def remember(pipeline: Pipeline, store: Store, signature: str | None) -> None:
     """After a scan. `signature` is from before it, so that an edit during it counts."""
-    last = LastScan(signature, _stored(store), uuid.uuid4().hex, pipeline.digest)
+    last = LastScan(signature, _stored(store), uuid.uuid4().hex, pipeline.digest, pipeline.place)
     store.write_json(store.last_scan, last)
 
 

@@ -13,7 +13,7 @@ from braceexpand import braceexpand
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.store.locations import Location
-from embedding_assets.store.store import MARKER
+from embedding_assets.store.marker import MARKER
 
 LASTING = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
 """Errors that are a fact about one file, so that trying again would not help."""

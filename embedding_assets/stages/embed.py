@@ -1,8 +1,9 @@
 """text_embeddings/<name> and image_embeddings/<name>: one encoder, on each of its fields."""
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,8 +25,10 @@ from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.fields import ItemRequest
 from embedding_assets.store.reader import DatasetReader, ShardReader
+from embedding_assets.store.reuse import Claim, Reuse
 
 _EMPTY_TEXT = digest_text("")
+_WAIT_SECONDS = 0.2
 
 
 class EmbedStage(Stage):
@@ -40,7 +43,9 @@ class EmbedStage(Stage):
         models: Models,
         pixels: Pixels,
         pixel_cache: Callable[[str, Preparation], Column | None],
+        reuse_of: Callable[[str], Reuse],
     ) -> None:
+        self._reuse_of, self._claiming = reuse_of, threading.Lock()
         self.encoder, self.options = encoder, spec.encoders[encoder]
         self.columns = [name for name in spec.columns if name.encoder == encoder]
         self._gates = spec.gates
@@ -80,6 +85,10 @@ class EmbedStage(Stage):
         fingerprint = self._models.fingerprint(self.encoder)
         return Column(self.store.embeddings(name), fingerprint, self._corrections)
 
+    @property
+    def reuse(self) -> Reuse:
+        return self._reuse_of(self._models.fingerprint(self.encoder))
+
     def version(self, partition: str, inputs: str) -> str | None:
         versions = {n.field: self.column(n).version(partition, inputs) for n in self.columns}
         return digest_of(versions) if all(versions.values()) else None
@@ -114,16 +123,48 @@ class EmbedStage(Stage):
         )
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
-        with self.dataset.open(partition) as shard:
-            decisions = self._decisions(shard)
-            for name in self.columns:
-                with self.update(shard, name, decisions) as update:
-                    if update.missing:
-                        self._compute(shard, name, update, stats)
+        with self.dataset.open(partition) as shard, ExitStack() as claims:
+            with self._claiming:  # So that what two shards share falls to the first.
+                decisions = self._decisions(shard)
+                updates = {name: self.update(shard, name, decisions) for name in self.columns}
+                own = [claims.enter_context(self.reuse.claim(u.missing)) for u in updates.values()]
+            for (name, update), claim in zip(updates.items(), own, strict=True):
+                with update:
+                    with update.kept_if_interrupted():
+                        self._fill(shard, name, update, claim, stats)
                     with stats.clock.timing("write"):
                         update.commit(inputs)
+                self.reuse.add(update)
+                claim.ended.set()
                 self.column(name).make_current(self.store)
                 stats.rows[name] = update.rows()
+
+    def _fill(
+        self,
+        shard: ShardReader,
+        name: ColumnName,
+        update: ColumnUpdate,
+        claim: Claim,
+        stats: BuildStats,
+    ) -> None:
+        """Copy what is stored, and compute the rest; but leave to a shard ahead what it claimed."""
+        meanwhile = partial(_meanwhile, update, stats)
+
+        def fill(digests: Container[str]) -> None:
+            with stats.clock.timing("read"):
+                self.reuse.supply(update, meanwhile)
+            if requests := [
+                r for d, r in update.missing.items() if d in digests and update.lacks(d)
+            ]:
+                self._compute(shard, name, update, requests, stats)
+
+        if update.missing:
+            fill(claim.own)
+        for ended in claim.awaited:
+            while not ended.wait(_WAIT_SECONDS):
+                meanwhile()
+        if claim.awaited:
+            fill(update.missing)
 
     def _images(self, missing: feed.Feed, name: ColumnName, stats: BuildStats) -> feed.Inputs:
         preparation, needs = self._preparation(name), feed.LaterNeeds(stats.spool)
@@ -145,7 +186,12 @@ class EmbedStage(Stage):
                     needs.add(preparation, self.update(shard, name, self._decisions(shard)).missing)
 
     def _compute(
-        self, shard: ShardReader, name: ColumnName, update: ColumnUpdate, stats: BuildStats
+        self,
+        shard: ShardReader,
+        name: ColumnName,
+        update: ColumnUpdate,
+        requests: list[ItemRequest],
+        stats: BuildStats,
     ) -> None:
         models = self._models
         with stats.clock.timing("load"):
@@ -155,7 +201,9 @@ class EmbedStage(Stage):
                 f"{idle} other GPU(s) stay unused. `compute: {{engine: ray}}` uses them all."
             )
         update.info.update(inference.model.info)
-        missing = feed.Feed(shard, shard.fields[name.field], update, inference, stats.clock)
+        missing = feed.Feed(
+            shard, shard.fields[name.field], update, requests, inference, stats.clock
+        )
         is_text = self.options.modality == "text"
         inputs = missing.texts() if is_text else self._images(missing, name, stats)
 
@@ -168,17 +216,13 @@ class EmbedStage(Stage):
         def key_of(digest: str) -> str:
             return update.missing[digest].key
 
-        def meanwhile() -> None:
-            stats.check()
-            update.checkpoint()
-
-        hand_over = partial(models.thread.iterate, meanwhile=meanwhile)
+        hand_over = partial(models.thread.iterate, meanwhile=partial(_meanwhile, update, stats))
         done, batches = 0, inference.run(inputs, deliver, stats.clock, key_of, hand_over)
-        with update.kept_if_interrupted(), closing(batches):
+        with closing(batches):
             for size in batches:
                 done += size
                 update.checkpoint()
-                stats.progress(done, len(update.missing))
+                stats.progress(done, len(requests))
 
     def metadata(self, partition: str) -> dict[str, Any]:
         counts: Counter[str] = Counter(bytes=0, samples=0)
@@ -192,3 +236,8 @@ class EmbedStage(Stage):
         commit = self._models.checkpoint(self.encoder).identity
         path = self.store.embeddings(self.columns[0]).parent
         return {**counts, **shown, "model": self.options.model, "commit": commit, "path": path}
+
+
+def _meanwhile(update: ColumnUpdate, stats: BuildStats) -> None:
+    stats.check()
+    update.checkpoint()

@@ -33,13 +33,13 @@ class Feed:
     shard: ShardReader
     field: Field
     update: ColumnUpdate
+    requests: list[ItemRequest]
     inference: "Inference"
     clock: Clock
 
     def texts(self) -> Inputs:
-        requests = list(self.update.missing.values())
-        for start in range(0, len(requests), _TEXTS_SORTED_AT_ONCE):
-            window = requests[start : start + _TEXTS_SORTED_AT_ONCE]
+        for start in range(0, len(self.requests), _TEXTS_SORTED_AT_ONCE):
+            window = self.requests[start : start + _TEXTS_SORTED_AT_ONCE]
             with self.clock.timing("read"):
                 texts = [self.shard.value(key, self.field, number) for key, number, *_ in window]
             with self.clock.timing("decode"):
@@ -110,7 +110,7 @@ class Feed:
             header = shard.image_header(request.key, name)
             return preparation.batch_order(*header[:3]), ref.path, ref.offset
 
-        return sorted(self.update.missing.values(), key=order)
+        return sorted(self.requests, key=order)
 
 
 class LaterNeeds:

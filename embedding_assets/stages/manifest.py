@@ -60,7 +60,7 @@ class ManifestStage(Stage):
         facts = ManifestFacts(len(samples), unreadable)
         header = Header(listing.version, content_version(samples), facts)
         with stats.clock.timing("write"):
-            self.store.write_table(self.store.manifest(partition), samples_table(samples), header)
+            self.store.supersede(self.store.manifest(partition), samples_table(samples), header)
 
     def add_digests(
         self,

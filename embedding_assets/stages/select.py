@@ -71,7 +71,7 @@ class SelectStage(Stage):
         orders = several(entry.label for entry in self.filters)
         with stats.clock.timing("write"):
             header = Header(inputs, digest_of(rows, *orders), facts)
-            self.store.write_table(self.store.selection(partition), decisions_table(rows), header)
+            self.store.supersede(self.store.selection(partition), decisions_table(rows), header)
 
     def _usable(self, shard: ShardReader) -> dict[str, Decision]:
         """The decisions before any filter. A sample that failed has its earliest reason."""

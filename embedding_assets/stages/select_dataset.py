@@ -81,7 +81,7 @@ class DatasetSelectStage(Stage):
                 if self.part_version(shard.name) != version:
                     facts = Tally.of(decisions, usable=selection.facts.usable)
                     header = Header(selection.version, version, facts)
-                    store.write_table(path, decisions_table(decisions), header)
+                    store.supersede(path, decisions_table(decisions), header)
                 stats.done += len(decisions)
             table = pa.table({"shard": shards, "version": versions})
             whole = Header(inputs, digest_of(versions), NoFacts())

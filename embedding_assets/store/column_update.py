@@ -1,7 +1,7 @@
 """Row-level reuse, through which preprocessing and every encoder bring a shard up to date.
 
-An update keeps the items whose digest it knows, writes the rest into one new segment, and replaces
-the receipt.
+An update keeps the items whose digest it knows, writes the rest into a new segment, and replaces
+the receipt. Items copied from elsewhere get a segment for each device and precision that made them.
 """
 
 import time
@@ -29,10 +29,17 @@ class Rows(NamedTuple):
     reused: int = 0
 
 
+class _Unpublished(NamedTuple):
+    name: str
+    info: dict[str, Any]
+    writer: SegmentWriter
+
+
 class ColumnUpdate(ExitStack):
     """Nothing is visible until a commit, and leaving its `with` block on an error leaves no file.
 
-    `missing` lists what must be given to `add`, `fail` or `skip`: one item for each unknown digest.
+    `missing` has one item for each unknown digest, to be given to `add`, `fail` or `skip`. What is
+    given to `take` leaves it.
     """
 
     def __init__(
@@ -46,8 +53,8 @@ class ColumnUpdate(ExitStack):
         """`read` gives an input by its key and number. Without it, no correction is applied."""
         super().__init__()
         self._store, self._column, self._shard = store, column, shard
-        self._requests = list(requests)
-        self.previous = ColumnReader(column, shard, missing_ok=True)
+        self._requests, self._read, self.receipt = list(requests), read, column.receipt(shard)
+        self.previous = ColumnReader(column, self.receipt, missing_ok=True)
         self._segments = column.whole_segments(self.previous.header.facts)
         self._known: dict[str, Item] = {}
         for item in self.previous.all_items():
@@ -59,28 +66,58 @@ class ColumnUpdate(ExitStack):
         self.corrected: dict[str, str] = {}
         """The digests whose stored item was wrong, and why."""
         if read and (corrections := column.unapplied(self.previous.header.facts)):
-            self._correct(corrections, read)
+            self._correct(corrections)
         self.missing: dict[str, ItemRequest] = {}
         for request in self._requests:
             if not request.skip and request.digest not in self._known:
                 self.missing.setdefault(request.digest, request)
         self.info: dict[str, Any] = {}
         """Recorded in the new segment."""
-        self._name = segment_name(shard)
-        self._writer: SegmentWriter | None = None
+        self._unpublished: list[_Unpublished] = []
+        self._keeps_earlier = not column.home.is_inside(store.preprocessed) or (
+            column.home == store.headers(column.home.name)
+        )
+        """Texts and pixels are only caches, which no version reads."""
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
-    def _correct(self, corrections: list[Correction], read: Callable[[str, int], Any]) -> None:
-        for digest, (key, number, *_) in {r.digest: r for r in self._requests}.items():
-            if item := self._known.get(digest):
-                made = (
-                    (item.detail, {}) if item.state == "failed" else ("", self.previous.info(item))
-                )
-                old = OldItem(cache(partial(read, key, number)), *made, digest)
-                if found := next((entry for entry in corrections if entry.affects(old)), None):
-                    self.corrected[digest] = found.why
-                    del self._known[digest]
+    def _correct(self, corrections: list[Correction]) -> None:
+        for digest, request in {r.digest: r for r in self._requests}.items():
+            if (item := self._known.get(digest)) and (
+                why := self._fault(request, item, self.previous, corrections)
+            ):
+                self.corrected[digest] = why
+                del self._known[digest]
         self._passed += [entry.name for entry in corrections]
+
+    def _fault(
+        self, request: ItemRequest, item: Item, reader: ColumnReader, corrections: list[Correction]
+    ) -> str:
+        """Why a stored item is wrong, if it is."""
+        if self._read is None or not corrections:
+            return ""
+        made = (item.detail, {}) if item.state == "failed" else ("", reader.info(item))
+        old = OldItem(cache(partial(self._read, request.key, request.number)), *made, item.digest)
+        return next((entry.why for entry in corrections if entry.affects(old)), "")
+
+    def lacks(self, digest: str) -> bool:
+        return digest in self.missing and digest not in self._known
+
+    def digests(self) -> set[str]:
+        """Those that this receipt holds, or that its earlier copy does."""
+        return {*self._known, *self.corrected}
+
+    def take(self, reader: ColumnReader, item: Item, *, copy: bool) -> None:
+        """An item of another receipt, unless it is wrong. Without `copy`, it is only counted."""
+        digest = item.digest
+        if self._fault(
+            self.missing[digest], item, reader, self._column.unapplied(reader.header.facts)
+        ):
+            return
+        if item.state == "failed":
+            self.fail(digest, item.detail)
+        elif copy:
+            self._write(digest, reader.read(item), item.detail, reader.info(item))
+        del self.missing[digest]
 
     def has_failed(self, digest: str) -> bool:
         return digest in self._known and self._known[digest].state == "failed"
@@ -92,11 +129,15 @@ class ColumnUpdate(ExitStack):
         return Rows(len(computed), len({request.key for request in live} - computed))
 
     def add(self, digest: str, arrays: Arrays, remark: str = "") -> None:
-        if self._writer is None:
-            segment = SegmentWriter.create(self._store.scratch / self._name, self.info)
-            self._writer = self.enter_context(segment)
-        row = self._writer.add(arrays)
-        self._known[digest] = Item("", 0, digest, "done", remark, self._name, row, checksum(arrays))
+        self._write(digest, arrays, remark, self.info)
+
+    def _write(self, digest: str, arrays: Arrays, remark: str, info: dict[str, Any]) -> None:
+        if not (segment := next((s for s in self._unpublished if s.info == info), None)):
+            name = segment_name(self._shard)
+            writer = self.enter_context(SegmentWriter.create(self._store.scratch / name, info))
+            self._unpublished.append(segment := _Unpublished(name, info, writer))
+        place = segment.name, segment.writer.add(arrays)
+        self._known[digest] = Item("", 0, digest, "done", remark, *place, checksum(arrays))
 
     def fail(self, digest: str, reason: str) -> None:
         self._known[digest] = Item("", 0, digest, "failed", reason)
@@ -116,19 +157,19 @@ class ColumnUpdate(ExitStack):
     def commit(self, inputs: str) -> None:
         """Publish the new segment, then the receipt. A crash between leaves a spare segment."""
         self.close()
-        if self._writer is not None:
-            self._segments[self._name] = publish_segment(
-                self._store, self._column, self._name, self._writer.rows, self.info
-            )
+        store, column, segments = self._store, self._column, self._segments
+        for name, info, writer in self._unpublished:
+            segments[name] = publish_segment(store, column, name, writer.rows, info)
         items = [self._item(request, complete=bool(inputs)) for request in self._requests]
-        self._column.write_receipt(
-            self._store, self._shard, items, inputs, self._segments, self._passed
+        keep = self._keeps_earlier
+        column.write_receipt(
+            store, self._shard, items, inputs, segments, self._passed, keep_earlier=keep
         )
-        self._name, self._writer = segment_name(self._shard), None
+        self._unpublished, self._keeps_earlier = [], False  # A later commit only adds to this one.
 
     def checkpoint(self, *, now: bool = False) -> None:
         """Commit the finished rows, if it is time to. The receipt is stale until the last."""
-        if self._writer is not None and (now or time.monotonic() >= self._due):
+        if self._unpublished and (now or time.monotonic() >= self._due):
             self.commit("")
             self._due = time.monotonic() + _CHECKPOINT_SECONDS
 

@@ -2,12 +2,13 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of
@@ -59,6 +60,9 @@ class ReceiptFacts(msgspec.Struct):
     @property
     def bytes(self) -> int:
         return sum(segment.bytes for segment in self.segments.values())
+
+
+ReadReceipt = Callable[[Location, type[ReceiptFacts]], tuple[pa.Table, Header[ReceiptFacts]]]
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,8 @@ class Column:
         inputs: str,
         segments: Mapping[str, SegmentFacts],
         corrections: list[str],
+        *,
+        keep_earlier: bool = False,
     ) -> None:
         """Its version follows the items' values, not where they are stored."""
         done = [item for item in items if item.state == "done"]
@@ -130,7 +136,7 @@ class Column:
         columns = zip(*items, strict=True) if items else [()] * len(_SCHEMA)
         table = pa.table([list(values) for values in columns], schema=_SCHEMA)
         header = Header(inputs, digest_of(self.fingerprint, content), facts)
-        store.write_table(self.receipt(shard), table, header)
+        (store.supersede if keep_earlier else store.write_table)(self.receipt(shard), table, header)
 
 
 def _items_of(rows: pa.Table) -> dict[str, list[Item]]:
@@ -143,11 +149,18 @@ def _items_of(rows: pa.Table) -> dict[str, list[Item]]:
 class ColumnReader:
     """One shard of a column, as its receipt was when this was made. `ShardReader` hands it out."""
 
-    def __init__(self, column: Column, shard: str, *, missing_ok: bool = False) -> None:
+    def __init__(
+        self,
+        column: Column,
+        receipt: Location,
+        read_table: ReadReceipt = tables.read_table,
+        *,
+        missing_ok: bool = False,
+    ) -> None:
         self.column, self._opening = column, threading.Lock()
         self._segments: dict[str, Segment] = {}
         try:
-            table, self.header = tables.read_table(column.receipt(shard), ReceiptFacts)
+            table, self.header = read_table(receipt, ReceiptFacts)
         except DamagedFileError:
             if not missing_ok:
                 raise
@@ -156,6 +169,11 @@ class ColumnReader:
 
     def all_items(self) -> list[Item]:
         return [item for items in self.items.values() for item in items]
+
+    def with_digests(self, digests: list[str]) -> list[Item]:
+        table = self.items.table
+        rows = table.filter(pc.is_in(table["digest"], pa.array(digests, pa.string())))
+        return [item for items in _items_of(rows).values() for item in items]
 
     def failed_digests(self) -> set[str]:
         return {i.digest for items in self.items.where("state", "failed").values() for i in items}

@@ -7,6 +7,7 @@ absent file, which would empty a dataset in silence.
 import errno
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -169,6 +170,15 @@ class Location:
         if not self.is_local:
             return [self / name for name in sorted(self.objects())]
         return sorted(self._at(top) / name for top, _, names in os.walk(self) for name in names)
+
+    def stamps_below(self, pattern: re.Pattern[str]) -> dict[str, str]:
+        """Of the files whose path from this folder matches."""
+        if not self.is_local:
+            return {path: s.stamp for path, s in self.objects().items() if pattern.fullmatch(path)}
+        tops = ((top[len(self.text) :], names) for top, _, names in os.walk(self.text))
+        paths = (f"{top}/{name}"[1:] for top, names in tops for name in names)
+        found = ((path, (self / path).status()) for path in paths if pattern.fullmatch(path))
+        return {path: status.stamp for path, status in found if status}
 
     def read_bytes(self, last: int | None = None) -> bytes:
         """With `last`, that many from the end; or of a Parquet file, perhaps only its footer."""

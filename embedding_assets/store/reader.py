@@ -12,7 +12,6 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, Arrays, Sample
-from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.decisions import Decision, SelectionFacts, decisions_of
 from embedding_assets.store.fields import Field, ReadImage
@@ -68,7 +67,7 @@ class ShardReader:
 
     @cached_property
     def _manifest(self) -> tuple[pa.Table, Header[NoFacts]]:
-        return tables.read_table(self._store.manifest(self.name), NoFacts)
+        return self._store.read_table(self._store.manifest(self.name), NoFacts)
 
     @cached_property
     def samples(self) -> Mapping[str, Sample]:
@@ -100,12 +99,13 @@ class ShardReader:
 
     def reader(self, column: Column, *, missing_ok: bool = False) -> ColumnReader:
         if column not in self._columns:
-            self._columns[column] = ColumnReader(column, self.name, missing_ok=missing_ok)
+            receipt, read = column.receipt(self.name), self._store.read_table
+            self._columns[column] = ColumnReader(column, receipt, read, missing_ok=missing_ok)
         return self._columns[column]
 
     def _followed(self, name: object, home: Location) -> ColumnReader:
-        column = Column.current(home)
-        if column is None or not column.receipt(self.name).exists():
+        column = Column(home, self._store.followed(home) or "")
+        if not column.fingerprint or not self._store.has(column.receipt(self.name)):
             raise self._behind(name)
         return self._current.setdefault(name, self.reader(column))
 
@@ -164,18 +164,18 @@ class ShardReader:
 
     @cached_property
     def _selection(self) -> tuple[pa.Table, Header[SelectionFacts]] | None:
-        if not (path := self._store.selection(self.name)).exists():
+        if not self._store.has(path := self._store.selection(self.name)):
             return None
-        table, header = tables.read_table(path, SelectionFacts)
+        table, header = self._store.read_table(path, SelectionFacts)
         return (table, header) if header.facts.manifest == self._manifest[1].version else None
 
     @cached_property
     def _after_filters(self) -> pa.Table | None:
         if self._selection is None or not self._selection[1].facts.dataset_filters:
             return self._selection and self._selection[0]
-        if not (path := self._store.dataset_selection(self.name)).exists():
+        if not self._store.has(path := self._store.dataset_selection(self.name)):
             return None
-        table, header = tables.read_table(path, NoFacts)
+        table, header = self._store.read_table(path, NoFacts)
         return table if header.inputs == self._selection[1].version else None
 
     @cached_property
@@ -280,7 +280,7 @@ class DatasetReader:
 
     def shard(self, name: str) -> ShardReader:
         if name not in self._open:
-            if not self.store.manifest(name).exists():
+            if not self.store.has(self.store.manifest(name)):
                 raise NotStoredError(f"Shard {name} has not been built. Run the pipeline.")
             self._open[name] = self.open(name)
             if len(self._open) > _MOST_OPEN_SHARDS:
@@ -295,5 +295,5 @@ class DatasetReader:
 
     def order(self) -> dict[str, str]:
         """Each key's shard, in the order of the source."""
-        table, _ = tables.read_table(self.store.order, NoFacts)
+        table, _ = self.store.read_table(self.store.order, NoFacts)
         return dict(zip(table["key"].to_pylist(), table["shard"].to_pylist(), strict=True))

@@ -1,6 +1,6 @@
 """Samples as a Parquet table. A scan's listings and the manifests share this shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import pyarrow as pa
@@ -80,9 +80,12 @@ def read_samples(path: Location, facts: type[F]) -> tuple[list[Sample], Header[F
     return samples_of(table), header
 
 
-def samples_if_any(path: Location) -> list[Sample]:
+def samples_if_any(
+    path: Location,
+    read_table: Callable[[Location, type[NoFacts]], tuple[pa.Table, object]] = tables.read_table,
+) -> list[Sample]:
     """The samples of an earlier run, or none if their file is missing or damaged."""
     try:
-        return read_samples(path, NoFacts)[0]
+        return samples_of(read_table(path, NoFacts)[0])
     except DamagedFileError:
         return []

@@ -1,27 +1,28 @@
 """A store's layout, and the only way to write into it."""
 
-import json
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError, PipelineError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.store import files, locks, tables
 from embedding_assets.store.cache import local_job
 from embedding_assets.store.leases import Lease, sweep_leases
 from embedding_assets.store.locations import Location, surveying
+from embedding_assets.store.marker import MARKER, OtherStores, encode_marker, owner_of
+from embedding_assets.store.tables import F, Header
 
-FORMAT = 1
-MARKER = "embedding-assets.json"
 _FOOTERS_OF_ANY_RUN = 3
 
 _TABLE = r"[0-9]{5,}\.parquet"
+_EARLIER = r"earlier/([0-9]{5,}|order)/[0-9a-f]{32}\.parquet"
 _COLUMN = r"(embeddings/[^/]+|preprocessed/(texts|headers|pixels))/[^/]+"
 _OWN_FILES = re.compile(
     rf"(scan|manifest|selection)/{_TABLE}"
@@ -31,6 +32,9 @@ _OWN_FILES = re.compile(
     rf"|ledgers/[^/]+-[0-9a-f]{{16}}/({_TABLE}|all\.parquet)"
     rf"|{_COLUMN}/current\.json"
     rf"|{_COLUMN}/([0-9a-f]{{16}}|v[0-9]+)/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
+    rf"|(scan|manifest|selection(/dataset)?|{_COLUMN}/[0-9a-f]{{16}})/{_EARLIER}"
+    r"|index/[0-9a-f]{16}/[0-9a-f]{32}\.arrow"
+    r"|versions/([0-9]{5,}|pages/[0-9a-f]{32})\.json"
 )
 
 
@@ -44,11 +48,21 @@ def shards_in(folder: Location) -> list[str]:
     return sorted((name.removesuffix(".parquet") for name in tables), key=int)
 
 
+def earlier_copies(table: Location) -> Location:
+    """The folder of what the table held before, each copy named by its id."""
+    return table.parent / "earlier" / table.name.removesuffix(".parquet")
+
+
+def is_earlier_copy(path: Location) -> bool:
+    return bool(re.search(f"/{_EARLIER}$", path.text))
+
+
 class Store:
     """One pipeline's store. Reading needs no set-up; writing needs `open` first."""
 
-    def __init__(self, root: Location, pipeline: str) -> None:
+    def __init__(self, root: Location, pipeline: str, others: Iterable[Location] = ()) -> None:
         self.root = root
+        self.others = OtherStores(other for other in others if other != root)
         self.pipeline = pipeline
         self.listings = root / "scan"
         self.order = root / "scan" / "order.parquet"
@@ -59,6 +73,7 @@ class Store:
         self.selections = root / "selection"
         self.ledgers = root / "ledgers"
         self.models = root / "models"
+        self.versions = root / "versions"
         self._footers, self._read_footers = root / "footers.parquet", False
         self._job: locks.Job | None = None
         self._scratch: Path | None = None
@@ -91,6 +106,25 @@ class Store:
         known = shards_in(self.listings) + shards_in(self.manifests)
         return [shard_name(number) for number in range(max(map(int, known), default=-1) + 1)]
 
+    def has(self, table: Location) -> bool:
+        """Readers go through this and the next two, so that a version can stand in for a store."""
+        return table.exists()
+
+    def read_table(
+        self, path: Location, facts: type[F], columns: list[str] | None = None
+    ) -> tuple[pa.Table, Header[F]]:
+        return tables.read_table(path, facts, columns)
+
+    def followed(self, home: Location) -> str | None:
+        """The fingerprint under which a column is read."""
+        return cast(str | None, tables.read_json(home / "current.json"))
+
+    def table_id(self, path: Location, header: Header[Any]) -> str:
+        """Tables with one id read alike. A selection's header also says what it goes with."""
+        if path.parent == self.selections:
+            return digest_of(header.version, header.inputs)
+        return header.version
+
     def own_files(self) -> list[Location]:
         """The data files that we wrote, told by their folder and name. No other is ever removed."""
         found = self.root.files_below()
@@ -98,25 +132,13 @@ class Store:
 
     def check(self) -> bool:
         """Whether the store has been made. Refuses one that this pipeline must not touch."""
-        try:
-            marker = json.loads((self.root / MARKER).read_bytes())
-            version, owner = int(marker["format"]), marker["pipeline"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return False
-        except NotADirectoryError:
-            raise PipelineError(f"{self.root} is a file. Point `store:` at a folder.") from None
-        if version > FORMAT:
-            raise PipelineError(
-                f"The store {self.root} has format {version}, and this release reads up to format "
-                f"{FORMAT}. Upgrade embedding-assets."
-            )
-        if owner != self.pipeline:
+        if (owner := owner_of(self.root)) not in (None, self.pipeline):
             raise PipelineError(
                 f"The store {self.root} belongs to the pipeline {owner!r}, not {self.pipeline!r}. "
-                f"Give this pipeline its own `store:`, or, if you renamed it, change the name in "
-                f"{MARKER} too."
+                "Give this pipeline its own `store:`, with this one under `reuse:`. Or, if you "
+                "renamed it, run `embedding-assets rename FILE`."
             )
-        return True
+        return owner is not None
 
     @property
     def writable(self) -> bool:
@@ -139,8 +161,10 @@ class Store:
                 locks.sweep_jobs(Path(jobs))
                 self._job = locks.Job(Path(jobs))
             if not self.check():
-                marker = {"format": FORMAT, "pipeline": self.pipeline}
-                self.write(self.root / MARKER, json.dumps(marker).encode() + b"\n")
+                self.take_over()
+
+    def take_over(self, pipeline: str | None = None) -> None:
+        self.write(self.root / MARKER, encode_marker(pipeline or self.pipeline))
 
     def close(self) -> None:
         if self._lease is not None:
@@ -212,7 +236,7 @@ class Store:
                     and (seen := known.get(address))
                     and seen.status
                 ]
-                header = tables.Header("", "", tables.NoFacts())
+                header = Header("", "", tables.NoFacts())
                 self.write_table(self._footers, pa.Table.from_pylist(rows), header)
                 known.new_ends = 0
 
@@ -229,8 +253,17 @@ class Store:
     def write(self, path: Location, data: bytes) -> None:
         files.replace(path, data, self.temporary())
 
-    def write_table(self, path: Location, table: pa.Table, header: tables.Header[Any]) -> None:
+    def write_table(self, path: Location, table: pa.Table, header: Header[Any]) -> None:
         self.write(path, tables.encode_table(table, header))
+
+    def supersede(self, path: Location, table: pa.Table, header: Header[Any]) -> None:
+        """Write a table, and keep the one that it replaces, for versions and for reuse."""
+        with suppress(DamagedFileError):
+            data = tables.checked_bytes(path)
+            before = tables.header_in(data, tables.NoFacts)
+            if before and (old := self.table_id(path, before)) != self.table_id(path, header):
+                self.write(earlier_copies(path) / f"{old}.parquet", data)
+        self.write_table(path, table, header)
 
     def write_json(self, path: Location, value: object) -> None:
         self.write(path, tables.encode_json(value))

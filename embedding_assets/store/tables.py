@@ -48,7 +48,7 @@ def _with_checksum(data: bytes) -> bytes:
     return before + digest_bytes(before + _BLANK + after).encode() + after
 
 
-def _checked_bytes(path: Location) -> bytes:
+def checked_bytes(path: Location) -> bytes:
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -60,7 +60,7 @@ def _checked_bytes(path: Location) -> bytes:
 
 def is_intact(path: Location) -> bool:
     try:
-        _checked_bytes(path)
+        checked_bytes(path)
     except DamagedFileError:
         return False
     return True
@@ -85,7 +85,7 @@ def _footer_size(end: bytes) -> int:
     return int.from_bytes(end[-8:-4], "little") + 8
 
 
-def _header(end: bytes, facts: type[F]) -> Header[F] | None:
+def header_in(end: bytes, facts: type[F]) -> Header[F] | None:
     """Picked out of the footer, in a tenth of the time that Arrow takes to parse the rest."""
     found = _IN_FOOTER.search(end[-_footer_size(end) :]) if end.endswith(b"PAR1") else None
     with suppress(ValueError, msgspec.DecodeError):
@@ -101,7 +101,7 @@ def read_header(path: Location, facts: type[F]) -> Header[F] | None:
             end = path.read_bytes(last=_footer_size(end))
     except FileNotFoundError:
         return None
-    return _header(end, facts)
+    return header_in(end, facts)
 
 
 def header_of(path: Location, facts: type[F]) -> Header[F]:
@@ -124,7 +124,7 @@ def read_table(
     path: Location, facts: type[F], columns: list[str] | None = None
 ) -> tuple[pa.Table, Header[F]]:
     """The table, after checking every byte of its file."""
-    if (header := _header(data := _checked_bytes(path), facts)) is None:
+    if (header := header_in(data := checked_bytes(path), facts)) is None:
         raise DamagedFileError(path)
     return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False), header
 
@@ -136,6 +136,6 @@ def encode_json(value: object) -> bytes:
 def read_json(path: Location) -> Any:
     """The value, or None if it is missing or damaged. Every such file can be made again."""
     try:
-        return msgspec.json.decode(_checked_bytes(path))["value"]
+        return msgspec.json.decode(checked_bytes(path))["value"]
     except DamagedFileError:
         return None

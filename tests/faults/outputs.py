@@ -4,7 +4,7 @@ import shutil
 from copy import deepcopy
 from pathlib import Path
 
-from embedding_assets.store.store import MARKER
+from embedding_assets.store.marker import MARKER
 from tests.kit.project import Photos
 
 

@@ -153,6 +153,8 @@ WRITES = {
     "current fingerprint": r".*/current\.json",
     "selection": r"store/selection/.*",
     "ledger": r"store/ledgers/.*",
+    "version page": r"store/versions/pages/.*",
+    "version": r"store/versions/\d+\.json",
     "tar": r"out/tars/.*\.tar",
     "repacked tar": r"out/repacked/.*\.tar",
     "sizes": r".*/sizes\.json",

@@ -140,6 +140,6 @@ def test_a_column_gives_back_every_array_and_computes_only_what_it_lacks(values,
                     update.add(digest, values[digest])
                 update.commit(digests)
             held = set(digests)
-            with closing(ColumnReader(column, "00000")) as reader:
+            with closing(ColumnReader(column, column.receipt("00000"))) as reader:
                 read = [exact(reader.read(reader.items[w.key][w.number])) for w in wants]
             assert read == [exact(values[digest]) for digest in digests]

@@ -1,0 +1,203 @@
+"""The commands on a dataset's versions."""
+
+import json as json_module
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from embedding_assets.cli.commands import File, Json, app
+from embedding_assets.cli.terminal import aligned, counted, remark, say, say_json
+from embedding_assets.core.errors import PipelineError
+
+if TYPE_CHECKING:
+    from embedding_assets.versions.history import History
+
+_MOST_KEYS = 20
+_SHOWN = ("number", "time", "tags", "counts", "changes", "models", "options")
+
+VersionOption = Annotated[
+    str | None, typer.Option("--version", help="A number or a tag. Unset, the latest.")
+]
+
+
+def _history(file: Path) -> "History":
+    from embedding_assets.pipeline.loading import load_pipeline
+    from embedding_assets.versions.history import History
+
+    return History(load_pipeline(file))
+
+
+@app.command()
+def history(file: File, json: Json = False) -> None:
+    """List the dataset's versions. Each completed run that changed something recorded one."""
+    from embedding_assets.cli.results import changes_text, shown
+
+    found = _history(file)
+    versions = [(v, found.other_file(v.file)) for v in list(found)[::-1] or [found.find()]]
+    if json:
+        rows = [
+            {**{n: getattr(v, n) for n in _SHOWN}, "file": str(other or found.pipeline.file)}
+            for v, other in versions
+        ]
+        say_json({"versions": rows})
+        return
+    lines = [
+        [
+            str(version.number),
+            f"{version.time[:16].replace('T', ' ')} UTC",
+            f"{version.counts['kept']:,} of {version.counts['samples']:,} kept",
+            changes_text(version.changes),
+            ", ".join(version.tags),
+            f"by {shown(other)}" if other else "",
+        ]
+        for version, other in versions
+    ]
+    say("\n".join(aligned(lines)))
+
+
+@app.command()
+def tag(
+    file: File,
+    name: Annotated[str, typer.Argument(help="The tag, such as paper-v1.")],
+    version: VersionOption = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
+) -> None:
+    """Name a version. `gc` keeps all that a tagged version needs."""
+    found = _history(file)
+    with closing(found.store):
+        if delete:
+            say(f"Version {found.untag(name).number} no longer has the tag {name}.")
+        else:
+            tagged = found.tag(name, version)
+            kept = counted(tagged.counts["kept"], "kept sample")
+            say(f"Version {tagged.number}, with {kept}, has the tag {name}.")
+
+
+@app.command()
+def diff(
+    file: File,
+    old: Annotated[str | None, typer.Argument(help="Unset, the version before the latest.")] = None,
+    new: Annotated[str | None, typer.Argument(help="Unset, the latest.")] = None,
+    json: Json = False,
+) -> None:
+    """Show which kept samples were added, removed or changed between two versions, and why."""
+    from embedding_assets.cli.results import changes_text
+    from embedding_assets.versions.diff import KINDS, Diff, changed_options
+
+    found = _history(file)
+    second = found.find(new)
+    if (first := found.before(second) if old is None else found.find(old)) is None:
+        raise PipelineError(
+            f"There is no version before {second.number} to compare it with. The next run that "
+            "changes something records another."
+        )
+    keys: dict[str, list[str]] = {kind: [] for kind in KINDS}
+    why = {}
+    for change in Diff(found.store, first, second):
+        keys[change.kind].append(change.key)
+        why[change.key] = change.why
+    keys = {kind: sorted(some) for kind, some in keys.items()}
+    options = list(changed_options(first, second).values())
+    if json:
+        say_json(
+            {"from": first.number, "to": second.number, **keys, "why": why, "options": options}
+        )
+        return
+    counts = changes_text({kind: len(some) for kind, some in keys.items()})
+    say("\n  ".join([f"Version {first.number} to {second.number}: {counts}.", *options]))
+    for kind, some in keys.items():
+        if some:
+            rows = aligned([[key, why[key]] for key in some[:_MOST_KEYS]])
+            more = len(some) - len(rows)
+            rest = [f"  and {more:,} more, which --json lists."] if more else []
+            say("\n".join([f"{kind.capitalize()}:", *rows, *rest]))
+
+
+@app.command()
+def why(
+    file: File,
+    key: Annotated[str, typer.Argument(help="The sample's key.")],
+    version: VersionOption = None,
+    json: Json = False,
+) -> None:
+    """Show one sample's row, scores and outcome, and the files that hold it."""
+    from embedding_assets.versions.why import explain
+
+    found = explain(_history(file), key, version)
+    say_json(found) if json else say("\n".join(_why_lines(found)))
+
+
+def _why_lines(found: dict[str, Any]) -> list[str]:
+    from embedding_assets.cli.results import shown
+
+    def paths(files: list[str]) -> str:
+        return ", ".join(f if "://" in f else shown(Path(f)) for f in files) or "none"
+
+    outcome = found["status"] + (f" ({found['reason']})" if found["reason"] else "")
+    where = f"version {found['version']}, shard {found['shard']}"
+    if found["gone_since"]:
+        first = f"gone since version {found['gone_since']}. It was {outcome} in {where}"
+    else:
+        first = f"{outcome} in {where}"
+    rows = [["row", json_module.dumps(found["row"], ensure_ascii=False)]]
+    for field, texts in found["texts"].items():
+        marks = found["status"] == "kept"
+        rows += [[field, repr(t["text"]) + " (dropped)" * (marks and not t["kept"])] for t in texts]
+    for field, image in found["images"].items():
+        rows.append([field, f"{paths([image['file']])} {image['member']}"])
+    for entry in found["filters"]:
+        scores = ", ".join("-" if s is None else f"{s:.4g}" for s in entry["scores"]) or "no score"
+        rule = f"; keeps {entry['keeps']}" if entry["keeps"] else ""
+        rows.append([entry["name"], scores + rule + "; dropped it" * entry["dropped"]])
+    rows += [[name, paths(files)] for name, files in (found["arrays"] | found["exports"]).items()]
+    return [f"{found['key']!r}: {first}.", *aligned(rows)]
+
+
+@app.command()
+def export(
+    file: File,
+    to: Annotated[str, typer.Option(help="A new folder, or an s3:// address.", show_default=False)],
+    version: VersionOption = None,
+) -> None:
+    """Write a version's exports again, each into a folder of its name. It runs no model."""
+    from embedding_assets.cli.results import shown
+    from embedding_assets.maintenance.export_version import export_version
+    from embedding_assets.store.locations import Locator
+
+    found = _history(file)
+    chosen = found.find(version)
+    result = export_version(found, chosen, Locator(Path.cwd())(to.rstrip("/") or "/"))
+    for folder, count in result.files.items():
+        say(f"Version {chosen.number}: wrote {counted(count, 'file')} to {shown(folder)}.")
+    for key, image in result.left_out.items():
+        remark(f"left out: {key!r}, whose image {shown(image)} has changed or gone")
+    if result.left_out:
+        remark(
+            f"error: The exports with images lack {counted(len(result.left_out), 'sample')}. Put "
+            "those images back in the source, and export again to a new folder."
+        )
+        raise typer.Exit(1)
+
+
+@app.command()
+def rename(file: File) -> None:
+    """After you change `name:` in the file, hand the store over to the new name."""
+    from embedding_assets.maintenance.gc import require_store
+    from embedding_assets.pipeline.loading import load_pipeline
+    from embedding_assets.store.marker import owner_of
+    from embedding_assets.store.store import Store
+
+    new = load_pipeline(file).store()
+    with closing(Store(new.root, owner_of(new.root) or new.pipeline)) as store:
+        require_store(store)
+        with store.alone():
+            store.take_over(new.pipeline)
+    if store.pipeline == new.pipeline:
+        say(f"The store already belongs to {new.pipeline}. Change `name:` in {file} first.")
+    else:
+        say(
+            f"The store of {store.pipeline} now belongs to {new.pipeline}. The next run records "
+            "its shards in Dagster under that name, and computes nothing."
+        )

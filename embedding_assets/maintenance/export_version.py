@@ -1,0 +1,106 @@
+"""Writing a version's exports again, into a folder of their own."""
+
+import posixpath
+import tempfile
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from embedding_assets.core.errors import PipelineError, SourceChangedError
+from embedding_assets.core.sample import ImageRef
+from embedding_assets.exports.base import Output
+from embedding_assets.exports.destination import Destination
+from embedding_assets.store.locations import Location, local
+from embedding_assets.store.samples import samples_if_any
+from embedding_assets.store.store import Store
+from embedding_assets.versions.history import History, Version
+from embedding_assets.versions.replay import Replay
+
+
+@dataclass
+class Exported:
+    files: dict[Location, int] = field(default_factory=dict)
+    """How many went into each folder."""
+    left_out: dict[str, Location] = field(default_factory=dict)
+    """By key, the image whose bytes are no longer in the source."""
+
+
+class _Images:
+    """A version's images: where they were, or else wherever the source now has the same bytes."""
+
+    def __init__(self, history: History, replay: Replay) -> None:
+        self._then, self._now = replay.pipeline.images(), history.pipeline.images()
+        self._replay, self._store = replay, history.store
+        self._moved: dict[str, ImageRef] = {}
+
+    def read(self, ref: ImageRef) -> bytes:
+        moved = self._moved.get(ref.digest)
+        return self._now.read(moved) if moved else self._then.read(ref)
+
+    def find_all(self) -> dict[str, Location]:
+        """Returns the kept samples that lack one."""
+        with self._replay.reader(self.read) as dataset:
+            refs = (
+                (kept.key, ref) for kept in dataset.kept() for ref in kept.sample.images.values()
+            )
+            lost = [(key, ref) for key, ref in refs if not _can(self._then.read, ref)]
+        wanted = {ref.digest for _, ref in lost}
+        for shard in self._store.shards() if lost else ():
+            for sample in samples_if_any(self._store.manifest(shard)):
+                for ref in sample.images.values():
+                    if ref.digest in wanted and _can(self._now.read, ref):
+                        wanted.remove(ref.digest)
+                        self._moved[ref.digest] = ref
+        pipeline = self._replay.pipeline
+        root = pipeline.spec.source.root(pipeline.locate)
+        return {key: root / ref.path for key, ref in lost if ref.digest in wanted}
+
+    def close(self) -> None:
+        self._then.close()
+        self._now.close()
+
+
+def _can(read: Callable[[ImageRef], bytes], ref: ImageRef) -> bool:
+    with suppress(SourceChangedError, PipelineError):  # Such as a broken HDF5 file.
+        return bool(read(ref))
+    return False
+
+
+def export_version(history: History, version: Version, to: Location) -> Exported:
+    """Each export goes into the folder of its name. The store is only read."""
+    replay, result = Replay(history, version), Exported()
+    exports = replay.pipeline.spec.exports
+    if not exports:
+        raise PipelineError(
+            f"Version {version.number} has no exports. Read it with "
+            f"`open_dataset(FILE, version={version.number})`."
+        )
+    for folder in (to / name for name in exports):
+        if to.is_file() or folder.is_file() or folder.files_below():
+            raise PipelineError(
+                f"{to if to.is_file() else folder} is in the way. Give `--to` a new folder."
+            )
+    with (
+        closing(_Images(history, replay)) as images,
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Store(local(Path(scratch)), history.store.pipeline)) as ledgers,
+    ):
+        ledgers.open()
+        if any(export.holds_images for export in exports.values()):
+            result.left_out = images.find_all()
+        for name, export in exports.items():
+            absent = result.left_out if export.holds_images else {}
+            dataset = replay.reader(images.read, lambda key, absent=absent: key not in absent)  # type: ignore[misc]
+            destination, count = Destination(export, to / name, ledgers), 0
+            for partition, outputs in replay.outputs(name, dataset, to / name):
+                count += destination.update(partition, map(_inside, outputs), version.state)
+                destination.add_to_index(partition)
+            destination.write_index()
+            result.files[to / name] = count
+    return result
+
+
+def _inside(output: Output) -> Output:
+    """A file that goes beside its image may have a path that leads out of the folder."""
+    return output._replace(path=posixpath.normpath(f"/{output.path}").lstrip("/"), rivals=())

@@ -1,0 +1,126 @@
+"""The index: which shards' receipts, present or earlier, name a digest under one fingerprint.
+
+It is a cache. Each page lists the receipts that it covers, with their stamps, and the others are
+read when the index is opened.
+"""
+
+import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedding_assets.core.digests import digest_bytes, digest_of
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import Array
+from embedding_assets.store import digest_map, tables
+from embedding_assets.store.digest_map import DigestMap, Page, prefixes
+from embedding_assets.store.locations import Location
+from embedding_assets.store.store import Store
+
+_RECEIPTS_WORTH_SAVING = 64
+_REQUESTS_AT_ONCE = 16
+_PAGE = re.compile(r"[0-9a-f]{32}\.arrow")
+
+
+class Index:
+    def __init__(self, root: Location, fingerprint: str, store: Store) -> None:
+        """Of the store at `root`. New pages go into `store`, if that is open for writing."""
+        self.folder, self._store = root / "embeddings", store
+        self._theirs = root / "index" / fingerprint
+        name = fingerprint if root == store.root else digest_of(root.text, fingerprint)[:16]
+        self._home = store.root / "index" / name
+        self._receipt = re.compile(
+            rf"([^/]+/[^/]+/{fingerprint}/)(?:earlier/)?([0-9]{{5,}})(?:/[0-9a-f]{{32}})?\.parquet"
+        )
+        if len(lacking := self._load()) >= _RECEIPTS_WORTH_SAVING and store.writable:
+            with store.lock("pages"):  # Of many jobs that start together, one does the reading.
+                self._read(self._load())
+                self.save()
+        else:
+            self._read(lacking)
+
+    def may_hold(self, keys: Array) -> bool:
+        return bool(self._map.holds(keys).any())
+
+    def _load(self) -> dict[str, str]:
+        """Read the pages. Returns the receipts that they do not cover, with their stamps."""
+        self._map, self._unsaved = DigestMap(), 0
+        self._covered: dict[str, str] = {}
+        """By what is in memory."""
+        self._replaced: list[Location] = []
+        present = self.folder.stamps_below(self._receipt)
+        lacking = dict(present)
+        for home in dict.fromkeys([self._theirs, self._home]):
+            for name, stamp in home.stamps_below(_PAGE).items():
+                page, covered = _read_page(home / name, stamp)
+                covered = {path: s for path, s in covered.items() if present.get(path) == s}
+                lacking = {path: s for path, s in lacking.items() if path not in covered}
+                if page is not None:
+                    self._map.add_page(page)
+                if page is None or len(page.keys) < digest_map.PAGE_ROWS:
+                    self._covered |= covered
+                    self._replaced += [home / name] * (home == self._home)
+        return lacking
+
+    def _read(self, receipts: dict[str, str]) -> None:
+        def keys_of(path: str) -> Array:
+            with suppress(DamagedFileError):
+                wanted = ["digest", "state", "segment"]
+                table = tables.read_table(self.folder / path, tables.NoFacts, wanted)[0]
+                held = pc.or_(
+                    pc.equal(table["state"], "failed"), pc.not_equal(table["segment"], "")
+                )
+                return prefixes(table["digest"].filter(held).to_pylist())
+            return prefixes([])
+
+        paths, width = sorted(receipts), 1 if self.folder.is_local else _REQUESTS_AT_ONCE
+        with ThreadPoolExecutor(width) as pool:
+            for start in range(0, len(paths), _RECEIPTS_WORTH_SAVING):
+                some = paths[start : start + _RECEIPTS_WORTH_SAVING]
+                for path, keys in zip(some, pool.map(keys_of, some), strict=True):
+                    self._add(path, receipts[path], keys)
+
+    def add(self, receipt: Location, digests: Collection[str]) -> None:
+        """Of a receipt that this job has just written."""
+        self._add(receipt.relative_to(self.folder), receipt.stat().stamp, prefixes(digests))
+
+    def _add(self, path: str, stamp: str, keys: Array) -> None:
+        self._map.add(keys, self._receipt.sub(r"\1\2", path))
+        self._covered[path] = stamp
+        self._unsaved += 1
+        if self._map.is_full and len(self._map.recent().keys) >= digest_map.PAGE_ROWS:
+            self._write()
+            self._map.turn_page()
+            self._covered, self._replaced = {}, []
+
+    def save(self) -> None:
+        if self._unsaved >= _RECEIPTS_WORTH_SAVING:
+            self._write()
+
+    def _write(self) -> None:
+        """One page replaces those that were not full."""
+        if self._store.writable:
+            data = self._map.recent().encode(self._covered)
+            self._store.write(path := self._home / f"{digest_bytes(data)}.arrow", data)
+            for replaced in set(self._replaced) - {path}:
+                replaced.unlink()
+            self._replaced, self._unsaved = [path], 0
+
+    def places(self, digests: list[str]) -> dict[str, list[str]]:
+        """Under `encoder/field/fingerprint/shard`, those of `digests` that it may hold."""
+        found = self._map.places(prefixes(digests)) if self._map else {}
+        return {place: [digests[n] for n in positions] for place, positions in found.items()}
+
+
+def _read_page(path: Location, stamp: str) -> tuple[Page | None, dict[str, str]]:
+    """A damaged page covers nothing, and so does one that another job has just replaced."""
+    with suppress(FileNotFoundError, ValueError, pa.ArrowException), path.on_disk(stamp) as file:
+        full = file.stat().st_size >= 12 * digest_map.PAGE_ROWS
+        data = np.memmap(file, mode="r") if full else np.fromfile(file, np.uint8)
+        if path.name.startswith(path.digest(stamp)):
+            return Page.decode(data)
+    return None, {}

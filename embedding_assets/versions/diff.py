@@ -1,0 +1,158 @@
+"""Which kept samples two versions differ in, and why."""
+
+import json
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from embedding_assets.core.errors import reason_code
+from embedding_assets.core.references import ArrayRef, ColumnName
+from embedding_assets.core.sample import ImageRef
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.reader import DatasetReader, ShardReader
+from embedding_assets.store.store import Store
+from embedding_assets.store.tables import NoFacts
+from embedding_assets.versions.history import Version
+from embedding_assets.versions.snapshot import Snapshot
+
+Kind = Literal["added", "removed", "changed"]
+KINDS: tuple[Kind, ...] = ("added", "removed", "changed")
+
+
+class Change(NamedTuple):
+    kind: Kind
+    key: str
+    why: str
+
+
+def changed_options(old: Version, new: Version) -> dict[str, str]:
+    def shown(version: Version, path: str) -> str:
+        known = path in version.options
+        return json.dumps(version.options[path], ensure_ascii=False) if known else "unset"
+
+    return {
+        path: f"{path}: {shown(old, path)} -> {shown(new, path)}"
+        for path in old.options | new.options
+        if old.options.get(path) != new.options.get(path)
+    }
+
+
+def _no_image(_: ImageRef) -> bytes:
+    raise AssertionError("Images are compared by their digests.")
+
+
+class Diff:
+    """It reads only the shards whose tables differ."""
+
+    def __init__(self, store: Store, old: Version, new: Version) -> None:
+        self._old, self._new = Snapshot(store, old), Snapshot(store, new)
+        self._before = DatasetReader(self._old, self._old.fields, _no_image)
+        self._after = DatasetReader(self._new, self._new.fields, _no_image)
+        self._options = changed_options(old, new)
+        self._columns = [ArrayRef.parse(name).column for name in new.columns if name in old.columns]
+        self._by_others = {*old.dataset_filters, *new.dataset_filters}
+
+    def __iter__(self) -> Iterator[Change]:
+        old, new = self._old, self._new
+        shards = [s for s in max(old.shards(), new.shards(), key=len) if old.ids(s) != new.ids(s)]
+        left = {key: shard for shard in shards for key in self._left(shard)}
+        with self._before, self._after:
+            for shard in (shard for shard in shards if new.ids(shard)):
+                with self._after.open(shard) as after:
+                    yield from self._changes_in(after, left)
+            for key, shard in left.items():
+                if self._before.shard(shard).decisions[key].status == "kept":
+                    yield Change("removed", key, "gone from the source")
+
+    def _left(self, shard: str) -> list[str]:
+        """The keys that are no longer in it. They may be in another."""
+
+        def keys(snapshot: Snapshot) -> list[str]:
+            if not snapshot.has(path):
+                return []
+            return list(snapshot.read_table(path, NoFacts, ["key"])[0]["key"].to_pylist())
+
+        if self._old.id_of(path := self._old.manifest(shard)) == self._new.id_of(path):
+            return []
+        return sorted(set(keys(self._old)).difference(keys(self._new)))
+
+    def _changes_in(self, after: ShardReader, left: dict[str, str]) -> Iterator[Change]:
+        old, new, shard = self._old, self._new, after.name
+        with self._before.open(shard) as same:
+            known = same.decisions if old.ids(shard) else {}
+            edited = old.id_of(old.manifest(shard)) != new.id_of(new.manifest(shard))
+            columns = [
+                c for c in self._columns if _receipt(old, c, shard) != _receipt(new, c, shard)
+            ]
+            for key, now in after.decisions.items():
+                if key in left:
+                    before = self._before.shard(left.pop(key))
+                    yield from self._compare(before, after, now, True, self._columns)
+                elif key in known:
+                    yield from self._compare(same, after, now, edited, columns)
+                elif now.status == "kept":
+                    yield Change("added", key, "new in the source")
+
+    def _compare(
+        self,
+        before: ShardReader,
+        after: ShardReader,
+        now: Decision,
+        edited: bool,
+        columns: list[ColumnName],
+    ) -> Iterator[Change]:
+        key, then = now.key, before.decisions[now.key]
+        if "kept" not in (then.status, now.status):
+            return
+        edits = _edits(before, after, key) if edited else []
+        for column in () if edits else columns:
+            if _arrays_differ(before, after, key, column):
+                encoder = (f"{kind}_embeddings.{column.encoder}." for kind in ("text", "image"))
+                edits += [f"new arrays in {column}", *self._under(*encoder)]
+        if then.status != now.status:
+            dropped = then if now.status == "kept" else now
+            outcome = f"{dropped.status} ({dropped.reason})"
+            causes = self._causes(edits, reason_code(dropped.reason))
+            if dropped is then:
+                yield Change("added", key, "; ".join([f"was {outcome}", *causes]))
+            else:
+                yield Change("removed", key, "; ".join([f"now {outcome}", *causes]))
+        elif edits:
+            yield Change("changed", key, "; ".join(edits))
+        elif then.captions != now.captions:
+            yield Change(
+                "changed", key, "; ".join(["other captions survive", *self._under("filters.")])
+            )
+
+    def _under(self, *prefixes: str) -> list[str]:
+        return [text for path, text in self._options.items() if path.startswith(prefixes)]
+
+    def _causes(self, edits: list[str], code: str) -> list[str]:
+        if causes := [*edits, *self._under(f"filters.{code}.")]:
+            return causes
+        if code in self._by_others:
+            return ["other samples came, went or changed"]
+        return self._under("source.", "limits.")
+
+
+def _receipt(snapshot: Snapshot, column: ColumnName, shard: str) -> str | None:
+    home = snapshot.embeddings(column)
+    return snapshot.id_of(home / snapshot.followed(home) / f"{shard}.parquet")
+
+
+def _edits(before: ShardReader, after: ShardReader, key: str) -> list[str]:
+    if (then := before.samples[key]) == (now := after.samples[key]):
+        return []
+    old, new = (s.texts | {f: [r.digest] for f, r in s.images.items()} for s in (then, now))
+    edits = [
+        f"new {field}" if field in new else f"no {field} any more"
+        for field in old | new
+        if old.get(field) != new.get(field) and [""] not in (old.get(field), new.get(field))
+    ]
+    return edits or ["new values in its row"] * (then.row_json != now.row_json)
+
+
+def _arrays_differ(before: ShardReader, after: ShardReader, key: str, column: ColumnName) -> bool:
+    """Of the items that both have."""
+    old, new = (shard.column(column).items.get(key, ()) for shard in (before, after))
+    pairs = zip(old, new, strict=False)
+    return any(a.checksum != b.checksum and a.state == b.state == "done" for a, b in pairs)

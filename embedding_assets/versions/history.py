@@ -1,0 +1,140 @@
+"""The records of a store's versions, their tags, and whose they are."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, unknown
+from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.store import tables
+from embedding_assets.store.locations import Location
+from embedding_assets.store.store import Store
+
+_RECORD = re.compile(r"([0-9]{5,})\.json")
+
+
+class Version(msgspec.Struct, kw_only=True):
+    number: int
+    time: str
+    file: str
+    """The pipeline file, as `Pipeline.place` gives it."""
+    text: str
+    digest: str
+    """Of that file."""
+    state: str
+    """Stands for the options and every data version. A run that leaves it records nothing."""
+    options: dict[str, Any]
+    """Those that shape results, under paths such as `filters.duplicates.threshold`."""
+    models: dict[str, dict[str, str]]
+    """Per encoder, its `model` and `commit`."""
+    fields: list[tuple[str, str, str | None]]
+    """Name, modality, and the column that backs it."""
+    columns: list[str]
+    fingerprints: dict[str, str]
+    """By each column's folder in the store."""
+    dataset_filters: list[str]
+    order: str
+    shards: int
+    pages: list[str]
+    """Each gives the ids of some shards' tables. Versions share the pages that are alike."""
+    packings: dict[str, str]
+    """Per repacked export, the page that lists a page of keys for each tar."""
+    counts: dict[str, int]
+    changes: dict[str, int] | None = None
+    """Kept samples added, removed and changed. None if the version before could not be read."""
+    tags: list[str] = []
+
+
+class History:
+    """As one pipeline file sees it. Another file may have the same name and store."""
+
+    def __init__(self, pipeline: Pipeline, store: Store | None = None) -> None:
+        self.pipeline, self.store = pipeline, store or pipeline.store()
+        self.store.check()
+
+    def path(self, number: int) -> Location:
+        return self.store.versions / f"{number:05d}.json"
+
+    def numbers(self) -> list[int]:
+        """Newest first."""
+        found = filter(None, map(_RECORD.fullmatch, self.store.versions.names()))
+        return sorted((int(match[1]) for match in found), reverse=True)
+
+    def read(self, number: int) -> Version | None:
+        """None if it is missing or damaged."""
+        return msgspec.convert(tables.read_json(self.path(number)), Version | None)
+
+    def write(self, version: Version) -> None:
+        self.store.write_json(self.path(version.number), version)
+
+    def __iter__(self) -> Iterator[Version]:
+        """Newest first, whichever file made them."""
+        return filter(None, map(self.read, self.numbers()))
+
+    def other_file(self, place: str) -> Path | None:
+        """The pipeline file there, unless it is ours. One that has gone was ours, renamed."""
+        root = self.store.root
+        file = Path(os.path.normpath(os.path.join(root, place)) if root.is_local else place)
+        return file if os.path.isfile(file) and not file.samefile(self.pipeline.file) else None
+
+    def own(self) -> Iterator[Version]:
+        return (version for version in self if not self.other_file(version.file))
+
+    def before(self, version: Version) -> Version | None:
+        older = filter(None, (self.read(n) for n in self.numbers() if n < version.number))
+        owner = self.other_file(version.file)
+        return next((other for other in older if self.other_file(other.file) == owner), None)
+
+    def find(self, name: int | str | None = None) -> Version:
+        """By its number or a tag. Unset, this file's latest."""
+        text = str(name)
+        if name is None:
+            found = next(self.own(), None)
+        elif text.isdecimal():
+            found = self.read(int(text))
+        else:
+            found = next((version for version in self if text in version.tags), None)
+        if found is not None:
+            return found
+        if name is None or not self.numbers():
+            raise EmbeddingAssetsError(
+                f"{self.pipeline.file} has no version yet. Run the pipeline: a run that completes "
+                "records one."
+            )
+        valid = [name for version in self for name in (*version.tags, str(version.number))]
+        ended = text.isdecimal() and 0 < int(text) < self.numbers()[0]
+        hint = " `gc` ends the versions that have no tag." if ended else ""
+        raise PipelineError(unknown("version", text, valid[:20]) + hint)
+
+    def tag(self, tag: str, name: str | None) -> Version:
+        if not re.fullmatch(r"\w[\w.-]*", tag) or tag.isdecimal():
+            raise PipelineError(
+                f"{tag!r} cannot be a tag. Use letters, digits, `_`, `.` and `-`, and not digits "
+                "alone, which name a version by its number."
+            )
+        self.find(name)  # Before a store is made.
+        self.store.open()
+        with self.store.lock("versions"):
+            version = self.find(name)
+            if (holder := next((other for other in self if tag in other.tags), None)) is None:
+                version.tags.append(tag)
+                self.write(version)
+            elif holder.number != version.number:
+                raise PipelineError(
+                    f"Version {holder.number} has the tag {tag!r}. Choose another name, or remove "
+                    "that tag first with `tag --delete`."
+                )
+        return version
+
+    def untag(self, tag: str) -> Version:
+        if tag not in (tags := [name for version in self for name in version.tags]):
+            raise PipelineError(unknown("tag", tag, tags))
+        self.store.open()
+        with self.store.lock("versions"):
+            (version := self.find(tag)).tags.remove(tag)
+            self.write(version)
+        return version

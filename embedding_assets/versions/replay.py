@@ -1,0 +1,68 @@
+"""A version under its own pipeline file, and the files that its exports make of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from embedding_assets.exports.base import Output, Scope
+from embedding_assets.pipeline.loading import pipeline_from_bytes
+from embedding_assets.store.fields import ReadImage
+from embedding_assets.store.ledger import Entry
+from embedding_assets.store.locations import Location
+from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
+from embedding_assets.versions.history import History, Version
+from embedding_assets.versions.snapshot import Snapshot
+
+
+class Replay:
+    def __init__(self, history: History, version: Version) -> None:
+        file: Path = history.other_file(version.file) or history.pipeline.file
+        name = f"the pipeline file of version {version.number}"
+        self.pipeline = pipeline_from_bytes(version.text.encode(), file, name)
+        self.store = Snapshot(history.store, version)
+
+    def reader(
+        self,
+        read_image: ReadImage,
+        wanted: Callable[[str], bool] = lambda key: True,
+        shards: Sequence[str] | None = None,
+    ) -> "_SomeSamples":
+        """To an export, the samples that are not `wanted` look as if they had not been kept."""
+        return _SomeSamples(self.store, read_image, wanted, shards or self.store.shards())
+
+    def outputs(
+        self, export: str, dataset: "_SomeSamples", folder: Location
+    ) -> Iterator[tuple[str, list[Output]]]:
+        """Those of each partition."""
+        options, memo = self.pipeline.spec.exports[export], dict[str, object]()
+        packing = enumerate(self.store.packing(export))
+        ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=keys) for n, keys in packing}
+        for partition in ["all"] if options.spans_shards else dataset.shards:
+            with dataset:
+                yield partition, [*options.outputs(Scope(dataset, partition, folder, ledger, memo))]
+
+
+class _SomeSamples(DatasetReader):
+    def __init__(
+        self,
+        store: Snapshot,
+        read_image: ReadImage,
+        wanted: Callable[[str], bool],
+        shards: Sequence[str],
+    ) -> None:
+        super().__init__(store, store.fields, read_image)
+        self.wanted, self.shards = wanted, shards
+
+    def open(self, name: str) -> ShardReader:
+        return _SomeOfAShard(self, name)
+
+    def kept(self) -> Iterator[KeptSample]:
+        return (kept for name in self.shards for kept in self.shard(name).kept())
+
+
+class _SomeOfAShard(ShardReader):
+    def __init__(self, dataset: _SomeSamples, name: str) -> None:
+        super().__init__(dataset, name)
+        self._wanted = dataset.wanted
+
+    def kept(self) -> list[KeptSample]:
+        return [kept for kept in super().kept() if self._wanted(kept.key)]

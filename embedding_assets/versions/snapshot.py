@@ -1,0 +1,114 @@
+"""A store as it was at one version."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError
+from embedding_assets.core.references import ArrayRef
+from embedding_assets.store import tables
+from embedding_assets.store.columns import ReceiptFacts
+from embedding_assets.store.fields import Field, ImageField, TextField
+from embedding_assets.store.locations import Location
+from embedding_assets.store.store import Store, earlier_copies, shard_name
+from embedding_assets.store.tables import F, Header
+from embedding_assets.versions.history import Version
+
+PAGE_SHARDS = 32
+
+
+class LostVersionError(EmbeddingAssetsError):
+    def __init__(self, version: Version, path: Location) -> None:
+        super().__init__(
+            f"Version {version.number} is no longer whole, as {path} is missing or damaged. "
+            "Restore that file from a backup, or use another version."
+        )
+
+
+def page_path(store: Store, name: str) -> Location:
+    return store.versions / "pages" / f"{name}.json"
+
+
+class Snapshot(Store):
+    """For reading. Each table is still in its place, or among that place's earlier copies."""
+
+    def __init__(self, store: Store, version: Version) -> None:
+        super().__init__(store.root, store.pipeline)
+        self.version, self.others = version, store.others
+        self._pages: dict[str, Any] = {}
+
+    @property
+    def fields(self) -> list[Field]:
+        return [
+            (TextField if kind == "text" else ImageField)(
+                name, ArrayRef.parse(by).column if by else None
+            )
+            for name, kind, by in self.version.fields
+        ]
+
+    def _page(self, name: str) -> Any:
+        if name not in self._pages:
+            if (page := tables.read_json(page_path(self, name))) is None:
+                raise LostVersionError(self.version, page_path(self, name))
+            self._pages[name] = page
+        return self._pages[name]
+
+    def packing(self, export: str) -> list[list[str]]:
+        """The keys of each tar, if the export is repacked."""
+        name = self.version.packings.get(export)
+        return [self._page(tar) for tar in self._page(name)] if name else []
+
+    def ids(self, shard: str) -> dict[str, str]:
+        """Of a shard's tables, by their folders."""
+        if int(shard) >= self.version.shards:
+            return {}
+        number, row = divmod(int(shard), PAGE_SHARDS)
+        return {folder: ids[row] for folder, ids in self._page(self.version.pages[number]).items()}
+
+    def id_of(self, table: Location) -> str | None:
+        if table == self.order:
+            return self.version.order
+        return self.ids(table.name.removesuffix(".parquet")).get(
+            table.parent.relative_to(self.root)
+        )
+
+    def shards(self) -> list[str]:
+        return [shard_name(number) for number in range(self.version.shards)]
+
+    def listing(self, shard: str) -> Location:
+        return self.manifest(shard)
+
+    def has(self, table: Location) -> bool:
+        return self.id_of(table) is not None
+
+    def followed(self, home: Location) -> str | None:
+        return self.version.fingerprints.get(home.relative_to(self.root))
+
+    def _earlier(self, table: Location) -> Location:
+        return earlier_copies(table) / f"{self.id_of(table)}.parquet"
+
+    def read_table(
+        self, path: Location, facts: type[F], columns: list[str] | None = None
+    ) -> tuple[pa.Table, Header[F]]:
+        """A run makes the earlier copy before it replaces a table, so one of the two is there."""
+        for candidate in (path, self._earlier(path)):
+            with suppress(DamagedFileError):
+                table, header = tables.read_table(candidate, facts, columns)
+                if self.table_id(path, header) == self.id_of(path):
+                    return table, header
+        raise LostVersionError(self.version, self._earlier(path))
+
+    def files(self) -> Iterator[tuple[Location, list[Location]]]:
+        """The pages and tables that it needs, each with the segments that it points into."""
+        packings = list(self.version.packings.values())
+        tars = [tar for name in packings for tar in self._page(name)]
+        for name in (*self.version.pages, *packings, *tars):
+            yield page_path(self, name), []
+        paths = (self.root / f / f"{s}.parquet" for s in self.shards() for f in self.ids(s))
+        for path in (self.order, *paths):
+            found, header = path, tables.read_header(path, ReceiptFacts)
+            if header is None or self.table_id(path, header) != self.id_of(path):
+                header = tables.read_header(found := self._earlier(path), ReceiptFacts)
+            yield found, [path.parent / name for name in (header.facts.segments if header else ())]

@@ -1,0 +1,94 @@
+"""All that a version knows of one sample."""
+
+import difflib
+from typing import Any
+
+import pyarrow.compute as pc
+
+from embedding_assets.core.errors import PipelineError, reason_code
+from embedding_assets.filters.base import Filter
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.reader import ShardReader
+from embedding_assets.store.tables import NoFacts
+from embedding_assets.versions.history import History, Version
+from embedding_assets.versions.replay import Replay
+from embedding_assets.versions.snapshot import Snapshot
+
+_KEYS_COMPARED = 20_000
+
+
+def explain(history: History, key: str, name: str | None = None) -> dict[str, Any]:
+    """From the version named, or the latest; or if the key had gone, from the last that had it."""
+    start = history.find(name)
+    version: Version | None = start
+    gone_since, seen, hint = None, set(), ""
+    while version is not None:
+        if version.order not in seen:
+            seen.add(version.order)
+            snapshot = Snapshot(history.store, version)
+            order = snapshot.read_table(snapshot.order, NoFacts)[0]
+            for shard in order["shard"].filter(pc.equal(order["key"], key)).to_pylist():
+                return _found(Replay(history, version), shard, key, gone_since)
+            near = difflib.get_close_matches(key, order["key"][:_KEYS_COMPARED].to_pylist(), 1)
+            hint = hint or "".join(f" Did you mean {other!r}?" for other in near)
+        gone_since, version = version.number, history.before(version)
+    raise PipelineError(
+        f"No sample has the key {key!r}, in version {start.number} or before it.{hint} A sample "
+        "that is new needs a run first."
+    )
+
+
+def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[str, Any]:
+    pipeline = replay.pipeline
+    spec, root = pipeline.spec, pipeline.spec.source.root(pipeline.locate)
+    with replay.reader(pipeline.images().read, key.__eq__, [name]) as dataset:
+        shard = dataset.shard(name)
+        sample, decision = shard.samples[key], shard.decisions[key]
+        exports = {
+            export: [
+                str(pipeline.folder_of(options) / output.path)
+                for _, outputs in replay.outputs(export, dataset, pipeline.folder_of(options))
+                for output in outputs
+                if output.samples
+            ]
+            for export, options in spec.exports.items()
+            if decision.status == "kept"
+        }
+        return {
+            "key": key,
+            "version": replay.store.version.number,
+            "gone_since": gone_since,
+            "shard": name,
+            "status": decision.status,
+            "reason": decision.reason,
+            "row": sample.row,
+            "texts": {
+                field: [{"text": t, "kept": decision.keeps(field, n)} for n, t in enumerate(texts)]
+                for field, texts in sample.texts.items()
+            },
+            "images": {
+                field: {"file": str(root / ref.path), "member": ref.member, "digest": ref.digest}
+                for field, ref in sample.images.items()
+            },
+            "filters": [_verdict(entry, decision) for entry in spec.filters_in_order],
+            "arrays": _segments(replay, shard, key),
+            "exports": exports,
+        }
+
+
+def _verdict(entry: Filter, decision: Decision) -> dict[str, Any]:
+    scores = (s for name, s in decision.scores.items() if name.partition("/")[0] == entry.label)
+    return {
+        "name": entry.label,
+        "scores": next(scores, []),
+        "keeps": entry.rule,
+        "dropped": decision.status == "filtered" and reason_code(decision.reason) == entry.label,
+    }
+
+
+def _segments(replay: Replay, shard: ShardReader, key: str) -> dict[str, list[str]]:
+    readers = {str(name): shard.column(name) for name in replay.pipeline.spec.columns}
+    return {
+        name: sorted({str(r.column.folder / i.segment) for i in r.items[key] if i.state == "done"})
+        for name, r in readers.items()
+    }
