@@ -58,6 +58,7 @@ test-lowest: install
 bench: install .venv-daft
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scan
+	$(BIN)/python -m benchmarks.versions
 	$(BIN)/python -m benchmarks.segments
 	$(BIN)/python -m benchmarks.duplicates
 	$(BIN)/python -m pytest -q -s -m services -k few_requests | grep Requests

@@ -1,10 +1,12 @@
 """Alternating timed runs, and our pipeline as one of the contenders."""
 
+import io
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -72,6 +74,14 @@ def require_close(ours, theirs, tolerance: float) -> None:
         error = np.linalg.norm(np.float64(mine) - other) / np.linalg.norm(np.float64(other))
         if mine.shape != other.shape or not error <= tolerance:
             raise SystemExit(f"The outputs differ: relative error {error:.2g}, over {tolerance}.")
+
+
+def checkout(commit: str, folder: Path) -> Path:
+    """An earlier commit's code, to run from `folder`."""
+    archive = subprocess.run(["git", "archive", commit], capture_output=True, check=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(folder, filter="data")
+    return folder
 
 
 class _Timing(Observer):

@@ -2,12 +2,9 @@
 
 import argparse
 import contextlib
-import io
 import json
 import random
-import subprocess
 import sys
-import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -16,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from benchmarks import architectures, data
-from benchmarks.harness import HEADER, Ours, Row, alternate, faster, process
+from benchmarks.harness import HEADER, Ours, Row, alternate, checkout, faster, process
 
 _SCAN = """
 import sys
@@ -68,13 +65,11 @@ def against_the_first_release(folder: Path, rows: int, model: str) -> Row:
         folder / "old",
         [],
     )
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], capture_output=True, check=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(old, filter="data")
+    checkout(FIRST_RELEASE, old)
 
-    def scan_and_plan(script: str, checkout: Path) -> float:
+    def scan_and_plan(script: str, code: Path) -> float:
         ours.clear()
-        with contextlib.chdir(checkout):
+        with contextlib.chdir(code):
             steps = process([sys.executable, "-c", script, str(ours.file)]), ours.command("plan")
         planned.append(json.loads(steps[1].output)["columns"])
         return sum(step.seconds for step in steps)

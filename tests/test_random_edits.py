@@ -1,4 +1,5 @@
-"""After any sequence of edits, the incremental result is that of a build from scratch."""
+"""After any sequence of edits, the incremental result is that of a build from scratch, and no model
+has seen an input twice since the last `gc`."""
 
 import copy
 import os
@@ -10,11 +11,13 @@ import pytest
 
 from tests.kit.data import jpeg, read_tars
 from tests.kit.project import Project, computed
+from tests.kit.watching import model_inputs
 
 
 class Editor:
     def __init__(self, photos, models, seed):
         self.photos, self.models, self.chance = photos, models, random.Random(seed)
+        self._seen, self._earlier_rows = [], copy.deepcopy(photos.rows)
 
     def row(self):
         return self.chance.choice(self.photos.rows)
@@ -60,6 +63,14 @@ class Editor:
     def reorder(self):
         self.chance.shuffle(self.photos.rows)
 
+    def restore_rows(self):
+        self.photos.rows = copy.deepcopy(self._earlier_rows)
+
+    def rename_encoder(self):
+        encoders, (similarity,) = self.photos.spec["image_embeddings"], self.photos.spec["filters"]
+        name = similarity["image"].partition("/")[0]
+        encoders[f"{name}_2"], similarity["image"] = encoders.pop(name), f"{name}_2/image"
+
     def change_threshold(self):
         self.photos.spec["filters"][0]["threshold"] = self.chance.uniform(-0.4, 0.2)
 
@@ -80,10 +91,19 @@ class Editor:
 
     def collect_garbage(self):
         assert self.photos.cli("gc", "pipeline.yaml").status == 0
+        self._seen.clear()
+
+    def run(self):
+        with model_inputs() as seen:
+            result = self.photos.run()
+        self._seen += seen
+        assert len(self._seen) == len(set(self._seen))
+        assert len(seen) >= sum(computed(result).values())
+        return result
 
     def shuffled_edits(self):
-        names = [name for name in vars(Editor) if name[0] != "_"]
-        edits = [getattr(self, n) for n in names if n not in ("row", "image", "shuffled_edits")]
+        names = [n for n in vars(Editor) if n not in ("row", "image", "run", "shuffled_edits")]
+        edits = [getattr(self, name) for name in (*names, "toggle_option") if name[0] != "_"]
         return self.chance.sample(edits, len(edits))
 
 
@@ -110,14 +130,14 @@ def assert_same_results(first, second):
 )
 def test_incremental_results_equal_a_build_from_scratch(photos, models, tmp_path, seed):
     editor = Editor(photos, models, seed)
-    photos.run()
+    editor.run()
     edits = editor.shuffled_edits()
     while edits:
         for _ in range(min(editor.chance.randint(1, 3), len(edits))):
             edits.pop()()
         photos.save()
         planned = computed(photos.configure().plan())
-        result = photos.run()
+        result = editor.run()
         assert all(count <= planned[column] for column, count in computed(result).items())
         assert result["kept"] + result["filtered"] + result["failed"] == len(photos.rows)
 

@@ -1,0 +1,1 @@
+"""Reuse by content, and versions."""
