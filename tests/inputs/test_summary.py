@@ -32,15 +32,16 @@ def test_failures_are_grouped_over_shards_with_an_example_and_a_way_to_list_them
 
     assert call.status == 0
     lines = [" ".join(line.split()) for line in call.out.splitlines()]
-    assert lines[:4] == [
+    assert lines[:5] == [
         "photos: 6 samples in 2 shards: 2 kept, 0 filtered, 4 failed.",
+        "Version 1: 2 added, 0 removed, 0 changed.",
         "Not kept:",
         "3 failed image_missing such as 'k2': lost1.jpg",
         "1 failed not_an_image such as 'k1': it holds HTML or XML, as a failed download does",
     ]
     with contextlib.chdir(project.root):
         listed = eval(
-            lines[4].removeprefix("To list them all: "), {"embedding_assets": embedding_assets}
+            lines[5].removeprefix("To list them all: "), {"embedding_assets": embedding_assets}
         )
     assert listed["key"].tolist() == ["k1", "k2", "k3", "k5"]
 

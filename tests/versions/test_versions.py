@@ -287,9 +287,7 @@ def test_a_moved_project_and_a_renamed_file_keep_their_versions(photos, tmp_path
 @needs_the_extras
 def test_a_released_store_gains_versions_and_reuse_with_nothing_computed(release):
     def run():
-        return release.cli(
-            "run", "table.yaml", "--json", "--job-offset", 0, "--job-count", 1
-        ).json()
+        return release.cli("run", "table.yaml", "--json").json()
 
     expected = everything_in(embedding_assets.open_dataset(release / "table.yaml"))
     results = [run()]
