@@ -55,11 +55,11 @@ def timed(function: Callable[[], object]) -> float:
 
 
 def alternate(
-    contenders: dict[str, Callable[[], float]], check: Callable[[], None]
+    contenders: dict[str, Callable[[], float]], check: Callable[[], None], rounds: int = ROUNDS
 ) -> dict[str, float]:
     """Each contender's median. `check` compares their outputs, before any figure is accepted."""
     taken = {name: [] for name in contenders}
-    for number in range(ROUNDS):
+    for number in range(rounds):
         for name, run in contenders.items():
             taken[name].append(run())
         if number == 0:

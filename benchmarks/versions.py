@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import architectures, data
-from benchmarks.harness import HEADER, Ours, Row, alternate, checkout
+from benchmarks.harness import HEADER, ROUNDS, Ours, Row, alternate, checkout
 
 WITHOUT_VERSIONS = "47090c4"
 _FREE = float("inf")
@@ -59,8 +59,10 @@ def compare(folder: Path, rows: int) -> list[Row]:
         return sum(_metadata_bytes(store, p) for p in ("versions/**/*", "**/earlier/*/*"))
 
     found = []
-    for work, how, number in (("A first run", first, rows), ("A one-row edit", edited, 1)):
-        seconds = alternate({name: partial(how, name) for name in code}, partial(require, number))
+    cases = ("A first run", first, rows, 1), ("A one-row edit", edited, 1, ROUNDS)
+    for work, how, number, rounds in cases:
+        contenders = {name: partial(how, name) for name in code}
+        seconds = alternate(contenders, partial(require, number), rounds)
         figures = f"{seconds['ours']:.1f} s, {seconds['before']:.1f} s"
         ratio = seconds["ours"] / seconds["before"]
         found.append(Row(f"{work}, {rows:,} texts", WITHOUT_VERSIONS, figures, ratio, 1.1, True))

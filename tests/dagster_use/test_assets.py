@@ -69,6 +69,21 @@ def test_a_changed_manifest_makes_that_shard_and_no_other_unsynced(history, phot
     assert [asset for asset in STAGES if history.unsynced(asset)] == []
 
 
+def test_the_last_run_of_a_backfill_records_the_version(history, photos):
+    def changes():
+        versions = photos.cli("history", "pipeline.yaml", "--json").json()["versions"]
+        return [version["changes"] for version in versions]
+
+    history.refresh()
+    assert history.metadata("refresh")["version"] == len(changes()) == 1
+    photos.edit_caption("0000", "changed")
+    photos.edit_caption("0007", "changed too")
+    assert history.materialize(STAGES, ("00002", "00002")).success
+    assert len(changes()) == 1
+    assert history.materialize(STAGES, ("00000", "00001")).success
+    assert changes()[1:] == [{"added": 0, "removed": 0, "changed": 2}]
+
+
 def test_a_stage_with_missing_or_stale_inputs_says_what_to_materialise_first(history, photos):
     assert history.materialize(["source_scan"]).success
     message = failure_of(history.materialize([STAGES[4]], ("00000", "00000")))

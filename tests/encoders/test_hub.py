@@ -15,8 +15,11 @@ from embedding_assets import load_encoder
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.pipeline.loading import load_pipeline
 from tests.encoders.plain import assert_close
+from tests.encoders.stored import store_texts
 from tests.encoders.test_loading import edit_weights, shift_the_pooler
 from tests.kit import reference
+from tests.kit.project import Project
+from tests.kit.watching import model_inputs
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -103,6 +106,17 @@ def test_a_hub_model_stays_at_its_first_commit_until_revision_moves_it(texts, pr
     assert_close(load_encoder(project.file, "it").encode("a cat")["embedding"][0], hub.vector(OLD))
     assert hub.questions == 1
     assert_close(texts(["a cat"], model="org/bert", revision="v2")[0], hub.vector(NEW))
+
+
+def test_a_pipeline_that_reuses_a_store_takes_its_commit(texts, project, hub, tmp_path):
+    texts(["a dog"], model="org/bert")
+    hub.main = NEW
+    other = Project(tmp_path / "other").configure(reuse=[str(project / "store")])
+    with model_inputs() as seen:
+        dog, cat = store_texts(other, ["a dog", "a cat"], model="org/bert")
+    assert len(seen) == hub.questions == 1
+    assert_close(cat, hub.vector(OLD))
+    assert dog.tobytes() == project.data().get("0", "it/text").tobytes()
 
 
 def test_an_up_to_date_pipeline_needs_neither_the_hub_nor_its_cache(texts, hub):

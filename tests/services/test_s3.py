@@ -20,6 +20,7 @@ from embedding_assets.store.locations import Locator
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture, tar_bytes
 from tests.kit.project import computed
+from tests.kit.watching import run_without_a_model
 from tests.services.servers import KEY, SECRET
 
 pytestmark = pytest.mark.services
@@ -198,6 +199,29 @@ def test_verify_and_gc_work_on_objects(bucket):
     with photos.graph() as running:
         running.store.open()
         assert "Another job is using" in photos.cli("gc", "pipeline.yaml").err
+
+
+def test_arrays_are_reused_from_objects_and_a_tagged_version_comes_back(bucket, photos):
+    far = bucket()
+    far.run()
+    tars = {n.rpartition("/")[2]: far.s3.cat(n) for n in far.below("shards")}
+    assert far.cli("tag", "pipeline.yaml", "paper").status == 0
+    far.edit_caption("0000", "edited")
+    del far.rows[4]
+    far.save()
+    assert far.rerun() == [1, 0, 0]
+    found = far.cli("diff", "pipeline.yaml", "--json").json()
+    assert (found["removed"], found["changed"]) == (["0004"], ["0000"])
+    assert far.cli("gc", "pipeline.yaml").status == 0
+    assert far.cli("export", "pipeline.yaml", "--version", "paper", "--to", "again").status == 0
+    assert {p.name: p.read_bytes() for p in (far / "again/filtered_shards").iterdir()} == tars
+
+    stored = far.s3.cat(far.below("store"))
+    photos.configure(reuse=[f"s3://{far.prefix}/store", "s3://no-such-bucket/store"])
+    (warning,) = run_without_a_model(photos)["warnings"]
+    assert "no-such-bucket" in warning
+    assert far.s3.cat(far.below("store")) == stored
+    assert {p.name: p.read_bytes() for p in (photos / "shards").glob("*.*")} == tars
 
 
 def test_the_other_exports_are_the_same_bytes_as_on_a_disk(bucket, photos):
