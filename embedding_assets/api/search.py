@@ -16,6 +16,7 @@ from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.models import Models
 from embedding_assets.stages.queries import Queries
 from embedding_assets.store.reader import DatasetReader, NotStoredError, ShardReader
+from embedding_assets.versions.snapshot import Snapshot
 
 
 class Hit(NamedTuple):
@@ -81,9 +82,11 @@ class Search:
         column = by_name[wanted] if wanted else best[0]
         store = self._dataset.store
         if store.followed(store.embeddings(column)) != self._models.fingerprint(column.encoder):
+            is_past = isinstance(store, Snapshot)
+            remedy = "Put back the model that this version used" if is_past else "Run the pipeline"
             raise NotStoredError(
                 f"{column} has not been computed with its present model and options, so a query "
-                "cannot be compared with it. Run the pipeline."
+                f"cannot be compared with it. {remedy}."
             )
         return column
 

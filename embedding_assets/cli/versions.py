@@ -22,11 +22,15 @@ VersionOption = Annotated[
 ]
 
 
-def _history(file: Path) -> "History":
+def _history(file: Path, *, takes_latest: bool = False) -> "History":
     from embedding_assets.pipeline.loading import load_pipeline
+    from embedding_assets.versions.behind import warnings_on_latest
     from embedding_assets.versions.history import History
 
-    return History(load_pipeline(file))
+    found = History(load_pipeline(file))
+    for warning in warnings_on_latest(found) if takes_latest else ():
+        remark(f"warning: {warning}")
+    return found
 
 
 @app.command()
@@ -65,7 +69,9 @@ def tag(
     delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
 ) -> None:
     """Name a version. `gc` keeps all that a tagged version needs."""
-    found = _history(file)
+    if delete and version is not None:
+        raise PipelineError("`--delete` finds the tag by its name. Leave out `--version`.")
+    found = _history(file, takes_latest=version is None and not delete)
     with closing(found.store):
         if delete:
             say(f"Version {found.untag(name).number} no longer has the tag {name}.")
@@ -86,7 +92,7 @@ def diff(
     from embedding_assets.cli.results import changes_text
     from embedding_assets.versions.diff import KINDS, Diff, changed_options
 
-    found = _history(file)
+    found = _history(file, takes_latest=new is None)
     second = found.find(new)
     if (first := found.before(second) if old is None else found.find(old)) is None:
         raise PipelineError(
@@ -125,7 +131,7 @@ def why(
     """Show one sample's row, scores and outcome, and the files that hold it."""
     from embedding_assets.versions.why import explain
 
-    found = explain(_history(file), key, version)
+    found = explain(_history(file, takes_latest=version is None), key, version)
     say_json(found) if json else say("\n".join(_why_lines(found)))
 
 
@@ -151,7 +157,9 @@ def _why_lines(found: dict[str, Any]) -> list[str]:
         scores = ", ".join("-" if s is None else f"{s:.4g}" for s in entry["scores"]) or "no score"
         rule = f"; keeps {entry['keeps']}" if entry["keeps"] else ""
         rows.append([entry["name"], scores + rule + "; dropped it" * entry["dropped"]])
-    rows += [[name, paths(files)] for name, files in (found["arrays"] | found["exports"]).items()]
+    rows += [[name, paths(files)] for name, files in found["arrays"].items()]
+    was = "was in " if found["gone_since"] else ""
+    rows += [[name, was + paths(files)] for name, files in found["exports"].items()]
     return [f"{found['key']!r}: {first}.", *aligned(rows)]
 
 
@@ -166,11 +174,15 @@ def export(
     from embedding_assets.maintenance.export_version import export_version
     from embedding_assets.store.locations import Locator
 
-    found = _history(file)
+    if not to.strip():
+        raise PipelineError("`--to` is empty. Give it a new folder.")
+    found = _history(file, takes_latest=version is None)
     chosen = found.find(version)
     result = export_version(found, chosen, Locator(Path.cwd())(to.rstrip("/") or "/"))
     for folder, count in result.files.items():
         say(f"Version {chosen.number}: wrote {counted(count, 'file')} to {shown(folder)}.")
+    for warning in result.warnings:
+        remark(f"warning: {warning}")
     for key, image in result.left_out.items():
         remark(f"left out: {key!r}, whose image {shown(image)} has changed or gone")
     if result.left_out:

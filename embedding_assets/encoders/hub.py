@@ -113,7 +113,7 @@ def _unavailable(model: str, error: Exception) -> Exception:
             "minutes; `hf auth login` raises its limit on requests."
         )
     return EmbeddingAssetsError(
-        f"The model {model!r} is not in the download cache, and the hub cannot be reached "
-        f"({type(error).__name__}). Check the network and HF_HUB_OFFLINE, set `revision:` to a "
-        "commit that is cached, or point `model:` at a local folder."
+        f"The model {model!r} is neither a local folder nor in the download cache, and the hub "
+        f"cannot be reached ({type(error).__name__}). Check the network and HF_HUB_OFFLINE, set "
+        "`revision:` to a commit that is cached, or point `model:` at a local folder."
     )

@@ -5,11 +5,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-import msgspec
-
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.core.options import Options
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
@@ -20,7 +17,7 @@ from embedding_assets.store import tables
 from embedding_assets.store.ledger import read_ledger
 from embedding_assets.store.store import Store
 from embedding_assets.versions.diff import KINDS, Diff
-from embedding_assets.versions.history import History, Version
+from embedding_assets.versions.history import History, Version, options_of
 from embedding_assets.versions.snapshot import PAGE_SHARDS, LostVersionError, page_path
 
 
@@ -64,16 +61,11 @@ def _has_its_pages(store: Store, version: Version) -> bool:
 
 
 def _options(graph: Graph) -> dict[str, Any]:
-    spec = graph.spec
-    parts: dict[str, Options] = {"source": spec.source, "limits": spec.limits}
-    parts |= {f"{e.modality}_embeddings.{name}": e for name, e in spec.encoders.items()}
-    parts |= {f"filters.{entry.label}": entry for entry in spec.filters}
-    parts |= {f"exports.{name}": export for name, export in spec.exports.items()}
-    options = {f"{path}.{k}": v for path, part in parts.items() for k, v in part.settings().items()}
-    for name, encoder in spec.encoders.items():
+    options = options_of(graph.spec)
+    for name, encoder in graph.spec.encoders.items():
         path = f"{encoder.modality}_embeddings.{name}.commit"
         options[path] = graph.models.checkpoint(name).identity
-    return dict(msgspec.json.decode(msgspec.json.encode(options)))
+    return options
 
 
 def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) -> _Draft:

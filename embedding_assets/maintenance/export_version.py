@@ -11,6 +11,8 @@ from embedding_assets.core.errors import PipelineError, SourceChangedError
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.exports.base import Output
 from embedding_assets.exports.destination import Destination
+from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.scan.signature import source_signature
 from embedding_assets.store.locations import Location, local
 from embedding_assets.store.samples import samples_if_any
 from embedding_assets.store.store import Store
@@ -24,6 +26,7 @@ class Exported:
     """How many went into each folder."""
     left_out: dict[str, Location] = field(default_factory=dict)
     """By key, the image whose bytes are no longer in the source."""
+    warnings: list[str] = field(default_factory=list)
 
 
 class _Images:
@@ -77,10 +80,13 @@ def export_version(history: History, version: Version, to: Location) -> Exported
             f"`open_dataset(FILE, version={version.number})`."
         )
     for folder in (to / name for name in exports):
+        if folder.is_inside(history.store.root):
+            raise PipelineError(f"{folder} is inside the store. Give `--to` a folder outside it.")
         if to.is_file() or folder.is_file() or folder.files_below():
             raise PipelineError(
                 f"{to if to.is_file() else folder} is in the way. Give `--to` a new folder."
             )
+    listed = _listed_around(history.pipeline, to)
     with (
         closing(_Images(history, replay)) as images,
         tempfile.TemporaryDirectory() as scratch,
@@ -98,7 +104,20 @@ def export_version(history: History, version: Version, to: Location) -> Exported
                 destination.add_to_index(partition)
             destination.write_index()
             result.files[to / name] = count
+    if _listed_around(history.pipeline, to) != listed:
+        result.warnings.append(
+            f"{to} is inside the source, so the next run would read these files as samples. Move "
+            "them out of it."
+        )
     return result
+
+
+def _listed_around(pipeline: Pipeline, folder: Location) -> str | None:
+    """Stands for the files that a scan reads, if the folder is among them."""
+    with suppress(PipelineError):  # The source may have gone.
+        if folder.is_inside(pipeline.spec.source.root(pipeline.locate)):
+            return source_signature(pipeline)
+    return None
 
 
 def _inside(output: Output) -> Output:

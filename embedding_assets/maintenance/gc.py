@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
@@ -66,17 +67,20 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
 
 
 def _kept_versions(history: History) -> list[Version]:
-    """Those with a tag, and each pipeline file's latest."""
-    kept, files = [], set()
+    """Those with a tag, the latest, and the latest of each file that still uses the store."""
+    kept: list[Version] = []
+    files: set[Path | None] = set()
     for number in history.numbers():
         if (version := history.read(number)) is None:
             raise EmbeddingAssetsError(
                 f"{history.path(number)} is damaged, and may be a tagged version, so nothing was "
                 "removed. Restore it from a backup, or run `verify`, which removes it."
             )
-        if version.tags or history.other_file(version.file) not in files:
+        other = history.other_file(version.file)
+        is_wanted = not files or other is None or history.is_used_by(other)
+        if version.tags or (is_wanted and other not in files):
             kept.append(version)
-        files.add(history.other_file(version.file))
+        files.add(other)
     return kept
 
 

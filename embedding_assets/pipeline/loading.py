@@ -4,20 +4,23 @@ import io
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import LocationText
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular.structured import WrittenFloat
+from embedding_assets.store.locations import Location, Locator
 
 PIPELINES_VARIABLE = "EMBEDDING_ASSETS_PIPELINES"
 
@@ -81,6 +84,14 @@ def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
             f"There is no pipeline file {path}. `embedding-assets init SOURCE` writes one."
         ) from None
     return pipeline_from_bytes(data, file, str(path))
+
+
+def store_named_in(file: Path) -> Location | None:
+    """Of another pipeline file, whose plugins must not be imported. None if it does not say."""
+    with suppress(OSError, yaml.YAMLError, LookupError, TypeError, ValidationError):
+        text = str(yaml.load(file.read_bytes(), _Loader)["store"])
+        return Locator(file.parent)(TypeAdapter(LocationText).validate_python(text))
+    return None
 
 
 def pipeline_from_bytes(data: bytes, file: Path, name: str) -> Pipeline:

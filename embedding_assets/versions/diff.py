@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from embedding_assets.core.errors import reason_code
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import ImageRef
+from embedding_assets.store.columns import ColumnReader
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.store import Store
@@ -16,6 +17,8 @@ from embedding_assets.versions.snapshot import Snapshot
 
 Kind = Literal["added", "removed", "changed"]
 KINDS: tuple[Kind, ...] = ("added", "removed", "changed")
+_Match = tuple[ColumnName, ColumnName]
+"""A column's names in the old version and in the new."""
 
 
 class Change(NamedTuple):
@@ -36,6 +39,24 @@ def changed_options(old: Version, new: Version) -> dict[str, str]:
     }
 
 
+def _matched_columns(old: Version, new: Version) -> list[_Match]:
+    """By name. A new name stands for one that has gone from its field, best an equal one."""
+    then, now = ([ArrayRef.parse(name).column for name in v.columns] for v in (old, new))
+    matches = [(column, column) for column in now if column in then]
+    renamed = [
+        (a, b) for a in then for b in now if a.field == b.field and a not in now and b not in then
+    ]
+    renamed.sort(key=lambda m: _fingerprint(old, m[0]) != _fingerprint(new, m[1]))
+    for a, b in renamed:
+        if not any(a == match[0] or b == match[1] for match in matches):
+            matches.append((a, b))
+    return matches
+
+
+def _fingerprint(version: Version, column: ColumnName) -> str:
+    return version.fingerprints[f"embeddings/{column}"]
+
+
 def _no_image(_: ImageRef) -> bytes:
     raise AssertionError("Images are compared by their digests.")
 
@@ -48,7 +69,7 @@ class Diff:
         self._before = DatasetReader(self._old, self._old.fields, _no_image)
         self._after = DatasetReader(self._new, self._new.fields, _no_image)
         self._options = changed_options(old, new)
-        self._columns = [ArrayRef.parse(name).column for name in new.columns if name in old.columns]
+        self._columns = _matched_columns(old, new)
         self._by_others = {*old.dataset_filters, *new.dataset_filters}
 
     def __iter__(self) -> Iterator[Change]:
@@ -81,7 +102,9 @@ class Diff:
             known = same.decisions if old.ids(shard) else {}
             edited = old.id_of(old.manifest(shard)) != new.id_of(new.manifest(shard))
             columns = [
-                c for c in self._columns if _receipt(old, c, shard) != _receipt(new, c, shard)
+                (a, b)
+                for a, b in self._columns
+                if _receipt(old, a, shard) != _receipt(new, b, shard)
             ]
             for key, now in after.decisions.items():
                 if key in left:
@@ -98,14 +121,14 @@ class Diff:
         after: ShardReader,
         now: Decision,
         edited: bool,
-        columns: list[ColumnName],
+        columns: list[_Match],
     ) -> Iterator[Change]:
         key, then = now.key, before.decisions[now.key]
         if "kept" not in (then.status, now.status):
             return
         edits = _edits(before, after, key) if edited else []
-        for column in () if edits else columns:
-            if _arrays_differ(before, after, key, column):
+        for former, column in () if edits else columns:
+            if _arrays_differ(before.column(former), after.column(column), key):
                 encoder = (f"{kind}_embeddings.{column.encoder}." for kind in ("text", "image"))
                 edits += [f"new arrays in {column}", *self._under(*encoder)]
         if then.status != now.status:
@@ -151,8 +174,7 @@ def _edits(before: ShardReader, after: ShardReader, key: str) -> list[str]:
     return edits or ["new values in its row"] * (then.row_json != now.row_json)
 
 
-def _arrays_differ(before: ShardReader, after: ShardReader, key: str, column: ColumnName) -> bool:
+def _arrays_differ(before: ColumnReader, after: ColumnReader, key: str) -> bool:
     """Of the items that both have."""
-    old, new = (shard.column(column).items.get(key, ()) for shard in (before, after))
-    pairs = zip(old, new, strict=False)
+    pairs = zip(before.items.get(key, ()), after.items.get(key, ()), strict=False)
     return any(a.checksum != b.checksum and a.state == b.state == "done" for a, b in pairs)

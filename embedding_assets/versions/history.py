@@ -9,7 +9,10 @@ from typing import Any
 import msgspec
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, unknown
+from embedding_assets.core.options import Options
+from embedding_assets.pipeline.loading import store_named_in
 from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.pipeline.spec import Spec
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
 from embedding_assets.store.store import Store
@@ -49,12 +52,23 @@ class Version(msgspec.Struct, kw_only=True):
     tags: list[str] = []
 
 
+def options_of(spec: Spec) -> dict[str, Any]:
+    """As a version holds them, but for the models' commits."""
+    parts: dict[str, Options] = {"source": spec.source, "limits": spec.limits}
+    parts |= {f"{e.modality}_embeddings.{name}": e for name, e in spec.encoders.items()}
+    parts |= {f"filters.{entry.label}": entry for entry in spec.filters}
+    parts |= {f"exports.{name}": export for name, export in spec.exports.items()}
+    options = {f"{path}.{k}": v for path, part in parts.items() for k, v in part.settings().items()}
+    return dict(msgspec.json.decode(msgspec.json.encode(options)))
+
+
 class History:
     """As one pipeline file sees it. Another file may have the same name and store."""
 
     def __init__(self, pipeline: Pipeline, store: Store | None = None) -> None:
         self.pipeline, self.store = pipeline, store or pipeline.store()
         self.store.check()
+        self._files: dict[str, Path | None] = {}
 
     def path(self, number: int) -> Location:
         return self.store.versions / f"{number:05d}.json"
@@ -76,10 +90,32 @@ class History:
         return filter(None, map(self.read, self.numbers()))
 
     def other_file(self, place: str) -> Path | None:
-        """The pipeline file there, unless it is ours. One that has gone was ours, renamed."""
-        root = self.store.root
+        """The pipeline file that was there, unless it is ours, perhaps moved or renamed since."""
+        if place not in self._files:
+            self._files[place] = self._other_file(place)
+        return self._files[place]
+
+    def _other_file(self, place: str) -> Path | None:
+        root, ours = self.store.root, self.pipeline.file
         file = Path(os.path.normpath(os.path.join(root, place)) if root.is_local else place)
-        return file if os.path.isfile(file) and not file.samefile(self.pipeline.file) else None
+        for candidate in (file, ours.with_name(file.name)):
+            if os.path.isfile(candidate) and candidate.samefile(ours):
+                return None
+            if self.is_used_by(candidate):
+                return candidate
+        # It has gone. It is ours under an earlier name, unless ours had run before it.
+        names = [Path(version.file).name for version in self]
+        earlier = names[names.index(file.name) :] if file.name in names else names
+        return file if ours.name != file.name and ours.name in earlier else None
+
+    def is_used_by(self, file: Path) -> bool:
+        """Whether that pipeline file is there, and has not turned to another store."""
+        if not os.path.isfile(file):
+            return False
+        theirs, root = store_named_in(file), self.store.root
+        if theirs is not None and theirs.is_local and root.is_local:
+            return os.path.realpath(theirs) == os.path.realpath(root)
+        return theirs in (None, root)
 
     def own(self) -> Iterator[Version]:
         return (version for version in self if not self.other_file(version.file))
@@ -102,8 +138,8 @@ class History:
             return found
         if name is None or not self.numbers():
             raise EmbeddingAssetsError(
-                f"{self.pipeline.file} has no version yet. Run the pipeline: a run that completes "
-                "records one."
+                f"{self.pipeline.file} has no version in {self.store.root}. Run the pipeline: a "
+                "run that completes records one. If you moved the store, correct `store:`."
             )
         valid = [name for version in self for name in (*version.tags, str(version.number))]
         ended = text.isdecimal() and 0 < int(text) < self.numbers()[0]

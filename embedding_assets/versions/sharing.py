@@ -17,6 +17,8 @@ def last_run_by_another(history: History) -> Path | None:
 
 
 def sharing_warning(history: History, other: Path, consequence: str) -> str:
+    if not history.is_used_by(other):
+        return f"{other} ran last in this store, and no longer uses it. {consequence}"
     return (
         f"{other} has the same name and store as {history.pipeline.file}, and ran last. "
         f"{consequence} Give one of them a `store:` of its own, with this store under `reuse:`."

@@ -32,9 +32,11 @@ def explain(history: History, key: str, name: str | None = None) -> dict[str, An
             near = difflib.get_close_matches(key, order["key"][:_KEYS_COMPARED].to_pylist(), 1)
             hint = hint or "".join(f" Did you mean {other!r}?" for other in near)
         gone_since, version = version.number, history.before(version)
+    is_whole = len(numbers := history.numbers()) == numbers[0]
+    ended = "" if is_whole else " One that has gone may have been in a version that `gc` ended."
     raise PipelineError(
         f"No sample has the key {key!r}, in version {start.number} or before it.{hint} A sample "
-        "that is new needs a run first."
+        f"that is new needs a run first.{ended}"
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import embedding_assets
 from tests.faults.outputs import Everything, contents
-from tests.kit.data import jpeg, read_tars
+from tests.kit.data import jpeg, read_tars, tar_bytes
 from tests.kit.project import Project, computed
 from tests.kit.watching import run_without_a_model
 from tests.released.fixture import needs_the_extras
@@ -185,6 +185,7 @@ def test_an_open_version_stays_as_it_is_while_runs_go_on(photos):
         (["first"], "Version 1 has the tag"),
         (["x", "--version", "frist"], "first"),
         (["x", "--delete"], "first"),
+        (["first", "--delete", "--version", "2"], "Leave out `--version`"),
     ],
 )
 def test_a_wrong_tag_is_refused(project, arguments, words):
@@ -245,7 +246,10 @@ def test_why_gives_a_samples_story(photos):
     said = photos.cli("why", FILE, key).out
     assert "gone since version 3. It was kept in version 2" in said
     assert row["caption"] in said
+    assert "was in shards/" in said
     assert "Did you mean '0008'?" in photos.cli("why", FILE, "00008").err
+    photos.cli("gc", FILE)
+    assert "a version that `gc` ended" in photos.cli("why", FILE, key).err
 
 
 def test_a_pipeline_is_renamed(photos):
@@ -274,6 +278,93 @@ def test_two_files_with_one_name_and_store_are_told_apart(photos):
     assert set(table["key"][table["status"] != "kept"]) == dropped
     assert [version["file"] for version in versions(photos)] == [str(photos.file), str(loose)]
     assert "Version 2," in photos.cli("tag", FILE, "strict").out
+
+
+@pytest.mark.parametrize("then", ["removed", "store moved", "own store"])
+def test_another_files_version_never_becomes_ours(photos, then):
+    photos.run()
+    dropped, ours = set_threshold(photos, 3), photos.spec["filters"][0]
+    strict = photos.write("strict.yaml", photos.file.read_text())
+    ours["threshold"] = -1
+    photos.configure()
+    assert photos.cli("run", strict).status == 0
+    if then == "removed":
+        strict.unlink()
+    else:
+        strict.write_text(strict.read_text().replace("store: store", "store: deep/store"))
+    if then == "store moved":
+        (photos / "deep").mkdir()
+        (photos / "store").rename(photos / "deep/store")
+        photos.configure(store="deep/store")
+    assert photos.cli("gc", FILE).status == 0
+    assert [version["file"] for version in versions(photos)] == [str(photos.file), str(strict)]
+    assert photos.cli("export", FILE, "--to", "again").status == 0
+    assert dropped < set(read_tars(photos / "again/filtered_shards"))
+    with pytest.warns(UserWarning, match="ran last.*version 1|has changed") as said:
+        assert set(photos.data().table()["status"]) == {"kept"}
+    assert str(said[0].message).startswith(str(strict))
+    assert counts(photos.run()) == [3, 0, 0, 0]
+    assert photos.cli("gc", FILE).status == 0
+    left = [version["number"] for version in versions(photos)]
+    assert left == ([2, 3] if then == "store moved" else [3])
+
+
+def test_a_copy_of_a_store_has_its_versions_under_the_new_file(photos):
+    photos.run()
+    shutil.copytree(photos / "store", photos / "copy")
+    photos.write("copy.yaml", photos.file.read_text().replace("store: store", "store: copy"))
+    call = photos.cli("tag", "copy.yaml", "first")
+    assert (call.status, call.err) == (0, "")
+    photos.edit_caption("0001", "another caption")
+    assert "same name" not in photos.cli("run", "copy.yaml").err
+    assert photos.cli("diff", "copy.yaml", "--json").json()["changed"] == ["0001"]
+
+
+def test_a_command_warns_when_the_latest_version_is_behind(photos):
+    def said():
+        calls = ("tag", FILE, "now"), ("why", FILE, "0001"), ("export", FILE, "--to", "again")
+        shutil.rmtree(photos / "again", ignore_errors=True)
+        (err,) = {photos.cli(*call).err for call in calls}
+        assert photos.cli("tag", FILE, "now", "--delete").status == 0
+        return err
+
+    photos.run()
+    (photos / "img/0001.jpg").touch()
+    photos.configure(compute={"batch_size": 2}).run()
+    assert said() == ""
+    photos.edit_caption("0001", "another caption")
+    assert photos.cli("run", FILE, "--shards", 1).status == 0
+    photos.edit_caption("0007", "and another")
+    assert photos.cli("run", FILE, "--shards", 0).status == 0
+    assert "not completed, since version 1" in said()
+    photos.run()
+    assert photos.cli("gc", FILE).status == 0
+    assert said() == ""
+    set_threshold(photos, 2)
+    assert "pipeline.yaml has changed since version 2" in said()
+    assert photos.cli("why", FILE, "0001", "--version", 2).err == ""
+
+
+def test_a_diff_follows_an_encoder_to_its_new_name(photos):
+    photos.run()
+    photos.file.write_text(
+        photos.file.read_text().replace("dino/", "dn/").replace(" dino:", " dn:")
+    )
+    assert counts(run_without_a_model(photos)) == [2, 0, 0, 0]
+    photos.spec["image_embeddings"]["dino"]["normalize"] = True
+    assert counts(photos.configure().run()) == [3, 0, 0, 8]
+    assert diff(photos)["changed"]["0000"].startswith("new arrays in dino/image")
+
+
+def test_an_export_goes_neither_nowhere_nor_into_the_store_nor_unnoticed_into_the_source(project):
+    project.write("in/0.tar", tar_bytes({"a.jpg": jpeg(1), "a.txt": b"a cat"}))
+    exports = {"tars": {"kind": "webdataset", "path": "out"}}
+    project.configure(source={"kind": "webdataset", "path": "in"}, exports=exports).run()
+    for to, words in ((" ", "is empty"), ("store", "inside the store")):
+        call = project.cli("export", FILE, "--to", to)
+        assert (call.status, words in call.err) == (2, True)
+    assert project.cli("export", FILE, "--to", "elsewhere").err == ""
+    assert "inside the source" in project.cli("export", FILE, "--to", "in/old").err
 
 
 def test_a_moved_project_and_a_renamed_file_keep_their_versions(photos, tmp_path):
