@@ -16,6 +16,7 @@ from tests.kit.data import read_tars
 from tests.kit.project import Photos, computed
 
 
+@pytest.mark.slow
 def test_jobs_started_together_compute_each_row_once_and_a_plain_run_records_them(tmp_path, models):
     photos = Photos(tmp_path, models, count=14, shard_size=2)
     photos.spec["exports"]["one_file"] = {

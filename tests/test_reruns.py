@@ -43,6 +43,7 @@ def test_a_first_run_computes_what_the_plan_says(photos):
     assert rerun(photos) == dict.fromkeys(NOTHING, 8)
 
 
+@pytest.mark.slow
 def test_harmless_changes_compute_nothing_and_import_no_torch(photos):
     photos.write("img/0001.jpg", jpeg(1)[:-200])
     (photos / "img/0004.jpg").unlink()

@@ -29,6 +29,7 @@ def shell(line, home):
     assert done.returncode == 0, done.stdout + done.stderr[-5000:]
 
 
+@pytest.mark.slow
 def test_materialising_refresh_on_an_empty_home_builds_everything(home, photos):
     shell(
         "dagster asset materialize -m embedding_assets.definitions --select 'photos/refresh'", home

@@ -161,7 +161,7 @@ def test_offline_each_revision_is_told_from_the_other(texts, project, hub):
 def test_offline_another_revision_never_stands_for_main(texts, hub):
     texts(["a cat"], model="org/bert", revision="v2")
     hub.set_offline(True)
-    with pytest.raises(EmbeddingAssetsError, match="not in the download cache"):
+    with pytest.raises(EmbeddingAssetsError, match="nor in the download cache"):
         texts(["a cat"], model="org/bert")
 
 
