@@ -21,6 +21,7 @@ class LastScan(msgspec.Struct):
     pipeline: str = ""
     """The digest of the pipeline file."""
     file: str = ""
+    """As `Pipeline.place` gives it. Empty before the first scan, or if that did not record it."""
 
     @classmethod
     def of(cls, store: Store) -> Self:

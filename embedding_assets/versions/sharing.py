@@ -10,10 +10,8 @@ def last_run_by_another(history: History) -> Path | None:
     """The other file, if the store's present tables may be its results and not ours."""
     scan, latest = LastScan.of(history.store), next(iter(history), None)
     runs = [(scan.file, scan.pipeline), *([(latest.file, latest.digest)] if latest else [])]
-    others = (
-        history.other_file(file) for file, digest in runs if digest != history.pipeline.digest
-    )
-    return next(filter(None, others), None)
+    files = (file for file, digest in runs if file and digest != history.pipeline.digest)
+    return next(filter(None, map(history.other_file, files)), None)
 
 
 def sharing_warning(history: History, other: Path, consequence: str) -> str:

@@ -127,11 +127,13 @@ THIEF = json.dumps(["token", "another host", 1, 0]).encode()
 
 def run_while(photos, interference):
     """Run, with `interference` done while the export is being written."""
+    ended = threading.Event()
 
     def interfere():
         try:
-            wait_for((photos / "hold").read_text, "the export")
-            interference()
+            wait_for(lambda: ended.is_set() or (photos / "hold").read_text(), "the export")
+            if not ended.is_set():
+                interference()
         finally:
             (photos / "hold").unlink()
 
@@ -141,6 +143,7 @@ def run_while(photos, interference):
     try:
         return photos.run()
     finally:
+        ended.set()
         thread.join()
 
 

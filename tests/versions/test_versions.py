@@ -309,6 +309,14 @@ def test_another_files_version_never_becomes_ours(photos, then):
     assert left == ([2, 3] if then == "store moved" else [3])
 
 
+def test_a_store_with_no_record_of_its_last_scan_blames_no_other_file(photos):
+    photos.run()
+    (photos / "store/scan/last.json").unlink()
+    with warnings.catch_warnings(action="error"):
+        assert len(photos.data().table()) == 8
+    assert run_without_a_model(photos)["warnings"] == []
+
+
 def test_a_copy_of_a_store_has_its_versions_under_the_new_file(photos):
     photos.run()
     shutil.copytree(photos / "store", photos / "copy")
