@@ -1,7 +1,7 @@
 """What every export shares. Ledgers, clashes and crashes are dealt with in `destination`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple
 
@@ -9,9 +9,13 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import Options
 from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Sample
+from embedding_assets.core.splits import Splits
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
-from embedding_assets.store.reader import DatasetReader, ShardReader
+from embedding_assets.store.reader import DatasetReader, KeptSample
+
+_PLACEMENT = "existing", "path", "repack", "split"
+"""Options that decide which samples go into which file, and nothing of what a sample becomes."""
 
 
 class Existing(NamedTuple):
@@ -42,12 +46,24 @@ class Scope:
     shard: str
     folder: Location
     ledger: Mapping[str, Entry]
+    splits: Splits | None
+    split: str | None
     memo: dict[str, Any] = field(default_factory=dict)
     """For the export to keep what it would otherwise find out again for each shard."""
 
-    @property
-    def reader(self) -> ShardReader:
-        return self.dataset.shard(self.shard)
+    def kept(self) -> list[KeptSample]:
+        """The shard's samples that belong in the export."""
+        return list(filter(self._belongs, self.dataset.shard(self.shard).kept()))
+
+    def all_kept(self) -> Iterator[KeptSample]:
+        """Those of every shard, a shard at a time."""
+        return filter(self._belongs, self.dataset.kept())
+
+    def split_of(self, kept: KeptSample) -> str:
+        return self.splits.of_sample(kept.sample) if self.splits else ""
+
+    def _belongs(self, kept: KeptSample) -> bool:
+        return self.split is None or self.split_of(kept) == self.split
 
 
 class Export(Options):
@@ -62,6 +78,8 @@ class Export(Options):
 
     kind: str
     existing: Literal["refuse", "replace"] = "refuse"
+    split: str | None = None
+    """Write only the samples of this split."""
 
     @property
     @abstractmethod
@@ -78,8 +96,17 @@ class Export(Options):
         return False
 
     @property
+    def follows_splits(self) -> bool:
+        return self.split is not None
+
+    @property
     def path_columns(self) -> tuple[str, ...]:
         """The source's columns that paths are made from."""
+        return ()
+
+    @property
+    def source_columns(self) -> tuple[str, ...]:
+        """Other columns that the source must have."""
         return ()
 
     @abstractmethod
@@ -90,7 +117,7 @@ class Export(Options):
 
     def content(self, *values: object) -> str:
         """The digest of a file that these options make from `values`."""
-        return digest_of(self.code_version, self.settings("existing", "path", "repack"), values)
+        return digest_of(self.code_version, self.settings(*_PLACEMENT), values)
 
     def claim(self, sample: Sample) -> str | None:
         """For an export with files per sample: a name that no other sample may have.

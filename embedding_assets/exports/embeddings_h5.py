@@ -56,7 +56,7 @@ class EmbeddingsH5(Export):
         return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        digests = {kept.key: self._digest(kept) for kept in scope.dataset.kept()}
+        digests = {kept.key: self._digest(kept) for kept in scope.all_kept()}
         keys = [key for key in scope.dataset.order() if key in digests]
         write = partial(self._write, scope, {key: number for number, key in enumerate(keys)})
         content = self.content([digests[key] for key in keys])
@@ -88,7 +88,7 @@ class EmbeddingsH5(Export):
     ) -> None:
         # Readers count the root's entries, so keys and provenance go in attributes.
         with hdf5_writer(file) as hdf5:
-            for kept in scope.dataset.kept():
+            for kept in scope.all_kept():
                 group = hdf5.create_group(str(numbers[kept.key]))
                 group.attrs["key"] = kept.key
                 for name, array in self._row_arrays(kept).items():

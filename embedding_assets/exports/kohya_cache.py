@@ -98,7 +98,7 @@ class KohyaCache(Export):
                 scope.memo[folder] = by_stem
             return list(scope.memo[folder].get(stem, ()))
 
-        for kept in scope.reader.kept():
+        for kept in scope.kept():
             stem = str(self.claim(kept.sample))
             if self.text is not None:
                 ref = self.text

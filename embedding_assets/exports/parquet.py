@@ -40,7 +40,7 @@ class ParquetExport(Export):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         # A shard with nothing kept has no file: its vectors' width, and so its schema, is unknown.
-        if samples := scope.reader.kept():
+        if samples := scope.kept():
             refs = self.arrays.values()
             rows = [
                 (_plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples

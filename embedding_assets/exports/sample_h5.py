@@ -76,7 +76,7 @@ class SampleH5(Export):
         return path
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        for kept in scope.reader.kept():
+        for kept in scope.kept():
             texts = [text for field in kept.sample.texts for text in kept.captions(field)]
             names = [
                 f"{name}_{i}"

@@ -67,10 +67,10 @@ class WebDatasetExport(Export):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         if self.repack is None:
-            members = {kept.key: (scope.shard, self._digest(kept)) for kept in scope.reader.kept()}
+            members = {kept.key: (scope.shard, self._digest(kept)) for kept in scope.kept()}
             yield self._tar(scope, int(scope.shard), members)
             return
-        members = {kept.key: (kept.shard.name, self._digest(kept)) for kept in scope.dataset.kept()}
+        members = {kept.key: (kept.shard.name, self._digest(kept)) for kept in scope.all_kept()}
         for number, keys in enumerate(_pack(members, packing_of(scope.ledger), self.repack)):
             tar = self._tar(scope, number, {key: members[key] for key in keys})
             yield tar._replace(parts=keys)

@@ -22,6 +22,7 @@ from embedding_assets.core.options import (
     parse_kind,
 )
 from embedding_assets.core.references import ColumnName, Reference
+from embedding_assets.core.splits import Splits, split_problem
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.exports import EXPORT_KINDS
@@ -121,6 +122,7 @@ class Spec(Options):
     text_embeddings: dict[Name, _Text] = {}
     image_embeddings: dict[Name, _Image] = {}
     filters: list[Annotated[Filter, _kind(FILTER_KINDS, PluginFilter)]] = []
+    splits: Annotated[Splits, PlainValidator(Splits.parse)] | None = None
     exports: dict[Name, Annotated[Export, _kind(EXPORT_KINDS, PluginExport)]] = {}
     limits: Limits = Limits()
     compute: Compute = Compute()
@@ -190,6 +192,13 @@ class Spec(Options):
         scores = (entry.label for entry in self.filters_in_order)
         return several(self.field_names("text"), self.field_names("image"), scores)
 
+    def source_columns(self) -> dict[str, str]:
+        """The columns of the source that options name, each with one such option."""
+        named = {c: f"exports.{n}" for n, e in self.exports.items() for c in e.source_columns}
+        if self.splits and self.splits.source_column is not None:
+            named[self.splits.source_column] = "splits"
+        return named
+
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
         """The columns that they name, in the order in which those are computed."""
         named = {reference.target.column for entry in readers for reference in entry.references()}
@@ -215,6 +224,9 @@ class Spec(Options):
         for owner, reference in self._references():
             self._check_reference(reference, *owner, *reference.option_path)
         self._check_mentions()
+        for name, export in self.exports.items():
+            if export.split is not None and (problem := split_problem(self.splits, export.split)):
+                raise invalid(problem, "exports", name, "split")
         return self
 
     def _check_mentions(self) -> None:
@@ -230,15 +242,15 @@ class Spec(Options):
             valid["score"].append(entry.label)
 
     def _check_names(self) -> None:
-        texts = self.field_names("text")
+        texts, own = self.field_names("text"), [*_TABLE_COLUMNS, *["split"] * bool(self.splits)]
         for field in texts:
-            if field in (*self.source.image_fields, *_TABLE_COLUMNS):
+            if field in (*self.source.image_fields, *own):
                 raise invalid(
                     f"the field name {field!r} is taken. Choose another.", "source", "texts"
                 )
         for name in self.text_embeddings.keys() & self.image_embeddings.keys():
             raise invalid("a text encoder has this name. Choose another.", "image_embeddings", name)
-        taken = {*texts, *_TABLE_COLUMNS}
+        taken = {*texts, *own}
         for number, entry in enumerate(self.filters):
             if entry.label in taken:
                 raise invalid(f"the name {entry.label!r} is taken. Set `name:`.", "filters", number)

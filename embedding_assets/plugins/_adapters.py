@@ -29,7 +29,7 @@ from embedding_assets.filters.base import Decider, FilterContext
 from embedding_assets.filters.scoring import ThresholdFilter
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.plugins._instance import Instance, instantiate
+from embedding_assets.plugins._instance import Instance, declared, instantiate
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import Found, ScanContext, Source
 from embedding_assets.sources.captions import Captions
@@ -48,13 +48,16 @@ class Adapter(Options):
     """The public class that the user's must extend."""
     withheld: ClassVar[tuple[str, ...]] = ()
     """Options of the built-in kinds that mean nothing here, and are free for the user's class."""
+    later: ClassVar[tuple[str, ...]] = ()
+    """Options that a class of an earlier release may have declared. They then stay its own."""
 
     _instance: Instance[Any] = PrivateAttr()
 
     @classmethod
     def around(cls, data: Mapping[str, Any], base: Path) -> Self:
         shared = [name for name in cls.model_fields if name not in cls.withheld]
-        instance = instantiate(cls.parent, data, shared, base)
+        instance = instantiate(cls.parent, data, shared, base, cls.later)
+        shared = [name for name in shared if name not in declared(type(instance.plugin))]
         given = {key: data[key] for key in data if key in shared}
         adapter = cls.model_validate(cls._completed(given))
         adapter._instance = instance
@@ -255,6 +258,7 @@ class PluginExport(Adapter, Export):
     parent = plugins.Export
     summary = "A file for each shard, written by a class of your own."
     file_format = "python"
+    later = ("split",)
 
     path: LocationText
     arrays: dict[str, ArrayRef] = {}
@@ -275,7 +279,7 @@ class PluginExport(Adapter, Export):
         return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        if samples := scope.reader.kept():
+        if samples := scope.kept():
             refs = self.arrays.values()
             rows = [
                 digest_of(kept.sample.content(), kept.decision, [kept.checksums(r) for r in refs])

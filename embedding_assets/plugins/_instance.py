@@ -79,10 +79,21 @@ def _digest_at(file: Path, stamp: str) -> str:
     return digest_file(file)
 
 
+def declared(kind: type[BaseModel]) -> set[str]:
+    return {key for name, field in kind.model_fields.items() for key in (name, field.alias or name)}
+
+
 def instantiate(
-    parent: type[P], data: Mapping[str, Any], shared: Collection[str], base: Path
+    parent: type[P],
+    data: Mapping[str, Any],
+    shared: Collection[str],
+    base: Path,
+    later: Collection[str] = (),
 ) -> Instance[P]:
-    """The class that `data` names, with its options but for the `shared` ones, which are ours."""
+    """The class that `data` names, with its options but for the `shared` ones, which are ours.
+
+    It may declare those that are `later` for itself.
+    """
     kind = data["kind"]
     found, code = import_class(kind, base)
     if not (isinstance(found, type) and issubclass(found, parent)):
@@ -92,7 +103,8 @@ def instantiate(
             "kind",
         )
     keys = {name: field.alias or name for name, field in found.model_fields.items()}
-    for name in sorted({*keys, *keys.values()} & set(shared)):
+    shared = [name for name in shared if name not in later or name not in declared(found)]
+    for name in sorted(declared(found) & set(shared)):
         raise invalid(f"{kind} declares `{name}`, an option of every such kind. Rename it.", "kind")
     for name in keys:
         if callable(getattr(parent, name, None)) and not hasattr(BaseModel, name):

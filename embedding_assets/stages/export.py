@@ -39,7 +39,9 @@ class ExportStage(Stage):
         return Destination(self.export, self._folder_of(self.export), self.store)
 
     def settings(self) -> object:
-        return self.export.code_version, self.export.settings("existing")
+        splits = self._spec.splits if self.export.follows_splits else None
+        own = self.export.code_version, self.export.settings("existing")
+        return own if splits is None else (*own, splits.settings())
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         order = tables.version_of(self.store.order) if self.spans_shards else None
@@ -80,8 +82,9 @@ class ExportStage(Stage):
                 stats.done += sum(earlier.remove() for earlier in self._replaced())
         with self.dataset, stats.clock.timing("write"):
             ledger = read_ledger(destination.ledger(partition))
+            split = self._spec.splits, self.export.split
             outputs = self.export.outputs(
-                Scope(self.dataset, partition, destination.folder, ledger, self._memo)
+                Scope(self.dataset, partition, destination.folder, ledger, *split, self._memo)
             )
             stats.done += destination.update(partition, outputs, inputs, stats.progress, stats.warn)
 

@@ -34,11 +34,13 @@ class Replay:
     ) -> Iterator[tuple[str, list[Output]]]:
         """Those of each partition."""
         options, memo = self.pipeline.spec.exports[export], dict[str, object]()
+        split = self.pipeline.spec.splits, options.split
         packing = enumerate(self.store.packing(export))
         ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=keys) for n, keys in packing}
         for partition in ["all"] if options.spans_shards else dataset.shards:
             with dataset:
-                yield partition, [*options.outputs(Scope(dataset, partition, folder, ledger, memo))]
+                scope = Scope(dataset, partition, folder, ledger, *split, memo)
+                yield partition, [*options.outputs(scope)]
 
 
 class _SomeSamples(DatasetReader):

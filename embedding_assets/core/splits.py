@@ -1,0 +1,96 @@
+"""Splits. A sample's split follows from its key and source row alone, so it is never stored."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import xxhash
+from pydantic import Field, model_validator
+
+from embedding_assets.core.errors import unknown
+from embedding_assets.core.options import Name, Options, invalid
+from embedding_assets.core.sample import Sample
+
+_FORMS = "Write shares, as in `{train: 0.9, val: 0.1}`, or `{column: NAME}` for a source column."
+
+
+class Splits(Options):
+    """In a pipeline file, every key but `seed`, `by` and `column` is a split with its share."""
+
+    shares: tuple[tuple[Name, float], ...] = ()
+    """In the order of the file. Each split takes the next stretch of the hash's range."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 64)] = 0
+    by: str | None = None
+    """A source column to hash in place of the key, so that a group stays together."""
+    column: str | None = None
+    """A source column that names each sample's split."""
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        if not isinstance(data, Mapping):
+            raise invalid(_FORMS)
+        options = {name: data[name] for name in ("seed", "by", "column") if name in data}
+        shares = [(name, share) for name, share in data.items() if name not in options]
+        for name, share in shares:
+            if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
+                raise invalid(
+                    f"{share!r} is not a share above 0 and up to 1. Beside the shares, `splits` "
+                    "takes `seed`, `by` and `column`.",
+                    str(name),
+                )
+        return cls.model_validate({"shares": [(n, float(s)) for n, s in shares], **options})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.column is not None:
+            if self.shares or self.seed or self.by is not None:
+                raise invalid(
+                    "`column` names each sample's split, so it takes no shares, `seed` or `by`. To "
+                    "keep the samples of a group together, write `by` in its place."
+                )
+        elif not self.shares:
+            raise invalid(_FORMS)
+        elif not math.isclose(total := sum(share for _, share in self.shares), 1, abs_tol=1e-6):
+            raise invalid(f"the shares add up to {total:g}. Make them add up to 1.")
+        return self
+
+    @property
+    def names(self) -> list[str] | None:
+        """None if only the source knows them."""
+        return [name for name, _ in self.shares] or None
+
+    @property
+    def source_column(self) -> str | None:
+        return self.by if self.column is None else self.column
+
+    def of(self, key: str, row: Mapping[str, Any]) -> str:
+        """The split's name. A blank `column` gives none, and a blank `by` a group of one."""
+        value = "" if self.source_column is None else _text(row.get(self.source_column))
+        if self.column is not None:
+            return value
+        point = xxhash.xxh3_64_intdigest((value or key).encode(), self.seed) / (1 << 64)
+        for name, share in self.shares:
+            if (point := point - share) < 0:
+                return name
+        return self.shares[-1][0]
+
+    def of_sample(self, sample: Sample) -> str:
+        """The row is parsed only if it is needed."""
+        return self.of(sample.key, {} if self.source_column is None else sample.row)
+
+
+def split_problem(splits: Splits | None, name: str) -> str:
+    """Why there can be no such split, as far as the pipeline file tells; or nothing."""
+    if splits is None:
+        return f"the pipeline file has no `splits`. {_FORMS}"
+    return "" if name in (splits.names or [name]) else unknown("split", name, splits.names or ())
+
+
+def _text(value: object) -> str:
+    """7, 7.0 and " 7" are one value, as a table that is saved again may hold any of them."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None else json.dumps(value, sort_keys=True)
