@@ -11,8 +11,8 @@ from typing import Any
 
 from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.hub import download, find_commit
 from embedding_assets.core.options import locate
-from embedding_assets.encoders.hub import download, find_commit
 from embedding_assets.store import tables
 from embedding_assets.store.status import Status
 from embedding_assets.store.store import Store

@@ -10,8 +10,8 @@ import transformers
 
 from embedding_assets.compute.device import Device, room_to_load
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.hub import quiet
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.hub import quiet
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 
 Modality = Literal["text", "vision"]

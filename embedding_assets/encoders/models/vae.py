@@ -12,9 +12,9 @@ from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.hub import quiet
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.hub import quiet
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.vision import channels_first
 from embedding_assets.encoders.options import ModelOptions
