@@ -2,27 +2,36 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+import pyarrow as pa
+
+from embedding_assets.api.lookup import Lookup
+from embedding_assets.api.matrix import read_matrix
+from embedding_assets.api.samples import MissingColumnError, Request, Samples
 from embedding_assets.api.search import Hit, Search
-from embedding_assets.core.errors import EmbeddingAssetsError, unknown
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, unknown
 from embedding_assets.core.references import ArrayRef, ColumnName
-from embedding_assets.core.sample import Array
+from embedding_assets.core.sample import Array, ImageRef
+from embedding_assets.encoders.base import Encoder
+from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.signature import LastScan
-from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import DatasetReader, NotStoredError
-from embedding_assets.store.samples import samples_if_any
 from embedding_assets.versions.history import History
 from embedding_assets.versions.replay import Replay
 from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
 
 if TYPE_CHECKING:
     import pandas as pd
+    from PIL import Image
 
     from embedding_assets.api.encoder import Input
+
+_MOST_THREADS = 4
+_TRIMMED = "tokens", "trim"
 
 
 class Dataset:
@@ -66,43 +75,16 @@ class Dataset:
         """Every `encoder/field` of the pipeline."""
         return list(map(str, self._spec.columns))
 
-    def table(self) -> "pd.DataFrame":
-        """A row for each sample, in source order: key, shard, status, reason, texts and scores.
+    def table(self, columns: Sequence[str] = ()) -> "pd.DataFrame":
+        """A row for each sample, in source order: key, shard, status, reason, texts and scores;
+        then `split` if the pipeline has splits, and these `columns` of the source.
 
         `reason` is empty for a kept sample. A text field with candidates holds lists. A sample that
         has been scanned but not yet filtered has the status `pending`.
         """
-        import pandas as pd
+        from embedding_assets.api.table import read_table
 
-        rows = {row["key"]: row for row in self._rows()}
-        ordered = [rows[key] for key in self._shard_of if key in rows]
-        source, scores = self._spec.source, [entry.label for entry in self._spec.filters]
-        texts = self._spec.field_names("text")
-        for field in texts:
-            listed = field in source.text_columns and source.has_candidates(field)
-            if not listed and all(len(row[field]) < 2 for row in ordered):
-                for row in ordered:
-                    row[field] = "".join(row[field])
-        names = ["key", "shard", "status", "reason", *texts, *scores]
-        return pd.DataFrame(ordered, columns=names).astype(dict.fromkeys(scores, "float64"))
-
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        store, fields = self._store, self._spec.field_names("text")
-        for name in store.shards():
-            shard = self._reader.shard(name) if store.has(store.manifest(name)) else None
-            for sample in samples_if_any(store.listing(name), store.read_table):
-                built = shard.samples.get(sample.key) if shard else None
-                decision: Decision | None = None
-                if shard and built and built.texts == built.texts | sample.texts:
-                    sample, decision = built, shard.decisions.get(sample.key)
-                yield {
-                    "key": sample.key,
-                    "shard": name,
-                    "status": decision.status if decision else "pending",
-                    "reason": decision.reason if decision else "",
-                    **{field: list(sample.texts.get(field, [])) for field in fields},
-                    **(decision.best_scores() if decision else {}),
-                }
+        return read_table(self._spec, self._reader, self._shard_of, _listed(columns))
 
     def _check(self, column: ColumnName) -> None:
         if column not in self._spec.columns:
@@ -117,10 +99,31 @@ class Dataset:
         self._check(ref.column)
         if key not in self._shard_of:
             raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
-        shard = self._reader.shard(self._shard_of[key])
-        if key not in shard.samples:
-            raise NotStoredError(f"The sample {key!r} has not been built yet. Run the pipeline.")
-        return shard.array(key, ref, item)
+        return self._lookup.array(self._shard_of[key], key, ref, item)
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self._new_reader())
+
+    def matrix(
+        self, column: str, keys: Iterable[str] | None = None, split: str | None = None
+    ) -> tuple[list[str], Array]:
+        """Keys, and their arrays stacked. Of several candidates, the first that survived.
+
+        They are the kept samples in the order of `torch`, or `keys` in the order given, which may
+        be filtered ones. `split` takes those of them that are in it.
+        """
+        self._check((ref := ArrayRef.parse(column)).column)
+        wanted = None if keys is None else _listed(keys)
+        for key in (key for key in wanted or () if not isinstance(key, str)):
+            raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
+        chosen = None if wanted is None else pa.array(wanted, pa.large_string())
+        samples = Samples(self._new_reader(), self._spec.splits, split, chosen)
+        return read_matrix(samples, ref, self._threads)
+
+    @property
+    def _threads(self) -> int:
+        return min(self._spec.compute.threads, _MOST_THREADS)
 
     @cached_property
     def _search(self) -> Search:
@@ -149,27 +152,56 @@ class Dataset:
             raise TypeError("Give either a text or `image`.")
         return pd.DataFrame(hits, columns=list(Hit._fields))
 
-    def torch(self, columns: Sequence[str]) -> Any:
+    def torch(
+        self,
+        columns: Sequence[str],
+        *,
+        split: str | None = None,
+        captions: Literal["first", "random"] = "first",
+        transform: "Callable[[Image.Image], Any] | None" = None,
+    ) -> Any:
         """A `torch.utils.data.Dataset` of the kept samples, safe with DataLoader workers.
 
-        Each element has `key`, and a tensor for each of `columns`: `encoder/field`, or
-        `encoder/field:array`. Of several candidates it gives the first that survived.
+        Each element has `key`, and each of `columns`: a tensor for `encoder/field` or
+        `encoder/field:array`, a text field's text, a source column's value, or `split`. An image
+        field gives uint8 (3, height, width), or what `transform` makes of the Pillow image.
+
+        `captions` picks among those that survived; a random one is drawn by torch at each access.
+        The dataset has a `collate` function, and `buckets` makes a batch sampler.
         """
         from embedding_assets.api.torch_dataset import TorchDataset
 
-        refs = {
-            name: ArrayRef.parse(name)
-            for name in ([columns] if isinstance(columns, str) else columns)
-        }
-        for ref in refs.values():
-            self._check(ref.column)
-        with self._reader as reader:
-            shard_keys = [(kept.shard.name, kept.key) for kept in reader.kept()]
-        return TorchDataset(shard_keys, partial(self._element, refs))
+        if captions not in ("first", "random"):
+            raise PipelineError(unknown("`captions` value", captions, ["first", "random"]))
+        spec, names = self._spec, [name for name in _listed(columns) if name != "key"]
+        refs = {n: ref for n in names if (ref := ArrayRef.parse(n)).column in spec.columns}
+        own = [*(field.name for field in spec.fields), *["split"] * bool(spec.splits)]
+        request = Request(
+            list(dict.fromkeys(ref.column for ref in refs.values())),
+            [name for name in spec.field_names("text") if name in names],
+            [name for name in spec.field_names("image") if name in names],
+            [name for name in names if name not in refs and name not in own],
+            splits="split" in names and bool(spec.splits),
+            every_caption=captions == "random",
+        )
+        ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column])]
+        parts = Samples(self._new_reader(), spec.splits, split).parts(request, self._threads)
+        try:
+            return TorchDataset(refs, request, parts, ragged, self._read_image, transform)
+        except MissingColumnError as error:
+            valid = [*self.columns, *own, *error.source_columns]
+            raise NotStoredError(unknown("column", error.name, dict.fromkeys(valid))) from None
 
-    def _element(self, refs: dict[str, ArrayRef], shard: str, key: str) -> dict[str, Array]:
-        kept = self._reader.shard(shard).kept_sample(key)
-        return {name: kept.array(ref) for name, ref in refs.items()}
+    def _read_image(self, ref: ImageRef) -> bytes:
+        return self._reader.read_image(ref)
+
+
+def _listed(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _is_ragged(encoder: Encoder) -> bool:
+    return isinstance(encoder, TextEncoder) and (encoder.output, encoder.padding) == _TRIMMED
 
 
 def open_dataset(

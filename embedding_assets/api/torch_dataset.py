@@ -1,22 +1,184 @@
-"""The kept samples as a torch Dataset."""
+"""The kept samples as a torch Dataset, and their batches.
 
-from collections.abc import Callable
-from typing import Any
+It holds a few large arrays and no Python object for each sample, so a forked worker copies none.
+"""
 
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
 import torch
 
-from embedding_assets.core.sample import Arrays
+from embedding_assets.api.buckets import BucketSampler
+from embedding_assets.api.samples import Part, Request
+from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.references import ArrayRef
+from embedding_assets.core.sample import Array, Arrays, ImageRef
+from embedding_assets.core.source_columns import ColumnType, as_type
+from embedding_assets.images.decode import Picture
+from embedding_assets.store.items import Items
+from embedding_assets.store.reader import array_in
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+Element = dict[str, Any]
 
 
-class TorchDataset(torch.utils.data.Dataset[dict[str, Any]]):
+class TorchDataset(torch.utils.data.Dataset[Element]):
     def __init__(
-        self, shard_keys: list[tuple[str, str]], read: Callable[[str, str], Arrays]
+        self,
+        arrays: Mapping[str, ArrayRef],
+        request: Request,
+        parts: Iterable[Part],
+        ragged: Sequence[str],
+        read_image: Callable[[ImageRef], bytes],
+        transform: "Callable[[Image.Image], Any] | None",
     ) -> None:
-        self._shard_keys, self._read = shard_keys, read
+        """`ragged` names those of `arrays` that have a row for each token of a text."""
+        parts = list(parts)
+        self._arrays, self._request = dict(arrays), request
+        self._read_image, self._transform = read_image, transform
+        self._keys = _joined([part.keys for part in parts], pa.large_string())
+        self._items = {c: Items.joined(part.items[c] for part in parts) for c in request.columns}
+        self._values = {f: _joined([part.values[f] for part in parts]) for f in request.images}
+        for field in request.texts:
+            self._values[field] = _joined([p.values[field] for p in parts], pa.large_string())
+        cells = {c: [cell for p in parts for cell in p.cells[c]] for c in request.source_columns}
+        cells |= {"split": [name for p in parts for name in p.splits]} if request.splits else {}
+        self._cells = {name: _Cells(values) for name, values in cells.items()}
+        self._starts: dict[str, Array] = {}
+        """Of each sample's entries, in a field where some have several."""
+        for field in parts[0].counts if parts else ():
+            if (counts := np.concatenate([[0], *(p.counts[field] for p in parts)])).max() > 1:
+                self._starts[field] = counts.cumsum()
+        self.collate = Collate({name: self._padding(arrays[name]) for name in ragged})
+        """A DataLoader's `collate_fn`."""
+
+    def _padding(self, ref: ArrayRef) -> int:
+        segments = self._items[ref.column].segments if ref.array == "input_ids" else ()
+        return int(segments[0].info["pad_token_id"]) if segments else 0
 
     def __len__(self) -> int:
-        return len(self._shard_keys)
+        return len(self._keys)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        shard, key = self._shard_keys[index]
-        return {"key": key, **{n: torch.from_numpy(a) for n, a in self._read(shard, key).items()}}
+    def __getitem__(self, index: int) -> Element:
+        index = range(len(self._keys))[operator.index(index)]
+        drawn = {
+            field: starts.item(index) + int(torch.randint(count, ()))
+            if (count := starts.item(index + 1) - starts.item(index)) > 1
+            else starts.item(index)
+            for field, starts in self._starts.items()
+        }
+        element = {"key": self._keys[index].as_py()}
+        read: dict[object, Arrays] = {
+            column: items.read(drawn.get(column.field, index))
+            for column, items in self._items.items()
+        }
+        for name, ref in self._arrays.items():
+            element[name] = torch.from_numpy(array_in(read[ref.column], ref))
+        for field in self._request.texts:
+            element[field] = self._values[field][drawn.get(field, index)].as_py()
+        for field in self._request.images:
+            element[field] = self._image(ImageRef(**self._values[field][index].as_py()))
+        for name, cells in self._cells.items():
+            element[name] = cells[index]
+        return element
+
+    def _image(self, ref: ImageRef) -> Any:
+        picture = Picture(self._read_image(ref), sys.maxsize)  # Its size has been admitted.
+        if picture.tensor is not None:
+            return torch.from_numpy(picture.tensor)
+        pixels = picture.pixels("apply", "white")
+        if self._transform is not None:
+            return self._transform(pixels)
+        return torch.from_numpy(np.array(pixels)).permute(2, 0, 1)
+
+    def buckets(
+        self,
+        batch_size: int,
+        *,
+        column: str | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> BucketSampler:
+        """A DataLoader's `batch_sampler`, whose batches have one shape in `column`.
+
+        Unset, in every column that `collate` does not pad. The ranks get different batches.
+        """
+        if column is not None and column not in self._arrays:
+            raise PipelineError(f"To group by shape: {unknown('column', column, self._arrays)}")
+        names = [column] if column else [n for n in self._arrays if n not in self.collate.padding]
+        shapes = [np.zeros((len(self), 1), np.int32)]
+        for ref in (self._arrays[name] for name in names if len(self)):
+            items = self._items[ref.column]
+            found = items.shapes(ref.array or next(iter(items.read(0))))
+            shapes.append(
+                found[self._starts[ref.field][:-1]] if ref.field in self._starts else found
+            )
+        options = batch_size, shuffle, drop_last, seed, rank, world_size
+        return BucketSampler(np.hstack(shapes), *options)
+
+
+class _Cells:
+    """A source column. Numbers are of one type, and a list of them is a tensor."""
+
+    def __init__(self, values: list[Any]) -> None:
+        kind = ColumnType(values).arrow
+        self._numbers = pa.types.is_list(kind) and pa.types.is_primitive(kind.value_type)
+        self._is_json = not self._numbers and any(isinstance(v, list | dict) for v in values)
+        if self._is_json:
+            self._values = pa.array(map(msgspec.json.encode, values), pa.large_binary())
+            return
+        values = [as_type(value, kind) for value in values]
+        self._values = pa.array(values, pa.large_string() if kind == pa.string() else kind)
+
+    def __getitem__(self, index: int) -> Any:
+        value = self._values[index].as_py()
+        if self._numbers and value is not None and None not in value:
+            return torch.tensor(value)
+        return msgspec.json.decode(value) if self._is_json else value
+
+
+@dataclass(frozen=True)
+class Collate:
+    """Pads token arrays on the right, and adds their `<column>:attention_mask`.
+
+    Other tensors of one shape, and numbers, are stacked. All else stays a list.
+    """
+
+    padding: Mapping[str, int]
+    """By name, the value to pad with."""
+
+    def __call__(self, elements: Sequence[Element]) -> Element:
+        batch: Element = {}
+        for name in elements[0]:
+            values = [element[name] for element in elements]
+            if name not in self.padding:
+                batch[name] = _stacked(values)
+                continue
+            batch[name] = torch.nn.utils.rnn.pad_sequence(values, True, self.padding[name])
+            lengths = torch.tensor([len(value) for value in values])
+            mask = torch.arange(batch[name].shape[1]) < lengths[:, None]
+            batch.setdefault(f"{ArrayRef.parse(name).column}:attention_mask", mask.long())
+        return batch
+
+
+def _stacked(values: list[Any]) -> Any:
+    if all(isinstance(value, torch.Tensor | np.ndarray) for value in values):
+        stacks = len({value.shape for value in values}) == 1
+    else:
+        stacks = all(isinstance(value, int | float) for value in values)
+    return torch.utils.data.default_collate(values) if stacks else values
+
+
+def _joined(parts: list[pa.Array], kind: pa.DataType | None = None) -> pa.Array:
+    return pa.concat_arrays([p.cast(kind or p.type) for p in parts] or [pa.array([], kind)])

@@ -9,7 +9,7 @@ import xxhash
 _canonical = msgspec.json.Encoder(order="sorted")
 
 
-def digest_bytes(data: bytes) -> str:
+def digest_bytes(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 

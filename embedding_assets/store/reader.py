@@ -1,7 +1,7 @@
 """The one reader of stored results. Stages, filters, exports and users all read through it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -9,25 +9,31 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, Arrays, Sample
 from embedding_assets.store.columns import Column, ColumnReader, Item
-from embedding_assets.store.decisions import Decision, SelectionFacts, decisions_of
+from embedding_assets.store.decisions import Decision, decisions_of
 from embedding_assets.store.fields import Field, ReadImage
 from embedding_assets.store.locations import Location
 from embedding_assets.store.rows import KeyedRows
 from embedding_assets.store.samples import samples_of
+from embedding_assets.store.shard_tables import NotStoredError as NotStoredError
+from embedding_assets.store.shard_tables import ShardTables
 from embedding_assets.store.store import Store
-from embedding_assets.store.tables import Header, NoFacts
+from embedding_assets.store.tables import NoFacts
 
 _MOST_OPEN_SHARDS = 64
 
 
-class NotStoredError(EmbeddingAssetsError, KeyError):
-    """There is no up-to-date array for what was asked."""
-
-    __str__ = Exception.__str__
+def array_in(arrays: Arrays, ref: ArrayRef) -> Array:
+    """Of an item's arrays, the one that `ref` names."""
+    if ref.array is None:
+        return next(iter(arrays.values()))
+    if ref.array not in arrays:
+        raise NotStoredError(
+            f"{ref.column} has no array {ref.array!r}. It has: {', '.join(arrays)}."
+        )
+    return arrays[ref.array]
 
 
 class ImageHeader(NamedTuple):
@@ -43,15 +49,12 @@ class ImageHeader(NamedTuple):
         return cls(width, height, orientation, arrays["extension"].tobytes().decode())
 
 
-class ShardReader:
-    """Hands out an array only if it was computed from what its field now holds.
-
-    Each table is read when it is first needed, and then stays as it was.
-    """
+class ShardReader(ShardTables):
+    """Hands out an array only if it was computed from what its field now holds."""
 
     def __init__(self, dataset: "DatasetReader", name: str) -> None:
-        self.name, self.fields, self.read_image = name, dataset.fields, dataset.read_image
-        self._store = dataset.store
+        super().__init__(dataset.store, name)
+        self.fields, self.read_image = dataset.fields, dataset.read_image
         self._current: dict[object, ColumnReader] = {}
         self._columns: dict[Column, ColumnReader] = {}
 
@@ -61,13 +64,6 @@ class ShardReader:
     def __exit__(self, *_: object) -> None:
         for reader in self._columns.values():
             reader.close()
-
-    def _behind(self, what: object) -> NotStoredError:
-        return NotStoredError(f"{what} is not up to date in shard {self.name}. Run the pipeline.")
-
-    @cached_property
-    def _manifest(self) -> tuple[pa.Table, Header[NoFacts]]:
-        return self._store.read_table(self._store.manifest(self.name), NoFacts)
 
     @cached_property
     def samples(self) -> Mapping[str, Sample]:
@@ -104,10 +100,7 @@ class ShardReader:
         return self._columns[column]
 
     def _followed(self, name: object, home: Location) -> ColumnReader:
-        column = Column(home, self._store.followed(home) or "")
-        if not column.fingerprint or not self._store.has(column.receipt(self.name)):
-            raise self._behind(name)
-        return self._current.setdefault(name, self.reader(column))
+        return self._current.setdefault(name, self.reader(self._followed_column(name, home)))
 
     def column(self, name: ColumnName) -> ColumnReader:
         return self._current.get(name) or self._followed(name, self._store.embeddings(name))
@@ -146,14 +139,7 @@ class ShardReader:
         return items[number]
 
     def array(self, key: str, ref: ArrayRef, number: int = 0) -> Array:
-        arrays = self.column(ref.column).read(self.item(key, ref.column, number))
-        if ref.array is None:
-            return next(iter(arrays.values()))
-        if ref.array not in arrays:
-            raise NotStoredError(
-                f"{ref.column} has no array {ref.array!r}. It has: {', '.join(arrays)}."
-            )
-        return arrays[ref.array]
+        return array_in(self.column(ref.column).read(self.item(key, ref.column, number)), ref)
 
     def image_header(self, key: str, field: str) -> ImageHeader:
         reader = self.headers(field)
@@ -161,22 +147,6 @@ class ShardReader:
             if item.state == "done":
                 return ImageHeader.of(reader.read(item))
         raise self._behind(f"The header of {key!r}")
-
-    @cached_property
-    def _selection(self) -> tuple[pa.Table, Header[SelectionFacts]] | None:
-        if not self._store.has(path := self._store.selection(self.name)):
-            return None
-        table, header = self._store.read_table(path, SelectionFacts)
-        return (table, header) if header.facts.manifest == self._manifest[1].version else None
-
-    @cached_property
-    def _after_filters(self) -> pa.Table | None:
-        if self._selection is None or not self._selection[1].facts.dataset_filters:
-            return self._selection and self._selection[0]
-        if not self._store.has(path := self._store.dataset_selection(self.name)):
-            return None
-        table, header = self._store.read_table(path, NoFacts)
-        return table if header.inputs == self._selection[1].version else None
 
     @cached_property
     def selected(self) -> Mapping[str, Decision]:
@@ -288,9 +258,12 @@ class DatasetReader:
         self._open.move_to_end(name)
         return self._open[name]
 
+    def shards(self) -> Sequence[str]:
+        return self.store.shards()
+
     def kept(self) -> Iterator[KeptSample]:
         """The kept samples, shard by shard."""
-        for name in self.store.shards():
+        for name in self.shards():
             yield from self.shard(name).kept()
 
     def order(self) -> dict[str, str]:

@@ -9,17 +9,20 @@ import errno
 import io
 import json
 import math
+import os
 import threading
-from collections.abc import Iterator
+from array import array as packed
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import h5py
 import numpy as np
 import xxhash
 
+from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store import files
@@ -28,6 +31,12 @@ from embedding_assets.store.locations import Location, local
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 18
+_WHOLE_BYTES = 1 << 28
+_ROW_COST_BYTES = 1 << 15
+"""Reading a row by itself takes about as long as reading this much more of its file."""
+
+_ReadAt: TypeAlias = Callable[[Sequence[Any], int], int]
+"""As `os.preadv` on an open file."""
 
 
 @lru_cache(1024)
@@ -126,82 +135,176 @@ class SegmentWriter:
 _UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError, OverflowError)
 
 
+def _fail(path: Location, error: Exception) -> NoReturn:
+    lasting = not isinstance(error, OSError) or error.errno in (None, 0, errno.EINVAL)
+    if not lasting and path.exists():
+        raise error
+    raise DamagedFileError(path) from error
+
+
+def _integers(file: h5py.File, name: str) -> Array:
+    """Through h5py's low-level calls, which take a fifth of the time."""
+    dataset = h5py.h5d.open(file.id, name.encode())
+    dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(dataset.shape, np.int64))
+    return values
+
+
 class _Stored(NamedTuple):
     """Where one array name's values lie in the file."""
 
     dtype: np.dtype[Any]
     chunk_bytes: int
-    addresses: dict[int, int]
-    """Of each chunk, by its number."""
-    offsets: Array
+    addresses: Sequence[int]
+    """Of each chunk."""
+    offsets: Sequence[int]
     shapes: Array
+    shape: tuple[int, ...] | None
+    """That of every row, if they have one. Nothing then takes memory for each row."""
 
     @classmethod
-    def of(cls, group: h5py.Group) -> Self:
-        values, addresses = group["values"], {}
-        (chunk,) = values.chunks
+    def of(cls, file: h5py.File, name: str) -> Self:
+        values = h5py.h5d.open(file.id, f"{name}/values".encode())
+        chunks: list[Any] = []
+        values.chunk_iter(chunks.append)
+        addresses = packed("q", [chunk.byte_offset for chunk in sorted(chunks)])
+        place = values.dtype, chunks[0].size if chunks else 1, addresses
+        shapes = _integers(file, f"{name}/shapes")
+        shape = tuple(shapes[0].tolist())
+        if min(shape, default=0) > 0 and (shapes == shapes[0]).all():
+            offsets = range(0, (len(shapes) + 1) * math.prod(shape), math.prod(shape))
+            return cls(*place, offsets, np.broadcast_to(shape, shapes.shape), shape)
+        starts = packed("q", _integers(file, f"{name}/offsets").tobytes())
+        return cls(*place, starts, shapes.astype(np.int32), None)
 
-        def record(found: Any) -> None:
-            addresses[found.chunk_offset[0] // chunk] = found.byte_offset
+    def fill(self, values: Array, row: int, read_at: _ReadAt) -> Array:
+        """With the elements from the start of `row` on."""
+        position = self.offsets[row] * values.itemsize
+        rest = values.reshape(-1).view(np.uint8)
+        while len(rest):
+            number, within = divmod(position, self.chunk_bytes)
+            part = rest[: self.chunk_bytes - within]
+            if not (count := read_at([part], self.addresses[number] + within)):
+                raise ValueError("The file is cut short.")
+            rest, position = rest[count:], position + count
+        return values
 
-        values.id.chunk_iter(record)
-        index = group["offsets"][:], group["shapes"][:]
-        return cls(values.dtype, chunk * values.dtype.itemsize, addresses, *index)
+
+class _Layout(NamedTuple):
+    """HDF5 says where the chunks are, and rows are then read straight from the file: a small row
+    takes a fraction of the time, and holds no lock that other segments wait for."""
+
+    path: Location
+    size: int
+    arrays: dict[str, _Stored]
+
+    @classmethod
+    def of(cls, path: Location, file: Path) -> Self:
+        with files.hdf5_reader(local(file)) as hdf5:
+            arrays = {name: _Stored.of(hdf5, name) for name in json.loads(hdf5.attrs["arrays"])}
+        return cls(path, file.stat().st_size, arrays)
+
+    def read(self, row: int, expected_checksum: str, read_at: _ReadAt) -> Arrays:
+        arrays = {}
+        for name, stored in self.arrays.items():
+            count = stored.offsets[row + 1] - stored.offsets[row]
+            if count * stored.dtype.itemsize > self.size or stored.dtype.hasobject:
+                raise ValueError("The index is damaged.")
+            if math.prod(shape := stored.shape or stored.shapes[row].tolist()) == count:
+                arrays[name] = stored.fill(np.empty(shape, stored.dtype), row, read_at)
+        if checksum(arrays) != expected_checksum:
+            raise DamagedFileError(self.path)
+        return arrays
 
 
 class Segment:
-    """An open segment. Every item read is checked against its checksum.
-
-    HDF5 says where the chunks are, and rows are then read straight from the file: a small row takes
-    a fraction of the time, and holds no lock that other segments wait for.
-    """
+    """An open segment. Every item read is checked against its checksum."""
 
     def __init__(self, path: Location) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._lock = threading.Lock()
         try:
             with path.on_disk() as file:
-                with files.hdf5_reader(local(file)) as hdf5:
-                    names = json.loads(hdf5.attrs["arrays"])
-                    self._arrays = {name: _Stored.of(hdf5[name]) for name in names}
-                self._size = file.stat().st_size
+                self._layout = _Layout.of(path, file)
                 # Each system call lets other threads take the GIL, and a small row is not worth it.
-                small = self._size <= _SMALL_BYTES
+                small = self._layout.size <= _SMALL_BYTES
                 self._file = io.BytesIO(file.read_bytes()) if small else io.FileIO(file)
         except _UNREADABLE as error:
-            self._fail(error)
+            _fail(path, error)
 
-    def _fail(self, error: Exception) -> NoReturn:
-        lasting = not isinstance(error, OSError) or error.errno in (None, 0, errno.EINVAL)
-        if not lasting and self._path.exists():
-            raise error
-        raise DamagedFileError(self._path) from error
-
-    def _elements(self, stored: _Stored, start: int, stop: int) -> Array:
-        if (stop - start) * stored.dtype.itemsize > self._size or stored.dtype.hasobject:
-            raise ValueError("The index is damaged.")
-        values = np.empty(stop - start, stored.dtype)
-        rest, position = values.view(np.uint8).data, start * values.itemsize
+    def _read_at(self, buffers: Sequence[Any], position: int) -> int:
         with self._lock:
-            while rest:
-                number, within = divmod(position, stored.chunk_bytes)
-                self._file.seek(stored.addresses[number] + within)
-                if not (count := self._file.readinto(rest[: stored.chunk_bytes - within])):
-                    raise ValueError("The file is cut short.")
-                rest, position = rest[count:], position + count
-        return values
+            self._file.seek(position)
+            return self._file.readinto(buffers[0]) or 0
 
     def read(self, row: int, expected_checksum: str) -> Arrays:
-        arrays = {}
         try:
-            for name, stored in self._arrays.items():
-                start, stop = stored.offsets[row : row + 2].tolist()
-                if math.prod(shape := stored.shapes[row].tolist()) == stop - start:
-                    arrays[name] = self._elements(stored, start, stop).reshape(shape)
+            return self._layout.read(row, expected_checksum, self._read_at)
         except _UNREADABLE as error:
-            self._fail(error)
-        if checksum(arrays) != expected_checksum:
-            raise DamagedFileError(self._path)
-        return arrays
+            _fail(self._layout.path, error)
 
     def close(self) -> None:
         self._file.close()
+
+
+class ClosedSegment:
+    """A segment that is open only during a read, so that any number can be read in turn.
+
+    Every item read is checked against its checksum, or with its whole file against `digest`.
+    """
+
+    def __init__(self, path: Location, size: int, digest: str, info: dict[str, Any]) -> None:
+        self.path, self._size, self._digest, self.info = path, size, digest, info
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its layout is read again, as a pickle would spell out each row's shape."""
+        return {name: value for name, value in vars(self).items() if name != "_layout"}
+
+    @cached_property
+    def _layout(self) -> _Layout:
+        try:
+            with self.path.on_disk(self._digest) as file:
+                return _Layout.of(self.path, file)
+        except _UNREADABLE as error:
+            _fail(self.path, error)
+
+    def _open(self) -> int:
+        if self.path.storage is None:
+            return os.open(self.path.text, os.O_RDONLY)
+        with self.path.on_disk(self._digest) as file:
+            return os.open(file, os.O_RDONLY)
+
+    def read(self, row: int, expected_checksum: int) -> Arrays:
+        try:
+            descriptor = self._open()
+            try:
+                read_at = partial(os.preadv, descriptor)
+                return self._layout.read(row, f"{expected_checksum:016x}", read_at)
+            finally:
+                os.close(descriptor)
+        except _UNREADABLE as error:
+            _fail(self.path, error)
+
+    def shapes(self, name: str) -> Array:
+        """Of an array in each row."""
+        return self._layout.arrays[name].shapes
+
+    def all_rows(self, name: str, wanted: int, room: Callable[[int], Array]) -> Array | None:
+        """An array's rows, stacked, in the bytes that `room` lends. None if they differ in shape,
+        or if `wanted` of them are sooner read one by one."""
+        if self._size > min(wanted * _ROW_COST_BYTES, _WHOLE_BYTES):
+            return None
+        if (stored := self._layout.arrays.get(name)) is None or stored.shape is None:
+            return None
+        data = room(self._size + 1)
+        try:
+            with io.FileIO(self._open()) as file:
+                data = data[: file.readinto(data.data)]
+        except OSError as error:
+            _fail(self.path, error)
+        if digest_bytes(data.data) != self._digest:
+            raise DamagedFileError(self.path)
+        first, step, size = stored.addresses[0], stored.chunk_bytes, stored.offsets[-1]
+        if all(address == first + n * step for n, address in enumerate(stored.addresses)):
+            data = data[first:]
+        else:
+            data = np.concatenate([data[address : address + step] for address in stored.addresses])
+        return data[: size * stored.dtype.itemsize].view(stored.dtype).reshape(-1, *stored.shape)

@@ -37,7 +37,7 @@ class Replay:
         split = self.pipeline.spec.splits, options.split
         packing = enumerate(self.store.packing(export))
         ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=keys) for n, keys in packing}
-        for partition in ["all"] if options.spans_shards else dataset.shards:
+        for partition in ["all"] if options.spans_shards else dataset.shards():
             with dataset:
                 scope = Scope(dataset, partition, folder, ledger, *split, memo)
                 yield partition, [*options.outputs(scope)]
@@ -52,13 +52,13 @@ class _SomeSamples(DatasetReader):
         shards: Sequence[str],
     ) -> None:
         super().__init__(store, store.fields, read_image)
-        self.wanted, self.shards = wanted, shards
+        self.wanted, self._shards = wanted, shards
 
     def open(self, name: str) -> ShardReader:
         return _SomeOfAShard(self, name)
 
-    def kept(self) -> Iterator[KeptSample]:
-        return (kept for name in self.shards for kept in self.shard(name).kept())
+    def shards(self) -> Sequence[str]:
+        return self._shards
 
 
 class _SomeOfAShard(ShardReader):

@@ -1,0 +1,56 @@
+"""Batches whose samples have arrays of one shape."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.sample import Array
+
+
+class BucketSampler:
+    """A DataLoader's `batch_sampler`. Each pass is a new epoch, shuffled in another way."""
+
+    def __init__(
+        self,
+        shapes: Array,
+        batch_size: int,
+        shuffle: bool,
+        drop_last: bool,
+        seed: int,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        """`shapes` has a row for each sample."""
+        if batch_size < 1 or not 0 <= rank < world_size:
+            raise PipelineError("Give a positive `batch_size`, and a `rank` below `world_size`.")
+        buckets = np.unique(shapes, axis=0, return_inverse=True)[1].reshape(-1)
+        ends = np.bincount(buckets).cumsum()
+        self._members = np.split(np.argsort(buckets, kind="stable"), ends[:-1])
+        self.batch_size, self.drop_last = batch_size, drop_last
+        self._shuffle, self._seed, self._epoch = shuffle, seed, 0
+        self._rank, self._world_size = rank, world_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Of the next pass, as when training resumes."""
+        self._epoch = epoch
+
+    def _starts(self, members: Array) -> range:
+        return range(0, len(members) - self.drop_last * (self.batch_size - 1), self.batch_size)
+
+    def __len__(self) -> int:
+        """The same for every rank, so that none waits for another."""
+        batches = sum(len(self._starts(members)) for members in self._members)
+        return (batches + (not self.drop_last) * (self._world_size - 1)) // self._world_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        chance = np.random.default_rng([self._seed, self._epoch])
+        self._epoch += 1
+        batches = [
+            members[start : start + self.batch_size]
+            for members in (chance.permutation(m) if self._shuffle else m for m in self._members)
+            for start in self._starts(members)
+        ]
+        order = chance.permutation(len(batches)) if self._shuffle else np.arange(len(batches))
+        for number in np.resize(order, (len(self), self._world_size))[:, self._rank]:
+            yield batches[number].tolist()

@@ -1,0 +1,161 @@
+"""Choosing samples across shards, and gathering what is asked of them into a few large arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedding_assets.compute.threads import in_order
+from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.references import ColumnName
+from embedding_assets.core.sample import Array
+from embedding_assets.core.source_columns import column_called
+from embedding_assets.core.splits import Splits, split_problem
+from embedding_assets.store.items import Items
+from embedding_assets.store.reader import DatasetReader, NotStoredError
+from embedding_assets.store.shard_arrays import ShardArrays
+from embedding_assets.store.tables import NoFacts
+
+_decode_row = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+@dataclass(frozen=True)
+class Request:
+    columns: Sequence[ColumnName] = ()
+    texts: Sequence[str] = ()
+    images: Sequence[str] = ()
+    source_columns: Sequence[str] = ()
+    splits: bool = False
+    """Whether to give each sample's."""
+    every_caption: bool = False
+    """Otherwise only the first that survived."""
+
+
+@dataclass
+class Part:
+    """Of one shard. Under a text field there is an entry for each caption, sample after sample."""
+
+    keys: pa.Array
+    counts: dict[str, Array] = field(default_factory=dict)
+    """By field, the entries of each sample."""
+    items: dict[ColumnName, Items] = field(default_factory=dict)
+    values: dict[str, pa.Array] = field(default_factory=dict)
+    """By field, the texts or the images' locations."""
+    cells: dict[str, list[Any]] = field(default_factory=dict)
+    splits: Sequence[str] = ()
+
+
+class Samples(NamedTuple):
+    """The kept samples, or those with these `keys`; and of either, those in a `split`."""
+
+    dataset: DatasetReader
+    splits: Splits | None
+    split: str | None = None
+    keys: pa.Array | None = None
+
+    def parts(self, request: Request, threads: int) -> Iterator[Part]:
+        """Shard by shard, each in the order of its keys."""
+        if self.split is not None and (problem := split_problem(self.splits, self.split)):
+            raise PipelineError(f"There is no split {self.split!r}: {problem}")
+        seen_splits: set[str] = set()
+        seen_columns: set[str] = set()
+
+        def gather(shard: tuple[str, pa.Array | None]) -> Part | None:
+            return self._part(*shard, request, seen_splits.update, seen_columns.update)
+
+        with closing(in_order(gather, self._shards(), threads)) as parts:
+            yield from (part for part in parts if part is not None)
+        all_are_seen = self.keys is None and self.splits and not self.splits.names
+        if all_are_seen and self.split not in (None, *seen_splits):
+            raise PipelineError(unknown("split", self.split, sorted(seen_splits - {""})))
+        for name in request.source_columns:
+            if column_called(name, seen_columns) is None:
+                raise MissingColumnError(name, sorted(seen_columns))
+
+    def _shards(self) -> Iterator[tuple[str, pa.Array | None]]:
+        store = self.dataset.store
+        if self.keys is None:
+            yield from ((name, None) for name in store.shards())
+            return
+        order = store.read_table(store.order, NoFacts)[0]
+        found = order.filter(pc.is_in(order["key"], self.keys))
+        for key in self.keys.filter(pc.invert(pc.is_in(self.keys, found["key"])))[:1].to_pylist():
+            raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
+        groups = found.group_by("shard", use_threads=False).aggregate([("key", "list")])
+        for name, keys in zip(groups["shard"].to_pylist(), groups["key_list"], strict=True):
+            yield name, keys.values
+
+    def _part(
+        self,
+        name: str,
+        keys: pa.Array | None,
+        request: Request,
+        saw_splits: Callable[[Sequence[str]], None],
+        saw_columns: Callable[[Any], None],
+    ) -> Part | None:
+        splits = self.splits if request.splits or self.split is not None else None
+        needs_rows = request.source_columns or (splits and splits.source_column is not None)
+        fields = dict.fromkeys([*(column.field for column in request.columns), *request.texts])
+        others = [*(f"image:{image}" for image in request.images), *["row"] * bool(needs_rows)]
+        shard = ShardArrays(self.dataset, name, fields, others)
+        if not len(shard):
+            return None
+        positions = shard.kept() if keys is None else _positions(shard, keys)
+        rows: list[dict[str, Any]] = [{}] * len(shard)
+        if needs_rows:
+            rows = list(map(_decode_row, _strings(shard.values("row"))))
+            saw_columns(set().union(*rows))
+        names: list[str] = []
+        if splits:
+            every = list(map(splits.of, _strings(shard.values("key")), rows))
+            saw_splits(every)
+            if self.split is not None:
+                positions = positions[np.array(every, object)[positions] == self.split]
+            names = [every[position] for position in positions.tolist()] if request.splits else []
+        part = Part(shard.values("key").take(positions), splits=names)
+        for column in request.source_columns:
+            part.cells[column] = [
+                (row := rows[position]).get(column_called(column, row) or "")
+                for position in positions.tolist()
+            ]
+        for image in request.images:
+            part.values[image] = shard.values(f"image:{image}").take(positions)
+        for name in fields if len(positions) else ():
+            _add_field(part, shard, name, positions, request)
+        return part if len(positions) else None
+
+
+class MissingColumnError(NotStoredError):
+    def __init__(self, name: str, source_columns: list[str]) -> None:
+        super().__init__(unknown("column", name, source_columns))
+        self.name, self.source_columns = name, source_columns
+
+
+def _add_field(
+    part: Part, shard: ShardArrays, name: str, positions: Array, request: Request
+) -> None:
+    part.counts[name], numbers = shard.survivors(name, positions, every=request.every_caption)
+    owners = np.repeat(positions, part.counts[name])
+    for column in request.columns:
+        if column.field == name:
+            part.items[column] = shard.items(column, owners, numbers)
+    if name in request.texts:
+        starts, texts = shard.texts(name)
+        part.values[name] = texts.take(starts[owners] + numbers)
+
+
+def _positions(shard: ShardArrays, keys: pa.Array) -> Array:
+    found = pc.index_in(keys, shard.values("key"))
+    for key in keys.filter(found.is_null())[:1].to_pylist():
+        raise NotStoredError(f"The sample {key!r} has not been built yet. Run the pipeline.")
+    return np.sort(found.to_numpy())
+
+
+def _strings(values: pa.Array) -> list[str]:
+    """In less time than `to_pylist`."""
+    return values.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,58 @@
+"""Columns of the source's rows. Each cell is typed alone, so a column's type is found from all."""
+
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import pyarrow as pa
+
+_PREFIX = "source_"
+_EXACT_IN_A_FLOAT = 1 << 53
+
+
+def name_beside(column: str, taken: Collection[str]) -> str:
+    """A source column's name among others, such as `key` or `split`."""
+    return name_beside(_PREFIX + column, taken) if column in taken else column
+
+
+def column_called(name: str, columns: Collection[str]) -> str | None:
+    """The source column that a name stands for. `source_split` is the source's own `split`."""
+    return next((c for c in (name, name.removeprefix(_PREFIX)) if c in columns), None)
+
+
+class ColumnType:
+    """The Arrow type that holds every value seen without loss. Text, if nothing else does."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        self._kinds: set[str] = set()
+        self._inner: ColumnType | None = None
+        for value in values:
+            self.add(value)
+
+    def add(self, value: Any) -> None:
+        if type(value) is int and abs(value) > _EXACT_IN_A_FLOAT:
+            self._kinds.add("long" if -(1 << 63) <= value < 1 << 63 else "str")
+        elif value is not None:
+            self._kinds.add(type(value).__name__)
+        if isinstance(value, list):
+            self._inner = self._inner or ColumnType()
+            for element in value:
+                self._inner.add(element)
+
+    @property
+    def arrow(self) -> pa.DataType:
+        if self._inner and self._kinds == {"list"}:
+            return pa.list_(self._inner.arrow)
+        for kinds, name in ({"bool"}, "bool"), ({"int", "long"}, "int64"), ({"int", "float"}, "f8"):
+            if self._kinds and self._kinds <= kinds:
+                return pa.type_for_alias(name)
+        return pa.string()
+
+
+def as_type(value: Any, kind: pa.DataType) -> Any:
+    """A value for an Arrow array. In a column of text, any other is written as JSON."""
+    if pa.types.is_list(kind) and isinstance(value, list):
+        return [as_type(element, kind.value_type) for element in value]
+    if pa.types.is_string(kind) and not isinstance(value, str | None):
+        return json.dumps(value, ensure_ascii=False)
+    return value

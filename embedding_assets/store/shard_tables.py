@@ -1,0 +1,57 @@
+"""The tables of a shard that go together: its manifest, its decisions and its receipts."""
+
+from functools import cached_property
+
+import pyarrow as pa
+
+from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.store.columns import Column
+from embedding_assets.store.decisions import SelectionFacts
+from embedding_assets.store.locations import Location
+from embedding_assets.store.store import Store
+from embedding_assets.store.tables import F, Header, NoFacts
+
+
+class NotStoredError(EmbeddingAssetsError, KeyError):
+    """There is no up-to-date array for what was asked."""
+
+    __str__ = Exception.__str__
+
+
+class ShardTables:
+    """Each table is read when it is first needed, and then stays as it was."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self.name = store, name
+
+    def _read(self, path: Location, facts: type[F]) -> tuple[pa.Table, Header[F]]:
+        return self._store.read_table(path, facts)
+
+    def _behind(self, what: object) -> NotStoredError:
+        return NotStoredError(f"{what} is not up to date in shard {self.name}. Run the pipeline.")
+
+    @cached_property
+    def _manifest(self) -> tuple[pa.Table, Header[NoFacts]]:
+        return self._read(self._store.manifest(self.name), NoFacts)
+
+    @cached_property
+    def _selection(self) -> tuple[pa.Table, Header[SelectionFacts]] | None:
+        if not self._store.has(path := self._store.selection(self.name)):
+            return None
+        table, header = self._read(path, SelectionFacts)
+        return (table, header) if header.facts.manifest == self._manifest[1].version else None
+
+    @cached_property
+    def _after_filters(self) -> pa.Table | None:
+        if self._selection is None or not self._selection[1].facts.dataset_filters:
+            return self._selection and self._selection[0]
+        if not self._store.has(path := self._store.dataset_selection(self.name)):
+            return None
+        table, header = self._read(path, NoFacts)
+        return table if header.inputs == self._selection[1].version else None
+
+    def _followed_column(self, name: object, home: Location) -> Column:
+        column = Column(home, self._store.followed(home) or "")
+        if not column.fingerprint or not self._store.has(column.receipt(self.name)):
+            raise self._behind(name)
+        return column
