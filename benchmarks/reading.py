@@ -113,7 +113,7 @@ def loading(file: Path, samples: int, reads: int) -> list[Row]:
 
 
 def footprint(file: Path, reads: int) -> list[Row]:
-    """In a new process. Memory is the growth of its resident set, once every shard has been read."""
+    """In a new process. Memory is the growth of its resident set, once all shards are read."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (MOST_FILES, MOST_FILES))
     data, process = open_dataset(file), psutil.Process()
     warm = open_dataset(file.parent / "small" / file.name).torch([COLUMN])
