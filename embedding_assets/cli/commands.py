@@ -222,6 +222,14 @@ def gc(
     ):
         for path in paths:
             say(f"would {verb} {shown(path)}")
+    for warning in result.erasure.warnings:
+        remark(f"warning: {warning}")
+    if erased := result.erasure.samples:
+        what = counted(len(erased), "excluded sample")
+        say(f"{'Would erase' if dry_run else 'Erased'} the arrays and pixels of {what}.")
+    for number, count in result.erasure.versions.items():
+        loses = "would lose" if dry_run else "has lost"
+        say(f"Version {number} {loses} {counted(count, 'kept sample')} that way.")
     if result.ended:
         numbers = ", ".join(map(str, result.ended))
         say(f"{'Would end' if dry_run else 'Ended'} the versions without a tag: {numbers}.")

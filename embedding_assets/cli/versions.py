@@ -42,7 +42,11 @@ def history(file: File, json: Json = False) -> None:
     versions = [(v, found.other_file(v.file)) for v in list(found)[::-1] or [found.find()]]
     if json:
         rows = [
-            {**{n: getattr(v, n) for n in _SHOWN}, "file": str(other or found.pipeline.file)}
+            {
+                **{n: getattr(v, n) for n in _SHOWN},
+                "erased": len(v.erased),
+                "file": str(other or found.pipeline.file),
+            }
             for v, other in versions
         ]
         say_json({"versions": rows})
@@ -51,7 +55,8 @@ def history(file: File, json: Json = False) -> None:
         [
             str(version.number),
             f"{version.time[:16].replace('T', ' ')} UTC",
-            f"{version.counts['kept']:,} of {version.counts['samples']:,} kept",
+            f"{version.counts['kept']:,} of {version.counts['samples']:,} kept"
+            + f", {len(version.erased):,} erased since" * bool(version.erased),
             changes_text(version.changes),
             ", ".join(version.tags),
             f"by {shown(other)}" if other else "",
@@ -68,7 +73,7 @@ def tag(
     version: VersionOption = None,
     delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
 ) -> None:
-    """Name a version. `gc` keeps all that a tagged version needs."""
+    """Name a version. `gc` keeps all that a tagged version needs, but for excluded samples."""
     if delete and version is not None:
         raise PipelineError("`--delete` finds the tag by its name. Leave out `--version`.")
     found = _history(file, takes_latest=version is None and not delete)
@@ -181,7 +186,7 @@ def export(
     result = export_version(found, chosen, Locator(Path.cwd())(to.rstrip("/") or "/"))
     for folder, count in result.files.items():
         say(f"Version {chosen.number}: wrote {counted(count, 'file')} to {shown(folder)}.")
-    for warning in result.warnings:
+    for warning in filter(None, (chosen.erasure_warning(), *result.warnings)):
         remark(f"warning: {warning}")
     for key, image in result.left_out.items():
         remark(f"left out: {key!r}, whose image {shown(image)} has changed or gone")

@@ -43,9 +43,10 @@ class Options(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
+            valid = [field.alias or name for name, field in cls.model_fields.items()]
             for key in data:
-                if key not in cls.model_fields:
-                    raise invalid(unknown("key", key, cls.model_fields), str(key))
+                if key not in valid:
+                    raise invalid(unknown("key", key, valid), str(key))
         return data
 
     def settings(self, *without: str) -> dict[str, Any]:
@@ -54,7 +55,9 @@ class Options(BaseModel):
         Leaving defaults out lets a release add an option without making any store stale. It also
         means that a default can never change.
         """
-        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
+        return self.model_dump(
+            mode="json", by_alias=True, exclude_defaults=True, exclude=set(without)
+        )
 
     def orders(self) -> list[list[str]]:
         """The order of the entries in each mapping, which a digest of `settings` does not see."""

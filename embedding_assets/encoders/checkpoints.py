@@ -115,7 +115,7 @@ def resolve(
     if folder.is_dir():
         return _local(model, folder, list(folders), store)
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        commit, names = _pinned(model, revision, store)
+        commit, names = pinned(model, revision, store)
         return Checkpoint(model, commit, tuple(model_files(names, folders)), None, store)
     raise PipelineError(
         f"The model {model!r} is not a hub name, and there is no folder {folder}. Correct "
@@ -143,7 +143,8 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
     return Checkpoint(model, identity, tuple(names), folder, store)
 
 
-def _pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:
+def pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:
+    """The commit that `store` holds the repository at, and its files."""
     if store is None:
         return find_commit(model, revision)
     file = store.models / f"pin-{digest_of(model, revision)}.json"

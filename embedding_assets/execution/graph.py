@@ -9,12 +9,14 @@ from embedding_assets.compute.options import Compute
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.stages.embed import EmbedStage
+from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.manifest import ManifestStage
 from embedding_assets.stages.models import Models
 from embedding_assets.stages.pixels import Pixels
 from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.queries import Queries
+from embedding_assets.stages.reference_vectors import ReferenceVectors
 from embedding_assets.stages.select import SelectStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
 from embedding_assets.store.reader import DatasetReader
@@ -31,18 +33,24 @@ class Graph:
         dataset = self.dataset = DatasetReader(self.store, spec.fields, self.images.read)
         models = self.models = Models(spec.encoders, pipeline.base, self.store, self.compute)
 
-        self.manifest = ManifestStage(spec.source, dataset, self.images, self.compute.threads)
         pixels = self._pixels = Pixels(spec, models)
-        self.preprocess = PreprocessStage(spec, dataset, pixels)
+        vectors = ReferenceVectors(self.store, models, pixels, self._reuse_of)
+        self.exclusions = Exclusions(pipeline, dataset, vectors)
+        erased = self.erased = self.exclusions.erased
+
+        self.manifest = ManifestStage(spec.source, dataset, self.images, self.compute.threads)
+        self.preprocess = PreprocessStage(spec, dataset, pixels, erased)
         self._reuses: dict[str, Reuse] = {}
         cache = self.preprocess.pixel_cache
         self.encoders = {
-            name: EmbedStage(name, spec, dataset, models, pixels, cache, self._reuse_of)
+            name: EmbedStage(name, spec, dataset, models, pixels, cache, self._reuse_of, erased)
             for name in spec.encoders
         }
-        self.selection = SelectStage(spec, dataset, Queries(spec, models))
+        self.selection = SelectStage(spec, dataset, Queries(spec, models), erased)
         self.last_filter: SelectStage | DatasetSelectStage = (
-            DatasetSelectStage(spec, dataset) if spec.dataset_filters else self.selection
+            DatasetSelectStage(spec, dataset, self.exclusions)
+            if spec.dataset_filters
+            else self.selection
         )
         exports = (ExportStage(name, spec, dataset, pipeline.folder_of) for name in spec.exports)
         self.exports = sorted(exports, key=lambda stage: stage.spans_shards)
@@ -89,7 +97,10 @@ class Graph:
         return [WHOLE] if stage.spans_shards else self.store.shards()
 
     def check_models(self) -> None:
-        """Find every model, and fetch those that are new, so that a bad name costs no work."""
+        """Find every model, and fetch those that are new, so that a bad name costs no work. The
+        same goes for the columns and files that filters name."""
+        self.selection.check()
+        self.exclusions.lists()
         for name, stage in self.encoders.items():
             if not all(stage.column(column).folder.exists() for column in stage.columns):
                 self.models.checkpoint(name).folder()

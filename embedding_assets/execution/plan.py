@@ -20,6 +20,7 @@ from embedding_assets.scan.stored_scan import present_scan
 from embedding_assets.stages.base import WHOLE, BuildStats
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
+from embedding_assets.stages.gates import check_columns
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
@@ -154,6 +155,7 @@ class Plan:
         return not (
             spec.source.image_fields
             or spec.gates
+            or graph.erased
             or any(field.column for field in spec.fields)
             or graph.store.manifest(shard).exists()
             or any(
@@ -269,6 +271,8 @@ def make_plan(graph: Graph) -> Plan:
     plan = Plan(graph)
     with graph.survey(), present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
+        check_columns(graph.spec.gates, lambda: map(scan.table, scan.shards))
+        graph.exclusions.lists()
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
         plan.warnings += graph.store.others.warnings()
         if len(scan.shards) > _MOST_PARTITIONS:

@@ -11,6 +11,7 @@ from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
 from embedding_assets.exports.webdataset import WebDatasetExport, packing_of
+from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
@@ -53,7 +54,9 @@ def record_version(graph: Graph, state: Freshness, scan: LastScan, summary: Summ
 
 
 def _is_ours(history: History, version: Version | None, state: str) -> bool:
-    return version is not None and version.state == state and not history.other_file(version.file)
+    if version is None or version.erased:
+        return False
+    return version.state == state and not history.other_file(version.file)
 
 
 def _has_its_pages(store: Store, version: Version) -> bool:
@@ -65,6 +68,9 @@ def _options(graph: Graph) -> dict[str, Any]:
     for name, encoder in graph.spec.encoders.items():
         path = f"{encoder.modality}_embeddings.{name}.commit"
         options[path] = graph.models.checkpoint(name).identity
+    for entry in graph.spec.filters:
+        if isinstance(entry, LinearHead) and (commit := entry.commit(graph.selection.context)):
+            options[f"filters.{entry.label}.commit"] = commit
     return options
 
 

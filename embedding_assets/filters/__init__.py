@@ -3,18 +3,22 @@
 from embedding_assets.filters.base import Filter
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
 from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.image_size import ImageSize
 from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.filters.prompts import Prompts
 from embedding_assets.filters.text_length import TextLength
 from embedding_assets.filters.top_fraction import TopFraction
+from embedding_assets.filters.where import Where
 
 FILTER_KINDS: dict[str, type[Filter]] = {
     "caption_similarity": CaptionSimilarity,
     "duplicates": Duplicates,
+    "exclude": Exclude,
     "image_size": ImageSize,
     "linear_head": LinearHead,
     "prompts": Prompts,
     "text_length": TextLength,
     "top_fraction": TopFraction,
+    "where": Where,
 }

@@ -33,6 +33,12 @@ class FilterContext(Protocol):
     def base(self) -> Path:
         """The pipeline file's folder."""
 
+    def hub_commit(self, model: str, revision: str | None, name: str) -> str:
+        """The commit that the store pins, of a repository that must have the file `name`."""
+
+    def hub_file(self, model: str, commit: str, name: str) -> Path:
+        """It is downloaded if need be."""
+
     def corrections(self, column: ColumnName, text: str) -> list[str]:
         """The names of those that changed the text's vector in the space of `column`."""
 
@@ -88,7 +94,7 @@ class Filter(Options):
 
 
 class Gate(Filter):
-    """Decides from sizes alone, before any encoder runs."""
+    """Decides from sizes or the source row, before any encoder runs."""
 
     @abstractmethod
     def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:

@@ -1,86 +1,119 @@
-"""One linear layer on a stored vector, as aesthetic and safety scorers are."""
+"""Linear layers on a stored vector, as aesthetic and safety scorers are."""
 
 import math
-from pathlib import Path
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 import numpy as np
-from safetensors import SafetensorError, deserialize
+from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import PathText, locate
+from embedding_assets.core.options import OneOrMore, PathText, invalid, locate
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import FilterContext, unit_length
+from embedding_assets.filters.head_layers import Head, HeadError, read_head
 from embedding_assets.filters.scoring import Scorer, VectorFilter
 
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_erf = np.vectorize(math.erf, otypes=[float])
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "tanh": np.tanh,
+}
 
 
 class LinearHead(VectorFilter):
     path: PathText
-    """A safetensors file: a weight of shape (1, width) or (width,), and perhaps a bias."""
+    """A safetensors file. With `model` it lies in that, and is `model.safetensors` if unset."""
+    model: str | None = None
+    """A repository of the hub, or a local folder."""
+    revision: str | None = None
     normalize: bool = False
     """Scale the vector to unit length first."""
+    hidden_activation: OneOrMore[Literal["none", "relu", "gelu", "silu", "tanh"]] | None = None
+    """After each layer but the last: one for all, or one for each. No file says which."""
     activation: Literal["none", "sigmoid"] = "none"
     keep: Literal["above", "below"] = "above"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_file(cls, data: Any) -> Any:
+        return {**data, "path": data.get("path", "model.safetensors")} if "model" in data else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.revision is not None and self.model is None:
+            raise invalid("applies only with `model`.", "revision")
+        return self
 
     @property
     def keeps_above(self) -> bool:
         return self.keep == "above"
 
-    def outside_inputs(self, context: FilterContext) -> object:
-        return digest_bytes(self._bytes(context.base))
+    @property
+    def _name(self) -> str:
+        return self.path if self.model is None else f"{self.path} of {self.model}"
 
-    def _bytes(self, base: Path) -> bytes:
+    def commit(self, context: FilterContext) -> str | None:
+        """The pinned one, if the head is on the hub."""
+        if self.model is None or locate(context.base, self.model).is_dir():
+            return None
+        return context.hub_commit(self.model, self.revision, self.path)
+
+    def outside_inputs(self, context: FilterContext) -> object:
+        return self.commit(context) or digest_bytes(self._bytes(context))
+
+    def _bytes(self, context: FilterContext) -> bytes:
+        if self.model and (commit := self.commit(context)):
+            return context.hub_file(self.model, commit, self.path).read_bytes()
+        file = locate(locate(context.base, self.model or "."), self.path)
         try:
-            return locate(base, self.path).read_bytes()
+            return file.read_bytes()
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             raise PipelineError(
-                f"{self.label}: there is no file {locate(base, self.path)}. Correct `path`, which "
-                "is relative to the pipeline file."
+                f"{self.label}: there is no file {file}. Correct `path`, which is relative to "
+                f"{'the pipeline file' if self.model is None else '`model`'}."
             ) from None
 
-    def _layer(self, base: Path) -> tuple[Array, float]:
-        try:
-            entries = deserialize(self._bytes(base))  # type: ignore[no-untyped-call]
-            tensors = {name: _widen(**entry) for name, entry in entries}
-        except (SafetensorError, KeyError):
-            raise PipelineError(
-                f"{self.label}: {self.path} is not a safetensors file of floating-point tensors. "
-                "Save the layer with `safetensors.torch.save_file(layer.state_dict(), path)`."
-            ) from None
-        weights = [t for t in tensors.values() if t.size > 1 and t.shape[:-1] in ((), (1,))]
-        biases = [t for name, t in tensors.items() if t.size == 1 and name.endswith("bias")]
-        if len(weights) != 1 or len(biases) > 1 or len(tensors) != 1 + len(biases):
-            held = ", ".join(f"{name} {tensor.shape}" for name, tensor in sorted(tensors.items()))
-            raise PipelineError(
-                f"{self.label}: {self.path} is not one linear layer with one output. It holds: "
-                f"{held or 'nothing'}. Save only a weight of shape (1, width) and its `bias`, or "
-                "write a deeper head as a filter of your own."
+    def _activations(self, head: Head) -> list[Callable[[Array], Array]]:
+        hidden, names = len(head.layers) - 1, self.hidden_activation or ()
+        if hidden and not names:
+            raise HeadError(
+                f"has {len(head.layers)} layers ({head.contents}), and no file says what lies "
+                f"between them. Set `hidden_activation` to one of {', '.join(_ACTIVATIONS)}: "
+                "LAION's aesthetic predictor has `none`, and its NSFW detector `relu`."
             )
-        if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
-            raise PipelineError(f"{self.label}: {self.path} holds NaN or infinity. Save it again.")
-        return weights[0].ravel(), biases[0].item() if biases else 0.0
+        if len(names) > 1 and len(names) != hidden:
+            raise HeadError(
+                f"has {hidden} hidden layer(s), and `hidden_activation` lists {len(names)}. Give "
+                "one for each, or one for all."
+            )
+        return [_ACTIVATIONS[name] for name in (names if len(names) > 1 else names * hidden)]
 
     def scorer(self, context: FilterContext) -> Scorer:
-        weight, bias = self._layer(context.base)
+        try:
+            head = read_head(self._bytes(context))
+            activations = self._activations(head)
+        except HeadError as error:
+            raise PipelineError(f"{self.label}: {self._name} {error}") from None
+        *hidden, last = head.layers
 
         def score(vector: Array) -> tuple[float, str]:
-            if len(vector) != len(weight):
+            if len(vector) != head.width:
                 raise PipelineError(
-                    f"{self.label}: {self.path} takes {len(weight)} dimensions and {self.column} "
+                    f"{self.label}: {self._name} takes {head.width} dimensions and {self.column} "
                     f"has {len(vector)}. Use the model that the head was trained on."
                 )
-            value = float(weight @ (unit_length(vector) if self.normalize else vector)) + bias
+            values = unit_length(vector) if self.normalize else vector
+            if head.mean is not None:
+                values = (values - head.mean) / head.std
+            # One vector at a time, so that no score depends on the others of its shard.
+            for layer, activate in zip(hidden, activations, strict=True):
+                values = activate(layer.weight @ values + layer.bias)
+            value = float(last.weight[0] @ values) + last.bias.item()
             return (1 + math.tanh(value / 2)) / 2 if self.activation == "sigmoid" else value, ""
 
         return score
-
-
-def _widen(dtype: str, shape: list[int], data: bytes) -> Array:
-    """As float64. The library's own numpy reader cannot take bfloat16."""
-    values = np.frombuffer(data, _DTYPES[dtype])
-    if dtype == "BF16":
-        values = (values.astype("<u4") << 16).view("<f4")
-    return values.astype(np.float64).reshape(shape)

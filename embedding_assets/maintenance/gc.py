@@ -3,18 +3,17 @@
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
+from embedding_assets.maintenance.compaction import Copies
+from embedding_assets.maintenance.erase import Erasure, erase
 from embedding_assets.store import tables
-from embedding_assets.store.column_update import publish_segment, segment_name
-from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFacts
+from embedding_assets.store.columns import Column, ColumnReader, SegmentFacts
 from embedding_assets.store.locations import Location
 from embedding_assets.store.samples import ScanFacts
-from embedding_assets.store.segments import SegmentWriter
 from embedding_assets.store.store import Store, is_earlier_copy, shards_in
 from embedding_assets.versions.history import History, Version
 from embedding_assets.versions.snapshot import LostVersionError, Snapshot
@@ -28,6 +27,7 @@ class Collection:
     freed_bytes: int = 0
     ended: list[int] = field(default_factory=list)
     """Versions."""
+    erasure: Erasure = field(default_factory=Erasure)
 
 
 def require_store(store: Store) -> None:
@@ -44,8 +44,11 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         history = History(graph.pipeline, store)
         kept = _kept_versions(history)
         result.ended = sorted(set(history.numbers()) - {version.number for version in kept})
-        pinned = _files_of(store, kept)
-        columns = columns_in_use(graph)
+        pinned, columns = _files_of(store, kept), columns_in_use(graph)
+        erasure = result.erasure = erase(graph, history, kept, columns, dry_run=dry_run)
+        if erasure.replaced:
+            pinned = _files_of(store, kept)
+            result.freed_bytes -= erasure.written_bytes
         receipts = {c.receipt(shard): (c, shard) for c in columns for shard in shards_in(c.folder)}
         # A receipt in use keeps its id when it is compacted, so a version follows it.
         held = {path for table in pinned.keys() - receipts.keys() for path in pinned[table]}
@@ -57,7 +60,7 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
             needed |= {column.folder / name for name in segments}
         order = tables.read_header(store.order, ScanFacts)
         needed |= {store.parts / name for name in (order.facts.parts if order else ())}
-        for path in _unneeded(store, needed):
+        for path in _unneeded(store, needed - erasure.replaced, erasure.spare):
             result.removed.append(path)
             result.freed_bytes += path.stat().size
             if not dry_run:
@@ -93,11 +96,11 @@ def _files_of(store: Store, versions: list[Version]) -> dict[Location, list[Loca
         ) from None
 
 
-def _unneeded(store: Store, needed: set[Location]) -> list[Location]:
+def _unneeded(store: Store, needed: set[Location], others: set[Location]) -> list[Location]:
     """Records come first, so that a crash leaves no version that lacks its files."""
     homes = store.root / "embeddings", store.preprocessed, store.parts, store.versions
     spare = [path for path in store.own_files() if path not in needed]
-    found = [p for p in spare if is_earlier_copy(p) or any(map(p.is_inside, homes))]
+    found = [p for p in spare if p in others or is_earlier_copy(p) or any(map(p.is_inside, homes))]
     if any(path.is_inside(homes[0]) for path in found):
         found += [path for path in spare if path.is_inside(store.root / "index")]
     return sorted(found, key=lambda path: path.parent != store.versions)
@@ -132,28 +135,8 @@ def _tidy(
             live = Counter(name for name, _ in rows)
             result.freed_bytes -= int(sum(s.bytes * live[n] / s.rows for n, s in segments.items()))
             return {}
-        segments = _compact(store, shard, reader, list(rows.values()))
+        copies = Copies(store, shard, ((reader, item) for item in rows.values()))
+        segments, items = copies.segments, copies.followed(reader.all_items())
+        reader.rewrite(store, column.receipt(shard), items, segments)
         result.freed_bytes -= sum(segment.bytes for segment in segments.values())
-    return segments
-
-
-def _compact(
-    store: Store, shard: str, reader: ColumnReader, distinct: list[Item]
-) -> dict[str, SegmentFacts]:
-    """Copy the live rows into one segment for each device and precision that made them."""
-    segments, moved = {}, {("", -1): ("", -1)}
-
-    def maker(item: Item) -> str:
-        return digest_of(reader.info(item))
-
-    for _, run in groupby(sorted(distinct, key=maker), maker):
-        group, name = list(run), segment_name(shard)
-        info = reader.info(group[0])
-        with SegmentWriter.create(store.scratch / name, info) as writer:
-            for item in group:
-                moved[item.segment, item.row] = name, writer.add(reader.read(item))
-        segments[name] = publish_segment(store, reader.column, name, len(group), info)
-    items = [Item(*i[:5], *moved[i.segment, i.row], i.checksum) for i in reader.all_items()]
-    inputs, corrections = reader.header.inputs, reader.header.facts.corrections
-    reader.column.write_receipt(store, shard, items, inputs, segments, corrections)
     return segments

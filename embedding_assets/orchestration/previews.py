@@ -22,7 +22,10 @@ _BAR = 24
 def of_selection(graph: Graph, name: str, *, thumbnails: bool) -> dict[str, str]:
     """Without `thumbnails` no image is read, as befits the driver of a cluster."""
     previews = {}
-    max_pixels = graph.spec.limits.max_image_pixels if thumbnails else 0
+    # What is excluded is not known yet, and Dagster's history would keep it.
+    max_pixels = (
+        graph.spec.limits.max_image_pixels if thumbnails and not graph.spec.exclusions else 0
+    )
     with graph.dataset.open(name) as shard:
         decisions = list(shard.selected.values())
         for entry in graph.selection.filters:

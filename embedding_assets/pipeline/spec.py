@@ -29,6 +29,8 @@ from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
+from embedding_assets.filters.exclude import Exclude
+from embedding_assets.filters.where import Where
 from embedding_assets.plugins._adapters import (
     Adapter,
     PluginExport,
@@ -146,20 +148,27 @@ class Spec(Options):
 
     @property
     def gates(self) -> list[Gate]:
-        return [entry for entry in self.filters if isinstance(entry, Gate)]
+        gates = (entry for entry in self.filters if isinstance(entry, Gate))
+        return sorted(gates, key=lambda gate: not isinstance(gate, Where))
 
     @property
     def sample_filters(self) -> list[SampleFilter]:
         return [entry for entry in self.filters if isinstance(entry, SampleFilter)]
 
     @property
-    def dataset_filters(self) -> list[DatasetFilter]:
-        return [entry for entry in self.filters if isinstance(entry, DatasetFilter)]
+    def exclusions(self) -> list[Exclude]:
+        return [entry for entry in self.filters if isinstance(entry, Exclude)]
+
+    @property
+    def dataset_filters(self) -> list[Exclude | DatasetFilter]:
+        """Those that need every shard."""
+        return [*self.exclusions, *(e for e in self.filters if isinstance(e, DatasetFilter))]
 
     @property
     def filters_in_order(self) -> list[Filter]:
-        """As they run."""
-        return [*self.gates, *self.sample_filters, *self.dataset_filters]
+        """As they give their reasons."""
+        last = (entry for entry in self.filters if isinstance(entry, DatasetFilter))
+        return [*self.exclusions, *self.gates, *self.sample_filters, *last]
 
     @property
     def fields(self) -> list[Field]:

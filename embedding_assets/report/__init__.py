@@ -40,7 +40,7 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
             with graph.dataset.open(name) as shard:
                 for key, decision in shard.decisions.items():
                     findings.add(name, decision, passed=shard.filtered[key].status == "kept")
-        cards = Cards()
+        cards = Cards([entry.label for entry in pipeline.spec.exclusions])
         data = sections(findings, cards)
         cards.fill(graph.dataset, pipeline.spec.limits.max_image_pixels)
         warnings = [

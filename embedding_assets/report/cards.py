@@ -3,9 +3,10 @@
 import base64
 import io
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
-from embedding_assets.core.errors import SampleError, SourceChangedError
+from embedding_assets.core.errors import SampleError, SourceChangedError, reason_code
 from embedding_assets.filters.base import Filter
 from embedding_assets.images.decode import Picture
 from embedding_assets.report.findings import SampleRef, deciding_item
@@ -23,7 +24,9 @@ _ATTEMPTS = ((224, 75), (224, 55), (160, 55), (112, 50), (64, 40))
 class Cards:
     """Cards are asked for first and filled in afterwards, so that each shard is opened once."""
 
-    def __init__(self) -> None:
+    def __init__(self, hidden: Collection[str] = ()) -> None:
+        """A sample whose reason has a code in `hidden` shows only its key and that reason."""
+        self._hidden = hidden
         self.cards: list[dict[str, Any]] = []
         self.images: list[str] = []
         self.unreadable = 0
@@ -39,9 +42,13 @@ class Cards:
         for name, wanted in self._wanted.items():
             with dataset.open(name) as shard:
                 keys = dict.fromkeys(key for _, key, _ in wanted)
-                images = {key: self._image(shard, key, max_pixels) for key in keys}
+                shown = (
+                    k for k in keys if reason_code(shard.decisions[k].reason) not in self._hidden
+                )
+                images = {key: self._image(shard, key, max_pixels) for key in shown}
                 for number, key, entry in wanted:
-                    self.cards[number] = _card(shard, key, entry) | {"image": images[key]}
+                    rest = {"image": images[key]} if key in images else {"image": None, "text": ""}
+                    self.cards[number] = _card(shard, key, entry) | rest
 
     def _image(self, shard: ShardReader, key: str, max_pixels: int) -> int | None:
         ref = next(iter(shard.samples[key].images.values()), None)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from embedding_assets.core.errors import reason_code
 from embedding_assets.filters.base import Filter, Gate
 from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.text_length import TextLength
 from embedding_assets.store.decisions import Decision
 
@@ -37,7 +38,8 @@ class Scores:
     samples: list[SampleRef] = field(default_factory=list)
     dropped: int = 0
     others: list[SampleRef] = field(default_factory=list)
-    """Examples of the rest that it dropped: for another limit, or with no score."""
+    """Examples of the rest that it dropped: for another limit, or with no score. Of an
+    exclusion, examples of all."""
 
 
 def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] | None:
@@ -95,9 +97,11 @@ class Findings:
         for step, entry in enumerate(self.filters):
             item, scores = items[step], self.scores[step]
             dropped = (last, code) == (step, entry.label)
-            if item and not (dropped and _fails_another_limit(entry, item[0])):
+            sorted_by_score = item and not (dropped and _fails_another_limit(entry, item[0]))
+            if item and sorted_by_score:
                 scores.values.append(item[0])
                 scores.samples.append(sample)
                 scores.dropped += dropped
-            elif dropped and len(scores.others) < _EXAMPLES:
+            is_example = dropped and (isinstance(entry, Exclude) or not sorted_by_score)
+            if is_example and len(scores.others) < _EXAMPLES:
                 scores.others.append(sample)

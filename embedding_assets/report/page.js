@@ -193,13 +193,15 @@ function groups(filter) {
 function filterSection(filter) {
   const options = Object.entries(filter.options).map(([name, value]) =>
     el("code", {}, `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`));
+  const dropped = { where: "dropped", exclude: "excluded, whose images and texts are not shown" }[filter.kind]
+    ?? "dropped for another limit, or for having no score";
   return el("section", { id: `filter-${filter.name}` },
     el("h2", {}, filter.name),
     el("p.note", {}, `In this run it dropped ${number(filter.dropped)} of the ${counted(filter.reached, "sample")} that reached it.`),
     el("div.options", {}, filter.kind !== filter.name && el("code", {}, `kind: ${filter.kind}`), options),
     filter.slider && explorer(filter), groups(filter),
     filter.otherCount > 0 && el("div.others.filtered", {},
-      el("h3", {}, `${number(filter.otherCount)} dropped for another limit, or for having no score`),
+      el("h3", {}, `${number(filter.otherCount)} ${dropped}`),
       cards(reasons(filter.others, "filtered"), filter.otherCount)));
 }
 

@@ -3,6 +3,7 @@
 import heapq
 from typing import Any
 
+from embedding_assets.filters.exclude import Exclude
 from embedding_assets.report.cards import MOST_CARDS, Cards
 from embedding_assets.report.findings import Findings, SampleRef
 from embedding_assets.report.slider import slider
@@ -37,7 +38,7 @@ def sections(findings: Findings, cards: Cards) -> dict[str, Any]:
                 "last": step == len(labels) - 1,
                 "groupCount": len(findings.copies[step]),
                 "groups": _groups(findings, step, cards),
-                "otherCount": dropped - scores.dropped,
+                "otherCount": dropped - scores.dropped * (not isinstance(entry, Exclude)),
                 "others": [cards.add(sample, entry) for sample in scores.others],
             }
         )

@@ -11,6 +11,7 @@ from embedding_assets.core.sample import Array
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import Filter, Gate
 from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.image_size import ImageSize
 from embedding_assets.filters.text_length import TextLength
 from embedding_assets.filters.top_fraction import TopFraction, count_kept
@@ -34,7 +35,7 @@ def slider(
     """The histogram is `stops`, with `above[i]` scores over `stops[i]`. Each of the `choices` is a
     value of the option, which puts the `below` lowest ranks on one side and is marked `at` a stop.
     Only the `examples` are a sample."""
-    if not scores.values or (isinstance(entry, Duplicates) and entry.column is None):
+    if not scores.values or (isinstance(entry, Duplicates | Exclude) and entry.column is None):
         return None
     order, option, whole = _order(entry, scores), _option(entry), isinstance(entry, Gate)
     values, count, cut = np.asarray(scores.values)[order], len(order), entry.cut
@@ -44,7 +45,7 @@ def slider(
     # A gate's stop lies between two whole numbers, and its option names the one that passes.
     shift = 0 if not whole else 0.5 if entry.keeps_above else -0.5
     # Kept samples have no score under `duplicates`, and a new threshold would regroup the copies.
-    movable = not isinstance(entry, Duplicates)
+    movable = not isinstance(entry, Duplicates | Exclude)
     if movable and not isinstance(entry, TopFraction):
         # A minimum of 0 would also admit samples without a text, which have no score.
         stops = [s for s in stops if (s > 0 or not whole) and _allows(entry, option, s + shift)]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 from embedding_assets.compute.clock import Clock
 from embedding_assets.core.digests import digest_of
@@ -55,7 +55,7 @@ class BuildStats:
 
 
 class Stage(ABC):
-    uses_model: ClassVar[bool] = False
+    uses_model = False
     builds_apart = True
     """Whether a helper process may build it."""
     description: str

@@ -12,6 +12,7 @@ from embedding_assets.core.digests import digest_of, digest_text, unsorted
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Arrays
+from embedding_assets.filters.where import Where
 from embedding_assets.images.corrections import IMAGE_CORRECTIONS
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.pipeline.spec import Spec
@@ -23,6 +24,7 @@ from embedding_assets.stages.pixels import Pixels
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision
+from embedding_assets.store.erasure import Erased
 from embedding_assets.store.fields import ItemRequest
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.reuse import Claim, Reuse
@@ -44,8 +46,9 @@ class EmbedStage(Stage):
         pixels: Pixels,
         pixel_cache: Callable[[str, Preparation], Column | None],
         reuse_of: Callable[[str], Reuse],
+        erased: Erased,
     ) -> None:
-        self._reuse_of, self._claiming = reuse_of, threading.Lock()
+        self._reuse_of, self._claiming, self._erased = reuse_of, threading.Lock(), erased
         self.encoder, self.options = encoder, spec.encoders[encoder]
         self.columns = [name for name in spec.columns if name.encoder == encoder]
         self._gates = spec.gates
@@ -53,10 +56,11 @@ class EmbedStage(Stage):
         self._models, self._pixels, self._pixel_cache = models, pixels, pixel_cache
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
+        reads_rows = any(isinstance(gate, Where) for gate in spec.gates)
         super().__init__(
             f"{self.options.modality}_embeddings/{encoder}",
             dataset,
-            [Table.PREPROCESSED, *[Table.FILTERED] * self.is_late],
+            [Table.PREPROCESSED, *[Table.FILTERED] * self.is_late, *[Table.MANIFEST] * reads_rows],
             self.columns,
             [*fields, *gated_fields(spec.gates, dataset.fields.values())],
         )
@@ -83,7 +87,7 @@ class EmbedStage(Stage):
 
     def column(self, name: ColumnName) -> Column:
         fingerprint = self._models.fingerprint(self.encoder)
-        return Column(self.store.embeddings(name), fingerprint, self._corrections)
+        return Column(self.store.embeddings(name), fingerprint, self._corrections, self._erased)
 
     @property
     def reuse(self) -> Reuse:
@@ -118,9 +122,8 @@ class EmbedStage(Stage):
                 usable = request.digest not in unusable
                 yield request if wanted and usable else request._replace(skip=True)
 
-        return ColumnUpdate(
-            self.store, self.column(name), shard.name, requests(), shard.inputs_of(field)
-        )
+        read, erased = shard.inputs_of(field), self._erased.among(shard.samples.values())
+        return ColumnUpdate(self.store, self.column(name), shard.name, requests(), read, erased)
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         with self.dataset.open(partition) as shard, ExitStack() as claims:

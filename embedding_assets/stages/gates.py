@@ -1,11 +1,22 @@
 """The gates of one shard. Encoders skip by them and `selection` reports them, so both agree."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import pyarrow as pa
 
 from embedding_assets.filters.base import Gate
+from embedding_assets.filters.where import Where
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.fields import Field
 from embedding_assets.store.reader import ImageHeader, ShardReader
+from embedding_assets.store.samples import samples_of
+
+
+def check_columns(gates: Sequence[Gate], listings: Callable[[], Iterable[pa.Table]]) -> None:
+    """A `where` that fits no row is a mistake, and must not empty the exports."""
+    for gate in gates:
+        if isinstance(gate, Where):
+            gate.check(sample for table in listings() for sample in samples_of(table))
 
 
 def gated_fields(gates: Sequence[Gate], fields: Iterable[Field]) -> list[str]:

@@ -28,7 +28,7 @@ class Models:
     def __init__(
         self, encoders: Mapping[str, Encoder], base: Path, store: Store, compute: Compute
     ) -> None:
-        self._encoders, self.base, self._store, self.compute = encoders, base, store, compute
+        self._encoders, self.base, self.store, self.compute = encoders, base, store, compute
         self.thread = ModelThread()
         self._checkpoints: dict[str, Checkpoint] = {}
         self._fingerprints: dict[str, str] = {}
@@ -39,7 +39,7 @@ class Models:
 
     def checkpoint(self, name: str) -> Checkpoint:
         if name not in self._checkpoints:
-            self._checkpoints.setdefault(name, self._encoders[name].resolve(self.base, self._store))
+            self._checkpoints.setdefault(name, self._encoders[name].resolve(self.base, self.store))
         return self._checkpoints[name]
 
     def fingerprint(self, name: str) -> str:

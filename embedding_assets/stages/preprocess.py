@@ -22,6 +22,7 @@ from embedding_assets.stages.pixels import Pixels, chunk_size, resize_info
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
+from embedding_assets.store.erasure import Erased
 from embedding_assets.store.fields import Field
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.samples import ScanFacts
@@ -45,9 +46,9 @@ class PreprocessStage(Stage):
         "decode error. While the dataset is small, also uint8 pixels for each distinct transform."
     )
 
-    def __init__(self, spec: Spec, dataset: DatasetReader, pixels: Pixels) -> None:
+    def __init__(self, spec: Spec, dataset: DatasetReader, pixels: Pixels, erased: Erased) -> None:
         super().__init__("preprocessed_hdf5", dataset, [Table.MANIFEST], [Table.PREPROCESSED])
-        self._spec, self._pixels = spec, pixels
+        self._spec, self._pixels, self._erased = spec, pixels, erased
         self._layouts: dict[int, dict[Field, FieldColumns]] = {}
 
     @cached_property
@@ -75,19 +76,20 @@ class PreprocessStage(Stage):
         encoded = {name.field for name in spec.columns if name not in spec.late_columns}
         for name, field in self.dataset.fields.items():
             if field.modality == "text":
-                texts = Column(self.store.texts(name), f"v{self.code_version}")
+                texts = Column(self.store.texts(name), f"v{self.code_version}", (), self._erased)
                 layout[field] = FieldColumns(texts, {}, False)
                 continue
             decodes = bool(wanted.get(name)) or name not in encoded
             rules = self.code_version, decodes, spec.limits.max_image_pixels, reads_heic()
-            headers = Column(self.store.headers(name), digest_of(rules)[:16], IMAGE_CORRECTIONS)
+            home = self.store.headers(name)
+            headers = Column(home, digest_of(rules)[:16], IMAGE_CORRECTIONS, self._erased)
             pixels = {self._pixel_column(name, entry): entry for entry in wanted.get(name, ())}
             layout[field] = FieldColumns(headers, pixels, decodes)
         return layout
 
     def _pixel_column(self, field: str, preparation: Preparation) -> Column:
         home = self.store.preprocessed / "pixels" / field
-        return Column(home, preparation.fingerprint[:16], IMAGE_CORRECTIONS)
+        return Column(home, preparation.fingerprint[:16], IMAGE_CORRECTIONS, self._erased)
 
     def pixel_cache(self, field: str, preparation: Preparation) -> Column | None:
         column = self._pixel_column(field, preparation)
@@ -120,10 +122,11 @@ class PreprocessStage(Stage):
         self, shard: ShardReader, field: Field, columns: FieldColumns
     ) -> tuple[ColumnUpdate, dict[ColumnUpdate, Preparation]]:
         requests, read = list(field.requests(shard.samples.values())), shard.inputs_of(field)
-        main = ColumnUpdate(self.store, columns.main, shard.name, requests, read)
+        erased = self._erased.among(shard.samples.values())
+        main = ColumnUpdate(self.store, columns.main, shard.name, requests, read, erased)
         usable = [r._replace(skip=True) if main.has_failed(r.digest) else r for r in requests]
         return main, {
-            ColumnUpdate(self.store, column, shard.name, usable, read): preparation
+            ColumnUpdate(self.store, column, shard.name, usable, read, erased): preparation
             for column, preparation in columns.pixels.items()
         }
 

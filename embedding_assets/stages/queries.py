@@ -1,17 +1,19 @@
-"""Texts as vectors in the space of a stored column, for prompts and for search."""
+"""What filters and search need of models: texts as vectors, and score heads from the hub."""
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from embedding_assets.core.corrections import OldItem
-from embedding_assets.core.errors import PipelineError, SampleError
+from embedding_assets.core.errors import PipelineError, SampleError, unknown
+from embedding_assets.core.hub import download
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.encoders.base import Encoder
-from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.checkpoints import Checkpoint, pinned
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
 from embedding_assets.pipeline.spec import Spec
@@ -22,6 +24,22 @@ class Queries:
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec, self._models, self.base = spec, models, models.base
         self._corrections: dict[tuple[ColumnName, str], list[str]] = {}
+        self._pins: dict[tuple[str, str | None], tuple[str, list[str]]] = {}
+
+    def hub_commit(self, model: str, revision: str | None, name: str) -> str:
+        if (model, revision) not in self._pins:
+            self._pins[model, revision] = pinned(model, revision, self._models.store)
+        commit, names = self._pins[model, revision]
+        if name not in names:
+            heads = (other for other in names if other.endswith(".safetensors"))
+            raise PipelineError(
+                f"{model}: {unknown('file', name, heads)} Set `path` to a safetensors file of that "
+                "repository. If it has none, convert the head and give `path` alone."
+            )
+        return commit
+
+    def hub_file(self, model: str, commit: str, name: str) -> Path:
+        return download(model, name, commit)
 
     def text_encoder(self, column: ColumnName) -> tuple[Encoder, Checkpoint] | None:
         """The column's own encoder, the one a filter pairs it with, or its model's other tower."""

@@ -1,16 +1,21 @@
 """selection: every sample ends kept, filtered or failed, with a reason."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of, several
 from embedding_assets.filters.base import Filter, FilterContext
+from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.filters.prompts import Prompts
+from embedding_assets.filters.where import Where
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Product, Stage, Table
-from embedding_assets.stages.gates import apply_gates
+from embedding_assets.stages.gates import apply_gates, check_columns
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Decision, SelectionFacts, Tally, decisions_table
+from embedding_assets.store.erasure import Erased
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.tables import Header
 
@@ -23,8 +28,11 @@ class SelectStage(Stage):
         "scores and the captions that survive. It reads stored arrays and runs no image model."
     )
 
-    def __init__(self, spec: Spec, dataset: DatasetReader, context: FilterContext) -> None:
-        self._spec, self._context = spec, context
+    def __init__(
+        self, spec: Spec, dataset: DatasetReader, context: FilterContext, erased: Erased
+    ) -> None:
+        self._spec, self.context, self._erased = spec, context, erased
+        self._checked = False
         self.filters: list[Filter] = [*spec.gates, *spec.sample_filters]
         # A prompt may have to be encoded, which is for the process that has the models.
         self.builds_apart = not any(isinstance(entry, Prompts) for entry in self.filters)
@@ -46,32 +54,63 @@ class SelectStage(Stage):
         )
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
-        outside = [entry.outside_inputs(self._context) for entry in self.filters]
+        outside = [entry.outside_inputs(self.context) for entry in self.filters]
         return digest_of(self.settings(), outside, upstream_versions)
 
     def version(self, partition: str, inputs: str) -> str | None:
-        return tables.version_of(self.store.selection(partition), inputs)
+        header = tables.read_header(self.store.selection(partition), SelectionFacts)
+        if header is None or header.inputs != inputs:
+            return None
+        return header.version if self._erased.covers(header.facts.erased) else None
+
+    def check(self) -> None:
+        """After a scan, refuse the filters that cannot work, so that they cost no model time."""
+        if not self._checked:
+            check_columns(self._spec.gates, self._listings)
+            for entry in self.filters:
+                if isinstance(entry, LinearHead):
+                    entry.outside_inputs(self.context)
+            self._checked = True
+
+    def _listings(self) -> Iterator[pa.Table]:
+        for path in filter(self.store.has, map(self.store.listing, self.store.shards())):
+            yield tables.read_table(path, tables.NoFacts)[0]
 
     def tally(self, shard: str) -> Tally:
         return tables.facts_of(self.store.selection(shard), Tally)
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+        self.check()
         with self.dataset.open(partition) as shard, stats.clock.timing("read"):
-            decisions = self._usable(shard)
+            decisions, erased = self._usable(shard), self._erased.among(shard.samples.values())
             usable = sum(decision.status == "kept" for decision in decisions.values())
+            for key in erased:  # `dataset_selection` gives the reason.
+                decisions[key].reject("filtered", "erased: it is excluded")
+            self._spare_unwanted_rows(shard, decisions)
             apply_gates(self._spec.gates, shard, decisions)
             for entry in self._spec.sample_filters:
-                decide = entry.decider(shard, self._context)
+                decide = entry.decider(shard, self.context)
                 for decision in decisions.values():
                     if decision.status == "kept":
                         decide(decision)
         rows, stats.done = list(decisions.values()), len(decisions)
         manifest = tables.version_of(self.store.manifest(partition))
         facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())
+        facts.erased = sorted(set(erased.values()))
         orders = several(entry.label for entry in self.filters)
         with stats.clock.timing("write"):
             header = Header(inputs, digest_of(rows, *orders), facts)
             self.store.supersede(self.store.selection(partition), decisions_table(rows), header)
+
+    def _spare_unwanted_rows(self, shard: ShardReader, decisions: dict[str, Decision]) -> None:
+        """A row that `where` drops is filtered, whatever is wrong with its image or its texts."""
+        gates = [gate for gate in self._spec.gates if isinstance(gate, Where)]
+        for key, decision in decisions.items() if gates else ():
+            if decision.status != "kept" and (sample := shard.samples[key]).status == "kept":
+                alone = Decision.of(sample)
+                for gate in gates:
+                    gate.admit(sample, {}, alone)
+                decisions[key] = decision if alone.status == "kept" else alone
 
     def _usable(self, shard: ShardReader) -> dict[str, Decision]:
         """The decisions before any filter. A sample that failed has its earliest reason."""

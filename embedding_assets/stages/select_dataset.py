@@ -6,9 +6,10 @@ from typing import Any
 import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of, several
-from embedding_assets.filters.base import Decider
+from embedding_assets.filters.base import DatasetFilter, Decider
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
+from embedding_assets.stages.exclusions import Exclusion, Exclusions, first_match
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Tally, decisions_table
 from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
@@ -24,8 +25,11 @@ class DatasetSelectStage(Stage):
         "shards. Only shards whose decisions changed are exported again."
     )
 
-    def __init__(self, spec: Spec, dataset: DatasetReader) -> None:
-        self._filters = spec.dataset_filters
+    def __init__(self, spec: Spec, dataset: DatasetReader, exclusions: Exclusions) -> None:
+        self._filters, self._exclusions = spec.dataset_filters, exclusions
+        # An excluded image may have to be encoded, which is for the process that has the models.
+        self.uses_model = any(entry.column for entry in spec.exclusions)
+        self.builds_apart = not self.uses_model
         reads: list[Product] = [
             Table.MANIFEST,
             Table.PREPROCESSED,
@@ -37,10 +41,16 @@ class DatasetSelectStage(Stage):
     def settings(self) -> object:
         return self.code_version, [entry.fingerprint() for entry in self._filters]
 
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
+        lists = (listed.digest for listed in self._exclusions.lists())
+        return digest_of(self.settings(), upstream_versions, *lists)
+
     def part_version(self, shard: str) -> str | None:
         return tables.version_of(self.store.dataset_selection(shard))
 
     def version(self, partition: str, inputs: str) -> str | None:
+        if self._exclusions.entries and not self._exclusions.keys_file.exists():
+            return None
         version = tables.version_of(self.store.dataset_selection(WHOLE), inputs)
         parts = [self.part_version(shard) for shard in self.store.shards()] if version else None
         return version if version == digest_of(parts) else None
@@ -48,11 +58,15 @@ class DatasetSelectStage(Stage):
     def tally(self, shard: str) -> Tally:
         return tables.facts_of(self.store.dataset_selection(shard), Tally)
 
-    def _decided(self, deciders: Sequence[Decider]) -> Iterator[ShardReader]:
-        """Each shard, read afresh, with `deciders` applied to its `selected`."""
+    def _decided(
+        self, exclusions: Sequence[Exclusion], deciders: Sequence[Decider]
+    ) -> Iterator[ShardReader]:
+        """Each shard, read afresh, with `exclusions` and `deciders` applied to its `selected`."""
         for name in self.store.shards():
             with self.dataset.open(name) as shard:
-                for decision in shard.selected.values():
+                for key, decision in shard.selected.items():
+                    if exclusions and (match := first_match(exclusions, shard.samples[key])):
+                        match.apply(shard.samples[key], decision)
                     for decide in deciders:
                         if decision.status == "kept":
                             decide(decision)
@@ -61,20 +75,22 @@ class DatasetSelectStage(Stage):
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         deciders: list[Decider] = []
         store, shards, versions = self.store, self.store.shards(), []
+        exclusions = self._exclusions.find(stats) if self._exclusions.entries else []
+        fitted = [entry for entry in self._filters if isinstance(entry, DatasetFilter)]
 
         def kept_so_far() -> Iterator[KeptSample]:
-            for done, shard in enumerate(self._decided(deciders), start=1):
+            for done, shard in enumerate(self._decided(exclusions, deciders), start=1):
                 for key, decision in shard.selected.items():
                     if decision.status == "kept":
                         yield KeptSample(shard, shard.samples[key], decision)
-                stats.progress(len(deciders) * len(shards) + done, len(self._filters) * len(shards))
+                stats.progress(len(deciders) * len(shards) + done, len(fitted) * len(shards))
 
         with stats.clock.timing("read"):
-            for entry in self._filters:
+            for entry in fitted:
                 deciders.append(entry.fit(kept_so_far()))
         orders = several(entry.label for entry in self._filters)
         with stats.clock.timing("write"):
-            for shard in self._decided(deciders):
+            for shard in self._decided(exclusions, deciders):
                 decisions, path = list(shard.selected.values()), store.dataset_selection(shard.name)
                 selection = tables.header_of(store.selection(shard.name), Tally)
                 versions.append(version := digest_of(selection.version, decisions, *orders))

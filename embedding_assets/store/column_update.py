@@ -6,7 +6,7 @@ the receipt. Items copied from elsewhere get a segment for each device and preci
 
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -49,11 +49,16 @@ class ColumnUpdate(ExitStack):
         shard: str,
         requests: Iterable[ItemRequest],
         read: Callable[[str, int], Any] | None = None,
+        erased: Mapping[str, str] | None = None,
     ) -> None:
-        """`read` gives an input by its key and number. Without it, no correction is applied."""
+        """`read` gives an input by its key and number. Without it, no correction is applied.
+
+        The samples in `erased`, which has their marks, are neither read nor given arrays.
+        """
         super().__init__()
         self._store, self._column, self._shard = store, column, shard
-        self._requests, self._read, self.receipt = list(requests), read, column.receipt(shard)
+        self._read, self.receipt, self._erased = read, column.receipt(shard), erased or {}
+        self._requests = [r._replace(skip=True) if r.key in self._erased else r for r in requests]
         self.previous = ColumnReader(column, self.receipt, missing_ok=True)
         self._segments = column.whole_segments(self.previous.header.facts)
         self._known: dict[str, Item] = {}
@@ -74,14 +79,15 @@ class ColumnUpdate(ExitStack):
         self.info: dict[str, Any] = {}
         """Recorded in the new segment."""
         self._unpublished: list[_Unpublished] = []
-        self._keeps_earlier = not column.home.is_inside(store.preprocessed) or (
+        self._keeps_earlier = column.home.is_inside(store.root / "embeddings") or (
             column.home == store.headers(column.home.name)
         )
-        """Texts and pixels are only caches, which no version reads."""
+        """No version reads texts, pixels or the vectors of excluded images."""
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def _correct(self, corrections: list[Correction]) -> None:
-        for digest, request in {r.digest: r for r in self._requests}.items():
+        readable = {r.digest: r for r in self._requests if r.key not in self._erased}
+        for digest, request in readable.items():
             if (item := self._known.get(digest)) and (
                 why := self._fault(request, item, self.previous, corrections)
             ):
@@ -148,6 +154,8 @@ class ColumnUpdate(ExitStack):
 
     def _item(self, request: ItemRequest, complete: bool) -> Item:
         key, number, digest, skip = request
+        if key in self._erased:
+            return Item(key, number, digest, "skipped")
         known = self._known[digest] if complete and not skip else self._known.get(digest)
         if known is not None and not skip:
             return Item(key, number, *known[2:])
@@ -161,9 +169,9 @@ class ColumnUpdate(ExitStack):
         for name, info, writer in self._unpublished:
             segments[name] = publish_segment(store, column, name, writer.rows, info)
         items = [self._item(request, complete=bool(inputs)) for request in self._requests]
-        keep = self._keeps_earlier
+        keep, erased = self._keeps_earlier, self._erased.values()
         column.write_receipt(
-            store, self._shard, items, inputs, segments, self._passed, keep_earlier=keep
+            store, self._shard, items, inputs, segments, self._passed, erased, keep_earlier=keep
         )
         self._unpublished, self._keeps_earlier = [], False  # A later commit only adds to this one.
 

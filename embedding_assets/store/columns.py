@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.store import tables
+from embedding_assets.store.erasure import NOTHING_ERASED, Erased
 from embedding_assets.store.locations import Location
 from embedding_assets.store.rows import KeyedRows
 from embedding_assets.store.segments import Segment
@@ -56,6 +57,8 @@ class ReceiptFacts(msgspec.Struct):
     items: int = 0
     remarks: dict[str, int] = msgspec.field(default_factory=dict, name="notes")
     corrections: list[str] = []
+    erased: list[str] = []
+    """The marks of the excluded samples whose arrays it lacks."""
 
     @property
     def bytes(self) -> int:
@@ -73,6 +76,8 @@ class Column:
     fingerprint: str
     corrections: Sequence[Correction] = field(default=(), compare=False)
     """A receipt is stale until its items have passed each of these."""
+    erased: Erased = field(default=NOTHING_ERASED, compare=False)
+    """A receipt is stale if it lacks the arrays of any other sample."""
 
     @classmethod
     def current(cls, home: Location) -> "Column | None":
@@ -110,6 +115,7 @@ class Column:
         if header is None or header.inputs != inputs or (followed and not self.is_current()):
             return None
         whole = self.whole_segments(header.facts) == header.facts.segments
+        whole = whole and self.erased.covers(header.facts.erased)
         return header.version if whole and not self.unapplied(header.facts) else None
 
     def write_receipt(
@@ -120,23 +126,34 @@ class Column:
         inputs: str,
         segments: Mapping[str, SegmentFacts],
         corrections: list[str],
+        erased: Iterable[str] = (),
         *,
         keep_earlier: bool = False,
     ) -> None:
         """Its version follows the items' values, not where they are stored."""
-        done = [item for item in items if item.state == "done"]
         content = [i[:4] if i.state == "skipped" else (*i[:5], i.checksum) for i in items]
-        facts = ReceiptFacts(
-            {name: segments[name] for name in sorted({item.segment for item in items} - {""})},
-            len({item.key for item in done}),
-            len(done),
-            Counter(item.detail for item in done if item.detail),
-            corrections,
-        )
-        columns = zip(*items, strict=True) if items else [()] * len(_SCHEMA)
-        table = pa.table([list(values) for values in columns], schema=_SCHEMA)
+        table, facts = _receipt(items, segments, corrections, erased)
         header = Header(inputs, digest_of(self.fingerprint, content), facts)
         (store.supersede if keep_earlier else store.write_table)(self.receipt(shard), table, header)
+
+
+def _receipt(
+    items: list[Item],
+    segments: Mapping[str, SegmentFacts],
+    corrections: list[str],
+    erased: Iterable[str],
+) -> tuple[pa.Table, ReceiptFacts]:
+    done = [item for item in items if item.state == "done"]
+    facts = ReceiptFacts(
+        {name: segments[name] for name in sorted({item.segment for item in items} - {""})},
+        len({item.key for item in done}),
+        len(done),
+        Counter(item.detail for item in done if item.detail),
+        corrections,
+        sorted(set(erased)),
+    )
+    columns = zip(*items, strict=True) if items else [()] * len(_SCHEMA)
+    return pa.table([list(values) for values in columns], schema=_SCHEMA), facts
 
 
 def _items_of(rows: pa.Table) -> dict[str, list[Item]]:
@@ -186,6 +203,20 @@ class ColumnReader:
 
     def info(self, item: Item) -> dict[str, Any]:
         return self.header.facts.segments[item.segment].info
+
+    def rewrite(
+        self,
+        store: Store,
+        receipt: Location,
+        items: list[Item],
+        new_segments: Mapping[str, SegmentFacts],
+        erased: Iterable[str] = (),
+    ) -> None:
+        """For `gc`: the receipt keeps its id and its inputs, though rows move or are erased."""
+        old = self.header.facts
+        segments, marks = {**old.segments, **new_segments}, [*old.erased, *erased]
+        table, facts = _receipt(items, segments, old.corrections, marks)
+        store.write_table(receipt, table, Header(self.header.inputs, self.header.version, facts))
 
     def close(self) -> None:
         while self._segments:

@@ -92,6 +92,8 @@ class SelectionFacts(Tally):
     dataset_filters: bool = False
     late_columns: list[str] = []
     """Those with `only: kept`, whose failures readers must add."""
+    erased: list[str] = []
+    """The marks of the samples that it passed over, as their arrays are erased."""
 
 
 def decisions_table(decisions: Sequence[Decision]) -> pa.Table:

@@ -65,12 +65,17 @@ class Diff:
     """It reads only the shards whose tables differ."""
 
     def __init__(self, store: Store, old: Version, new: Version) -> None:
-        self._old, self._new = Snapshot(store, old), Snapshot(store, new)
+        self._old, self._new = (Snapshot(store, v, as_recorded=True) for v in (old, new))
         self._before = DatasetReader(self._old, self._old.fields, _no_image)
         self._after = DatasetReader(self._new, self._new.fields, _no_image)
         self._options = changed_options(old, new)
         self._columns = _matched_columns(old, new)
-        self._by_others = {*old.dataset_filters, *new.dataset_filters}
+        self._by_others = {
+            label: version.options.get(f"filters.{label}.kind")
+            for version in (old, new)
+            for label in version.dataset_filters
+        }
+        """The kinds of the filters that need every shard."""
 
     def __iter__(self) -> Iterator[Change]:
         old, new = self._old, self._new
@@ -153,7 +158,10 @@ class Diff:
         if causes := [*edits, *self._under(f"filters.{code}.")]:
             return causes
         if code in self._by_others:
-            return ["other samples came, went or changed"]
+            is_list = self._by_others[code] == "exclude"
+            return [
+                "what is excluded changed" if is_list else "other samples came, went or changed"
+            ]
         return self._under("source.", "limits.")
 
 

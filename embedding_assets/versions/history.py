@@ -50,6 +50,16 @@ class Version(msgspec.Struct, kw_only=True):
     changes: dict[str, int] | None = None
     """Kept samples added, removed and changed. None if the version before could not be read."""
     tags: list[str] = []
+    erased: dict[str, str] = {}
+    """The kept samples that were excluded later and that `gc` has erased, each with the reason."""
+
+    def erasure_warning(self) -> str:
+        """Empty if it is whole."""
+        return bool(self.erased) * (
+            f"Version {self.number} lacks {len(self.erased):,} of its {self.counts['kept']:,} kept "
+            f"samples, such as {min(self.erased, default='')!r}. They were excluded later, and "
+            "`gc` has erased them."
+        )
 
 
 def options_of(spec: Spec) -> dict[str, Any]:

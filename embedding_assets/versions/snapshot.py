@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError
 from embedding_assets.core.references import ArrayRef
 from embedding_assets.store import tables
-from embedding_assets.store.columns import ReceiptFacts
+from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.fields import Field, ImageField, TextField
 from embedding_assets.store.locations import Location
 from embedding_assets.store.store import Store, earlier_copies, shard_name
@@ -34,8 +35,10 @@ def page_path(store: Store, name: str) -> Location:
 class Snapshot(Store):
     """For reading. Each table is still in its place, or among that place's earlier copies."""
 
-    def __init__(self, store: Store, version: Version) -> None:
+    def __init__(self, store: Store, version: Version, *, as_recorded: bool = False) -> None:
+        """Unless `as_recorded`, the samples that `gc` has erased since read as filtered."""
         super().__init__(store.root, store.pipeline)
+        self._erased = {} if as_recorded else version.erased
         self.version, self.others = version, store.others
         self._pages: dict[str, Any] = {}
 
@@ -93,12 +96,33 @@ class Snapshot(Store):
         self, path: Location, facts: type[F], columns: list[str] | None = None
     ) -> tuple[pa.Table, Header[F]]:
         """A run makes the earlier copy before it replaces a table, so one of the two is there."""
+        masked = bool(self._erased) and path.is_inside(self.selections)
         for candidate in (path, self._earlier(path)):
             with suppress(DamagedFileError):
-                table, header = tables.read_table(candidate, facts, columns)
+                table, header = tables.read_table(candidate, facts, None if masked else columns)
                 if self.table_id(path, header) == self.id_of(path):
-                    return table, header
+                    return self._without_erased(table, columns) if masked else table, header
         raise LostVersionError(self.version, self._earlier(path))
+
+    def _without_erased(self, decisions: pa.Table, columns: list[str] | None) -> pa.Table:
+        found = [self._erased.get(key) for key in decisions["key"].to_pylist()]
+        reasons = pa.array([r and f"{r} (erased since)" for r in found], pa.string())
+        for name, value in (("status", "filtered"), ("reason", reasons)):
+            values = pc.if_else(reasons.is_valid(), value, decisions[name])
+            decisions = decisions.set_column(decisions.schema.get_field_index(name), name, values)
+        return decisions.select(columns or decisions.column_names)
+
+    def _find(self, table: Location) -> tuple[Location, Header[ReceiptFacts] | None]:
+        header = tables.read_header(table, ReceiptFacts)
+        if header is not None and self.table_id(table, header) == self.id_of(table):
+            return table, header
+        return self._earlier(table), tables.read_header(self._earlier(table), ReceiptFacts)
+
+    def receipts(self, shard: str) -> Iterator[tuple[Column, Location]]:
+        """Of each of its columns, the file that holds the shard's receipt."""
+        for home, fingerprint in self.version.fingerprints.items() if self.ids(shard) else ():
+            column = Column(self.root / home, fingerprint)
+            yield column, self._find(column.receipt(shard))[0]
 
     def files(self) -> Iterator[tuple[Location, list[Location]]]:
         """The pages and tables that it needs, each with the segments that it points into."""
@@ -108,7 +132,5 @@ class Snapshot(Store):
             yield page_path(self, name), []
         paths = (self.root / f / f"{s}.parquet" for s in self.shards() for f in self.ids(s))
         for path in (self.order, *paths):
-            found, header = path, tables.read_header(path, ReceiptFacts)
-            if header is None or self.table_id(path, header) != self.id_of(path):
-                header = tables.read_header(found := self._earlier(path), ReceiptFacts)
+            found, header = self._find(path)
             yield found, [path.parent / name for name in (header.facts.segments if header else ())]

@@ -78,7 +78,8 @@ def test_the_filters_in_the_manual_are_valid():
     )
     assert {entry.kind for entry in spec.filters} == set(FILTER_KINDS)
     for kind in FILTER_KINDS.values():
-        assert all(f"`{option}`" in page for option in kind.model_fields.keys() - {"kind"})
+        options = {field.alias or name for name, field in kind.model_fields.items()}
+        assert all(f"`{option}`" in page for option in options - {"kind"})
 
 
 def test_prompts_refuse_a_model_without_a_text_tower(photos):
@@ -117,7 +118,7 @@ def test_a_linear_head_matches_torch_and_follows_its_file(photos, models):
         assert list(scores(photos, "linear_head").values()) == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_file_that_is_not_plainly_one_layer_is_refused_by_name(photos):
+def test_a_file_that_is_not_plainly_a_head_is_refused_by_name(photos):
     file, row = head(photos) / "head.safetensors", torch.ones(1, WIDTH)
     with pytest.raises(PipelineError, match=r"there is no file .*head\.safetensors"):
         photos.run()

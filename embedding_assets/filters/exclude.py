@@ -1,0 +1,52 @@
+"""Drops listed samples and images, with their copies."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from embedding_assets.core.options import LocationText, invalid
+from embedding_assets.core.references import ArrayRef, Reference
+from embedding_assets.filters.base import Filter, Mention
+
+
+class Exclude(Filter):
+    """It needs every shard, and its reason replaces any other. `stages/exclusions.py` applies it.
+
+    Only a dropped sample gets a score, so that a longer list leaves kept samples as they are.
+    """
+
+    keys: LocationText | None = None
+    """A text file with a key on each line."""
+    images: LocationText | None = None
+    """A folder of images, at any depth."""
+    column: ArrayRef | None = None
+    """Unset, only exact copies go with an excluded image."""
+    threshold: float = Field(0.95, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.keys is None and self.images is None:
+            raise invalid("set `keys` to a file of keys, `images` to a folder of images, or both.")
+        if self.column is None and "threshold" in self.model_fields_set:
+            raise invalid("applies only with `column`, the vectors to compare.", "threshold")
+        return self
+
+    @property
+    def cut(self) -> float | None:
+        return None if self.column is None else self.threshold
+
+    @property
+    def keeps_above(self) -> bool:
+        return False
+
+    @property
+    def rule(self) -> str:
+        lists = " or ".join(filter(None, (self.keys, self.images)))
+        near = "" if self.column is None else f", where a cosine over {self.threshold:g} is a copy"
+        return f"what is neither in {lists} nor a copy of that{near}"
+
+    def references(self) -> list[Reference]:
+        return [Reference(("column",), self.column, "image", ("embedding",))] if self.column else []
+
+    def mentions(self) -> list[Mention]:
+        return [] if self.images is None else [Mention("images", "image field", None)]

@@ -1,0 +1,217 @@
+"""A gate on one column of the source row."""
+
+import json
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
+
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.options import OneOrMore, invalid
+from embedding_assets.core.sample import Sample
+from embedding_assets.filters.base import Gate
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.reader import ImageHeader
+
+Value: TypeAlias = bool | int | float | str
+
+_NUMBER = re.compile(r"[-+]?([0-9]{1,100}\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_TRUTHS = {"true": True, "false": False}
+_QUOTES = "YAML reads yes, no, on and off as true and false, unless they are in quotes."
+_ABSENT = object()
+
+
+def _value(given: Any) -> Value:
+    if _is_blank(given):
+        raise invalid("a blank cannot be compared. Say what becomes of blanks with `blank`.")
+    if not isinstance(given, Value):
+        raise invalid(f"expected a number, a text, true or false, not {given!r}.")
+    return float(given) if isinstance(given, float) else given
+
+
+def _two(given: Any) -> Any:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise invalid("give the least and the greatest value, as in [1, 10].")
+    return given
+
+
+_Value = Annotated[Any, PlainValidator(_value)]
+
+
+class _Bound(NamedTuple):
+    words: str
+    holds: Callable[[Any, Any], bool]
+    value: Value
+
+
+class _Choices:
+    """Values that a cell may equal, each under every type that it can be read as."""
+
+    def __init__(self, words: str, wanted: bool, values: tuple[Value, ...]) -> None:
+        self.words, self.wanted, self.values = words, wanted, values
+        self._texts = {value.strip() for value in values if isinstance(value, str)}
+        self._truths = {value for value in values if isinstance(value, bool)}
+        self._numbers = {_number(value) for value in values if not isinstance(value, str | bool)}
+        self._spelt = {number for text in self._texts if (number := _number(text)) is not None}
+
+    def hold(self, cell: object) -> bool | None:
+        """Whether the cell is one of them. None if it is of a type that none of them is."""
+        if self._truths:
+            return None if (truth := _truth(cell)) is None else truth in self._truths
+        if isinstance(cell, str) and self._texts:
+            return cell.strip() in self._texts or _number(cell) in self._numbers
+        if (number := _number(cell)) is None or not (self._numbers or self._spelt):
+            return None
+        return number in self._numbers or number in self._spelt
+
+
+class Where(Gate):
+    """Every comparison that is given must hold.
+
+    A CSV file has no types, so a text that spells a number, `true` or `false` compares as one.
+    """
+
+    column: str
+    equals: _Value = None
+    not_equals: _Value = None
+    among: OneOrMore[_Value] | None = Field(None, alias="in")
+    not_in: OneOrMore[_Value] | None = None
+    above: _Value = None
+    below: _Value = None
+    min: _Value = None
+    max: _Value = None
+    between: Annotated[tuple[_Value, _Value], BeforeValidator(_two)] | None = None
+    """Both ends are kept."""
+    blank: Literal["drop", "keep"] = "drop"
+    """What becomes of a row in which the column is missing, null or only white space."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self._bounds and not self._choices:
+            options = "equals, not_equals, in, not_in, above, below, min, max or between"
+            raise invalid(f"set one or more of {options}.")
+        for choices in self._choices:
+            if len({isinstance(value, bool) for value in choices.values}) > 1:
+                raise invalid(f"a list mixes true or false with other values. {_QUOTES}")
+        if any(isinstance(bound.value, bool) for bound in self._bounds):
+            raise invalid(f"true and false have no order. Use `equals`. {_QUOTES}")
+        if self.between and not ((ends := _alike(*self.between)) and ends[0] <= ends[1]):
+            raise invalid("give two numbers or two texts, the least first.", "between")
+        return self
+
+    @cached_property
+    def _bounds(self) -> list[_Bound]:
+        low, high = self.between or (None, None)
+        given: list[tuple[str, Callable[[Any, Any], bool], Any]] = [
+            ("above", operator.gt, self.above),
+            *(("at least", operator.ge, value) for value in (self.min, low)),
+            ("below", operator.lt, self.below),
+            *(("at most", operator.le, value) for value in (self.max, high)),
+        ]
+        return [_Bound(*bound) for bound in given if bound[2] is not None]
+
+    @cached_property
+    def _choices(self) -> list[_Choices]:
+        single = ("equal to", True, self.equals), ("other than", False, self.not_equals)
+        listed = ("one of", True, self.among), ("none of", False, self.not_in)
+        return [
+            *(_Choices(words, wanted, (v,)) for words, wanted, v in single if v is not None),
+            *(_Choices(words, wanted, values) for words, wanted, values in listed if values),
+        ]
+
+    @property
+    def _comparisons(self) -> str:
+        parts = [f"{c.words} {_shown(*c.values)}" for c in self._choices]
+        return " and ".join([*parts, *(f"{b.words} {_shown(b.value)}" for b in self._bounds)])
+
+    @property
+    def rule(self) -> str:
+        return f"{self.column} {self._comparisons}" + ", or blank" * (self.blank == "keep")
+
+    def _cell(self, row: Mapping[str, Any]) -> Any:
+        """A dot reaches inside a nested value, unless a column has that very name."""
+        if self.column in row:
+            return row[self.column]
+        cell: Any = row
+        for name in self.column.split("."):
+            cell = cell.get(name, _ABSENT) if isinstance(cell, Mapping) else _ABSENT
+        return cell
+
+    def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
+        if _is_blank(cell := self._cell(sample.row)):
+            if self.blank == "drop":
+                decision.reject("filtered", f"{self.label}: {self.column} is blank")
+            return
+        pairs = [(bound, _alike(cell, bound.value)) for bound in self._bounds]
+        if isinstance(cell, list | dict) or not all(pair for _, pair in pairs):
+            problem = f"{self.column} is {_described(cell)}, which {self.label} cannot compare"
+            decision.reject("failed", f"bad_value: {problem}")
+        elif not all(pair and bound.holds(*pair) for bound, pair in pairs) or any(
+            bool(choices.hold(cell)) != choices.wanted for choices in self._choices
+        ):
+            decision.reject("filtered", f"{self.label}: {self.column} is {_shown(cell)}")
+
+    def check(self, samples: Iterable[Sample]) -> None:
+        """Refuse a column that no row has, or none of whose values can be compared.
+
+        It stops at the first row that can be, so one odd cell stops nothing.
+        """
+        names: dict[str, None] = {}
+        found, example = False, ""
+        for sample in (sample for sample in samples if sample.status == "kept"):
+            cell = self._cell(row := sample.row)
+            names |= dict.fromkeys(row)
+            found |= cell is not _ABSENT
+            if _is_blank(cell):
+                continue
+            ordered = all(_alike(cell, bound.value) for bound in self._bounds)
+            if ordered and all(choices.hold(cell) is not None for choices in self._choices):
+                return
+            example = example or f"{sample.key!r} has {_described(cell)}"
+        if example:
+            truths = any(isinstance(choices.values[0], bool) for choices in self._choices)
+            raise PipelineError(
+                f"{self.label}: {self.column} has to be {self._comparisons}, but no row holds a "
+                f"value of that type: {example}. Compare numbers with numbers, and texts with "
+                f"texts. {_QUOTES * truths}".rstrip()
+            )
+        if names and not found:
+            raise PipelineError(f"{self.label}: {unknown('source column', self.column, names)}")
+
+
+def _is_blank(cell: object) -> bool:
+    absent = cell is None or cell is _ABSENT or cell != cell
+    return absent or (isinstance(cell, str) and not cell.strip())
+
+
+def _number(value: object) -> float | None:
+    """Whole numbers stay exact, as a long id must."""
+    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def _truth(cell: object) -> bool | None:
+    if isinstance(cell, str):
+        return _TRUTHS.get(cell.strip().lower())
+    return cell if isinstance(cell, bool) else None
+
+
+def _alike(cell: object, bound: Value) -> tuple[Any, Any] | None:
+    """The two as numbers if the bound is or spells one, and else as texts. None if they are not."""
+    if (limit := _number(bound)) is not None and (number := _number(cell)) is not None:
+        return number, limit
+    return (cell.strip(), bound) if isinstance(cell, str) and isinstance(bound, str) else None
+
+
+def _shown(*values: object) -> str:
+    text = ", ".join(repr(v) if isinstance(v, str) else json.dumps(v) for v in values[:40])
+    return text[:100] + "…" * (len(text) > 100)
+
+
+def _described(cell: object) -> str:
+    kinds = {str: "the text ", list: "the list ", dict: "the mapping ", bool: ""}
+    return kinds.get(type(cell), "the number ") + _shown(cell)

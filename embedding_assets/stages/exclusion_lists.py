@@ -1,0 +1,83 @@
+"""What an `exclude` filter lists: the keys in its file, and the images in its folder."""
+
+import io
+from typing import NamedTuple
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.filters.exclude import Exclude
+from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.sources.decoding import open_text
+from embedding_assets.sources.image_files import may_be_an_image
+from embedding_assets.sources.listing import walk
+from embedding_assets.store import tables
+from embedding_assets.store.locations import Location, surveying
+from embedding_assets.store.store import Store
+
+
+class Listed(NamedTuple):
+    keys: frozenset[str]
+    images: dict[str, str]
+    """By digest, the path of its first file, from the pipeline file."""
+
+    @property
+    def digest(self) -> str:
+        return digest_of(sorted(self.keys), self.images)
+
+
+def read_lists(entry: Exclude, pipeline: Pipeline, store: Store) -> Listed:
+    """A file or folder that is missing is an error, as it would lift every exclusion."""
+    keys, images = frozenset[str](), {}
+    if entry.keys is not None:
+        keys = _keys(entry, pipeline.locate(entry.keys))
+    if entry.images is not None:
+        found = _digests(entry, pipeline.locate(entry.images), pipeline, store)
+        images = {digest: f"{entry.images}/{name}" for name, digest in reversed(found.items())}
+    return Listed(keys, images)
+
+
+def _keys(entry: Exclude, file: Location) -> frozenset[str]:
+    if not file.is_file():
+        raise PipelineError(
+            f"{entry.label}: there is no file {file}. Correct `keys`, which is relative to the "
+            "pipeline file. To exclude nothing, leave that file empty."
+        )
+    try:
+        text = open_text(io.BytesIO(file.read_bytes()), None, newline=None)[0].read()
+        text.encode()
+    except UnicodeError:
+        raise PipelineError(
+            f"{entry.label}: {file} is not UTF-8 text. Save it as that, with a key on each line."
+        ) from None
+    # Files that were joined have a byte-order mark at the start of each.
+    return frozenset(line.lstrip("\ufeff").strip() for line in text.split("\n")) - {""}
+
+
+def folder_digests_file(entry: Exclude, store: Store) -> Location:
+    return store.exclusions / f"folder-{digest_of(entry.images)}.json"
+
+
+def _digests(entry: Exclude, folder: Location, pipeline: Pipeline, store: Store) -> dict[str, str]:
+    """By path in the folder. Only a file with a new stamp is read."""
+    with surveying(folder):
+        if not folder.is_dir():
+            raise PipelineError(
+                f"{entry.label}: there is no folder {folder}. Correct `images`, which is relative "
+                "to the pipeline file."
+            )
+        found = {
+            prefix + name: (folder / (prefix + name)).stat()
+            for prefix, names in walk(folder, pipeline.own_folders())
+            for name in filter(may_be_an_image, names)
+        }
+    before, now = tables.read_json(file := folder_digests_file(entry, store)) or {}, {}
+    for name, status in found.items():
+        if name != name.encode(errors="replace").decode():
+            raise PipelineError(f"{entry.label}: {name!r} in {folder} is not Unicode. Rename it.")
+        if status.size:
+            stamp, digest = before.get(name, ("", ""))
+            digest = digest if stamp == status.stamp else (folder / name).digest(status.stamp)
+            now[name] = [status.stamp, digest]
+    if store.writable and now != before:
+        store.write_json(file, now)
+    return {name: digest for name, (_, digest) in now.items()}

@@ -1,0 +1,151 @@
+"""The vectors of excluded images, and the stored vectors that are near them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from embedding_assets.compute.batching import Prepared
+from embedding_assets.compute.threads import in_chunks
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.references import ColumnName
+from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.filters.base import unit_length
+from embedding_assets.images.preparation import Original
+from embedding_assets.stages.base import BuildStats
+from embedding_assets.stages.models import Models
+from embedding_assets.stages.pixels import Pixels, chunk_size, resize_info
+from embedding_assets.store.column_update import ColumnUpdate
+from embedding_assets.store.columns import Column, ColumnReader, Item
+from embedding_assets.store.fields import ItemRequest
+from embedding_assets.store.reuse import Reuse
+from embedding_assets.store.store import Store, shard_name
+
+SHARD = shard_name(0)
+"""A column of references has this one."""
+
+_BLOCK = 4096
+
+Read = Callable[[str], bytes | None]
+"""An image's bytes by its digest. None if they cannot be had."""
+
+
+class NearCopy(NamedTuple):
+    reference: str
+    """The digest of the excluded image."""
+    cosine: float
+    fingerprint: str
+    """Of the column in which they were compared."""
+
+
+class References:
+    """Unit vectors to compare with. The search is exact."""
+
+    def __init__(self, fingerprint: str, digests: list[str], vectors: Array) -> None:
+        self.fingerprint, self.digests, self._vectors = fingerprint, digests, vectors
+
+    def near(
+        self, reader: ColumnReader, items: Iterable[Item], threshold: float
+    ) -> dict[str, NearCopy]:
+        """By digest, the items whose cosine with a reference is above the threshold."""
+        distinct = {item.digest: item for item in items} if self.digests else {}
+        if not distinct:
+            return {}
+        vectors = _unit_vectors(reader, list(distinct.values()))
+        nearest, best = np.zeros(len(vectors), int), np.full(len(vectors), -np.inf)
+        for start in range(0, len(self._vectors), _BLOCK):
+            cosines = vectors @ self._vectors[start : start + _BLOCK].T
+            top = cosines.max(axis=1)
+            nearest = np.where(top > best, start + cosines.argmax(axis=1), nearest)
+            best = np.maximum(top, best)
+        # Summed row by row, so that a cosine does not depend on the rest of the shard.
+        exact = (vectors.astype(np.float64) * self._vectors[nearest]).sum(axis=1).clip(max=1)
+        return {
+            digest: NearCopy(self.digests[row], cosine, self.fingerprint)
+            for digest, row, cosine in zip(distinct, nearest.tolist(), exact.tolist(), strict=True)
+            if cosine > threshold
+        }
+
+
+def _unit_vectors(reader: ColumnReader, items: Sequence[Item]) -> Array:
+    return np.array([unit_length(reader.read(item)["embedding"]) for item in items], np.float32)
+
+
+class ReferenceVectors:
+    """A column of their own, which outlives the samples and the erasure of their arrays."""
+
+    def __init__(
+        self, store: Store, models: Models, pixels: Pixels, reuse_of: Callable[[str], Reuse]
+    ) -> None:
+        self._store, self._models, self._pixels, self._reuse_of = store, models, pixels, reuse_of
+
+    def column(self, name: ColumnName) -> Column:
+        return Column(self._store.exclusions / "vectors", self._models.fingerprint(name.encoder))
+
+    def open(self, name: ColumnName) -> ColumnReader:
+        column = self.column(name)
+        return ColumnReader(column, column.receipt(SHARD), missing_ok=True)
+
+    def load(self, name: ColumnName, digests: Iterable[str]) -> References:
+        """Of those that have one."""
+        with closing(self.open(name)) as reader:
+            items = [item for item in reader.with_digests(list(digests)) if item.segment]
+            vectors = _unit_vectors(reader, items)
+        return References(reader.column.fingerprint, [item.digest for item in items], vectors)
+
+    def update(
+        self, name: ColumnName, digests: Iterable[str], read: Read, stats: BuildStats | None
+    ) -> None:
+        """Copy the vectors that the store holds. With `stats`, compute the others."""
+        with closing(self.open(name)) as reader:
+            wanted = dict.fromkeys(reader.items, False) | dict.fromkeys(digests, True)
+        requests = [ItemRequest(digest, 0, digest, not wanted[digest]) for digest in sorted(wanted)]
+        with ColumnUpdate(self._store, reader.column, SHARD, requests) as update:
+            if not update.missing:
+                return
+            with update.kept_if_interrupted():
+                self._reuse_of(reader.column.fingerprint).supply(update, update.checkpoint)
+                if stats is not None:
+                    self._compute(name, update, read, stats)
+                    self._models.unload(name.encoder)
+            update.commit("")
+
+    def _compute(
+        self, name: ColumnName, update: ColumnUpdate, read: Read, stats: BuildStats
+    ) -> None:
+        lacking = list(filter(update.lacks, update.missing))
+        if not any(map(read, lacking)):
+            return
+        models, preparation = self._models, self._pixels.preparation(name)
+        assert preparation is not None
+        inference = models.load(name.encoder, stats.check)
+        update.info.update(inference.model.info, **resize_info(preparation))
+
+        def made(digests: Sequence[str]) -> list[tuple[str, Arrays | str]]:
+            originals = [Original(data, d, [preparation]) for d in digests if (data := read(d))]
+            results = self._pixels.prepare(originals)
+            return [(o.digest, result) for o, (result,) in zip(originals, results, strict=True)]
+
+        def inputs() -> Iterator[tuple[str, Prepared]]:
+            chunks = in_chunks(made, lacking, self._pixels.threads, chunk_size(preparation))
+            with closing(chunks):
+                for digest, result in chunks:
+                    if isinstance(result, str):
+                        update.fail(digest, result)
+                    else:
+                        yield digest, inference.model.prepare([result])[0]
+
+        def deliver(digest: str, result: Arrays | SampleError, remark: str) -> None:
+            if isinstance(result, SampleError):
+                update.fail(digest, str(result))
+            else:
+                update.add(digest, result, remark)
+
+        hand_over = partial(models.thread.iterate, meanwhile=stats.check)
+        done, batches = 0, inference.run(inputs(), deliver, stats.clock, str, hand_over)
+        with closing(batches):
+            for size in batches:
+                update.checkpoint()
+                stats.progress(done := done + size, len(lacking))
