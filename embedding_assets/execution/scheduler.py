@@ -22,6 +22,7 @@ from embedding_assets.execution.ray_engine import RayEngine
 from embedding_assets.execution.recording import record_version
 from embedding_assets.execution.room import refuse_if_no_room
 from embedding_assets.execution.share import EVERYTHING, Share
+from embedding_assets.execution.split_copies import split_copies
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
 from embedding_assets.scan.scan import scan_source
 from embedding_assets.scan.signature import LastScan
@@ -138,6 +139,10 @@ class Scheduler:
             # Other jobs of an array have built their shares meanwhile.
             state = Freshness(graph.store) if self._share.is_array_job else self.freshness
             record_version(graph, state, scan, summary)
+            if graph.spec.splits and summary.version:
+                copies = split_copies(graph, graph.store.shards(), remember=True)
+                if copies.count:
+                    self._observer.warning(str(copies))
             graph.store.keep_footers()
         self._observer.summarised(summary)
         if self._share == EVERYTHING:

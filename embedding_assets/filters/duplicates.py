@@ -59,7 +59,7 @@ class Duplicates(DatasetFilter):
         """The kept key that the reason of a dropped sample names."""
         return decision.reason.partition("copy of ")[2]
 
-    def _content(self, kept: KeptSample) -> str:
+    def content(self, kept: KeptSample) -> str:
         """Equal for exact copies, which therefore have the same vector in `column`."""
         sample, field = kept.sample, self.column.field if self.column else ""
         if field in sample.texts:
@@ -77,7 +77,7 @@ class Duplicates(DatasetFilter):
         values, members = bytearray(), {}
         for kept in samples:
             rank = _rank(kept)
-            number = members[kept.key] = numbers.setdefault(self._content(kept), len(best))
+            number = members[kept.key] = numbers.setdefault(self.content(kept), len(best))
             if number < len(best):
                 best[number] = min(best[number], rank)
                 continue

@@ -1,8 +1,10 @@
 """Which vectors are near copies of earlier ones, in about linear time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -24,6 +26,34 @@ def find_originals(vectors: Array, threshold: float, *, exact: bool = False) -> 
     row is kept), and that cosine. The index only proposes, so it can miss a copy but never invent
     one. It holds only kept rows, so a crowd of copies costs no more than as many other rows.
     """
+    with _index(vectors, threshold, exact=exact) as (nearest_of, add):
+        return _sweep(vectors, threshold, nearest_of, add)
+
+
+def find_across(
+    vectors: Array, sizes: Sequence[int], threshold: float
+) -> dict[int, tuple[int, float]]:
+    """Of unit float32 `vectors` that lie in groups of these `sizes`, the rows that are near a row
+    of an earlier group. Each has that row, and their cosine."""
+    found: dict[int, tuple[int, float]] = {}
+    with _index(vectors, threshold, exact=False) as (nearest_of, add):
+        for start, stop in pairwise(accumulate(sizes, initial=0)):
+            blocks = [np.arange(n, min(n + _BLOCK, stop)) for n in range(start, stop, _BLOCK)]
+            for rows in blocks if start else ():
+                nearest = nearest_of(vectors[rows])
+                cosines = np.einsum("ij,ij->i", vectors[rows], vectors[nearest], dtype=np.float64)
+                for n in np.flatnonzero((nearest >= 0) & (cosines > threshold)):
+                    found[int(rows[n])] = int(nearest[n]), min(float(cosines[n]), 1)
+            for rows in blocks if stop < len(vectors) else ():
+                add(vectors[rows], rows)
+    return found
+
+
+@contextmanager
+def _index(
+    vectors: Array, threshold: float, *, exact: bool
+) -> Iterator[tuple[Callable[[Array], Array], Callable[[Array, Array], None]]]:
+    """An empty index that suits the vectors, as its `nearest` and its `add`."""
     if not exact and len(vectors) > EXACT_UP_TO:
         # About one cell for each vector, so that a search costs the same at any size.
         bits = round(math.log2(len(vectors)) / 2)
@@ -34,9 +64,8 @@ def find_originals(vectors: Array, threshold: float, *, exact: bool = False) -> 
             try:
                 with index_process() as call:
                     call("train", sample, bits, threshold)
-                    return _sweep(
-                        vectors, threshold, partial(call, "nearest"), partial(call, "add")
-                    )
+                    yield partial(call, "nearest"), partial(call, "add")
+                    return
             except ChildProcessError as error:
                 raise EmbeddingAssetsError(
                     f"The process that searches for near copies ended ({error}). Check that there "
@@ -44,7 +73,7 @@ def find_originals(vectors: Array, threshold: float, *, exact: bool = False) -> 
                     "the filter."
                 ) from None
     index = _ExactIndex(vectors)
-    return _sweep(vectors, threshold, index.nearest, index.add)
+    yield index.nearest, index.add
 
 
 class _ExactIndex:

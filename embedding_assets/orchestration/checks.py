@@ -1,4 +1,4 @@
-"""Checks over the whole dataset. They read headers only, and are not partitioned."""
+"""Checks over the whole dataset. They are not partitioned, and most read headers only."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ import dagster as dg
 
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.split_copies import split_copies
 from embedding_assets.execution.summary import summarise
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.resources import RESOURCE_KEYS
@@ -49,6 +50,18 @@ def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
     )
 
 
+def _no_copies_across_splits(graph: Graph) -> dg.AssetCheckResult:
+    pending = summarise(graph).pending
+    found = split_copies(graph, sorted(set(graph.store.shards()).difference(pending), key=int))
+    behind = f" Not up to date, and left out: {_some(pending)}." if pending else ""
+    return dg.AssetCheckResult(
+        passed=not found.count and not pending,
+        severity=_WARN,
+        description=f"{found}{behind}",
+        metadata={"exact copies": found.exact, "near copies": found.near if found.column else None},
+    )
+
+
 def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
     stage, state = graph.stage(name), Freshness(graph.store)
     partitions = graph.partitions(stage)
@@ -82,7 +95,16 @@ def _check(
 
 
 def dataset_checks(graph: Graph) -> list[dg.AssetChecksDefinition]:
+    across_splits = partial(
+        _check,
+        graph.pipeline,
+        graph.last_filter,
+        "no_copies_across_splits",
+        "No kept sample has an exact or near copy in another split.",
+        _no_copies_across_splits,
+    )
     return [
+        *([across_splits()] if graph.spec.splits else []),
         _check(
             graph.pipeline,
             graph.last_filter,

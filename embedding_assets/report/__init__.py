@@ -8,12 +8,13 @@ from typing import Any
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.split_copies import split_copies
 from embedding_assets.execution.summary import summarise
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Findings
 from embedding_assets.report.page import render
-from embedding_assets.report.sections import sections
+from embedding_assets.report.sections import across_splits, sections
 from embedding_assets.scan.scan import source_has_changed
 from embedding_assets.store import files
 from embedding_assets.store.locations import local
@@ -41,7 +42,8 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
                 for key, decision in shard.decisions.items():
                     findings.add(name, decision, passed=shard.filtered[key].status == "kept")
         cards = Cards([entry.label for entry in pipeline.spec.exclusions])
-        data = sections(findings, cards)
+        copies = split_copies(graph, shards, thorough=True) if pipeline.spec.splits else None
+        data = {"splitCopies": copies and across_splits(copies, cards)} | sections(findings, cards)
         cards.fill(graph.dataset, pipeline.spec.limits.max_image_pixels)
         warnings = [
             f"{count:,} {problem}. Run the pipeline, then report again."

@@ -205,6 +205,19 @@ function filterSection(filter) {
       cards(reasons(filter.others, "filtered"), filter.otherCount)));
 }
 
+function splitCopies() {
+  const found = data.splitCopies;
+  if (!found) return "";
+  const more = found.count - found.pairs.length;
+  return el("section", { id: "splits" },
+    el("h2", {}, "Copies across splits"),
+    el(found.count ? "p.warning" : "p", {}, found.text),
+    el("div.groups", {}, found.pairs.map((pair) => el("div.group", {},
+      el("h3", {}, pair.cosine === null ? "exact copy" : `cosine ${pair.cosine.toFixed(3)}`),
+      cards(pair.cards.map((index, side) => card(index, "kept", { score: pair.splits[side] })), 2)))),
+    more > 0 && el("p.more.note", {}, `and ${number(more)} more`));
+}
+
 function failures() {
   const more = data.failureCount - data.failures.length;
   return data.failures.length > 0 && el("section", { id: "failures" },
@@ -236,4 +249,4 @@ function columns() {
 document.title = `${data.name}: embedding-assets report`;
 document.querySelector("main").replaceWith(el("main", {},
   heading(), data.warnings.map((warning) => el("p.warning", {}, warning)),
-  funnel(), data.filters.map(filterSection), failures(), columns()));
+  funnel(), data.filters.map(filterSection), splitCopies(), failures(), columns()));

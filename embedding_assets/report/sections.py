@@ -3,6 +3,7 @@
 import heapq
 from typing import Any
 
+from embedding_assets.execution.split_copies import SplitCopies
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.report.cards import MOST_CARDS, Cards
 from embedding_assets.report.findings import Findings, SampleRef
@@ -53,6 +54,18 @@ def sections(findings: Findings, cards: Cards) -> dict[str, Any]:
         "failures": failures,
         "failureCount": len(others),
     }
+
+
+def across_splits(copies: SplitCopies, cards: Cards) -> dict[str, Any]:
+    pairs = [
+        {
+            "cards": [cards.add(SampleRef(member.shard, member.key)) for member in members],
+            "splits": [member.split[:50] for member in members],
+            "cosine": cosine,
+        }
+        for *members, cosine in copies.examples
+    ]
+    return {"text": str(copies), "count": copies.count, "pairs": pairs}
 
 
 def _groups(findings: Findings, step: int, cards: Cards) -> list[dict[str, Any]]:

@@ -1,5 +1,8 @@
 """Photos with exact and near copies in other shards, under an `exclude` filter."""
 
+import json
+import re
+
 from tests.kit import reference
 from tests.kit.data import encoded, jpeg, picture, read_tars
 from tests.kit.project import Photos
@@ -9,6 +12,12 @@ THRESHOLD = 0.995
 
 def near_copy(seed, quality=92):
     return encoded(picture(seed), quality=quality)
+
+
+def report_data(photos):
+    photos.do("report", "-o", "report.html")
+    page = (photos / "report.html").read_text()
+    return json.loads(re.search(r'id="data">(.*?)</script>', page, re.DOTALL)[1])
 
 
 class Takedowns(Photos):

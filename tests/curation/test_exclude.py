@@ -1,15 +1,12 @@
 """`exclude`: what it takes, what it remembers, and what an edit of its lists costs."""
 
-import json
-import re
-
 import pytest
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import DamagedFileError, PipelineError
-from tests.curation.takedowns import THRESHOLD, Takedowns, near_copy
+from tests.curation.takedowns import THRESHOLD, Takedowns, near_copy, report_data
 from tests.curation.test_where import table
-from tests.kit.data import jpeg
+from tests.kit.data import jpeg, read_tars
 from tests.kit.project import computed
 from tests.kit.watching import model_inputs, run_without_a_model
 
@@ -120,7 +117,7 @@ def test_a_file_of_keys_is_read_as_people_save_it_and_a_lost_one_lifts_nothing(p
         photos.run()
     with pytest.raises(PipelineError, match=r"there is no folder .*bench"):
         photos.exclude(images="bench").run()
-    assert photos.list_keys("0001", "0003").exclude().dropped() == expected
+    assert set(read_tars(photos / "shards")).isdisjoint(expected)
 
 
 def test_without_images_a_key_takes_the_samples_with_its_texts(project, models):
@@ -138,9 +135,7 @@ def test_without_images_a_key_takes_the_samples_with_its_texts(project, models):
 def test_the_report_counts_the_excluded_and_shows_neither_their_images_nor_texts(photos):
     gate = {"kind": "where", "column": "id", "not_in": ["0002", "copy"]}
     photos.list_keys("0001").exclude(before=[gate], near=True).run()
-    photos.do("report", "-o", "report.html")
-    page = (photos / "report.html").read_text()
-    data = json.loads(re.search(r'id="data">(.*?)</script>', page, re.DOTALL)[1])
+    data = report_data(photos)
     counts = [(f["name"], f["reached"], f["dropped"]) for f in data["filters"]]
     assert counts == [("exclude", 8, 3), ("where", 5, 1)]
     shown = {card["key"]: (card["image"], card["text"]) for card in data["cards"]}

@@ -182,7 +182,8 @@ def test_a_gc_that_stops_at_any_write_is_finished_by_the_next(photos):
         with mock.patch.object(Store, "write", failing):
             if photos.cli("gc", "pipeline.yaml").status == 0:
                 break
-        photos.do("export", "--version", "paper", "--to", f"again/{allowed}")
+        photos.cli("export", "pipeline.yaml", "--version", "paper", "--to", f"again/{allowed}")
+        assert len(read_tars(photos / f"again/{allowed}/filtered_shards")) in (5, 8)
         photos.do("gc")
         assert_is_erased(photos)
     assert 10 < allowed < 99
