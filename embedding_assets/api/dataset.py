@@ -214,11 +214,14 @@ def open_dataset(
     data = Dataset(pipeline_file, version)
     history, ran, problems = data._history, LastScan.of(data._store).pipeline, []
     if version is not None:
+        if erased := history.find(version).erasure_warning():
+            warnings.warn(erased, stacklevel=2)
         return data
     if other := last_run_by_another(history):
         if own := next(history.own(), None):
             data, ran = Dataset(pipeline_file, own.number), own.digest
             shown = f"These are the results of your file's last run, version {own.number}."
+            problems += filter(None, [own.erasure_warning()])
         else:
             ran, shown = "", "These are that file's results, as yours has not been run."
         problems.append(sharing_warning(history, other, shown))

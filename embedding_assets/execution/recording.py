@@ -10,7 +10,7 @@ from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
-from embedding_assets.exports.webdataset import WebDatasetExport, packing_of
+from embedding_assets.exports.ordering import packing_of
 from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE
@@ -114,7 +114,7 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
         packings={
             stage.name: page([*map(page, packing_of(read_ledger(stage.destination.ledger(WHOLE))))])
             for stage in graph.exports
-            if isinstance(stage.export, WebDatasetExport) and stage.spans_shards
+            if stage.export.is_packed
         },
         counts=summary.tally.counts(),
     )

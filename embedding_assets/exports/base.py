@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, Self
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import Options
-from embedding_assets.core.references import ArrayRef, Reference
+from embedding_assets.core.references import ArrayRef, ColumnName, Reference
 from embedding_assets.core.sample import Sample
 from embedding_assets.core.splits import Splits
 from embedding_assets.store.ledger import Entry
@@ -36,6 +37,19 @@ class Output(NamedTuple):
     parts: Sequence[str] = ()
     rivals: Sequence[str] = ()
     """Other files that a trainer could take for this one. They clash as if they had its name."""
+    expect: Callable[[Path], None] = lambda scratch: None
+    """Called on all that will be written before any is, with a folder for temporary files."""
+
+
+class Origin(NamedTuple):
+    """What the pipeline file says of how the dataset is made."""
+
+    name: str
+    has_images: bool
+    models: Mapping[ColumnName, str]
+    filters: Sequence[tuple[str, str, Mapping[str, Any]]]
+    """Name, kind and options, as they run."""
+    splits: Splits | None
 
 
 @dataclass(frozen=True)
@@ -46,21 +60,23 @@ class Scope:
     shard: str
     folder: Location
     ledger: Mapping[str, Entry]
-    splits: Splits | None
+    origin: Origin
     split: str | None
     memo: dict[str, Any] = field(default_factory=dict)
     """For the export to keep what it would otherwise find out again for each shard."""
+    check: Callable[[], None] = lambda: None
+    """Raises once the run is to stop."""
 
-    def kept(self) -> list[KeptSample]:
-        """The shard's samples that belong in the export."""
-        return list(filter(self._belongs, self.dataset.shard(self.shard).kept()))
+    def kept(self, shard: str | None = None) -> list[KeptSample]:
+        """A shard's samples that belong in the export."""
+        return list(filter(self._belongs, self.dataset.shard(shard or self.shard).kept()))
 
     def all_kept(self) -> Iterator[KeptSample]:
         """Those of every shard, a shard at a time."""
         return filter(self._belongs, self.dataset.kept())
 
     def split_of(self, kept: KeptSample) -> str:
-        return self.splits.of_sample(kept.sample) if self.splits else ""
+        return self.origin.splits.of_sample(kept.sample) if self.origin.splits else ""
 
     def _belongs(self, kept: KeptSample) -> bool:
         return self.split is None or self.split_of(kept) == self.split
@@ -73,6 +89,8 @@ class Export(Options):
     """What the files are, for the asset's description."""
     file_format: ClassVar[str]
     holds_images: ClassVar[bool] = False
+    describes_pipeline: ClassVar[bool] = False
+    """Its files then follow every column and filter, also those that it does not name."""
     index: ClassVar[str | None] = None
     """A JSON file to keep in the folder, with each file's number of samples."""
 
@@ -96,6 +114,11 @@ class Export(Options):
         return False
 
     @property
+    def is_packed(self) -> bool:
+        """Whether its ledger says which file a sample is in, which a version must then keep."""
+        return False
+
+    @property
     def follows_splits(self) -> bool:
         return self.split is not None
 
@@ -108,6 +131,10 @@ class Export(Options):
     def source_columns(self) -> tuple[str, ...]:
         """Other columns that the source must have."""
         return ()
+
+    def completed(self, vectors: list[ColumnName]) -> Self:
+        """With the defaults that follow from the pipeline's columns of pooled vectors."""
+        return self
 
     @abstractmethod
     def references(self) -> list[Reference]: ...
@@ -133,6 +160,10 @@ class Export(Options):
     def digest(self, path: Location, parts: Sequence[str]) -> str:
         """The digest of what is ours in a file."""
         return path.digest()
+
+    def claimed(self, before: Sequence[str], now: Sequence[str]) -> list[str]:
+        """The parts that may be ours while a file is being replaced."""
+        return list(dict.fromkeys([*before, *now]))
 
     def upgraded(self, path: Location, entry: Entry) -> Entry:
         """An entry of the first release, which has no stamp, as it would be written now."""

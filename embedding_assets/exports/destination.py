@@ -116,7 +116,9 @@ class Destination:
                     "again. If another pipeline exports there too, give each its own path."
                 )
                 break
+        self._expect(changed)  # A claim may write a file on trial.
         self._claim(partition, changed, entries)
+        self._expect(changed)
         gone = [path for path in entries if path not in wanted]
         for path in gone:
             entries[path] = replace(entries[path], content="")
@@ -129,6 +131,10 @@ class Destination:
             self._write_index({name: entry.samples for name, entry in entries.items()}, gone)
         self._save(partition, entries, inputs)
         return len(changed) + len(gone)
+
+    def _expect(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            output.expect(self._store.scratch)
 
     def retire(self, partition: str) -> int:
         """Remove a partition's files. Its empty ledger stays, to show that the index is ours."""
@@ -185,7 +191,7 @@ class Destination:
                         self._refuse(self.folder / rival)
                     entries[rival] = Entry(rival)
             basis = output.basis if entry and entry.basis == output.basis else ""
-            parts = list(dict.fromkeys([*(entry.parts if entry else ()), *output.parts]))
+            parts = self.export.claimed(entry.parts if entry else (), output.parts)
             entries[output.path] = Entry(output.path, basis=basis, parts=parts)
         index = self.export.index
         if index and not self.has_ledgers() and (self.folder / index).exists():
@@ -329,7 +335,7 @@ class Destination:
         """Remove an index that does not say what the ledgers do, so that a run writes it again."""
         if not self.export.index or not self.partitions():
             return False
-        if self._read_index() == self._counts_from_ledgers():
+        if (self._read_index() or {}) == self._counts_from_ledgers():
             return False
         (self.folder / self.export.index).unlink()
         return True

@@ -15,16 +15,16 @@ from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Arrays
 from embedding_assets.exports.base import (
     Existing,
-    Export,
     Output,
     Scope,
     array_references,
 )
+from embedding_assets.exports.ordering import OrderedExport
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.reader import KeptSample
 
 
-class EmbeddingsH5(Export):
+class EmbeddingsH5(OrderedExport):
     summary = "One HDF5 file with a numbered group for each kept sample, in source order."
     file_format = "hdf5"
 
@@ -38,6 +38,7 @@ class EmbeddingsH5(Export):
     def _check(self) -> Self:
         for name in self.columns.keys() & self.arrays.keys():
             raise invalid("`arrays` has this name too. Rename that entry.", "columns", name)
+        self.refuse_numbered([*self.arrays, *self.columns], r"_[0-9]+$")
         return self
 
     @property
@@ -57,13 +58,13 @@ class EmbeddingsH5(Export):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         digests = {kept.key: self._digest(kept) for kept in scope.all_kept()}
-        keys = [key for key in scope.dataset.order() if key in digests]
+        keys = self.in_order(key for key in scope.dataset.order() if key in digests)
         write = partial(self._write, scope, {key: number for number, key in enumerate(keys)})
         content = self.content([digests[key] for key in keys])
         yield Output(posixpath.basename(self.path), content, write, len(keys))
 
     def _digest(self, kept: KeptSample) -> str:
-        arrays = [kept.checksums(ref)[0] for ref in self.arrays.values()]
+        arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]
         values = [array.tolist() for array in self._row_arrays(kept).values()]
         return digest_of(kept.key, arrays, values)
 
@@ -94,6 +95,9 @@ class EmbeddingsH5(Export):
                 for name, array in self._row_arrays(kept).items():
                     group[name] = array
                 for name, ref in self.arrays.items():
-                    group[name] = kept.array(ref)
+                    if self.has_each_caption(kept, ref):
+                        group.update({f"{name}_{n}": a for n, a in enumerate(kept.each_array(ref))})
+                    else:
+                        group[name] = kept.array(ref)
                     if name not in hdf5.attrs:
                         hdf5.attrs[name] = f"{ref.column} from {kept.info(ref)['commit']}"

@@ -1,88 +1,83 @@
-"""A Parquet file for each shard: key, texts, scores and vectors."""
+"""A Parquet file for each shard: key, texts, scores, source columns and vectors."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import BinaryIO
+from typing import Literal
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import LocationText
+from embedding_assets.core.options import LocationText, OneOrMore
 from embedding_assets.core.references import ArrayRef, Reference
-from embedding_assets.exports.base import (
-    Existing,
-    Export,
-    Output,
-    Scope,
-    array_references,
-)
+from embedding_assets.core.source_columns import ColumnType
+from embedding_assets.exports.base import Output, Scope, array_references
+from embedding_assets.exports.gathering import Gatherer
+from embedding_assets.exports.ordering import OrderedExport
+from embedding_assets.exports.table_rows import Rows
 from embedding_assets.store.reader import KeptSample
 
-_ROW_GROUP = 4096
+_Type = Literal["string", "bool", "int64", "int32", "float32", "float64"]
 
 
-class ParquetExport(Export):
+class ParquetExport(OrderedExport):
     summary = "Parquet files of the kept samples: key, texts, scores and vectors."
     file_format = "parquet"
 
     path: LocationText
     arrays: dict[str, ArrayRef] = {}
     """Per Parquet column, a column of pooled vectors."""
+    columns: dict[str, _Type] | OneOrMore[str] = {}
+    """Of the source. All files need the same types, so without those they wait for every shard."""
 
     @property
     def folder(self) -> str:
         return self.path
 
+    @property
+    def spans_shards(self) -> bool:
+        return not isinstance(self.columns, dict)
+
+    @property
+    def follows_splits(self) -> bool:
+        return True
+
+    @property
+    def source_columns(self) -> tuple[str, ...]:
+        return tuple(self.columns)
+
     def references(self) -> list[Reference]:
         return array_references(self.arrays, needs=("embedding",))
 
+    def _types(self, scope: Scope) -> dict[str, pa.DataType]:
+        if isinstance(self.columns, dict):
+            return {column: pa.type_for_alias(kind) for column, kind in self.columns.items()}
+        types = {column: ColumnType() for column in self.columns}
+        for row in (kept.sample.row for kept in scope.dataset.kept()):  # Every split has the same.
+            for column, found in types.items():
+                found.add(row.get(column))
+        return {column: found.arrow for column, found in types.items()}
+
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        # A shard with nothing kept has no file: its vectors' width, and so its schema, is unknown.
-        if samples := scope.kept():
-            refs = self.arrays.values()
-            rows = [
-                (_plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples
-            ]
-            write = partial(self._write, samples)
-            yield Output(
-                f"{scope.shard}.parquet",
-                self.content(rows),
-                write,
-                len(samples),
-                samples[0].order(),
-            )
-
-    def _write(self, samples: list[KeptSample], file: BinaryIO, _: Existing | None) -> None:
-        first = self._table(samples[:_ROW_GROUP])
-        with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
-            writer.write_table(first)
-            for start in range(_ROW_GROUP, len(samples), _ROW_GROUP):
-                writer.write_table(self._table(samples[start : start + _ROW_GROUP]))
-
-    def _table(self, samples: list[KeptSample]) -> pa.Table:
-        columns = [("key", pa.array([kept.key for kept in samples], pa.string()))]
-        for field in samples[0].sample.texts:
-            captions = [kept.captions(field) for kept in samples]
-            first = [texts[0] if texts else None for texts in captions]
-            columns.append((field, pa.array(first, pa.string())))
-            columns.append((f"{field}_all", pa.array(captions, pa.list_(pa.string()))))
-        scores = [kept.decision.best_scores() for kept in samples]
-        columns += [(name, pa.array([row[name] for row in scores])) for name in scores[0]]
-        for name, ref in self.arrays.items():
-            if name in dict(columns):
-                raise PipelineError(
-                    f"The parquet export already has a column named {name!r}, for a key, text or "
-                    "score. Give that entry of `arrays` another name."
+        types, splits = self._types(scope), scope.origin.splits
+        if splits and splits.column == "split":
+            types.pop("split", None)
+        rows = Rows(self.arrays, self.captions == "all", types, splits and scope.split_of)
+        for shard in scope.dataset.shards() if self.spans_shards else [scope.shard]:
+            # A shard with nothing kept has no file: its vectors' width is unknown.
+            if samples := scope.kept(shard):
+                shard_of = {kept.key: shard for kept in samples}
+                content = self.content(*self._values(scope, rows, samples))
+                output = Gatherer(scope, shard_of, rows.read, False).output(
+                    f"{shard}.parquet", content, self.in_order(shard_of), rows.write
                 )
-            vectors = np.stack([kept.array(ref) for kept in samples])
-            columns.append(
-                (name, pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]))
-            )
-        return pa.table([values for _, values in columns], [name for name, _ in columns])
+                yield output._replace(basis=samples[0].order())
+
+    def _values(self, scope: Scope, rows: Rows, samples: list[KeptSample]) -> Iterator[object]:
+        refs = self.arrays.values()
+        yield [(plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples]
+        if rows.source_columns or rows.split_of:
+            yield [(column, str(kind)) for column, kind in rows.source_columns.items()]
+            yield [(rows.cells(kept), scope.split_of(kept)) for kept in samples]
 
 
-def _plain_values(kept: KeptSample) -> tuple[object, ...]:
+def plain_values(kept: KeptSample) -> tuple[object, ...]:
     captions = {field: kept.captions(field) for field in kept.sample.texts}
     return kept.key, captions, kept.decision.best_scores()

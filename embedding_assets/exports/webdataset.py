@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, BinaryIO, Self
 from urllib.parse import quote
 
@@ -13,14 +13,13 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import LocationText, invalid
 from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.exports.base import (
-    Existing,
-    Export,
     Output,
     Scope,
     array_references,
 )
+from embedding_assets.exports.gathering import Gatherer
+from embedding_assets.exports.ordering import OrderedExport, Packing
 from embedding_assets.exports.tar import npy_bytes, write_tar
-from embedding_assets.store.ledger import Entry
 from embedding_assets.store.reader import KeptSample
 
 
@@ -29,7 +28,7 @@ def escape_key(key: str) -> str:
     return quote(key, safe="").replace(".", "%2E")
 
 
-class WebDatasetExport(Export):
+class WebDatasetExport(OrderedExport):
     summary = "WebDataset tars of the kept samples, with sizes.json."
     file_format = "file"
     holds_images = True
@@ -52,6 +51,7 @@ class WebDatasetExport(Export):
             if not re.fullmatch(r"[a-z0-9_.-]+\.npy", name):
                 hint = "must be in lower case and end in .npy, so that webdataset decodes it."
                 raise invalid(hint, "arrays", name)
+        self.refuse_numbered(self.arrays, r"\.[0-9]+(?=\.npy$)")
         return self
 
     @property
@@ -62,44 +62,45 @@ class WebDatasetExport(Export):
     def spans_shards(self) -> bool:
         return self.repack is not None
 
+    @property
+    def is_packed(self) -> bool:
+        return self.spans_shards
+
     def references(self) -> list[Reference]:
         return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        if self.repack is None:
-            members = {kept.key: (scope.shard, self._digest(kept)) for kept in scope.kept()}
-            yield self._tar(scope, int(scope.shard), members)
-            return
-        members = {kept.key: (kept.shard.name, self._digest(kept)) for kept in scope.all_kept()}
-        for number, keys in enumerate(_pack(members, packing_of(scope.ledger), self.repack)):
-            tar = self._tar(scope, number, {key: members[key] for key in keys})
-            yield tar._replace(parts=keys)
+        shard_of, digests = {}, {}
+        for kept in scope.kept() if self.repack is None else scope.all_kept():
+            shard_of[kept.key], digests[kept.key] = kept.shard.name, self._digest(kept)
+        gatherer = Gatherer(scope, shard_of, self._record, self.shuffle)
 
-    def _tar(self, scope: Scope, number: int, members: dict[str, tuple[str, str]]) -> Output:
-        """`members` gives each key's shard and digest."""
-        shard_keys = sorted((int(shard), key, shard) for key, (shard, _) in members.items())
-        content = self.content([members[key][1] for _, key, _ in shard_keys])
-        write = partial(self._write, scope, [(shard, key) for _, key, shard in shard_keys])
-        first = (scope.dataset.shard(shard).kept_sample(key) for _, key, shard in shard_keys[:1])
-        order = "".join(kept.order() for kept in first) if self.scores else ""
-        return Output(f"{number:0{self.digits}d}.tar", content, write, len(members), order)
+        def tar(number: int, members: list[str]) -> Output:
+            by_shard = gatherer.by_shard(members)
+            keys = self.in_order(by_shard)
+            content = self.content([digests[key] for key in keys])
+            first = (scope.dataset.shard(shard_of[key]).kept_sample(key) for key in by_shard[:1])
+            order = "".join(kept.order() for kept in first) if self.scores else ""
+            path = f"{number:0{self.digits}d}.tar"
+            return gatherer.output(path, content, keys, _write)._replace(basis=order)
+
+        if self.repack is not None:
+            packing = Packing(scope.ledger, f"shuffle/{self.seed}" if self.shuffle else "")
+            for number, members in enumerate(packing.pack(self.in_order(digests), self.repack)):
+                yield tar(number, members)._replace(parts=packing.parts(number, members))
+        elif digests or self.split is None:  # Most shards may hold nothing of a split.
+            yield tar(int(scope.shard), list(digests))
 
     def _digest(self, kept: KeptSample) -> str:
-        arrays = [kept.checksums(ref)[0] for ref in self.arrays.values()]
+        arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]
         images = [(field, ref.digest) for field, ref in kept.sample.images.items()]
         captions = [(field, kept.captions(field)) for field in kept.sample.texts]
         scores = (kept.decision.scores, kept.sample.texts) if self.scores else None
         return digest_of(kept.key, images, captions, kept.sample.row_json, scores, arrays)
 
-    def _write(
-        self, scope: Scope, shard_keys: list[tuple[str, str]], file: BinaryIO, _: Existing | None
-    ) -> None:
-        members = (
-            (f"{escape_key(key)}.{extension}", data)
-            for shard, key in shard_keys
-            for extension, data in self._members(scope.dataset.shard(shard).kept_sample(key))
-        )
-        write_tar(file, members)
+    def _record(self, kept: KeptSample) -> list[tuple[str, bytes]]:
+        key = escape_key(kept.key)
+        return [(f"{key}.{extension}", data) for extension, data in self._members(kept)]
 
     def _members(self, kept: KeptSample) -> Iterator[tuple[str, bytes]]:
         """The first image and text field get bare extensions, and later ones their field's name."""
@@ -108,7 +109,8 @@ class WebDatasetExport(Export):
             extension = self.image_extension or kept.shard.image_header(kept.key, field).extension
             yield f"{field}.{extension}" if position else extension, kept.shard.read_image(ref)
         for position, field in enumerate(sample.texts):
-            lines = dict.fromkeys(" ".join(text.splitlines()) for text in kept.captions(field))
+            lines = [" ".join(text.splitlines()) for text in kept.captions(field)]
+            lines = lines if self.captions == "all" else list(dict.fromkeys(lines))
             yield f"{field}.txt" if position else "txt", "\n".join(lines).encode()
         row = sample.row | {"source_key": kept.key}
         if self.scores:
@@ -120,28 +122,12 @@ class WebDatasetExport(Export):
             }
         yield "json", json.dumps(row, ensure_ascii=False, allow_nan=False).encode()
         for name, array in self.arrays.items():
-            yield name, npy_bytes(kept.array(array))
+            if not self.has_each_caption(kept, array):
+                yield name, npy_bytes(kept.array(array))
+                continue
+            for line, values in enumerate(kept.each_array(array)):
+                yield f"{name.removesuffix('npy')}{line}.npy", npy_bytes(values)
 
 
-def packing_of(ledger: Mapping[str, Entry]) -> list[list[str]]:
-    """The keys of each repacked tar."""
-    return [
-        ledger[path].parts for path in sorted(ledger, key=lambda p: int(p.removesuffix(".tar")))
-    ]
-
-
-def _pack(keys: Iterable[str], earlier: list[list[str]], size: int) -> list[list[str]]:
-    """Keys stay in their tar. New ones fill the last tar and then open new ones."""
-    waiting = dict.fromkeys(keys)
-    tars = []
-    for before in earlier:
-        tars.append([key for key in before if key in waiting][:size])
-        for key in tars[-1]:
-            del waiting[key]
-    while tars and not tars[-1]:
-        tars.pop()
-    for key in waiting:
-        if not tars or len(tars[-1]) >= size:
-            tars.append([])
-        tars[-1].append(key)
-    return tars
+def _write(samples: Iterator[list[tuple[str, bytes]]], file: BinaryIO) -> None:
+    write_tar(file, chain.from_iterable(samples))

@@ -26,7 +26,7 @@ from embedding_assets.core.splits import Splits, split_problem
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.exports import EXPORT_KINDS
-from embedding_assets.exports.base import Export
+from embedding_assets.exports.base import Export, Origin
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
 from embedding_assets.filters.exclude import Exclude
@@ -208,6 +208,11 @@ class Spec(Options):
             named[self.splits.source_column] = "splits"
         return named
 
+    def origin(self) -> Origin:
+        models = {column: encoder.model for column, encoder in self.columns.items()}
+        filters = [(f.label, f.kind, f.settings("kind", "name")) for f in self.filters_in_order]
+        return Origin(self.name, bool(self.source.image_fields), models, filters, self.splits)
+
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
         """The columns that they name, in the order in which those are computed."""
         named = {reference.target.column for entry in readers for reference in entry.references()}
@@ -230,6 +235,8 @@ class Spec(Options):
                     raise invalid(
                         unknown(f"{encoder.modality} field", field, valid), *option_path, "fields"
                     )
+        vectors = [name for name, e in self.columns.items() if "embedding" in e.array_names]
+        self.exports.update({name: e.completed(vectors) for name, e in self.exports.items()})
         for owner, reference in self._references():
             self._check_reference(reference, *owner, *reference.option_path)
         self._check_mentions()

@@ -24,7 +24,7 @@ class ExportStage(Stage):
         # An `only: kept` encoder can still fail a sample, so every export follows it.
         reads: list[Product] = [
             Table.MANIFEST,
-            *spec.read_by([export]),
+            *(spec.columns if export.describes_pipeline else spec.read_by([export])),
             *spec.late_columns,
             Table.FILTERED,
         ]
@@ -41,7 +41,11 @@ class ExportStage(Stage):
     def settings(self) -> object:
         splits = self._spec.splits if self.export.follows_splits else None
         own = self.export.code_version, self.export.settings("existing")
-        return own if splits is None else (*own, splits.settings())
+        others: list[object] = [splits.settings()] if splits else []
+        if self.export.describes_pipeline:
+            origin = self._spec.origin()
+            others += origin.name, list(origin.models.items()), origin.filters
+        return (*own, *others)
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         order = tables.version_of(self.store.order) if self.spans_shards else None
@@ -82,9 +86,9 @@ class ExportStage(Stage):
                 stats.done += sum(earlier.remove() for earlier in self._replaced())
         with self.dataset, stats.clock.timing("write"):
             ledger = read_ledger(destination.ledger(partition))
-            split = self._spec.splits, self.export.split
+            about = self._spec.origin(), self.export.split, self._memo, stats.check
             outputs = self.export.outputs(
-                Scope(self.dataset, partition, destination.folder, ledger, *split, self._memo)
+                Scope(self.dataset, partition, destination.folder, ledger, *about)
             )
             stats.done += destination.update(partition, outputs, inputs, stats.progress, stats.warn)
 

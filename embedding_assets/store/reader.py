@@ -216,6 +216,10 @@ class KeptSample(NamedTuple):
         """The image's array, or that of the first surviving caption."""
         return self.shard.array(self.key, ref, self.numbers(ref)[0])
 
+    def each_array(self, ref: ArrayRef) -> list[Array]:
+        """That of every surviving caption."""
+        return [self.shard.array(self.key, ref, number) for number in self.numbers(ref)]
+
     def arrays(self, ref: ArrayRef) -> Arrays:
         """All arrays of that same item."""
         return self.shard.column(ref.column).read(self._first_item(ref))

@@ -34,12 +34,12 @@ class Replay:
     ) -> Iterator[tuple[str, list[Output]]]:
         """Those of each partition."""
         options, memo = self.pipeline.spec.exports[export], dict[str, object]()
-        split = self.pipeline.spec.splits, options.split
+        about = self.pipeline.spec.origin(), options.split, memo
         packing = enumerate(self.store.packing(export))
         ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=keys) for n, keys in packing}
         for partition in ["all"] if options.spans_shards else dataset.shards():
             with dataset:
-                scope = Scope(dataset, partition, folder, ledger, *split, memo)
+                scope = Scope(dataset, partition, folder, ledger, *about)
                 yield partition, [*options.outputs(scope)]
 
 

@@ -1,0 +1,85 @@
+"""The README of a Hugging Face dataset: where its splits are, and how it was made."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import yaml
+
+from embedding_assets.core.errors import reason_code
+from embedding_assets.core.references import ArrayRef, ColumnName
+from embedding_assets.exports.base import Origin
+from embedding_assets.store.reader import ShardReader
+
+
+class Card:
+    """It holds no time, so the same dataset has the same card."""
+
+    def __init__(self, origin: Origin, arrays: Mapping[str, ArrayRef]) -> None:
+        self._origin, self._arrays = origin, arrays
+        self._commits: dict[ColumnName, str] = {}
+        self._outcomes: Counter[tuple[str, str]] = Counter()
+
+    def add(self, shard: ShardReader) -> None:
+        self._outcomes.update((d.status, reason_code(d.reason)) for d in shard.decisions.values())
+        for column in self._origin.models.keys() - self._commits.keys():
+            reader = shard.column(column)
+            for item in (item for item in reader.all_items() if item.state == "done"):
+                self._commits[column] = reader.info(item)["commit"]
+                break
+
+    def text(self, splits: Mapping[str, int]) -> str:
+        """`splits` gives the samples that each has in the files."""
+        files = [{"split": name, "path": f"data/{name}-*.parquet"} for name in splits]
+        front = {
+            "pretty_name": self._origin.name,
+            "tags": ["embeddings"],
+            "configs": [{"config_name": "default", "data_files": files}],
+        }
+        lines = ["---", yaml.safe_dump(front, sort_keys=False) + "---", *self._body(splits)]
+        return "\n".join(lines) + "\n"
+
+    def _body(self, splits: Mapping[str, int]) -> Iterator[str]:
+        origin = self._origin
+        yield f"\n# {_plain(origin.name)}\n"
+        yield f"{sum(splits.values()):,} samples, embedded and filtered with embedding-assets."
+        yield from _section("Splits", ["Split", "Samples"], splits.items())
+        if origin.splits and origin.splits.column is not None:
+            yield f"\nThey come from the source's column {_plain(origin.splits.column)}."
+        elif origin.splits:
+            shares = ", ".join(f"{_plain(name)} {share:g}" for name, share in origin.splits.shares)
+            hashed = _plain(origin.splits.by or "key")
+            yield f"\nBy a hash of each sample's {hashed}, with seed {origin.splits.seed}: {shares}."
+        models = [
+            (
+                column,
+                ", ".join(name for name, ref in self._arrays.items() if ref.column == column),
+                model,
+                self._commits.get(column, ""),
+            )
+            for column, model in origin.models.items()
+        ]
+        yield from _section("Models", ["Column", "Feature", "Model", "Commit"], models)
+        filters = [
+            (name, kind, json.dumps(options, ensure_ascii=False), self._outcomes["filtered", name])
+            for name, kind, options in origin.filters
+        ]
+        yield from _section("Filters", ["Filter", "Kind", "Options", "Dropped"], filters)
+        order = sorted(self._outcomes, key=lambda outcome: (outcome[0] != "kept", outcome))
+        outcomes = [(*outcome, self._outcomes[outcome]) for outcome in order]
+        total = ("in the source", "", self._outcomes.total())
+        yield from _section("Counts", ["Outcome", "Reason", "Samples"], [total, *outcomes])
+
+
+def _section(title: str, header: list[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    cells = [[f"{v:,}" if isinstance(v, int) else _plain(str(v)) for v in row] for row in rows]
+    if cells:
+        yield f"\n## {title}\n"
+        yield from (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells))
+
+
+def _plain(text: str) -> str:
+    """As Markdown that shows this text, on one line. An underscore inside a word is no markup."""
+    markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(markup, r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,96 @@
+"""The options of exports whose files hold many samples, and which samples share a file."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, model_validator
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.options import invalid
+from embedding_assets.core.references import ArrayRef
+from embedding_assets.exports.base import Export
+from embedding_assets.store.ledger import Entry
+from embedding_assets.store.reader import KeptSample
+
+_MARK = "\0"
+"""No key holds it. It starts the first part of a file in a named packing."""
+
+
+class OrderedExport(Export):
+    shuffle: bool = False
+    """Order the samples by a hash of their keys."""
+    seed: NonNegativeInt = 0
+    captions: Literal["first", "all"] = "first"
+    """Of those that survive, which have their arrays written."""
+
+    @model_validator(mode="after")
+    def _check_seed(self) -> Self:
+        if self.seed and not self.shuffle:
+            raise invalid("it seeds the shuffle. Set `shuffle: true`, or remove it.", "seed")
+        return self
+
+    def in_order(self, keys: Iterable[str]) -> list[str]:
+        """The hash is not that of the splits, or a file would hold only one of them."""
+        if not self.shuffle:
+            return list(keys)
+        return sorted(keys, key=lambda key: digest_of("shuffle", self.seed, key))
+
+    def has_each_caption(self, kept: KeptSample, ref: ArrayRef) -> bool:
+        return self.captions == "all" and ref.field in kept.sample.texts
+
+    def checksum(self, kept: KeptSample, ref: ArrayRef) -> object:
+        """Stands for the arrays that are written."""
+        return kept.checksums(ref) if self.captions == "all" else kept.checksums(ref)[0]
+
+    def refuse_numbered(self, names: Iterable[str], pattern: str) -> None:
+        """`pattern` finds the number that `captions: all` puts into a name."""
+        for name in (names := list(names)) if self.captions == "all" else ():
+            if (bare := re.sub(pattern, "", name)) != name and bare in names:
+                raise invalid(f"a caption of {bare!r} gets this name. Rename it.", "arrays", name)
+
+    def claimed(self, before: Sequence[str], now: Sequence[str]) -> list[str]:
+        """The ledger then holds the whole new packing, which a run after a crash follows."""
+        return list(now)
+
+
+def packing_of(ledger: Mapping[str, Entry]) -> list[list[str]]:
+    """The parts of each repacked file."""
+    return [
+        ledger[p].parts for p in sorted(ledger, key=lambda p: int(re.sub("[^0-9]", "", p) or 0))
+    ]
+
+
+class Packing:
+    """Keys stay in their file. New ones fill the last file and then open new ones.
+
+    A ledger's packing counts only under the same `name`, so a new name packs all samples anew.
+    """
+
+    def __init__(self, ledger: Mapping[str, Entry], name: str) -> None:
+        self._prefix = name and f"{_MARK}{name}/"
+        self._earlier: dict[int, list[str]] = {}
+        for position, parts in enumerate(packing_of(ledger)):
+            start, _, number = parts[0].rpartition("/") if parts else ("", "", "")
+            if not name and not start.startswith(_MARK):
+                self._earlier[position] = parts
+            elif f"{start}/" == self._prefix:
+                self._earlier[int(number)] = parts[1:]
+
+    def pack(self, keys: Iterable[str], size: int) -> list[list[str]]:
+        waiting, files = dict.fromkeys(keys), []
+        for number in range(max(self._earlier, default=-1) + 1):
+            files.append([key for key in self._earlier.get(number, ()) if key in waiting][:size])
+            for key in files[-1]:
+                del waiting[key]
+        while files and not files[-1]:
+            files.pop()
+        for key in waiting:
+            if not files or len(files[-1]) >= size:
+                files.append([])
+            files[-1].append(key)
+        return files
+
+    def parts(self, number: int, keys: list[str]) -> list[str]:
+        """What the ledger keeps of a file."""
+        return [f"{self._prefix}{number}", *keys] if self._prefix else keys

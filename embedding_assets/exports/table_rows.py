@@ -1,0 +1,134 @@
+"""Samples as the rows of a Parquet file."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.references import ArrayRef
+from embedding_assets.core.sample import Array
+from embedding_assets.core.source_columns import ColumnType, as_type, name_beside
+from embedding_assets.store.reader import KeptSample
+
+_IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+
+class Row(NamedTuple):
+    key: str
+    captions: dict[str, list[str]]
+    scores: dict[str, float]
+    split: str | None
+    cells: list[Any]
+    vectors: dict[str, list[Array]]
+    images: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Images, key, texts, scores, split, source columns and vectors, in this order."""
+
+    arrays: Mapping[str, ArrayRef]
+    every_caption: bool
+    source_columns: Mapping[str, pa.DataType]
+    split_of: Callable[[KeptSample], str] | None = None
+    read_image: Callable[[KeptSample, str], bytes] | None = None
+    group: int = 4096
+    """The rows in a row group."""
+
+    def cells(self, kept: KeptSample) -> list[Any]:
+        row = kept.sample.row if self.source_columns else {}
+        return [row.get(column) for column in self.source_columns]
+
+    def read(self, kept: KeptSample) -> Row:
+        read = self.read_image
+        return Row(
+            kept.key,
+            {field: kept.captions(field) for field in kept.sample.texts},
+            kept.decision.best_scores(),
+            self.split_of(kept) if self.split_of else None,
+            self.cells(kept),
+            {
+                name: kept.each_array(ref) if self.every_caption else [kept.array(ref)]
+                for name, ref in self.arrays.items()
+            },
+            {field: read(kept, field) for field in kept.sample.images} if read else {},
+        )
+
+    def write(self, rows: Iterator[Row], file: BinaryIO) -> None:
+        tables = map(self._table, iter(lambda: list(islice(rows, self.group)), []))
+        first = next(tables)
+        with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+            writer.write_table(first)
+            for table in tables:
+                writer.write_table(table)
+
+    def _table(self, rows: list[Row]) -> pa.Table:
+        first = rows[0]
+        own = [
+            (field, pa.array([{"bytes": row.images[field]} for row in rows], _IMAGE))
+            for field in first.images
+        ]
+        own.append(("key", pa.array([row.key for row in rows], pa.string())))
+        for field in first.captions:
+            captions = [row.captions[field] for row in rows]
+            own.append((field, pa.array([c[0] if c else None for c in captions], pa.string())))
+            own.append((f"{field}_all", pa.array(captions, pa.list_(pa.string()))))
+        own += [(name, pa.array([row.scores[name] for row in rows])) for name in first.scores]
+        if self.split_of:
+            own.append(("split", pa.array([row.split or None for row in rows], pa.string())))
+        vectors = list(self._vectors(rows))
+        taken = [name for name, _ in own]
+        for name, _ in vectors:
+            if name in taken:
+                raise PipelineError(
+                    f"The export already has a column named {name!r}, for a key, text or score. "
+                    "Give that entry of `arrays` another name."
+                )
+            taken.append(name)
+        for number, (column, kind) in enumerate(self.source_columns.items()):
+            taken.append(name_beside(column, taken))
+            own.append((taken[-1], _typed(rows, number, column, kind)))
+        names, values = zip(*own, *vectors, strict=True)
+        features = {"info": {"features": {field: {"_type": "Image"} for field in first.images}}}
+        metadata = {"huggingface": json.dumps(features)} if first.images else None
+        return pa.table(list(values), list(names), metadata=metadata)
+
+    def _vectors(self, rows: list[Row]) -> Iterator[tuple[str, pa.Array]]:
+        for name, ref in self.arrays.items():
+            each = [row.vectors[name] for row in rows]
+            yield name, _fixed([vectors[0] for vectors in each])
+            if self.every_caption and ref.field in rows[0].captions:
+                ends = pa.array(np.cumsum([0, *map(len, each)]), pa.int32())
+                every = _fixed([vector for vectors in each for vector in vectors])
+                yield f"{name}_all", pa.ListArray.from_arrays(ends, every)
+
+
+def _fixed(vectors: list[Array]) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(np.stack(vectors).ravel(), len(vectors[0]))
+
+
+def _typed(rows: list[Row], number: int, column: str, kind: pa.DataType) -> pa.Array:
+    def converted(cells: list[Any]) -> pa.Array:
+        """A cast refuses to cut 1.5 to 1, which making an array of that type would not."""
+        own = ColumnType(cells).arrow if pa.types.is_primitive(kind) else kind
+        return pa.array([as_type(cell, own) for cell in cells], own).cast(kind)
+
+    try:
+        return converted([row.cells[number] for row in rows])
+    except pa.ArrowException:
+        parts = []
+    for row in rows:
+        try:
+            parts.append(converted([row.cells[number]]))
+        except pa.ArrowException:
+            raise PipelineError(
+                f"The sample {row.key!r} has {row.cells[number]!r} in the column {column!r}, which "
+                f"is not {kind}. Give the export's `columns` as a list, to have the types found."
+            ) from None
+    return pa.concat_arrays(parts)
