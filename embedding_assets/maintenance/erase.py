@@ -15,7 +15,7 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.compaction import Copies
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.stages.exclusion_lists import folder_digests_file
-from embedding_assets.stages.exclusions import Exclusion, first_match
+from embedding_assets.stages.exclusion_match import Exclusion, first_match
 from embedding_assets.stages.reference_vectors import SHARD
 from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.erasure import Erased, content_marks, is_image
@@ -113,7 +113,7 @@ class _Eraser:
                     if column.fingerprint == own.fingerprint:
                         with closing(ColumnReader(column, receipt)) as reader:
                             held = (item for item in reader.all_items() if item.segment)
-                            exclusion.add_near(references, reader, held)
+                            exclusion.near |= exclusion.near_among(references, reader, held)
         if any(exclusion.near for exclusion in exclusions):
             # Another field may hold such an image, and the filter looks at only one.
             for mark in (mark for sample in self._kept() for mark in content_marks(sample)):
@@ -195,7 +195,9 @@ class _Eraser:
 
     def forget_what_is_lifted(self) -> None:
         store, memory = self._store, self._graph.exclusions
-        needed = {memory.keys_file, memory.erased_file} if memory.entries else set()
+        needed = (
+            {memory.keys_file, memory.erased_file, memory.near_file} if memory.entries else set()
+        )
         needed |= {folder_digests_file(entry, store) for entry in memory.entries}
         wanted: defaultdict[Column, set[str]] = defaultdict(set)
         for exclusion in memory.known():

@@ -1,29 +1,27 @@
-"""Which samples the `exclude` filters take, and what the store remembers for them.
+"""Finding what the `exclude` filters take, from their lists and what the store remembers.
 
 `keys.json` has the content that each listed key has had, so that its copies stay excluded after it
 has gone. `erased.json` has the marks that `gc` erased, and for a near copy what it was near.
+`near.json` is a cache of each shard's near copies.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError
 from embedding_assets.core.sample import ImageRef, Sample
-from embedding_assets.filters.exclude import Exclude
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import BuildStats
 from embedding_assets.stages.exclusion_lists import Listed, read_lists
+from embedding_assets.stages.exclusion_match import Exclusion, doubts
 from embedding_assets.stages.reference_vectors import NearCopy, References, ReferenceVectors
 from embedding_assets.store import tables
-from embedding_assets.store.columns import ColumnReader, Item
-from embedding_assets.store.decisions import Decision
 from embedding_assets.store.erasure import Erased, content_marks, is_image, key_mark
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
@@ -31,47 +29,7 @@ from embedding_assets.store.samples import samples_of
 from embedding_assets.store.store import earlier_copies
 
 Marks = dict[str, NearCopy | None]
-
-
-class Match(NamedTuple):
-    label: str
-    reason: str
-    score: float
-
-    def apply(self, sample: Sample, decision: Decision) -> None:
-        """Nothing of other filters stays, so that it is the same once the arrays are erased."""
-        decision.status, decision.reason = "filtered", self.reason
-        decision.captions = Decision.of(sample).captions
-        decision.scores = {f"{self.label}/": [self.score]}
-
-
-@dataclass
-class Exclusion:
-    """All that one filter takes."""
-
-    entry: Exclude
-    keys: frozenset[str]
-    names: dict[str, str]
-    """By mark, the key or the file that it is the content of."""
-    near: dict[str, NearCopy]
-
-    def match(self, sample: Sample) -> Match | None:
-        label, marks = self.entry.label, content_marks(sample)
-        if sample.key.strip() in self.keys:
-            return Match(label, f"{label}: listed in {self.entry.keys}", 1.0)
-        for mark in (mark for mark in marks if mark in self.names):
-            return Match(label, f"{label}: copy of {self.names[mark]}", 1.0)
-        for near in (self.near[mark] for mark in marks if mark in self.near):
-            return Match(label, f"{label}: near copy of {self.names[near.reference]}", near.cosine)
-        return None
-
-    def add_near(self, references: References, reader: ColumnReader, items: Iterable[Item]) -> None:
-        others = (item for item in items if item.digest not in self.names)
-        self.near |= references.near(reader, others, self.entry.threshold)
-
-
-def first_match(exclusions: Iterable[Exclusion], sample: Sample) -> Match | None:
-    return next(filter(None, (exclusion.match(sample) for exclusion in exclusions)), None)
+_Searches = dict[str, dict[str, NearCopy]]
 
 
 class Exclusions:
@@ -84,6 +42,7 @@ class Exclusions:
         self.entries, self.vectors = pipeline.spec.exclusions, vectors
         self.keys_file = self._store.exclusions / "keys.json"
         self.erased_file = self._store.exclusions / "erased.json"
+        self.near_file = self._store.exclusions / "near.json"
         self.erased = Erased(self.still_erased)
         self._lists: list[Listed] | None = None
 
@@ -99,6 +58,12 @@ class Exclusions:
     def remembered(self) -> dict[str, list[str]]:
         """By key, the marks of its content."""
         return dict(_read(self.keys_file))
+
+    def memory_digest(self) -> str:
+        """Of what is remembered of the listed keys, which decisions follow too."""
+        remembered = self.remembered() if self.entries else {}
+        known = {key: remembered[key] for key in self.keys & remembered.keys()}
+        return digest_of(known) if known else ""
 
     def _erased_marks(self) -> Marks:
         return msgspec.convert(_read(self.erased_file), Marks)
@@ -139,31 +104,27 @@ class Exclusions:
         return column and self.vectors.load(column.column, exclusion.names)
 
     def find(self, stats: BuildStats) -> list[Exclusion]:
-        """With the near copies in every shard."""
+        """With the near copies in every shard. A shard is searched only if something is new."""
         self.learn(stats)
-        exclusions, remembered = self.known(), self.remembered()
+        before = msgspec.convert(tables.read_json(self.near_file) or {}, _Searches)
+        exclusions, now = self.known(), _Searches()
         for exclusion in exclusions:
-            entry = exclusion.entry
-            if strays := sorted(exclusion.keys - remembered.keys()):
-                stats.warn(
-                    f"{entry.label}: {len(strays):,} key(s) in {entry.keys} name no sample, such "
-                    f"as {strays[0][:200]!r}. Such a sample is excluded if it comes."
-                )
-            if entry.column is None or (references := self.references(exclusion)) is None:
+            references, entry = self.references(exclusion), exclusion.entry
+            for warning in doubts(exclusion, self.remembered(), references):
+                stats.warn(f"{entry.label}: {warning}")
+            if entry.column is None or references is None:
                 continue
-            if lacking := set(filter(is_image, exclusion.names)).difference(references.digests):
-                stats.warn(
-                    f"{entry.label}: {len(lacking):,} excluded image(s) have no vector in "
-                    f"{entry.column}, such as {min(exclusion.names[d] for d in lacking)!r}, as "
-                    "they have gone or cannot be decoded. New near copies of them are not found. "
-                    "Put a sound file of each in the folder that `images` names."
-                )
+            question = digest_of(sorted(exclusion.names), references.digests, entry.threshold)
             for name in self._store.shards():
                 stats.check()
                 with self._dataset.open(name) as shard:
-                    reader = shard.column(entry.column.column)
-                    done = (item for item in reader.all_items() if item.state == "done")
-                    exclusion.add_near(references, reader, done)
+                    header = (reader := shard.column(entry.column.column)).header
+                    search = digest_of(question, header.version, header.facts.erased)
+                    if search not in before:
+                        done = (item for item in reader.all_items() if item.state == "done")
+                        before[search] = exclusion.near_among(references, reader, done)
+                exclusion.near |= now.setdefault(search, before[search])
+        self._store.write_json(self.near_file, now)
         return exclusions
 
     def learn(self, stats: BuildStats | None) -> None:
@@ -176,7 +137,7 @@ class Exclusions:
             for ref in sample.images.values():
                 refs.setdefault(ref.digest, ref)
         now = {key: sorted(marks) for key, marks in sorted(remembered.items())}
-        if now != before or not self.keys_file.exists():
+        if now != before:
             self._store.write_json(self.keys_file, now)
         files = {digest: path for listed in self.lists() for digest, path in listed.images.items()}
 

@@ -3,17 +3,24 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of, several
 from embedding_assets.filters.base import DatasetFilter, Decider
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
-from embedding_assets.stages.exclusions import Exclusion, Exclusions, first_match
+from embedding_assets.stages.exclusion_match import Exclusion, first_match
+from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Tally, decisions_table
 from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
-from embedding_assets.store.tables import Header, NoFacts
+from embedding_assets.store.tables import Header
+
+
+class _Facts(msgspec.Struct):
+    remembered: str = ""
+    """Of the excluded keys. A build adds to that, so it cannot be among the inputs."""
 
 
 class DatasetSelectStage(Stage):
@@ -49,11 +56,14 @@ class DatasetSelectStage(Stage):
         return tables.version_of(self.store.dataset_selection(shard))
 
     def version(self, partition: str, inputs: str) -> str | None:
-        if self._exclusions.entries and not self._exclusions.keys_file.exists():
+        header = tables.read_header(self.store.dataset_selection(WHOLE), _Facts)
+        if header is None or header.inputs != inputs or header.facts != self._facts():
             return None
-        version = tables.version_of(self.store.dataset_selection(WHOLE), inputs)
-        parts = [self.part_version(shard) for shard in self.store.shards()] if version else None
-        return version if version == digest_of(parts) else None
+        parts = [self.part_version(shard) for shard in self.store.shards()]
+        return header.version if header.version == digest_of(parts) else None
+
+    def _facts(self) -> _Facts:
+        return _Facts(self._exclusions.memory_digest())
 
     def tally(self, shard: str) -> Tally:
         return tables.facts_of(self.store.dataset_selection(shard), Tally)
@@ -100,7 +110,7 @@ class DatasetSelectStage(Stage):
                     store.supersede(path, decisions_table(decisions), header)
                 stats.done += len(decisions)
             table = pa.table({"shard": shards, "version": versions})
-            whole = Header(inputs, digest_of(versions), NoFacts())
+            whole = Header(inputs, digest_of(versions), self._facts())
             store.write_table(store.dataset_selection(WHOLE), table, whole)
 
     def metadata(self, partition: str) -> dict[str, Any]:

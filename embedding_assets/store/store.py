@@ -34,7 +34,7 @@ _OWN_FILES = re.compile(
     rf"|{_COLUMN}/([0-9a-f]{{16}}|v[0-9]+)/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
     rf"|(scan|manifest|selection(/dataset)?|{_COLUMN}/[0-9a-f]{{16}})/{_EARLIER}"
     r"|selection/split_copies\.json"
-    r"|exclusions/(keys|erased|folder-[0-9a-f]{32})\.json"
+    r"|exclusions/(keys|erased|near|folder-[0-9a-f]{32})\.json"
     rf"|exclusions/vectors/[0-9a-f]{{16}}/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
     r"|index/[0-9a-f]{16}/[0-9a-f]{32}\.arrow"
     r"|versions/([0-9]{5,}|pages/[0-9a-f]{32})\.json"

@@ -1,9 +1,12 @@
 """`exclude`: what it takes, what it remembers, and what an edit of its lists costs."""
 
+from unittest import mock
+
 import pytest
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import DamagedFileError, PipelineError
+from embedding_assets.stages.reference_vectors import References
 from tests.curation.takedowns import THRESHOLD, Takedowns, near_copy, report_data
 from tests.curation.test_where import table
 from tests.kit.data import jpeg, read_tars
@@ -95,6 +98,24 @@ def test_a_folder_is_encoded_once_and_an_edit_rewrites_only_the_tars_that_change
     photos.write("bench/renamed.jpg", four)
     assert photos.plan()["kept"] == 4
     assert photos.run()["version"] == version
+
+
+def test_new_rows_are_searched_for_near_copies_and_the_other_shards_are_not(photos):
+    photos.list_keys("0001").exclude(near=True).run()
+    photos.add_image("late", near_copy(1, 85))
+    with mock.patch.object(References, "near", autospec=True, side_effect=References.near) as near:
+        photos.run()
+    assert near.call_count == 1
+    assert photos.dropped() == WITH_NEAR | {"late": "exclude: near copy of 0001"}
+
+
+def test_a_listed_key_takes_the_copies_of_the_image_that_it_had_before(photos):
+    photos.run()
+    photos.write("img/0001.jpg", jpeg(50))
+    photos.add_image("blank", b"")
+    [*_, warning] = photos.list_keys("0001", "blank").exclude().run()["warnings"]
+    assert "1 listed sample(s) have no content that could be read, such as 'blank'" in warning
+    assert photos.dropped().items() >= BY_KEY.items()
 
 
 def test_a_file_of_keys_is_read_as_people_save_it_and_a_lost_one_lifts_nothing(photos):

@@ -1,5 +1,6 @@
 """`prompts` and `linear_head`, against plain transformers and torch calls."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.pipeline.loading import parse_spec
+from tests.encoders.test_hub import NEW, OLD, hub  # noqa: F401
 from tests.kit import reference
 from tests.kit.data import read_tars
 from tests.kit.models import WIDTH
 from tests.kit.project import computed
+from tests.kit.watching import run_without_a_model
 
 PROMPTS = ["a screenshot", "zzz 123"]
 
@@ -135,3 +138,74 @@ def test_a_file_that_is_not_plainly_a_head_is_refused_by_name(photos):
         save_file(tensors, file)
         with pytest.raises(PipelineError, match=message):
             photos.run()
+
+
+def stack(widths, *between):
+    """Linear layers, with the next of `between` after each but the last."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(*pair) for pair in pairwise(widths)]
+    modules = [module for pair in zip(layers, between, strict=False) for module in pair]
+    return torch.nn.Sequential(*modules, layers[-1]).eval().requires_grad_(False)
+
+
+def test_heads_of_several_layers_match_torch(photos, models):
+    nn = torch.nn
+    inputs = torch.tensor(np.stack(list(image_vectors(photos, models.dino).values())))
+    unit = inputs / inputs.norm(dim=1, keepdim=True)
+    head(photos).configure(filters=[]).run()
+
+    def assert_scores(tensors, expected, **options):
+        save_file(tensors, photos / "head.safetensors")
+        run_without_a_model(head(photos, **options))
+        found = list(scores(photos, "linear_head").values())
+        assert found == pytest.approx(expected[:, 0].tolist(), abs=expected.std().item() / 100)
+
+    # Its layers are `layers.0` to `layers.12`, which only their numbers put in order.
+    aesthetic = stack([WIDTH, 64, *[16] * 5, 1], *[nn.Dropout()] * 6)
+    tensors = {f"layers.{name}": tensor for name, tensor in aesthetic.state_dict().items()}
+    assert_scores(tensors, aesthetic(unit), normalize=True, hidden_activation="none")
+
+    safety, mean, variance = stack([WIDTH, 8, 64, 16, 1], *[nn.ReLU()] * 3), unit[0], unit.var(0)
+    tensors = safety.state_dict() | {"norm.mean": mean.clone(), "norm.variance": variance}
+    expected = safety((unit - mean) / variance.sqrt()).sigmoid()
+    options = {"normalize": True, "activation": "sigmoid", "hidden_activation": "relu"}
+    assert_scores(tensors, expected, **options)
+
+    mixed = stack([WIDTH, 24, 12, 6, 1], nn.GELU(), nn.SiLU(), nn.Tanh())
+    names = {"0": "project", "2": "hidden", "4": "narrow", "6": "classifier"}
+    tensors = {names[name[0]] + name[1:]: tensor for name, tensor in mixed.state_dict().items()}
+    assert_scores(tensors, mixed(inputs), hidden_activation=["gelu", "silu", "tanh"])
+    with pytest.raises(PipelineError, match=r"has 4 layers .* Set `hidden_activation`"):
+        head(photos).run()
+    with pytest.raises(PipelineError, match=r"3 hidden layer\(s\), and .* lists 2"):
+        head(photos, hidden_activation=["relu", "relu"]).run()
+
+    square = {f"{name}.weight": torch.eye(WIDTH) for name in ("input", "hidden")}
+    last = {"out.weight": torch.ones(1, WIDTH)}
+    for tensors in (square | last, {**safety.state_dict(), **nn.LayerNorm(8).state_dict()}):
+        save_file(tensors, photos / "head.safetensors")
+        with pytest.raises(PipelineError, match="is not a chain of linear layers"):
+            head(photos, hidden_activation="relu").run()
+
+
+def test_a_head_from_the_hub_stays_at_its_first_commit(photos, models, hub):  # noqa: F811
+    inputs = torch.tensor(np.stack(list(image_vectors(photos, models.dino).values())))
+    heads = {OLD: stack([WIDTH, 8, 1], torch.nn.ReLU()), NEW: stack([WIDTH, 4, 1], torch.nn.ReLU())}
+    for commit, layers in heads.items():
+        save_file(layers.state_dict(), hub.commits / commit / "head.safetensors")
+
+    def assert_scores_of(commit, **options):
+        head(photos, model="org/head", hidden_activation="relu", **options).run()
+        expected = heads[commit](inputs)[:, 0].tolist()
+        assert list(scores(photos, "linear_head").values()) == pytest.approx(expected, abs=1e-4)
+
+    assert_scores_of(OLD)
+    hub.main = NEW
+    assert_scores_of(OLD, threshold=-9)
+    assert hub.questions == 1
+    assert_scores_of(NEW, revision="v2")
+    assert f'filters.linear_head.commit: "{OLD}" -> "{NEW}"' in photos.cli("diff", photos.file).out
+    hub.set_offline(True)
+    assert_scores_of(OLD)
+    with pytest.raises(PipelineError, match=r"Did you mean 'head\.safetensors'"):
+        head(photos, model="org/head", path="haed.safetensors").run()
