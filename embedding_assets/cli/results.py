@@ -164,6 +164,7 @@ def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
             str(name): {"computed": c.computed, "reused": c.reused, "why": c.why, "bytes": c.bytes}
             for name, c in plan.columns.items()
         },
+        **({"excluded_images": plan.excluded_images} if plan.excluded_images else {}),
         "store_bytes": plan.store_bytes,
         "export_bytes": {stage.name: plan.export_bytes[stage.name] for stage in graph.exports},
     }
@@ -177,6 +178,8 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
         if column.computed and graph.spec.columns[name].only == "kept":
             why += "; fewer if the filters drop some"
         rows.append([str(name), f"{column.computed:,} to compute, {column.reused:,} to reuse", why])
+    for label, count in plan.excluded_images.items():
+        rows.append([label, f"{counted(count, 'excluded image')} to encode", ""])
     for stage in graph.exports:
         partitions = graph.partitions(stage) if stage.spans_shards else plan.shards
         behind = any(plan.freshness.version(stage, partition) is None for partition in partitions)

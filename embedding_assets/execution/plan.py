@@ -99,6 +99,8 @@ class Plan:
         self.stale: list[str] = []
         self.warnings: list[str] = []
         self.columns = {name: ColumnPlan() for name in graph.spec.columns}
+        self.excluded_images: dict[str, int] = {}
+        """By filter, those to encode."""
         self.pixel_bytes = 0
         self.export_bytes: Counter[str] = Counter()
         self.export_growth: Counter[str] = Counter()
@@ -272,7 +274,7 @@ def make_plan(graph: Graph) -> Plan:
     with graph.survey(), present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
         check_columns(graph.spec.gates, lambda: map(scan.table, scan.shards))
-        graph.exclusions.lists()
+        plan.excluded_images = graph.exclusions.to_encode()
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
         plan.warnings += graph.store.others.warnings()
         if len(scan.shards) > _MOST_PARTITIONS:

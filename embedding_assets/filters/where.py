@@ -116,7 +116,7 @@ class Where(Gate):
     @cached_property
     def _choices(self) -> list[_Choices]:
         single = ("equal to", True, self.equals), ("other than", False, self.not_equals)
-        listed = ("one of", True, self.among), ("none of", False, self.not_in)
+        listed = ("in", True, self.among), ("not in", False, self.not_in)
         return [
             *(_Choices(words, wanted, (v,)) for words, wanted, v in single if v is not None),
             *(_Choices(words, wanted, values) for words, wanted, values in listed if values),

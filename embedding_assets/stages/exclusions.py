@@ -103,6 +103,14 @@ class Exclusions:
         column = exclusion.entry.column
         return column and self.vectors.load(column.column, exclusion.names)
 
+    def to_encode(self) -> dict[str, int]:
+        """By filter, the images of its folder that have no vector yet."""
+        return {
+            entry.label: self.vectors.count_lacking(entry.column.column, listed.images)
+            for entry, listed in zip(self.entries, self.lists(), strict=True)
+            if entry.column and entry.images
+        }
+
     def find(self, stats: BuildStats) -> list[Exclusion]:
         """With the near copies in every shard. A shard is searched only if something is new."""
         self.learn(stats)

@@ -95,18 +95,28 @@ class ReferenceVectors:
             vectors = _unit_vectors(reader, items)
         return References(reader.column.fingerprint, [item.digest for item in items], vectors)
 
+    def _begin(self, name: ColumnName, digests: Iterable[str]) -> ColumnUpdate:
+        """A vector that is no longer asked for stays until `gc`."""
+        with closing(self.open(name)) as reader:
+            wanted = dict.fromkeys(reader.items, False) | dict.fromkeys(digests, True)
+        requests = [ItemRequest(digest, 0, digest, not wanted[digest]) for digest in sorted(wanted)]
+        return ColumnUpdate(self._store, reader.column, SHARD, requests)
+
+    def count_lacking(self, name: ColumnName, digests: Iterable[str]) -> int:
+        """Those of which the store holds no vector anywhere."""
+        update = self._begin(name, digests)
+        self._reuse_of(self.column(name).fingerprint).supply(update, None)
+        return len(update.missing)
+
     def update(
         self, name: ColumnName, digests: Iterable[str], read: Read, stats: BuildStats | None
     ) -> None:
         """Copy the vectors that the store holds. With `stats`, compute the others."""
-        with closing(self.open(name)) as reader:
-            wanted = dict.fromkeys(reader.items, False) | dict.fromkeys(digests, True)
-        requests = [ItemRequest(digest, 0, digest, not wanted[digest]) for digest in sorted(wanted)]
-        with ColumnUpdate(self._store, reader.column, SHARD, requests) as update:
+        with self._begin(name, digests) as update:
             if not update.missing:
                 return
             with update.kept_if_interrupted():
-                self._reuse_of(reader.column.fingerprint).supply(update, update.checkpoint)
+                self._reuse_of(self.column(name).fingerprint).supply(update, update.checkpoint)
                 if stats is not None:
                     self._compute(name, update, read, stats)
                     self._models.unload(name.encoder)

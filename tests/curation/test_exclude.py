@@ -73,8 +73,9 @@ def test_a_folder_is_encoded_once_and_an_edit_rewrites_only_the_tars_that_change
     photos.write("bench/a/one.jpg", jpeg(1))
     photos.write("bench/README.md", "The test set.")
     photos.write("bench/other.jpg", other := jpeg(77))
+    assert photos.exclude(images="bench", near=True).plan()["excluded_images"] == {"exclude": 1}
     with model_inputs() as seen:
-        photos.exclude(images="bench", near=True).run()
+        photos.run()
         assert photos.dropped() == {
             "0001": "exclude: copy of bench/a/one.jpg",
             "copy": "exclude: copy of bench/a/one.jpg",

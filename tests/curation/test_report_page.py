@@ -7,6 +7,7 @@ import sys
 import pytest
 import yaml
 
+from tests.curation.takedowns import Takedowns
 from tests.kit.browser import browser_page, screenshot
 from tests.kit.data import jpeg
 
@@ -160,3 +161,20 @@ def test_the_heading_shows_the_date_as_text(page, project):
     dated = json.dumps(json.loads(data) | {"date": "<b>1 May</b>"}).replace("<", "\\u003c")
     page.goto(project.write("dated.html", before + dated + after).as_uri())
     assert page.locator("header p").inner_text().endswith("on 1 shard, <b>1 May</b>")
+
+
+def test_copies_across_splits_are_shown_and_excluded_images_are_not(page, tmp_path, models):
+    photos = Takedowns(tmp_path / "photos", models)
+    for row in photos.rows:
+        row["part"] = "<b>val" if row["id"] in ("copy", "near") else "train"
+    photos.save()
+    gate = {"kind": "where", "column": "id", "not_equals": "0003"}
+    photos.list_keys("0002").exclude(before=[gate], near=True).configure(splits={"column": "part"})
+    section = show(page, photos, "exclude")
+    assert keys(section, ".others") == ["0002"]
+    assert section.locator("img").count() == 0
+    assert keys(page.locator("#filter-where"), ".others") == ["0003"]
+    splits = page.locator("#splits")
+    assert keys(splits, ".group") == ["0001", "0001", "copy", "near"]
+    assert splits.locator(".score").all_inner_texts() == ["<b>val", "train"] * 2
+    screenshot(page, "exclusions", full_page=True)

@@ -117,7 +117,7 @@ def test_a_dropped_row_costs_no_model_and_an_edited_cell_computes_only_its_row(p
     why = photos.cli("diff", "pipeline.yaml", "--json").json()["why"]
     assert why["0003"] == "now filtered (where: license is 'closed'); new values in its row"
     said = photos.cli("why", "pipeline.yaml", "0003").out
-    assert "keeps license one of 'cc0'; dropped it" in said
+    assert "keeps license in 'cc0'; dropped it" in said
 
     entry["in"] = ["none"]
     assert run_without_a_model(photos.configure())["kept"] == 0
