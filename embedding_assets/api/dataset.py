@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -23,6 +24,7 @@ from embedding_assets.store.reader import DatasetReader, NotStoredError
 from embedding_assets.versions.history import History
 from embedding_assets.versions.replay import Replay
 from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
+from embedding_assets.versions.snapshot import LostVersionError, Snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,6 +69,17 @@ class Dataset:
         return self._opened[1]
 
     @cached_property
+    def _recorded(self) -> Snapshot | None:
+        if isinstance(self._store, Snapshot):
+            return self._store
+        return next((Snapshot(self._store, version) for version in self._history), None)
+
+    def _together(self, shard: str) -> Mapping[str, str]:
+        with suppress(LostVersionError):
+            return self._recorded.ids(shard) if self._recorded else {}
+        return {}
+
+    @cached_property
     def _shard_of(self) -> dict[str, str]:
         return self._reader.order()
 
@@ -103,7 +116,7 @@ class Dataset:
 
     @cached_property
     def _lookup(self) -> Lookup:
-        return Lookup(self._new_reader())
+        return Lookup(self._new_reader(), self._together)
 
     def matrix(
         self, column: str, keys: Iterable[str] | None = None, split: str | None = None
@@ -118,12 +131,10 @@ class Dataset:
         for key in (key for key in wanted or () if not isinstance(key, str)):
             raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
         chosen = None if wanted is None else pa.array(wanted, pa.large_string())
-        samples = Samples(self._new_reader(), self._spec.splits, split, chosen)
-        return read_matrix(samples, ref, self._threads)
-
-    @property
-    def _threads(self) -> int:
-        return min(self._spec.compute.threads, _MOST_THREADS)
+        samples = Samples(self._new_reader(), self._together, self._spec.splits, split, chosen)
+        pooled = "embedding" in self._spec.columns[ref.column].array_names
+        threads = min(max(self._spec.compute.threads - 1, 1), _MOST_THREADS)
+        return read_matrix(samples, ref, pooled, threads)
 
     @cached_property
     def _search(self) -> Search:
@@ -185,7 +196,7 @@ class Dataset:
             every_caption=captions == "random",
         )
         ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column])]
-        parts = Samples(self._new_reader(), spec.splits, split).parts(request, self._threads)
+        parts = Samples(self._new_reader(), self._together, spec.splits, split).parts(request)
         try:
             return TorchDataset(refs, request, parts, ragged, self._read_image, transform)
         except MissingColumnError as error:
@@ -212,7 +223,7 @@ def open_dataset(
     With `version`, a number or a tag, the results as they were then, whatever runs do meanwhile.
     """
     data = Dataset(pipeline_file, version)
-    history, ran, problems = data._history, LastScan.of(data._store).pipeline, []
+    history, ran, problems = data._history, LastScan.of(data._store).pipeline, list[str]()
     if version is not None:
         if erased := history.find(version).erasure_warning():
             warnings.warn(erased, stacklevel=2)

@@ -8,19 +8,19 @@ from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.store.items import Items
 from embedding_assets.store.reader import DatasetReader, NotStoredError, array_in
-from embedding_assets.store.shard_arrays import ShardArrays
+from embedding_assets.store.shard_arrays import ShardArrays, Together
 
 
 class Lookup:
     """Keeps where a shard's items are, from the first time that one is asked for."""
 
-    def __init__(self, dataset: DatasetReader) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: DatasetReader, together: Together) -> None:
+        self._dataset, self._together = dataset, together
         self._known: dict[tuple[str, ColumnName], tuple[pa.Array, Array, Items]] = {}
 
     def array(self, shard: str, key: str, ref: ArrayRef, number: int) -> Array:
         if (shard, ref.column) not in self._known:
-            arrays = ShardArrays(self._dataset, shard, [ref.field])
+            arrays = ShardArrays(self._dataset, shard, self._together)
             if not len(arrays):
                 raise _not_built(key)
             self._known[shard, ref.column] = arrays.values("key"), *arrays.all_items(ref.column)

@@ -1,45 +1,121 @@
-"""One array of many samples, stacked."""
+"""One array of many samples, stacked. Other threads copy arrays while this one reads tables."""
 
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_assets.api.samples import Request, Samples
+from embedding_assets.api.samples import Part, Request, Samples, strings
 from embedding_assets.compute.threads import in_order
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.references import ArrayRef
 from embedding_assets.core.sample import Array
+from embedding_assets.store.closed_segments import ClosedSegment
 from embedding_assets.store.items import Items
-from embedding_assets.store.reader import array_in
+from embedding_assets.store.reader import NotStoredError, array_in
+from embedding_assets.store.samples import ScanFacts
+
+_WHOLE_BYTES = 1 << 28
+_ROW_COST_BYTES = 1 << 16
+"""Reading a row by itself takes about as long as reading this much more of its segment."""
 
 
-def read_matrix(samples: Samples, ref: ArrayRef, threads: int) -> tuple[list[str], Array]:
+class _Copy(NamedTuple):
+    """The items at `positions`, which are in `segment`, go to those positions of `out`."""
+
+    items: Items
+    segment: ClosedSegment
+    positions: Array
+    out: Array
+
+
+def read_matrix(
+    samples: Samples, ref: ArrayRef, pooled: bool, threads: int
+) -> tuple[list[str], Array]:
     """In the order of `samples.keys`, if there are any."""
-    parts = list(samples.parts(Request([ref.column]), threads))
-    if not parts:
+    for part in samples.parts(Request([ref.column])):
+        arrays = part.items[ref.column].read(0)
+        break
+    else:
         return [], _no_rows(samples, ref)
-    keys = pa.chunked_array([part.keys for part in parts], pa.string()).cast(pa.large_string())
-    items = Items.joined(part.items[ref.column] for part in parts)
+    first, name = array_in(arrays, ref), ref.array or next(iter(arrays))
+    whole_files = pooled and samples.keys is None
+    parts: Iterable[Part] = samples.parts(Request([ref.column], checksums=not whole_files))
     if samples.keys is not None:
-        order = pc.index_in(samples.keys, keys).drop_null()
-        keys, items = keys.take(order), items.take(order.to_numpy())
-    arrays = items.read(0)
-    first = array_in(arrays, ref)
-    out = np.empty((len(keys), *first.shape), first.dtype)
-    copy = items.copier(ref.array or next(iter(arrays)), out)
-    with closing(in_order(copy, items.by_segment(), threads)) as copied:
+        parts = [_in_the_order_of(samples.keys, list(parts), ref)]
+    store = samples.dataset.store
+    most = store.read_table(store.order, ScanFacts, [])[1].facts.samples
+    # Memory that is never written costs nothing, but more than there is may be refused.
+    if isinstance(parts, list) or most * first.nbytes > psutil.virtual_memory().available:
+        parts = list(parts)
+        most = sum(len(part.keys) for part in parts)
+    keys, out = list[str](), np.empty((most, *first.shape), first.dtype)
+
+    def copies() -> Iterator[_Copy]:
+        for part in parts:
+            items, start = part.items[ref.column], len(keys)
+            keys.extend(strings(part.keys))
+            if len(keys) > most:
+                raise NotStoredError("A run is changing the samples. Read them when it has ended.")
+            yield from (_Copy(items, *found, out[start:]) for found in items.by_segment())
+
+    with closing(in_order(_Copier(name, whole_files), copies(), threads, most)) as copied:
         if not all(copied):
             raise PipelineError(
                 f"The arrays of {ref} differ in shape, so they make no matrix. Read them with "
                 "`torch` and its `collate` or `buckets`."
             )
-    return keys.to_numpy().tolist(), out
+    out.resize((len(keys), *first.shape), refcheck=False)
+    return keys, out
+
+
+def _in_the_order_of(wanted: pa.Array, parts: list[Part], ref: ArrayRef) -> Part:
+    keys = pa.concat_arrays([part.keys.cast(pa.large_string()) for part in parts])
+    order = pc.index_in(wanted, keys).drop_null()
+    items = Items.joined(part.items[ref.column] for part in parts).take(order.to_numpy())
+    return Part(keys.take(order), items={ref.column: items})
 
 
 def _no_rows(samples: Samples, ref: ArrayRef) -> Array:
     """With the shape and dtype of any kept sample's array, if there is one."""
-    for part in samples._replace(split=None, keys=None).parts(Request([ref.column]), 1):
+    for part in samples._replace(split=None, keys=None).parts(Request([ref.column])):
         return array_in(part.items[ref.column].read(0), ref)[None][:0]
     return np.empty((0, 0), np.float32)
+
+
+class _Copier(threading.local):
+    """Each thread keeps its buffer, as a new one costs more in page faults than reading does."""
+
+    def __init__(self, name: str, whole_files: bool) -> None:
+        self._name, self._whole_files, self._buffer = name, whole_files, np.empty(0, np.uint8)
+
+    def __call__(self, copy: _Copy) -> bool:
+        """False if an array has another shape."""
+        items, segment, positions, out = copy
+        size = segment.facts.bytes
+        if not self._whole_files and size > min(len(positions) * _ROW_COST_BYTES, _WHOLE_BYTES):
+            return self._one_by_one(copy)
+        if len(self._buffer) < size:
+            self._buffer = np.empty(size, np.uint8)
+        if (stacked := segment.all_rows(self._name, self._buffer)) is None:
+            return not self._whole_files and self._one_by_one(copy)
+        if stacked.shape[1:] != out.shape[1:]:
+            return False
+        rows, start, stop = items.places["row"][positions], positions[0], positions[-1] + 1
+        if stop - start == len(positions) and rows.max() < len(stacked):
+            stacked.take(rows, 0, out[start:stop], mode="clip")  # "raise" would copy twice.
+        else:
+            out[positions] = stacked[rows]
+        return True
+
+    def _one_by_one(self, copy: _Copy) -> bool:
+        for position in copy.positions.tolist():
+            if (array := copy.items.read(position)[self._name]).shape != copy.out.shape[1:]:
+                return False
+            copy.out[position] = array
+        return True

@@ -18,9 +18,11 @@ from embedding_assets.core.source_columns import column_called
 from embedding_assets.core.splits import Splits, split_problem
 from embedding_assets.store.items import Items
 from embedding_assets.store.reader import DatasetReader, NotStoredError
-from embedding_assets.store.shard_arrays import ShardArrays
+from embedding_assets.store.shard_arrays import ShardArrays, Together
 from embedding_assets.store.tables import NoFacts
 
+_REQUESTS = 8
+"""At once, in object storage. On a disk, threads would only wait for one another."""
 _decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -34,6 +36,8 @@ class Request:
     """Whether to give each sample's."""
     every_caption: bool = False
     """Otherwise only the first that survived."""
+    checksums: bool = True
+    """Without them, items can be read only with their whole segment."""
 
 
 @dataclass
@@ -54,11 +58,12 @@ class Samples(NamedTuple):
     """The kept samples, or those with these `keys`; and of either, those in a `split`."""
 
     dataset: DatasetReader
+    together: Together
     splits: Splits | None
     split: str | None = None
     keys: pa.Array | None = None
 
-    def parts(self, request: Request, threads: int) -> Iterator[Part]:
+    def parts(self, request: Request) -> Iterator[Part]:
         """Shard by shard, each in the order of its keys."""
         if self.split is not None and (problem := split_problem(self.splits, self.split)):
             raise PipelineError(f"There is no split {self.split!r}: {problem}")
@@ -68,7 +73,9 @@ class Samples(NamedTuple):
         def gather(shard: tuple[str, pa.Array | None]) -> Part | None:
             return self._part(*shard, request, seen_splits.update, seen_columns.update)
 
-        with closing(in_order(gather, self._shards(), threads)) as parts:
+        shards, is_local = self._shards(), self.dataset.store.root.is_local
+        found = (gather(s) for s in shards) if is_local else in_order(gather, shards, _REQUESTS)
+        with closing(found) as parts:
             yield from (part for part in parts if part is not None)
         all_are_seen = self.keys is None and self.splits and not self.splits.names
         if all_are_seen and self.split not in (None, *seen_splits):
@@ -101,23 +108,25 @@ class Samples(NamedTuple):
         splits = self.splits if request.splits or self.split is not None else None
         needs_rows = request.source_columns or (splits and splits.source_column is not None)
         fields = dict.fromkeys([*(column.field for column in request.columns), *request.texts])
-        others = [*(f"image:{image}" for image in request.images), *["row"] * bool(needs_rows)]
-        shard = ShardArrays(self.dataset, name, fields, others)
+        values = [*(f"image:{f}" for f in request.images), *(f"text:{f}" for f in request.texts)]
+        values += ["row"] * bool(needs_rows)
+        shard = ShardArrays(self.dataset, name, self.together, fields, values)
         if not len(shard):
             return None
         positions = shard.kept() if keys is None else _positions(shard, keys)
         rows: list[dict[str, Any]] = [{}] * len(shard)
         if needs_rows:
-            rows = list(map(_decode_row, _strings(shard.values("row"))))
+            rows = list(map(_decode_row, strings(shard.values("row"))))
             saw_columns(set().union(*rows))
         names: list[str] = []
         if splits:
-            every = list(map(splits.of, _strings(shard.values("key")), rows))
+            every = list(map(splits.of, strings(shard.values("key")), rows))
             saw_splits(every)
             if self.split is not None:
                 positions = positions[np.array(every, object)[positions] == self.split]
             names = [every[position] for position in positions.tolist()] if request.splits else []
-        part = Part(shard.values("key").take(positions), splits=names)
+        found = shard.values("key")
+        part = Part(found if len(found) == len(positions) else found.take(positions), splits=names)
         for column in request.source_columns:
             part.cells[column] = [
                 (row := rows[position]).get(column_called(column, row) or "")
@@ -143,7 +152,7 @@ def _add_field(
     owners = np.repeat(positions, part.counts[name])
     for column in request.columns:
         if column.field == name:
-            part.items[column] = shard.items(column, owners, numbers)
+            part.items[column] = shard.items(column, owners, numbers, request.checksums)
     if name in request.texts:
         starts, texts = shard.texts(name)
         part.values[name] = texts.take(starts[owners] + numbers)
@@ -156,6 +165,6 @@ def _positions(shard: ShardArrays, keys: pa.Array) -> Array:
     return np.sort(found.to_numpy())
 
 
-def _strings(values: pa.Array) -> list[str]:
+def strings(values: pa.Array) -> list[str]:
     """In less time than `to_pylist`."""
     return values.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]

@@ -62,7 +62,7 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
 
     def _padding(self, ref: ArrayRef) -> int:
         segments = self._items[ref.column].segments if ref.array == "input_ids" else ()
-        return int(segments[0].info["pad_token_id"]) if segments else 0
+        return int(segments[0].facts.info["pad_token_id"]) if segments else 0
 
     def __len__(self) -> int:
         return len(self._keys)

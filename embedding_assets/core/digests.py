@@ -9,8 +9,15 @@ import xxhash
 _canonical = msgspec.json.Encoder(order="sorted")
 
 
-def digest_bytes(data: bytes | memoryview) -> str:
+def digest_bytes(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest_large(data: memoryview) -> str:
+    """As `digest_bytes`, and other threads run meanwhile."""
+    hasher = xxhash.xxh3_128()
+    hasher.update(data)
+    return hasher.hexdigest()
 
 
 def digest_text(text: str) -> str:

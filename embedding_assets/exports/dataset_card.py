@@ -50,7 +50,7 @@ class Card:
         elif origin.splits:
             shares = ", ".join(f"{_plain(name)} {share:g}" for name, share in origin.splits.shares)
             hashed = _plain(origin.splits.by or "key")
-            yield f"\nBy a hash of each sample's {hashed}, with seed {origin.splits.seed}: {shares}."
+            yield f"\nBy a hash of the {hashed}, with seed {origin.splits.seed}: {shares}."
         models = [
             (
                 column,

@@ -140,7 +140,7 @@ def _image(kept: KeptSample, field: str) -> bytes:
         return data
     if (picture := Picture(data, sys.maxsize)).tensor is not None:
         raise PipelineError(
-            f"The image of {kept.key!r} is a normalised tensor, which a Hugging Face dataset cannot "
+            f"The image of {kept.key!r} is a normalised tensor, which `datasets` cannot "
             "show. Export it with `kind: webdataset`, or its vectors with `kind: parquet`."
         )
     picture.pixels("apply", None).save(file := io.BytesIO(), "PNG")

@@ -59,7 +59,7 @@ class ParquetExport(OrderedExport):
         types, splits = self._types(scope), scope.origin.splits
         if splits and splits.column == "split":
             types.pop("split", None)
-        rows = Rows(self.arrays, self.captions == "all", types, splits and scope.split_of)
+        rows = Rows(self.arrays, self.captions == "all", types, scope.split_of if splits else None)
         for shard in scope.dataset.shards() if self.spans_shards else [scope.shard]:
             # A shard with nothing kept has no file: its vectors' width is unknown.
             if samples := scope.kept(shard):

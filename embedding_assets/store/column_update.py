@@ -16,7 +16,7 @@ from embedding_assets.core.digests import digest_file
 from embedding_assets.core.sample import Arrays
 from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFacts
 from embedding_assets.store.fields import ItemRequest
-from embedding_assets.store.segments import SegmentWriter, checksum
+from embedding_assets.store.segments import SegmentWriter, block_of, checksum
 from embedding_assets.store.store import Store
 
 _CHECKPOINT_SECONDS = 20
@@ -201,6 +201,8 @@ def publish_segment(
 ) -> SegmentFacts:
     """Move a finished segment from the job's scratch folder into the column."""
     written = store.scratch / name
-    facts = SegmentFacts(written.stat().st_size, digest_file(written), rows, info)
+    facts = SegmentFacts(
+        written.stat().st_size, digest_file(written), rows, info, block_of(written)
+    )
     (column.folder / name).publish(written, read_soon=True)
     return facts

@@ -18,7 +18,7 @@ from embedding_assets.store import tables
 from embedding_assets.store.erasure import NOTHING_ERASED, Erased
 from embedding_assets.store.locations import Location
 from embedding_assets.store.rows import KeyedRows
-from embedding_assets.store.segments import Segment
+from embedding_assets.store.segments import Block, Segment
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
@@ -43,12 +43,14 @@ _SCHEMA = pa.schema(
 )
 
 
-class SegmentFacts(msgspec.Struct):
+class SegmentFacts(msgspec.Struct, omit_defaults=True):
     bytes: int
     digest: str
     rows: int
     info: dict[str, Any]
     """What the encoder recorded, such as the device and the precision."""
+    block: Block | None = None
+    """Spares a reader of many segments the opening of each as HDF5."""
 
 
 class ReceiptFacts(msgspec.Struct):

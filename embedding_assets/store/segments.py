@@ -9,12 +9,11 @@ import errno
 import io
 import json
 import math
-import os
 import threading
 from array import array as packed
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
@@ -22,7 +21,6 @@ import h5py
 import numpy as np
 import xxhash
 
-from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store import files
@@ -31,9 +29,7 @@ from embedding_assets.store.locations import Location, local
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 18
-_WHOLE_BYTES = 1 << 28
-_ROW_COST_BYTES = 1 << 15
-"""Reading a row by itself takes about as long as reading this much more of its file."""
+_BLOCK_CHUNKS = 16
 
 _ReadAt: TypeAlias = Callable[[Sequence[Any], int], int]
 """As `os.preadv` on an open file."""
@@ -49,7 +45,7 @@ def checksum(arrays: Arrays) -> str:
     for name in sorted(arrays):
         array = arrays[name]
         hasher.update(_description(name, array.dtype, array.shape))
-        hasher.update(np.ascontiguousarray(array).reshape(-1).data)
+        hasher.update(array.ravel().data)
     return hasher.hexdigest()
 
 
@@ -132,10 +128,10 @@ class SegmentWriter:
         return self.rows - 1
 
 
-_UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError, OverflowError)
+UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError, OverflowError)
 
 
-def _fail(path: Location, error: Exception) -> NoReturn:
+def fail(path: Location, error: Exception) -> NoReturn:
     lasting = not isinstance(error, OSError) or error.errno in (None, 0, errno.EINVAL)
     if not lasting and path.exists():
         raise error
@@ -149,6 +145,21 @@ def _integers(file: h5py.File, name: str) -> Array:
     return values
 
 
+def _steps(rows: int, shape: tuple[int, ...]) -> range:
+    return range(0, (rows + 1) * math.prod(shape), math.prod(shape))
+
+
+class Block(NamedTuple):
+    """All that a reader needs of a small segment of one array, whose rows have one shape."""
+
+    name: str
+    dtype: str
+    rows: int
+    shape: tuple[int, ...]
+    chunk_bytes: int
+    addresses: list[int]
+
+
 class _Stored(NamedTuple):
     """Where one array name's values lie in the file."""
 
@@ -157,9 +168,8 @@ class _Stored(NamedTuple):
     addresses: Sequence[int]
     """Of each chunk."""
     offsets: Sequence[int]
-    shapes: Array
-    shape: tuple[int, ...] | None
-    """That of every row, if they have one. Nothing then takes memory for each row."""
+    shapes: Array | tuple[int, ...]
+    """Of each row, or the one that all have. Nothing then takes memory for each row."""
 
     @classmethod
     def of(cls, file: h5py.File, name: str) -> Self:
@@ -171,14 +181,17 @@ class _Stored(NamedTuple):
         shapes = _integers(file, f"{name}/shapes")
         shape = tuple(shapes[0].tolist())
         if min(shape, default=0) > 0 and (shapes == shapes[0]).all():
-            offsets = range(0, (len(shapes) + 1) * math.prod(shape), math.prod(shape))
-            return cls(*place, offsets, np.broadcast_to(shape, shapes.shape), shape)
+            return cls(*place, _steps(len(shapes), shape), shape)
         starts = packed("q", _integers(file, f"{name}/offsets").tobytes())
-        return cls(*place, starts, shapes.astype(np.int32), None)
+        return cls(*place, starts, shapes.astype(np.int32))
 
     def fill(self, values: Array, row: int, read_at: _ReadAt) -> Array:
         """With the elements from the start of `row` on."""
         position = self.offsets[row] * values.itemsize
+        number, within = divmod(position, self.chunk_bytes)
+        in_one_chunk = 0 < (size := values.nbytes) <= self.chunk_bytes - within
+        if in_one_chunk and read_at([values], self.addresses[number] + within) == size:
+            return values
         rest = values.reshape(-1).view(np.uint8)
         while len(rest):
             number, within = divmod(position, self.chunk_bytes)
@@ -189,13 +202,19 @@ class _Stored(NamedTuple):
         return values
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """HDF5 says where the chunks are, and rows are then read straight from the file: a small row
     takes a fraction of the time, and holds no lock that other segments wait for."""
 
     path: Location
     size: int
     arrays: dict[str, _Stored]
+
+    @classmethod
+    def of_block(cls, path: Location, size: int, block: Block) -> Self:
+        place = np.dtype(block.dtype), block.chunk_bytes, block.addresses
+        stored = _Stored(*place, _steps(block.rows, block.shape), block.shape)
+        return cls(path, size, {block.name: stored})
 
     @classmethod
     def of(cls, path: Location, file: Path) -> Self:
@@ -209,11 +228,21 @@ class _Layout(NamedTuple):
             count = stored.offsets[row + 1] - stored.offsets[row]
             if count * stored.dtype.itemsize > self.size or stored.dtype.hasobject:
                 raise ValueError("The index is damaged.")
-            if math.prod(shape := stored.shape or stored.shapes[row].tolist()) == count:
+            shapes = stored.shapes
+            shape = shapes if isinstance(shapes, tuple) else shapes[row].tolist()
+            if math.prod(shape) == count:
                 arrays[name] = stored.fill(np.empty(shape, stored.dtype), row, read_at)
         if checksum(arrays) != expected_checksum:
             raise DamagedFileError(self.path)
         return arrays
+
+
+def block_of(file: Path) -> Block | None:
+    arrays = Layout.of(local(file), file).arrays
+    for name, (dtype, chunk_bytes, addresses, offsets, shape) in arrays.items():
+        if len(arrays) == 1 and isinstance(shape, tuple) and len(addresses) <= _BLOCK_CHUNKS:
+            return Block(name, dtype.str, len(offsets) - 1, shape, chunk_bytes, list(addresses))
+    return None
 
 
 class Segment:
@@ -223,12 +252,12 @@ class Segment:
         self._lock = threading.Lock()
         try:
             with path.on_disk() as file:
-                self._layout = _Layout.of(path, file)
+                self._layout = Layout.of(path, file)
                 # Each system call lets other threads take the GIL, and a small row is not worth it.
                 small = self._layout.size <= _SMALL_BYTES
                 self._file = io.BytesIO(file.read_bytes()) if small else io.FileIO(file)
-        except _UNREADABLE as error:
-            _fail(path, error)
+        except UNREADABLE as error:
+            fail(path, error)
 
     def _read_at(self, buffers: Sequence[Any], position: int) -> int:
         with self._lock:
@@ -238,73 +267,8 @@ class Segment:
     def read(self, row: int, expected_checksum: str) -> Arrays:
         try:
             return self._layout.read(row, expected_checksum, self._read_at)
-        except _UNREADABLE as error:
-            _fail(self._layout.path, error)
+        except UNREADABLE as error:
+            fail(self._layout.path, error)
 
     def close(self) -> None:
         self._file.close()
-
-
-class ClosedSegment:
-    """A segment that is open only during a read, so that any number can be read in turn.
-
-    Every item read is checked against its checksum, or with its whole file against `digest`.
-    """
-
-    def __init__(self, path: Location, size: int, digest: str, info: dict[str, Any]) -> None:
-        self.path, self._size, self._digest, self.info = path, size, digest, info
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Its layout is read again, as a pickle would spell out each row's shape."""
-        return {name: value for name, value in vars(self).items() if name != "_layout"}
-
-    @cached_property
-    def _layout(self) -> _Layout:
-        try:
-            with self.path.on_disk(self._digest) as file:
-                return _Layout.of(self.path, file)
-        except _UNREADABLE as error:
-            _fail(self.path, error)
-
-    def _open(self) -> int:
-        if self.path.storage is None:
-            return os.open(self.path.text, os.O_RDONLY)
-        with self.path.on_disk(self._digest) as file:
-            return os.open(file, os.O_RDONLY)
-
-    def read(self, row: int, expected_checksum: int) -> Arrays:
-        try:
-            descriptor = self._open()
-            try:
-                read_at = partial(os.preadv, descriptor)
-                return self._layout.read(row, f"{expected_checksum:016x}", read_at)
-            finally:
-                os.close(descriptor)
-        except _UNREADABLE as error:
-            _fail(self.path, error)
-
-    def shapes(self, name: str) -> Array:
-        """Of an array in each row."""
-        return self._layout.arrays[name].shapes
-
-    def all_rows(self, name: str, wanted: int, room: Callable[[int], Array]) -> Array | None:
-        """An array's rows, stacked, in the bytes that `room` lends. None if they differ in shape,
-        or if `wanted` of them are sooner read one by one."""
-        if self._size > min(wanted * _ROW_COST_BYTES, _WHOLE_BYTES):
-            return None
-        if (stored := self._layout.arrays.get(name)) is None or stored.shape is None:
-            return None
-        data = room(self._size + 1)
-        try:
-            with io.FileIO(self._open()) as file:
-                data = data[: file.readinto(data.data)]
-        except OSError as error:
-            _fail(self.path, error)
-        if digest_bytes(data.data) != self._digest:
-            raise DamagedFileError(self.path)
-        first, step, size = stored.addresses[0], stored.chunk_bytes, stored.offsets[-1]
-        if all(address == first + n * step for n, address in enumerate(stored.addresses)):
-            data = data[first:]
-        else:
-            data = np.concatenate([data[address : address + step] for address in stored.addresses])
-        return data[: size * stored.dtype.itemsize].view(stored.dtype).reshape(-1, *stored.shape)

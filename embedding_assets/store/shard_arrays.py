@@ -1,26 +1,29 @@
 """A shard as Arrow and NumPy arrays, for readers that take a million samples at once."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
+from embedding_assets.store.closed_segments import ClosedSegment
 from embedding_assets.store.columns import ReceiptFacts
 from embedding_assets.store.items import PLACE, Items
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import samples_table
-from embedding_assets.store.segments import ClosedSegment
 from embedding_assets.store.shard_tables import NotStoredError, ShardTables
 from embedding_assets.store.tables import F, Header, NoFacts
 
-_OF_A_RECEIPT = ["digest", "state", "segment", "row", "checksum"]
+_KEPT = pa.scalar("kept")
+
+Together: TypeAlias = Callable[[str], Mapping[str, str]]
+"""For a shard, the ids of tables that a version has recorded together, by their folders."""
 
 
 class ShardArrays(ShardTables):
@@ -34,16 +37,16 @@ class ShardArrays(ShardTables):
         self,
         dataset: DatasetReader,
         name: str,
-        fields: Collection[str],
-        others: Collection[str] = (),
+        together: Together,
+        fields: Collection[str] = (),
+        values: Collection[str] = (),
     ) -> None:
-        """`fields` are those whose items are wanted, and `others` further manifest columns."""
+        """`fields` are those whose survivors are wanted, and `values` columns of the manifest."""
         super().__init__(dataset.store, name)
         if not self._store.has(self._store.manifest(name)):
             raise NotStoredError(f"Shard {name} has not been built. Run the pipeline.")
-        self._whole = dataset.open(name)
-        parts = (part for f in fields for part in (f"text:{f}", f"image:{f}.digest"))
-        self._of_manifest = ["key", *parts, *others]
+        self._whole, self._together = dataset.open(name), together
+        self._of_manifest = ["key", *values]
         self._of_decisions = ["status", *(f"captions:{field}" for field in fields)]
 
     def _read(self, path: Location, facts: type[F]) -> tuple[pa.Table, Header[F]]:
@@ -80,7 +83,7 @@ class ShardArrays(ShardTables):
                 if pc.index(states, "failed").as_py() >= 0:
                     outcomes = self._whole.decisions.values()
                     return np.flatnonzero([outcome.status == "kept" for outcome in outcomes])
-        return np.flatnonzero(pc.equal(decisions["status"], "kept"))
+        return np.flatnonzero(pc.equal(decisions["status"], _KEPT).to_numpy())
 
     def survivors(self, field: str, positions: Array, *, every: bool) -> tuple[Array, Array]:
         """How many items each of these samples has, and their numbers end to end.
@@ -91,7 +94,7 @@ class ShardArrays(ShardTables):
         if column not in self._decisions.column_names:
             return ones, ones - 1
         lists = self._decisions[column].combine_chunks()
-        offsets, numbers = lists.offsets.to_numpy(), np.append(lists.values, np.int32(0))
+        offsets, numbers = lists.offsets.to_numpy(), np.append(lists.values.to_numpy(), 0)
         lengths = np.diff(offsets)[positions]
         starts = np.where(lengths > 0, offsets[positions], len(numbers) - 1)
         if not every:
@@ -106,51 +109,47 @@ class ShardArrays(ShardTables):
             lists = pc.if_else(lengths == 0, pa.scalar([""], lists.type), lists)
         return starts_of(np.maximum(lengths, 1)), lists.flatten()
 
-    def _digests(self, field: str) -> tuple[Array, pa.Array]:
-        if self._whole.fields[field].modality == "image":
-            return np.arange(len(self)), self.values(f"image:{field}").field("digest")
-        starts, texts = self.texts(field)
-        encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
-        return starts, pa.array(list(map(digest_bytes, encoded)), pa.string())
-
-    def all_items(self, name: ColumnName) -> tuple[Array, Items]:
+    def all_items(self, name: ColumnName, checksums: bool = True) -> tuple[Array, Items]:
         """Where each sample's items start, and every item; stored only if it is up to date."""
         column = self._followed_column(name, self._store.embeddings(name))
-        starts, digests = self._digests(name.field)
         path = column.receipt(self.name)
-        receipt, header = self._store.read_table(path, ReceiptFacts, _OF_A_RECEIPT)
-        facts = header.facts.segments
-        if not receipt["digest"].equals(pa.chunked_array([digests])):
-            receipt = self._current_rows(name, starts, digests)
-            facts = self._whole.column(name).header.facts.segments
-        done = np.flatnonzero(pc.equal(receipt["state"], "done"))
-        receipt = receipt if len(done) == len(receipt) else receipt.take(done)
-        places = np.zeros(len(digests), PLACE)
-        places["segment"] = -1
-        places["segment"][done] = pc.index_in(receipt["segment"], pa.array(facts, pa.string()))
-        places["row"][done] = receipt["row"]
-        places["checksum"][done] = _from_hex(receipt["checksum"].combine_chunks())
-        segments = [
-            ClosedSegment(column.folder / n, s.bytes, s.digest, s.info) for n, s in facts.items()
-        ]
+        columns = ["number", "state", "segment", "row", *["checksum"] * checksums]
+        receipt, header = self._store.read_table(path, ReceiptFacts, columns)
+        together = self._together(self.name)
+        ids = together.get("manifest"), together.get(f"embeddings/{name}/{column.fingerprint}")
+        # A version shows that the receipt was made from this manifest, so no digest is compared.
+        is_recorded = ids == (self._manifest[1].version, header.version)
+        if not (is_recorded := is_recorded and not self._whole.fields[name.field].column):
+            receipt, header = self._current_rows(name), self._whole.column(name).header
+        starts = np.flatnonzero(receipt["number"].to_numpy() == 0)
+        places, facts = np.zeros(len(receipt), PLACE), header.facts.segments
+        done: Array | slice = slice(None)
+        if not is_recorded or header.facts.items != len(receipt):
+            receipt = receipt.take(done := np.flatnonzero(pc.equal(receipt["state"], "done")))
+            places["segment"] = -1
+        names = receipt["segment"]
+        places["segment"][done] = pc.index_in(names, pa.array(facts)) if len(facts) > 1 else 0
+        places["row"][done] = receipt["row"].to_numpy()
+        if checksums:
+            places["checksum"][done] = _from_hex(receipt["checksum"].combine_chunks())
+        segments = [ClosedSegment(column.folder / file, facts[file]) for file in facts]
         return starts, Items(places, segments)
 
-    def _current_rows(self, name: ColumnName, starts: Array, digests: pa.Array) -> pa.Table:
-        """A receipt's rows in the order of the manifest's items, where the two differ."""
-        rows: list[dict[str, object]] = []
-        counts = np.diff(starts, append=len(digests))
-        for key, count in zip(self.values("key").to_pylist(), counts.tolist(), strict=True):
-            for number in range(count):
-                digest = digests[len(rows)].as_py()
-                rows.append({"state": ""})
-                with suppress(KeyError):
-                    if (item := self._whole.item(key, name, number)).digest == digest:
-                        rows[-1] = item._asdict()
-        return pa.Table.from_pylist(rows, self._whole.column(name).items.table.schema)
+    def _current_rows(self, name: ColumnName) -> pa.Table:
+        """A row for each of the manifest's items, which is the receipt's if that is up to date."""
+        whole, rows = self._whole, []
+        if whole._manifest[1].version != self._manifest[1].version:
+            raise self._behind(name)
+        for key, sample in whole.samples.items():
+            for number in range(len(whole.fields[name.field].digests(sample))):
+                rows.append({"number": number, "state": ""})
+                with suppress(NotStoredError):
+                    rows[-1] = whole.item(key, name, number)._asdict()
+        return pa.Table.from_pylist(rows, whole.column(name).items.table.schema)
 
-    def items(self, name: ColumnName, positions: Array, numbers: Array) -> Items:
+    def items(self, name: ColumnName, positions: Array, numbers: Array, checksums: bool) -> Items:
         """Item `numbers[i]` of the sample at `positions[i]`, each of which must be stored."""
-        starts, items = self.all_items(name)
+        starts, items = self.all_items(name, checksums)
         items = items.take(starts[positions] + numbers)
         for lacking in np.flatnonzero(items.places["segment"] < 0)[:1]:
             key = self.values("key")[positions[lacking]].as_py()
