@@ -110,7 +110,8 @@ class Snapshot(Store):
         for name, value in (("status", "filtered"), ("reason", reasons)):
             values = pc.if_else(reasons.is_valid(), value, decisions[name])
             decisions = decisions.set_column(decisions.schema.get_field_index(name), name, values)
-        return decisions.select(columns or decisions.column_names)
+        names = decisions.column_names
+        return decisions.select([name for name in columns or names if name in names])
 
     def _find(self, table: Location) -> tuple[Location, Header[ReceiptFacts] | None]:
         header = tables.read_header(table, ReceiptFacts)
