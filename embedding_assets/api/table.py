@@ -42,15 +42,17 @@ def read_table(
                 row[field] = "".join(row[field])
     table = pd.DataFrame(ordered, columns=own).astype(dict.fromkeys(scores, "float64"))
     for name in dict.fromkeys(columns):
-        if column_called(name, seen) is None:
-            if name not in own and ordered:
-                raise NotStoredError(unknown("source column", name, seen))
-            if name in own:
-                continue
-        values = [row[name,] for row in ordered]
-        if name not in own or values != table[name].tolist():
-            table[name_beside(name, table.columns)] = _series(values)
+        is_in_source, values = column_called(name, seen) is not None, [r[name,] for r in ordered]
+        if name in own and (not is_in_source or _as_text(values) == table[name].tolist()):
+            continue
+        if ordered and not is_in_source:
+            raise NotStoredError(unknown("source column", name, seen))
+        table[name_beside(name, table.columns)] = _series(values)
     return table
+
+
+def _as_text(values: list[Any]) -> list[str]:
+    return ["" if value is None else str(value) for value in values]
 
 
 def _series(values: list[Any]) -> "pd.Series[Any]":

@@ -26,6 +26,10 @@ def read_parquet(out):
     return {row["key"]: np.float32(row["v"]) for row in rows}
 
 
+def read_huggingface(out):
+    return read_parquet(out / "data")
+
+
 def read_embeddings_h5(out):
     with h5py.File(out / "all.h5") as file:
         groups = [file[str(number)] for number in range(len(file))]
@@ -47,7 +51,11 @@ def read_kohya_cache(out):
 TARS = {"path": "out", "arrays": {"v.npy": "it/caption"}}
 ARRAYS = {"arrays": {"v": "it/caption"}}
 VARIANTS = {
-    "webdataset": [(TARS, read_webdataset), (TARS | {"repack": 3}, read_webdataset)],
+    "webdataset": [
+        (TARS | options, read_webdataset)
+        for options in ({}, {"repack": 3}, {"repack": 3, "shuffle": True})
+    ],
+    "huggingface": [({"path": "out", "repack": 3, **ARRAYS}, read_huggingface)],
     "parquet": [({"path": "out", **ARRAYS}, read_parquet)],
     "embeddings_h5": [({"path": "out/all.h5", **ARRAYS}, read_embeddings_h5)],
     "sample_h5": [({"path": "out/{key}.h5", **ARRAYS}, read_sample_h5)],

@@ -1,0 +1,1 @@
+"""From the store to a training run: splits, shuffled exports and reading."""
