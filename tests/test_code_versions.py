@@ -1,6 +1,7 @@
 """Raising a kind's code version makes stale what depends on that kind, and nothing else."""
 
 import pytest
+import yaml
 
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.execution.observer import Observer
@@ -53,11 +54,14 @@ CASES = {
     DatasetSelectStage: ("table", AFTER_SELECTION, set()),
     EXPORT_KINDS["webdataset"]: ("table", {"tars", "repacked"}, set()),
     EXPORT_KINDS["parquet"]: ("table", {"vectors"}, set()),
+    EXPORT_KINDS["huggingface"]: ("table", {"hub"}, set()),
     EXPORT_KINDS["embeddings_h5"]: ("table", {"one_file"}, set()),
     EXPORT_KINDS["sample_h5"]: ("table", {"per_sample"}, set()),
     EXPORT_KINDS["kohya_cache"]: ("folder", {"kohya_cache"}, set()),
 }
 """The fixture's pipeline, the stages that go stale, and the columns that are computed again."""
+ADDED = {EXPORT_KINDS["huggingface"]: ("exports", {"hub": {"kind": "huggingface", "path": "hub"}})}
+"""For a kind that is newer than the fixture, a section of its pipeline file and what that gains."""
 
 
 class Work(Observer):
@@ -83,8 +87,12 @@ def run(project):
         return stale, names, work
 
 
-def use(release, name):
+def use(release, name, section=None, added=None):
     (release / f"{name}.yaml").rename(release.file)
+    if section:
+        spec = release.spec = yaml.safe_load(release.file.read_text())
+        own = spec[section]
+        release.configure(**{section: own | added if isinstance(own, dict) else own + added})
     run(release)
     return release
 
@@ -108,7 +116,7 @@ def test_every_kind_has_a_case():
 )
 def test_raising_a_code_version_makes_exactly_its_dependants_stale(release, monkeypatch, kind):
     name, expected, columns = CASES[kind]
-    project = use(release, name)
+    project = use(release, name, *ADDED.get(kind, ()))
     raise_version(monkeypatch, kind)
     stale, every_stage, work = run(project)
     assert stale == (every_stage if expected == ALL else expected)

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Self
 
 from embedding_assets.compute.options import Compute
+from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.stages.embed import EmbedStage
@@ -52,7 +53,10 @@ class Graph:
             if spec.dataset_filters
             else self.selection
         )
-        exports = (ExportStage(name, spec, dataset, pipeline.folder_of) for name in spec.exports)
+        exports = (
+            ExportStage(name, spec, dataset, pipeline.folder_of, self.filter_commits)
+            for name in spec.exports
+        )
         self.exports = sorted(exports, key=lambda stage: stage.spans_shards)
         self.stages = _connected(self._stages())
 
@@ -95,6 +99,12 @@ class Graph:
 
     def partitions(self, stage: Stage) -> list[str]:
         return [WHOLE] if stage.spans_shards else self.store.shards()
+
+    def filter_commits(self) -> dict[str, str]:
+        """Of the heads that come from the hub, as a version's options name them."""
+        heads = (entry for entry in self.spec.filters if isinstance(entry, LinearHead))
+        commits = ((head.label, head.commit(self.selection.context)) for head in heads)
+        return {f"filters.{name}.commit": commit for name, commit in commits if commit}
 
     def check_models(self) -> None:
         """Find every model, and fetch those that are new, so that a bad name costs no work. The

@@ -157,6 +157,7 @@ class Plan:
         return not (
             spec.source.image_fields
             or spec.gates
+            or any(export.split is not None for export in spec.exports.values())
             or graph.erased
             or any(field.column for field in spec.fields)
             or graph.store.manifest(shard).exists()
@@ -254,7 +255,10 @@ class Plan:
 
     def _add_export(self, stage: ExportStage, shard: str, samples: list[Sample]) -> None:
         columns, size = [reference.target.column for reference in stage.export.references()], 0
+        splits, split = self._graph.spec.splits, stage.export.split
         for sample in samples:
+            if splits and split is not None and splits.of_sample(sample) != split:
+                continue
             if sample.status == "kept" and not any(r.problem for r in sample.images.values()):
                 size += sum(self._bytes_of(column, sample) for column in columns)
                 if stage.export.holds_images:

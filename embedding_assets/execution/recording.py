@@ -11,7 +11,6 @@ from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
 from embedding_assets.exports.ordering import packing_of
-from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
@@ -68,10 +67,7 @@ def _options(graph: Graph) -> dict[str, Any]:
     for name, encoder in graph.spec.encoders.items():
         path = f"{encoder.modality}_embeddings.{name}.commit"
         options[path] = graph.models.checkpoint(name).identity
-    for entry in graph.spec.filters:
-        if isinstance(entry, LinearHead) and (commit := entry.commit(graph.selection.context)):
-            options[f"filters.{entry.label}.commit"] = commit
-    return options
+    return options | graph.filter_commits()
 
 
 def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) -> _Draft:

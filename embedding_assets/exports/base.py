@@ -47,8 +47,8 @@ class Origin(NamedTuple):
     name: str
     has_images: bool
     models: Mapping[ColumnName, str]
-    filters: Sequence[tuple[str, str, Mapping[str, Any]]]
-    """Name, kind and options, as they run."""
+    filters: Sequence[tuple[str, str, str, Mapping[str, Any]]]
+    """Name, kind, what it keeps, and options."""
     splits: Splits | None
 
 

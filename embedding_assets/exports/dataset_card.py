@@ -62,10 +62,10 @@ class Card:
         ]
         yield from _section("Models", ["Column", "Feature", "Model", "Commit"], models)
         filters = [
-            (name, kind, json.dumps(options, ensure_ascii=False), self._outcomes["filtered", name])
-            for name, kind, options in origin.filters
+            (name, *rest, json.dumps(options, ensure_ascii=False), self._outcomes["filtered", name])
+            for name, *rest, options in origin.filters
         ]
-        yield from _section("Filters", ["Filter", "Kind", "Options", "Dropped"], filters)
+        yield from _section("Filters", ["Filter", "Kind", "Keeps", "Options", "Dropped"], filters)
         order = sorted(self._outcomes, key=lambda outcome: (outcome[0] != "kept", outcome))
         outcomes = [(*outcome, self._outcomes[outcome]) for outcome in order]
         total = ("in the source", "", self._outcomes.total())

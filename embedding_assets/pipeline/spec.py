@@ -208,9 +208,15 @@ class Spec(Options):
             named[self.splits.source_column] = "splits"
         return named
 
-    def origin(self) -> Origin:
+    def origin(self, commits: Mapping[str, Any]) -> Origin:
+        """`commits` holds those of filters from the hub, as `filters.<name>.commit`."""
+
+        def options(entry: Filter) -> dict[str, Any]:
+            commit = commits.get(f"filters.{entry.label}.commit")
+            return entry.settings("kind", "name") | ({"commit": commit} if commit else {})
+
         models = {column: encoder.model for column, encoder in self.columns.items()}
-        filters = [(f.label, f.kind, f.settings("kind", "name")) for f in self.filters_in_order]
+        filters = [(f.label, f.kind, f.rule, options(f)) for f in self.filters_in_order]
         return Origin(self.name, bool(self.source.image_fields), models, filters, self.splits)
 
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.exports import other_kinds_at
-from embedding_assets.exports.base import Export, Scope
+from embedding_assets.exports.base import Export, Origin, Scope
 from embedding_assets.exports.destination import Destination
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
@@ -18,7 +18,12 @@ from embedding_assets.store.reader import DatasetReader
 
 class ExportStage(Stage):
     def __init__(
-        self, name: str, spec: Spec, dataset: DatasetReader, folder_of: Callable[[Export], Location]
+        self,
+        name: str,
+        spec: Spec,
+        dataset: DatasetReader,
+        folder_of: Callable[[Export], Location],
+        filter_commits: Callable[[], dict[str, str]],
     ) -> None:
         export = self.export = spec.exports[name]
         # An `only: kept` encoder can still fail a sample, so every export follows it.
@@ -31,7 +36,7 @@ class ExportStage(Stage):
         super().__init__(name, dataset, reads, (), dataset.fields)
         self.spans_shards, self.formats = export.spans_shards, (export.file_format,)
         self.description = f"{export.summary} Only files whose content changed are written again."
-        self._spec, self._folder_of = spec, folder_of
+        self._spec, self._folder_of, self._filter_commits = spec, folder_of, filter_commits
         self._memo: dict[str, Any] = {}
 
     @cached_property
@@ -41,17 +46,19 @@ class ExportStage(Stage):
     def settings(self) -> object:
         splits = self._spec.splits if self.export.follows_splits else None
         own = self.export.code_version, self.export.settings("existing")
-        others: list[object] = [splits.settings()] if splits else []
-        if self.export.describes_pipeline:
-            origin = self._spec.origin()
-            others += origin.name, list(origin.models.items()), origin.filters
-        return (*own, *others)
+        return own if splits is None else (*own, splits.settings())
+
+    def _origin(self) -> Origin:
+        return self._spec.origin(self._filter_commits() if self.export.describes_pipeline else {})
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         order = tables.version_of(self.store.order) if self.spans_shards else None
         others: list[object] = [*self._spec.orders(), *self.export.orders()]
         if self.export.folder is None:  # It follows the images, wherever they go.
             others.append(tables.version_of(self.store.listing(partition)))
+        if self.export.describes_pipeline:
+            origin = self._origin()
+            others += origin.name, list(origin.models.items()), origin.filters
         return digest_of(self.settings(), upstream_versions, order, *others)
 
     def version(self, partition: str, inputs: str) -> str | None:
@@ -86,7 +93,7 @@ class ExportStage(Stage):
                 stats.done += sum(earlier.remove() for earlier in self._replaced())
         with self.dataset, stats.clock.timing("write"):
             ledger = read_ledger(destination.ledger(partition))
-            about = self._spec.origin(), self.export.split, self._memo, stats.check
+            about = self._origin(), self.export.split, self._memo, stats.check
             outputs = self.export.outputs(
                 Scope(self.dataset, partition, destination.folder, ledger, *about)
             )

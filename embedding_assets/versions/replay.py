@@ -34,7 +34,7 @@ class Replay:
     ) -> Iterator[tuple[str, list[Output]]]:
         """Those of each partition."""
         options, memo = self.pipeline.spec.exports[export], dict[str, object]()
-        about = self.pipeline.spec.origin(), options.split, memo
+        about = self.pipeline.spec.origin(self.store.version.options), options.split, memo
         packing = enumerate(self.store.packing(export))
         ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=keys) for n, keys in packing}
         for partition in ["all"] if options.spans_shards else dataset.shards():

@@ -27,7 +27,7 @@ class Labelled(Project):
                 {
                     "id": f"{number:04d}",
                     "text": f"a {CLASSES[label]}{'!' * (number % 5)} {number}",
-                    "other": "" if number % 3 else f"also {number}",
+                    "other": "" if number % 3 else f"also {number}{'.' * (number > 9)}",
                     "label": label,
                     "weight": "" if number < 5 else number if number < 20 else number + 0.5,
                     "owner": f"owner {number // 3}",

@@ -253,7 +253,7 @@ def test_the_card_names_models_commits_filters_and_counts_and_follows_them(expor
     assert f"| dino/image | dino_image | {models.dino} | {commit} |" in card
     dropped = len(project.kept) - len(captions)
     assert dropped
-    assert f'| short\\_ | text_length | {{"min": 8}} | {dropped} |' in card
+    assert f'| short\\_ | text_length | 8 or more characters | {{"min": 8}} | {dropped} |' in card
     assert f"| val | {len(captions.keys() & project.keys_in('val'))} |" in card
     assert "| in the source |  | 30 |" in card
     assert "| failed | not_an_image | 1 |" in card
