@@ -10,6 +10,7 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "DAGSTER_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "NO_GCE_CHECK": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 for _name in ("DAGSTER_HOME", "EMBEDDING_ASSETS_PIPELINES"):

@@ -56,7 +56,12 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Pat
 
 @app.command()
 def init(
-    source: Annotated[Path, typer.Argument(help="A folder of images, a table, tars or HDF5.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="Images, tables, tars or HDF5: a path, or an address such as hf://datasets/owner/name."
+        ),
+    ],
     recipe: Annotated[
         str | None, typer.Option(help="clip_text, factify, lumina, wit or yfcc.")
     ] = None,
@@ -85,13 +90,8 @@ def init(
     def absolute(path: Path) -> Path:
         return Path(os.path.abspath(path.expanduser()))
 
-    if source.parts[:1] == ("s3:",):
-        raise PipelineError(
-            "`init` looks only at local files. Run it on a few of them, then put the s3:// address "
-            "under `source.path`."
-        )
-    file = absolute(output)
-    if not os.path.lexists(absolute(source)) and not is_pattern(source):
+    file, place = absolute(output), source if "://" in source else absolute(Path(source))
+    if isinstance(place, Path) and not os.path.lexists(place) and not is_pattern(source):
         raise PipelineError(f"The source {source} was not found. Name a file, folder or pattern.")
     if file.exists() and not force:
         raise PipelineError(f"{output} exists. Name another file with `-o`, or pass `--force`.")
@@ -101,7 +101,7 @@ def init(
             "`init` writes."
         )
     flags = Flags(key, image, tuple(text or ()), images and absolute(images), header, encoding)
-    made = draft(absolute(source), file, recipe, flags)
+    made = draft(str(place), file, recipe, flags)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(made.text, "utf-8")
     for message in made.messages:
@@ -136,6 +136,9 @@ def run(
         int | None, typer.Option(help="This job's number in an array, from 0.")
     ] = None,
     job_count: Annotated[int | None, typer.Option(help="The jobs in the array.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Try every download that failed again.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Bring everything up to date, through Dagster. A job of an array does its share without."""
@@ -151,7 +154,7 @@ def run(
         device=device, batch_size=batch_size, workers=workers
     )
     with RunProgress() as progress, sigterm_as_ctrl_c():
-        bring_up_to_date(pipeline, compute, share, progress)
+        bring_up_to_date(pipeline, compute, share, progress, retry_failed)
     (remark if json else say)("\n".join(results.run_lines(pipeline, progress)))
     if json:
         say_json(results.run_object(pipeline, progress))
@@ -222,6 +225,9 @@ def gc(
     ):
         for path in paths:
             say(f"would {verb} {shown(path)}")
+    if result.cleared:
+        packs = counted(len(result.cleared), "pack")
+        say(f"{'Would clear' if dry_run else 'Cleared'} the unused images from {packs}.")
     for warning in result.erasure.warnings:
         remark(f"warning: {warning}")
     if erased := result.erasure.samples:

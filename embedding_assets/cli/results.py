@@ -25,8 +25,8 @@ _ACTIVITIES = {
 }
 
 
-def shown(path: Location | Path) -> str:
-    if isinstance(path, Location) and not path.is_local:
+def shown(path: Location | Path | str) -> str:
+    if isinstance(path, str) or (isinstance(path, Location) and not path.is_local):
         return str(path)
     relative = os.path.relpath(path)
     return os.fspath(path) if relative.startswith("..") else relative
@@ -46,6 +46,7 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
             }
             for name in pipeline.spec.columns
         },
+        **_downloads_object(pipeline, run),
         "reasons": {code: reason.count for code, reason in summary.tally.reasons.items()},
         "seconds": {
             stage: {activity: round(seconds, 3) for activity, seconds in spent.items()}
@@ -53,6 +54,11 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
         },
         "model": _model_object(run),
     }
+
+
+def _downloads_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
+    counts = {"requested": run.written["downloaded_images"], "to_retry": run.summary.to_retry}
+    return {"downloads": counts} if pipeline.spec.download else {}
 
 
 def _model_object(run: RunProgress) -> dict[str, Any] | None:
@@ -70,7 +76,9 @@ def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
     summary, spec = run.summary, pipeline.spec
     outcomes = ", ".join(f"{summary.tally.counts()[status]:,} {status}" for status in _STATUSES)
     where = f"{counted(summary.tally.samples, 'sample')} in {counted(summary.shards, 'shard')}"
-    rows = [
+    requested = counted(run.written["downloaded_images"], "URL")
+    rows = [["downloaded_images", f"{requested} requested"]] if spec.download else []
+    rows += [
         [name, f"{rows['computed']:,} computed, {rows['reused']:,} reused"]
         for name, rows in run_object(pipeline, run)["columns"].items()
     ]
@@ -121,6 +129,10 @@ def _remarks(pipeline: Pipeline, summary: Summary) -> list[str]:
             f"{counted(summary.rotated, 'image')} carried an EXIF rotation, which an encoder "
             "applies unless its transform has `exif: ignore`."
         )
+    if summary.to_retry:
+        lines.append(f"A later run tries {counted(summary.to_retry, 'failed download')} again.")
+    if pipeline.spec.download and summary.tally.failed > summary.to_retry:
+        lines.append("To try every failed download again, run with --retry-failed.")
     limit = pipeline.spec.limits.max_failed_share
     if summary.tally.failed > limit * summary.tally.samples:
         lines.append(f"warning: over {limit:.0%} of the samples failed (limits.max_failed_share).")
@@ -160,6 +172,7 @@ def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
         },
         "shards": len(plan.shards),
         "stale_shards": plan.stale,
+        **({"downloads": {"requested": plan.to_download}} if graph.downloads else {}),
         "columns": {
             str(name): {"computed": c.computed, "reused": c.reused, "why": c.why, "bytes": c.bytes}
             for name, c in plan.columns.items()
@@ -172,7 +185,8 @@ def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
 
 def plan_lines(graph: Graph, plan: Plan) -> list[str]:
     where = f"{counted(plan.samples, 'sample')} in {counted(len(plan.shards), 'shard')}"
-    rows = []
+    fetched = f"{counted(plan.to_download, 'URL')} to request"
+    rows = [[graph.downloads.name, fetched, ""]] if graph.downloads else []
     for name, column in plan.columns.items():
         why = column.why
         if column.computed and graph.spec.columns[name].only == "kept":

@@ -24,10 +24,16 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
 
 
 def bring_up_to_date(
-    pipeline: Pipeline, compute: Compute, share: Share, observer: Observer
+    pipeline: Pipeline,
+    compute: Compute,
+    share: Share,
+    observer: Observer,
+    retry_failed: bool = False,
 ) -> None:
     with Graph(pipeline, compute) as graph:
         scheduler = Scheduler(graph, observer, share)
+        if retry_failed:
+            scheduler.retry_failed()
         # Starting Dagster takes longer than seeing that 100,000 samples are as they were.
         scanned = share.is_array_job or (share == EVERYTHING and home.has_marker(pipeline))
         if scanned:

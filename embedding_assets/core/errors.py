@@ -44,6 +44,13 @@ class SourceChangedError(EmbeddingAssetsError):
         )
 
 
+class LostImageError(SourceChangedError, DamagedFileError):
+    """An image that the store kept is no longer there. Readers take it as they do a changed one."""
+
+    def __init__(self, path: object) -> None:
+        DamagedFileError.__init__(self, path)
+
+
 class SampleError(EmbeddingAssetsError):
     """One sample cannot be used. The message, `code: detail`, becomes that sample's reason."""
 

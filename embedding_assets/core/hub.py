@@ -2,12 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+
+T = TypeVar("T")
 
 _REFUSED = (401, 403, 404)
 _BUSY = (429, 500, 502, 503, 504)
@@ -27,15 +29,26 @@ def quiet(library: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def download(model: str, name: str, commit: str) -> Path:
+def download(model: str, name: str, commit: str, repo_type: str = "model") -> Path:
     """A file that is in the cache is found with no network. The client retries a busy hub."""
     from huggingface_hub import hf_hub_download
 
     try:
         with quiet("huggingface_hub"):
-            return Path(hf_hub_download(model, name, revision=commit))
+            return Path(hf_hub_download(model, name, revision=commit, repo_type=repo_type))
     except Exception as error:
-        raise _unavailable(model, error) from None
+        raise _unavailable(model, error, repo_type) from None
+
+
+def dataset_files(dataset: str, revision: str | None) -> tuple[str, dict[str, tuple[int, str]]]:
+    """The commit that `revision` stands for, and the size and the id of each of its files."""
+    try:
+        commit = _ask(lambda api: api.dataset_info(dataset, revision=revision, timeout=30)).sha
+        options = {"recursive": True, "revision": commit, "repo_type": "dataset"}
+        tree = _ask(lambda api: list(api.list_repo_tree(dataset, **options)))
+    except Exception as error:
+        raise _unavailable(dataset, error, "dataset") from None
+    return commit, {f.path: (f.size, f.blob_id) for f in tree if hasattr(f, "blob_id")}
 
 
 def find_commit(model: str, revision: str | None) -> tuple[str, list[str]]:
@@ -44,7 +57,7 @@ def find_commit(model: str, revision: str | None) -> tuple[str, list[str]]:
 
     cache = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
     try:
-        info = _model_info(model, revision)
+        info = _ask(lambda api: api.model_info(model, revision=revision, timeout=30))
     except Exception as error:
         if _status(error) in _REFUSED or (snapshot := _cached(cache, revision)) is None:
             raise _unavailable(model, error) from None
@@ -58,20 +71,20 @@ def find_commit(model: str, revision: str | None) -> tuple[str, list[str]]:
     return info.sha, [file.rfilename for file in info.siblings or ()]
 
 
-def _model_info(model: str, revision: str | None) -> Any:
+def _ask(question: Callable[[Any], T]) -> T:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
     with quiet("huggingface_hub"):
         for wait in _WAITS:
             try:
-                return HfApi().model_info(model, revision=revision, timeout=30)
+                return question(HfApi())
             except HfHubHTTPError as error:
                 if error.response.status_code not in _BUSY:
                     raise
                 asked = error.response.headers.get("Retry-After", "")
                 time.sleep(min(int(asked), 300) if asked.isdigit() else wait)
-        return HfApi().model_info(model, revision=revision, timeout=30)
+        return question(HfApi())
 
 
 def _cached(cache: Path, revision: str | None) -> Path | None:
@@ -97,20 +110,31 @@ def _status(error: BaseException | None) -> int | None:
     return None
 
 
-def _unavailable(model: str, error: Exception) -> Exception:
+def _unavailable(model: str, error: Exception, repo_type: str = "model") -> Exception:
     if isinstance(error, OSError) and error.filename:
         return error
     status = _status(error)
+    if status in _BUSY:
+        return EmbeddingAssetsError(
+            f"The hub is too busy to give the {repo_type} {model!r} (HTTP {status}). Run again in "
+            "a few minutes; `hf auth login` raises its limit on requests."
+        )
+    if repo_type == "dataset" and status in _REFUSED:
+        return PipelineError(
+            f"The hub refused the dataset {model!r} (HTTP {status}). Check its name and revision. "
+            f"If it is gated or private, accept its terms at "
+            f"https://huggingface.co/datasets/{model} and run `hf auth login`."
+        )
+    if repo_type == "dataset":
+        return EmbeddingAssetsError(
+            f"The hub cannot be reached for the dataset {model!r} ({type(error).__name__}). Check "
+            "the network and HF_HUB_OFFLINE, or download it and give its folder as the source."
+        )
     if status in _REFUSED:
         return PipelineError(
             f"The model {model!r} is not a local folder, and the hub refused it (HTTP {status}). "
             f"Check `model:` and `revision:`. If it is gated or private, accept its terms at "
             f"https://huggingface.co/{model} and run `hf auth login`."
-        )
-    if status in _BUSY:
-        return EmbeddingAssetsError(
-            f"The hub is too busy to give the model {model!r} (HTTP {status}). Run again in a few "
-            "minutes; `hf auth login` raises its limit on requests."
         )
     return EmbeddingAssetsError(
         f"The model {model!r} is neither a local folder nor in the download cache, and the hub "

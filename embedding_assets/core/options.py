@@ -23,6 +23,8 @@ from embedding_assets.core.errors import unknown
 T = TypeVar("T")
 
 S3 = "s3://"
+HUB_DATASET = r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?"
+"""A pattern, with the repository and the revision."""
 
 
 def invalid(message: str, *option_path: str | int) -> PydanticCustomError:
@@ -86,7 +88,7 @@ def _name(value: str) -> str:
     return value
 
 
-def _path(value: str) -> str:
+def checked_path(value: str) -> str:
     if re.search(r"[\x00-\x1f\x85\xa0\u2028\u2029]", value):
         raise invalid(
             f"{value!r} holds a control character. Inside double quotes a backslash starts an "
@@ -102,14 +104,29 @@ def _path(value: str) -> str:
 def _location(value: str) -> str:
     scheme, separator, rest = value.partition("://")
     if not separator:
-        return _path(value)
+        return checked_path(value)
     if f"{scheme}://" != S3:
-        raise invalid(f"{scheme}:// cannot be read. Give a path, or an {S3} address.")
+        raise invalid(f"{scheme}:// cannot be used here. Give a path, or an {S3} address.")
     if not re.match(r"[A-Za-z0-9][\w.-]+(/|$)", rest):
         raise invalid(
             f"write {S3}bucket/path. Credentials and the endpoint come from AWS_ variables."
         )
-    return S3 + _path(rest)
+    return S3 + checked_path(rest)
+
+
+def checked_source(value: str) -> str:
+    scheme, separator, rest = value.partition("://")
+    if not separator or f"{scheme}://" == S3:
+        return _location(value)
+    if scheme not in ("gs", "az", "hf"):
+        raise invalid(
+            f"{scheme}:// cannot be read. Give a path, or an {S3}, gs://, az:// or hf:// address."
+        )
+    usual = rf"{HUB_DATASET}(/|$)" if scheme == "hf" else r"\w+://[A-Za-z0-9][\w.-]+(/|$)"
+    if not re.match(usual, value):
+        example = "datasets/owner/name" if scheme == "hf" else "bucket/path"
+        raise invalid(f"write {scheme}://{example}.")
+    return f"{scheme}://{checked_path(rest)}"
 
 
 def _listed(value: Any) -> Any:
@@ -117,10 +134,12 @@ def _listed(value: Any) -> Any:
 
 
 Name = Annotated[str, AfterValidator(_name)]
-PathText = Annotated[str, AfterValidator(_path)]
+PathText = Annotated[str, AfterValidator(checked_path)]
 """A path as the file gives it, with forward slashes. `locate` makes it absolute."""
 LocationText = Annotated[str, AfterValidator(_location)]
 """A `PathText`, or an address in object storage."""
+SourceText = Annotated[str, AfterValidator(checked_source)]
+"""A `LocationText`, or an address that can only be read."""
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=1)]
 
 

@@ -1,5 +1,6 @@
 """A sample as every layer sees it."""
 
+import re
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -11,22 +12,35 @@ Arrays: TypeAlias = dict[str, Array]
 
 Status: TypeAlias = Literal["kept", "filtered", "failed"]
 
+PACKED = "store://"
+"""Starts the path of an image that lies in one of the store's packs."""
+WEB = re.compile(r"https?://", re.IGNORECASE)
+
 
 class ImageRef(msgspec.Struct, frozen=True, gc=False):
     """Where an image is, and what is known of it without decoding it."""
 
     path: str
-    """The file that is, or holds, the image; relative to the source's root."""
+    """The file that is, or holds, the image, from the source's root. Or its web address."""
     size: int = 0
     stamp: str = ""
     """Changes whenever the file may have. Empty when `digest` comes from the scan."""
     offset: int = -1
-    """Where the bytes start in a tar; -1 otherwise."""
+    """Where the bytes start in a tar, or their row in a Parquet file; -1 otherwise."""
     member: str = ""
-    """The name inside a tar or an HDF5 file."""
+    """The name inside a tar or an HDF5 file, a Parquet column, or what a pack got it from."""
     digest: str = ""
     problem: str = ""
     """Why the bytes cannot be had, as a reason."""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.path.startswith(PACKED)
+
+    @property
+    def address(self) -> str:
+        """Where on the web it is from, before its download and after. Empty for other images."""
+        return self.member if self.is_packed else self.path if WEB.match(self.path) else ""
 
 
 class Sample(msgspec.Struct, gc=False):

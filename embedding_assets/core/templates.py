@@ -36,6 +36,10 @@ class Template:
         self._tail = literal + text[end:]
         self.columns = tuple(dict.fromkeys(column for _, column, _ in self._parts))
 
+    @property
+    def is_one_column(self) -> bool:
+        return not self._tail and self._parts == [("", *self.columns[:1], slice(None, None))]
+
     def fill(self, row: Mapping[str, object]) -> str:
         path = ""
         for literal, column, part in self._parts:

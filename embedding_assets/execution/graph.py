@@ -9,6 +9,7 @@ from embedding_assets.compute.options import Compute
 from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.export import ExportStage
@@ -39,7 +40,11 @@ class Graph:
         self.exclusions = Exclusions(pipeline, dataset, vectors)
         erased = self.erased = self.exclusions.erased
 
-        self.manifest = ManifestStage(spec.source, dataset, self.images, self.compute.threads)
+        queries, threads = Queries(spec, models), self.compute.threads
+        self.downloads = (
+            DownloadStage(spec, dataset, queries, erased, threads) if spec.download else None
+        )
+        self.manifest = ManifestStage(spec.source, dataset, self.images, threads, self.downloads)
         self.preprocess = PreprocessStage(spec, dataset, pixels, erased)
         self._reuses: dict[str, Reuse] = {}
         cache = self.preprocess.pixel_cache
@@ -47,7 +52,7 @@ class Graph:
             name: EmbedStage(name, spec, dataset, models, pixels, cache, self._reuse_of, erased)
             for name in spec.encoders
         }
-        self.selection = SelectStage(spec, dataset, Queries(spec, models), erased)
+        self.selection = SelectStage(spec, dataset, queries, erased)
         self.last_filter: SelectStage | DatasetSelectStage = (
             DatasetSelectStage(spec, dataset, self.exclusions)
             if spec.dataset_filters
@@ -61,7 +66,8 @@ class Graph:
         self.stages = _connected(self._stages())
 
     def _stages(self) -> list[Stage]:
-        first = self.manifest, self.preprocess, *self.encoders.values()
+        downloads = [self.downloads] if self.downloads else []
+        first = *downloads, self.manifest, self.preprocess, *self.encoders.values()
         return [*first, self.selection, self.last_filter, *self.exports]
 
     def _reuse_of(self, fingerprint: str) -> Reuse:
@@ -75,6 +81,8 @@ class Graph:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.downloads:
+            self.downloads.close()
         self.models.close()
         self._pixels.close()
         self.images.close()

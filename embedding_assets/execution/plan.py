@@ -101,6 +101,7 @@ class Plan:
         self.columns = {name: ColumnPlan() for name in graph.spec.columns}
         self.excluded_images: dict[str, int] = {}
         """By filter, those to encode."""
+        self.to_download = 0
         self.pixel_bytes = 0
         self.export_bytes: Counter[str] = Counter()
         self.export_growth: Counter[str] = Counter()
@@ -130,6 +131,8 @@ class Plan:
         if self._is_new_text(name) and self._add_new_texts(table):
             return
         listed = samples_of(table)
+        if graph.downloads:
+            self.to_download += len(graph.downloads.fill_for_a_plan(name, listed))
         hashed = graph.manifest.hashed if self._exact else _as_if_changed
         graph.manifest.add_digests(name, listed, BuildStats(), hashed)
         with _PlannedShard(graph, name, listed, self._exact) as shard:
@@ -288,8 +291,9 @@ def make_plan(graph: Graph) -> Plan:
                 "stored already keep their size."
             )
         for shard in scan.shards:
-            if scan.version(shard) != graph.manifest.inputs(shard, ()):
-                plan.freshness.mark(graph.manifest, shard, None)
+            retries = graph.downloads and graph.downloads.next_round(shard)
+            if retries or scan.version(shard) != graph.manifest.inputs(shard, ()):
+                plan.freshness.mark(graph.stages[0], shard, None)
         if len(scan.shards) != len(graph.store.shards()):
             plan.freshness.mark(graph.last_filter, WHOLE, None)
         for shard in scan.shards:

@@ -14,6 +14,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from embedding_assets.compute.threads import in_order
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.local_engine import LocalEngine
@@ -59,7 +60,8 @@ class Scheduler:
         self._observer = observer or Observer()
         self.freshness = Freshness(graph.store)
 
-    def scan(self, stop: threading.Event | None = None) -> ScanFacts:
+    def scan(self, stop: threading.Event | None = None, *, retry: bool = True) -> ScanFacts:
+        """With `retry`, the caller goes on to build what is stale, transient failures included."""
         graph, start = self._graph, time.perf_counter()
         graph.images.close()  # A tar that is held open may have been replaced.
         if other := last_run_by_another(history := History(graph.pipeline, graph.store)):
@@ -73,11 +75,23 @@ class Scheduler:
             threads=graph.compute.threads,
         )
         graph.preprocess.dataset_size = facts.samples
+        if retry and graph.downloads:
+            graph.downloads.ask_for_retries(self._share.pick(graph.store.shards()))
         self.freshness = Freshness(graph.store)
         for warning in (*facts.warnings, *graph.store.others.warnings()):
             self._observer.warning(warning)
         self._observer.scanned(time.perf_counter() - start)
         return facts
+
+    def retry_failed(self) -> None:
+        """Before the scan: have every download that failed tried again, whatever its reason."""
+        if self._graph.downloads is None:
+            raise PipelineError(
+                "Only downloads are retried on request, and the pipeline file has no `download:`. "
+                "Any other failed sample is tried again when its input changes."
+            )
+        shards = self._graph.store.shards()
+        self._graph.downloads.ask_for_retries(shards and self._share.pick(shards), everything=True)
 
     def steps(self) -> Iterator[Step]:
         """What is stale since the scan. Each step must be built before the next is asked for."""

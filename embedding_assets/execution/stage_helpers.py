@@ -55,7 +55,7 @@ class StageHelpers:
         # A file for each sample may pass from one shard to another, which must then take turns.
         in_turn = isinstance(stage, ExportStage) and not stage.export.index
         if not self._used or not stage.builds_apart or in_turn:
-            return 1
+            return stage.at_once
         # With two, one decodes while the other writes its pixels out.
         return max(2, self._width) if stage is self._graph.preprocess else self._width
 

@@ -24,6 +24,8 @@ class Summary:
     pending: list[str] = field(default_factory=list)
     """Shards whose selection is not up to date. Their samples are not in `tally`."""
     tally: Tally = field(default_factory=Tally)
+    to_retry: int = 0
+    """The addresses that the next run will try again."""
     stored: Counter[ColumnName] = field(default_factory=Counter)
     """Per column, the samples that have arrays."""
     truncated: Counter[ColumnName] = field(default_factory=Counter)
@@ -56,6 +58,7 @@ def summarise(
     late = [stage for stage in graph.encoders.values() if stage.is_late]
     for shard in graph.store.shards() if shards is None else shards:
         summary.shards += 1
+        summary.to_retry += graph.downloads.facts(shard).to_retry if graph.downloads else 0
         for stage in graph.encoders.values():
             for name in stage.columns if state.version(stage, shard) else ():
                 facts = stage.column(name).facts(shard)

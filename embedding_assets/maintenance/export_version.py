@@ -24,7 +24,7 @@ from embedding_assets.versions.replay import Replay
 class Exported:
     files: dict[Location, int] = field(default_factory=dict)
     """How many went into each folder."""
-    left_out: dict[str, Location] = field(default_factory=dict)
+    left_out: dict[str, Location | str] = field(default_factory=dict)
     """By key, the image whose bytes are no longer in the source."""
     warnings: list[str] = field(default_factory=list)
 
@@ -41,7 +41,7 @@ class _Images:
         moved = self._moved.get(ref.digest)
         return self._now.read(moved) if moved else self._then.read(ref)
 
-    def find_all(self) -> dict[str, Location]:
+    def find_all(self) -> dict[str, Location | str]:
         """Returns the kept samples that lack one."""
         with self._replay.reader(self.read) as dataset:
             refs = (
@@ -55,9 +55,7 @@ class _Images:
                     if ref.digest in wanted and _can(self._now.read, ref):
                         wanted.remove(ref.digest)
                         self._moved[ref.digest] = ref
-        pipeline = self._replay.pipeline
-        root = pipeline.spec.source.root(pipeline.locate)
-        return {key: root / ref.path for key, ref in lost if ref.digest in wanted}
+        return {key: self._then.file_of(ref) for key, ref in lost if ref.digest in wanted}
 
     def close(self) -> None:
         self._then.close()

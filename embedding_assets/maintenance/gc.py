@@ -10,6 +10,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.compaction import Copies
 from embedding_assets.maintenance.erase import Erasure, erase
+from embedding_assets.maintenance.packs import collect_packs
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnReader, SegmentFacts
 from embedding_assets.store.locations import Location
@@ -24,6 +25,8 @@ class Collection:
     removed: list[Location] = field(default_factory=list)
     compacted: list[Location] = field(default_factory=list)
     """The receipts whose segments were joined."""
+    cleared: list[Location] = field(default_factory=list)
+    """The packs that lost some of their images."""
     freed_bytes: int = 0
     ended: list[int] = field(default_factory=list)
     """Versions."""
@@ -60,7 +63,11 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
             needed |= {column.folder / name for name in segments}
         order = tables.read_header(store.order, ScanFacts)
         needed |= {store.parts / name for name in (order.facts.parts if order else ())}
-        for path in _unneeded(store, needed - erasure.replaced, erasure.spare):
+        snapshots = (Snapshot(store, version) for version in kept)
+        packs = collect_packs(store, snapshots, erasure.digests, dry_run=dry_run)
+        result.cleared = packs.cleared
+        result.freed_bytes += packs.freed_bytes
+        for path in _unneeded(store, needed - erasure.replaced, erasure.spare | packs.spare):
             result.removed.append(path)
             result.freed_bytes += path.stat().size
             if not dry_run:

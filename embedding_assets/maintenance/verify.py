@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.gc import columns_in_use, require_store
+from embedding_assets.maintenance.packs import has_its_images, verify_packs
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.locations import Location
@@ -32,7 +33,7 @@ def verify(graph: Graph) -> Verification:
     require_store(store)
     with store.alone():
         segments: dict[Location, tuple[str, Location]] = {}
-        for path in [path for path in store.own_files() if not path.name.endswith(".h5")]:
+        for path in [path for path in store.own_files() if not path.name.endswith((".h5", ".tar"))]:
             is_page = path.name.endswith(".arrow")  # Of the index. Its name is its digest.
             intact = path.name.startswith(path.digest()) if is_page else tables.is_intact(path)
             if not result.record(path, intact):
@@ -59,6 +60,8 @@ def verify(graph: Graph) -> Verification:
         for path in _expected_files(graph):
             if not path.exists() and path not in result.damaged:
                 result.record(path, False)
+        for path, sound in verify_packs(store).items():
+            result.record(path, sound)
         for stage in graph.exports:
             destination = stage.destination
             if destination.damaged_index():
@@ -73,8 +76,9 @@ def verify(graph: Graph) -> Verification:
 
 def _is_whole(store: Store, version: Version) -> bool:
     try:
-        files = Snapshot(store, version).files()
-        return all(path.exists() for table, segments in files for path in (table, *segments))
+        snapshot = Snapshot(store, version)
+        paths = (path for table, segments in snapshot.files() for path in (table, *segments))
+        return all(path.exists() for path in paths) and has_its_images(snapshot)
     except LostVersionError:
         return False
 

@@ -29,7 +29,9 @@ def _begin(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -> None:
     selected = context.job_def.asset_layer.executable_asset_keys
     follows_another = any(provenance.key_of(parent) in selected for parent in stage.upstream)
     if not follows_another and names.SCANNED_TAG not in context.run.tags:
-        Planner(graph, context.instance, LoggingObserver(context)).scan()
+        Planner(graph, context.instance, LoggingObserver(context)).scan(retry=False)
+        if graph.downloads and stage is graph.downloads:
+            graph.downloads.ask_for_retries(context.partition_keys)
         if any(provenance.key_of(encoder) in selected for encoder in graph.encoders.values()):
             graph.check_models()
 

@@ -78,6 +78,12 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
     spec = graph.spec
     texts, images = spec.source.text_columns, spec.source.image_fields
     manifest, preprocess = graph.manifest, graph.preprocess
+    if stage is graph.downloads:
+        return {
+            "url": ("string", "The web address.", []),
+            "digest": ("string", "Of the bytes that the store keeps.", []),
+            "reason": ("string", "Why there are none.", []),
+        }
     if stage is manifest:
         return {
             "key": ("string", "Unique in the dataset.", []),

@@ -50,10 +50,16 @@ class Planner:
             graph, observer, share, partial(provenance.recorded_versions, instance)
         )
 
-    def scan(self, stop: threading.Event | None = None, *, again: bool = True) -> ScanFacts:
+    def scan(
+        self, stop: threading.Event | None = None, *, again: bool = True, retry: bool = True
+    ) -> ScanFacts:
         """Scan, and register the new shards in ascending order, which ranges follow."""
         store, name = self._graph.store, str(names.partitions(self._pipeline).name)
-        facts = self.scheduler.scan(stop) if again else tables.facts_of(store.order, ScanFacts)
+        facts = (
+            self.scheduler.scan(stop, retry=retry)
+            if again
+            else tables.facts_of(store.order, ScanFacts)
+        )
         known = set(self._instance.get_dynamic_partitions(name))
         if new := [shard for shard in store.shards() if shard not in known]:
             self._instance.add_dynamic_partitions(name, new)

@@ -20,11 +20,12 @@ from embedding_assets.pipeline.pipeline import Pipeline
 
 class RefreshConfig(dg.Config):
     shards: str | None = Field(None, description="Only these shards, as `3` or `0...9`.")
+    retry_failed: bool = Field(False, description="Try every download that failed again.")
 
 
-def _scan(context: dg.OpExecutionContext, planner: Planner) -> dict[str, Any]:
+def _scan(context: dg.OpExecutionContext, planner: Planner, *, retry: bool) -> dict[str, Any]:
     worker_of(context).begin(context)
-    facts = planner.scan(again=not worker_of(context).scanned)
+    facts = planner.scan(again=not worker_of(context).scanned, retry=retry)
     return {"samples": facts.samples, "warnings": len(facts.warnings)}
 
 
@@ -41,7 +42,7 @@ def source_scan_asset(pipeline: Pipeline) -> dg.AssetsDefinition:
     def source_scan(context: dg.AssetExecutionContext) -> dg.MaterializeResult[None]:
         step = context.op_execution_context
         with working_on(step, pipeline) as graph:
-            found = _scan(step, Planner(graph, step.instance, LoggingObserver(step)))
+            found = _scan(step, Planner(graph, step.instance, LoggingObserver(step)), retry=False)
             return dg.MaterializeResult(metadata=found | {"shards": len(graph.store.shards())})
 
     return source_scan
@@ -63,7 +64,7 @@ def refresh_asset(jobs: StageJobs) -> dg.AssetsDefinition:
         step = context.op_execution_context
         with working_on(step, jobs.pipeline) as graph:
             refreshing = _Refresh(step, graph, jobs, Share(config.shards))
-            return dg.MaterializeResult(metadata=refreshing.run())
+            return dg.MaterializeResult(metadata=refreshing.run(config.retry_failed))
 
     return refresh
 
@@ -78,8 +79,10 @@ class _Refresh:
         self._tags = {names.REFRESH_TAG: context.run_id}
         self._tags |= {names.FOLLOWED_TAG: "true"} if share == EVERYTHING else {}
 
-    def run(self) -> dict[str, Any]:
-        found = _scan(self._context, self._planner)
+    def run(self, retry_failed: bool) -> dict[str, Any]:
+        if retry_failed:
+            self._planner.scheduler.retry_failed()
+        found = _scan(self._context, self._planner, retry=True)
         key = names.asset_key(self._jobs.pipeline, "source_scan")
         self._context.log_event(dg.AssetMaterialization(key, metadata=found))
         summary = self._planner.scheduler.run(self._build)

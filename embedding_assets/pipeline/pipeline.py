@@ -8,6 +8,7 @@ from pathlib import Path
 
 from embedding_assets.exports.base import Export
 from embedding_assets.pipeline.spec import Spec
+from embedding_assets.sources.hub_datasets import HubDatasets
 from embedding_assets.sources.source_images import SourceImages
 from embedding_assets.store.locations import Location, Locator
 from embedding_assets.store.store import Store
@@ -37,8 +38,12 @@ class Pipeline:
         return os.path.relpath(self.file, root) if root.is_local else str(self.file)
 
     @cached_property
+    def hub(self) -> HubDatasets:
+        return HubDatasets(self.store)
+
+    @cached_property
     def locate(self) -> Locator:
-        return Locator(self.base, self.spec.compute.cache_gb)
+        return Locator(self.base, self.spec.compute.cache_gb, hf=self.hub)
 
     def store(self) -> Store:
         others = map(self.locate, self.spec.reuse or ())
@@ -55,4 +60,4 @@ class Pipeline:
         return frozenset([self.store().root, self.locate("dagster_home"), *exports])
 
     def images(self) -> SourceImages:
-        return SourceImages(partial(self.spec.source.reader, self.locate))
+        return SourceImages(partial(self.spec.source.reader, self.locate), self.store().packs)

@@ -23,6 +23,7 @@ from embedding_assets.core.options import (
 )
 from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.core.splits import Splits, split_problem
+from embedding_assets.download.options import DownloadOptions
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.exports import EXPORT_KINDS
@@ -120,6 +121,7 @@ class Spec(Options):
     """Other stores to copy arrays from."""
     shard_size: PositiveInt | None = None
     """Unset, 1000; but a webdataset source gives one shard for each tar."""
+    download: DownloadOptions | None = None
     preprocess: Preprocess = Preprocess()
     text_embeddings: dict[Name, _Text] = {}
     image_embeddings: dict[Name, _Image] = {}
@@ -138,7 +140,8 @@ class Spec(Options):
         if not isinstance(data, dict):
             return data
         switches: dict[str, Any] = {"sensor": {}} if data.get("sensor") is True else {}
-        off: list[object] = [("sensor", False), ("reuse", [])]
+        switches |= {"download": {}} if data.get("download", False) in (None, True) else {}
+        off: list[object] = [("sensor", False), ("download", False), ("reuse", [])]
         kept = {k: v for k, v in data.items() if v is not None and (k, v) not in off}
         return kept | switches
 
@@ -177,6 +180,14 @@ class Spec(Options):
 
     def field_names(self, modality: str) -> list[str]:
         return [field.name for field in self.fields if field.modality == modality]
+
+    @property
+    def path_columns(self) -> tuple[str, ...]:
+        """The columns, beyond the source's own, that a scan must keep as they are written."""
+        hashes = [self.download.hash_column] if self.download and self.download.hash_column else []
+        return *(
+            column for export in self.exports.values() for column in export.path_columns
+        ), *hashes
 
     @property
     def has_plugins(self) -> bool:
@@ -246,6 +257,8 @@ class Spec(Options):
         for owner, reference in self._references():
             self._check_reference(reference, *owner, *reference.option_path)
         self._check_mentions()
+        if self.download and not (self.source.names_addresses and self.source.image_fields):
+            raise invalid("it needs a table whose `images` give web addresses.", "download")
         for name, export in self.exports.items():
             if export.split is not None and (problem := split_problem(self.splits, export.split)):
                 raise invalid(problem, "exports", name, "split")
@@ -279,10 +292,14 @@ class Spec(Options):
             taken.add(entry.label)
         seen: dict[tuple[object, ...], str] = {}
         for name, export in self.exports.items():
-            if name in _OWN_ASSETS:
+            if name in _OWN_ASSETS or (self.download and name == "downloaded_images"):
                 raise invalid("an asset has this name. Choose another.", "exports", name)
             if export.folder is None and not self.source.image_fields:
                 raise invalid("it writes beside images, and the source has none.", "exports", name)
+            if export.folder is None and self.download:
+                raise invalid(
+                    "it writes beside image files, and downloads have none.", "exports", name
+                )
             if (other := seen.setdefault(export.identity, name)) != name:
                 raise invalid(f"it writes where {other!r} does. Change its path.", "exports", name)
 

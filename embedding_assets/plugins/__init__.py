@@ -33,8 +33,9 @@ class Row:
     key: str
     texts: Mapping[str, str | Sequence[str] | None] = field(default_factory=dict)
     """Per text field, a text or its candidates."""
-    images: Mapping[str, str | Path | None] = field(default_factory=dict)
-    """Per image field, a file; relative to the source's folder."""
+    images: Mapping[str, str | Path | bytes | None] = field(default_factory=dict)
+    """Per image field: a file, relative to the source's folder; encoded bytes, of which the store
+    keeps a copy; or with `download:`, a web address."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that travel with the sample."""
 
@@ -62,7 +63,7 @@ class Source(_Plugin):
 
     @abstractmethod
     def rows(self, path: Path) -> Iterable[Row]:
-        """Every sample at `path:`. This is called at each scan, so it should open no image."""
+        """Every sample at `path:`. This is called at each scan, so it should be quick."""
 
 
 class _Encoder(_Plugin):

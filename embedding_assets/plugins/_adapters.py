@@ -15,7 +15,7 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import LocationText, Options, PathText
 from embedding_assets.core.references import ArrayRef, Reference
-from embedding_assets.core.sample import Arrays
+from embedding_assets.core.sample import WEB, Arrays, ImageRef
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.exports.base import (
@@ -33,6 +33,7 @@ from embedding_assets.plugins._instance import Instance, declared, instantiate
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import Found, ScanContext, Source
 from embedding_assets.sources.captions import Captions
+from embedding_assets.sources.held_images import HeldImages
 from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample, ShardReader
@@ -75,6 +76,7 @@ class PluginSource(Adapter, Source):
     """Its code is in no fingerprint: it runs at every scan, and what it gives is digested."""
 
     parent = plugins.Source
+    names_addresses = True
 
     path: PathText
 
@@ -91,6 +93,15 @@ class PluginSource(Adapter, Source):
         if not path.exists():
             raise listing.missing_source(path)
         files, captions = ImageFiles(root, scan.limits, scan.warn), Captions()
+        held = HeldImages(scan)
+
+        def ref(image: str | Path | bytes) -> ImageRef:
+            if isinstance(image, bytes | bytearray | memoryview):
+                return held.ref(bytes(image))
+            if scan.downloads and WEB.match(str(image)):
+                return ImageRef(str(image))
+            return files.ref(_relative(Path(image), Path(root)))
+
         for number, row in enumerate(self._instance.plugin.rows(Path(path)), start=1):
             origin = f"row {number} of {self.kind}"
             self._check(row, origin)
@@ -98,14 +109,11 @@ class PluginSource(Adapter, Source):
                 field: captions.candidates({field: _listed(value)}, field, origin)
                 for field, value in row.texts.items()
             }
-            images = {
-                field: files.ref(_relative(Path(file), Path(root)))
-                for field, file in row.images.items()
-                if file
-            }
+            images = {f: ref(image) for f, image in row.images.items() if image not in (None, "")}
             yield Found(
                 self.sample(row.key, texts, images, dict(row.metadata), scan.limits), origin
             )
+        held.commit()
         for warning in captions.warnings():
             scan.warn(warning)
 

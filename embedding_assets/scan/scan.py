@@ -21,6 +21,7 @@ from embedding_assets.core.errors import (
 from embedding_assets.core.memory import rare_collections
 from embedding_assets.core.sample import Sample
 from embedding_assets.exports.base import Export
+from embedding_assets.pipeline.named_columns import check_named_columns
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import sharding, signature
 from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines, trouble_of
@@ -50,14 +51,14 @@ class Scan:
     ) -> None:
         self._pipeline, self._store, self._spool = pipeline, store, spool
         spec = self._spec = pipeline.spec
-        exports = spec.exports.values()
         self._context = ScanContext(
             pipeline.locate,
             spec.limits,
             pipeline.own_folders(),
             self._store,
-            tuple(column for export in exports for column in export.path_columns),
+            spec.path_columns,
             threads,
+            spec.download is not None,
         )
         self.warnings = self._context.warnings
         self._positions: dict[str, int] = {}
@@ -173,6 +174,7 @@ class Scan:
         for name, export in spec.exports.items():
             for warning in export.review(self._claims.pop(name)):
                 self._context.warn(warning)
+        check_named_columns(spec, map(self._spool.sample, range(len(self))), self._context.warn)
 
     def _assign_shards(
         self, shards: np.ndarray, gone: dict[str, int], part_starts: list[int]
@@ -296,6 +298,8 @@ def scan_source(
     before = signature.LastScan.of(store) if shared else signature.LastScan()
     store.open()
     with store.lock("scan"), store.survey():
+        if pipeline.spec.source.path.startswith("hf://"):
+            pipeline.hub.pin(pipeline.spec.source.path, store)
         last = signature.LastScan.of(store) if shared else before
         if last.id == before.id or last.pipeline != pipeline.digest:
             seen = signature.source_signature(pipeline)

@@ -39,7 +39,7 @@ def _identities(sample: Sample, digests: Sequence[str]) -> list[str]:
 
 
 def _sizes(sample: Sample) -> tuple[int, ...]:
-    return tuple(ref.size for ref in sample.images.values())
+    return tuple(0 if ref.address else ref.size for ref in sample.images.values())
 
 
 def follow_renames(
@@ -53,7 +53,8 @@ def follow_renames(
         for sample in reversed(samples_if_any(store.manifest(shard_name(number)))):
             if sample.key in gone:
                 sizes.add(_sizes(sample))
-                for identity in _identities(sample, [ref.digest for ref in sample.images.values()]):
+                digests = [ref.address or ref.digest for ref in sample.images.values()]
+                for identity in _identities(sample, digests):
                     known[identity].append(sample.key)
     followed: set[str] = set()
     for position in new if known else ():
@@ -61,7 +62,8 @@ def follow_renames(
         if _sizes(sample) not in sizes:  # Only a file of the same size is worth hashing.
             continue
         try:
-            digests = ["" if ref.problem else images.digest(ref) for ref in sample.images.values()]
+            refs = sample.images.values()
+            digests = [ref.address or ("" if ref.problem else images.digest(ref)) for ref in refs]
         except (FileNotFoundError, PermissionError):
             continue
         for identity in _identities(sample, digests):

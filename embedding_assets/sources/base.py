@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from embedding_assets.core.options import Limits, LocationText, Name, OneOrMore, Options
+from embedding_assets.core.options import Limits, Name, OneOrMore, Options, SourceText
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.store.locations import Location, Locator
@@ -43,8 +43,10 @@ class ScanContext:
     """Our own store and exports, which may lie inside the source."""
     store: Store | None = None
     path_columns: tuple[str, ...] = ()
-    """Columns from which exports make paths. A table must have them, and keeps them as text."""
+    """Columns that give exports' paths or downloads' hashes. A table must have them, as text."""
     threads: int = 1
+    downloads: bool = False
+    """Whether the pipeline fetches web addresses."""
     warnings: list[str] = field(default_factory=list)
     parts_used: list[str] = field(default_factory=list)
 
@@ -58,6 +60,9 @@ class ImageReader:
 
     def __init__(self, root: Location) -> None:
         self.root = root
+
+    def file_of(self, ref: ImageRef) -> Location:
+        return self.root / ref.path
 
     def read(self, ref: ImageRef) -> bytes:
         with (self.root / ref.path).open(ref.stamp) as file:
@@ -83,9 +88,11 @@ class Source(Options):
     """Raised by hand when a change to the code changes what a scan finds."""
     images_are_files: ClassVar[bool] = True
     """Otherwise they lie inside the files that a scan reads."""
+    names_addresses: ClassVar[bool] = False
+    """Whether an image may be a web address."""
 
     kind: str
-    path: LocationText
+    path: SourceText
     require: OneOrMore[str] | None = None
     """A gate: rows in which one of these columns is blank are filtered."""
     values: dict[str, ValueMap] = {}

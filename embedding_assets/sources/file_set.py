@@ -38,7 +38,16 @@ class FileSetSource(Source, Ignoring):
         # A request lists a thousand objects.
         listed = root.objects() if len(found) > 1 and not root.is_local else {}
         names = {path.relative_to(root): path for path in found}
-        return {name: (path, listed.get(name) or path.stat()) for name, path in names.items()}
+        files = {name: (path, listed.get(name) or path.stat()) for name, path in names.items()}
+        for name, (path, status) in files.items():
+            other = self.read_with(name)
+            if other and (extra := listed.get(other) if listed else (root / other).status()):
+                files[name] = path, status._replace(stamp=f"{status.stamp}+{extra.stamp}")
+        return files
+
+    def read_with(self, name: str) -> str | None:
+        """A file that a scan reads with this one, if it is there. Its stamp counts too."""
+        return None
 
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         scan = ScanContext(locate, ignored=frozenset(ignored))

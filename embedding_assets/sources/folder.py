@@ -10,7 +10,7 @@ from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import Limits, OneOrMore
 from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
-from embedding_assets.sources import listing, tabular
+from embedding_assets.sources import img2dataset, listing, tabular
 from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import (
     Found,
@@ -173,6 +173,7 @@ class _Walk:
                     self._read_metadata(prefix, name)
                     self._respell(list(self._described)[before:])
             yield from self._folder(prefix, names)
+            yield from self._not_downloaded(prefix, names)
         for path in [path for path in self._described if not self._source.ignores(path)]:
             yield from self._image(path, None, None)
         for warning in self._sidecars.warnings():
@@ -194,6 +195,18 @@ class _Walk:
                 self._doubts["masks"].append(prefix + name)
             yield from self._image(prefix + name, beside.caption(name), beside.json(name))
         self._doubts["orphans"] += beside.orphans()
+
+    def _not_downloaded(self, prefix: str, names: list[str]) -> Iterator[Found]:
+        """img2dataset lists the rows of its folder `00000` in `00000.parquet`."""
+        source = self._source
+        for name in filter(re.compile(r"[0-9]+\.parquet").fullmatch, names):
+            folder = prefix + name.removesuffix(".parquet")
+            if (self._root / folder).is_dir() and not source.ignores(prefix + name):
+                for row in img2dataset.failed_rows(self._root / (prefix + name)):
+                    key, texts = f"{folder}/{row['key']}", {"caption": as_texts(row.get("caption"))}
+                    problem = img2dataset.failure_of(row)
+                    sample = source.sample(key, texts, {}, row, self._scan.limits, problem)
+                    yield Found(sample, f"{prefix}{name} key {row['key']}")
 
     def _is_image(self, prefix: str, name: str, stems: set[str]) -> bool:
         """A file with an odd name beside an image of its stem is more often a backup."""
@@ -224,7 +237,7 @@ class _Walk:
         as_text = {fold(column) for column in (*wanted, *CAPTION_COLUMNS)}
         dialect = Dialect(encoding=self._source.encoding)
         request = Request(prefix + name, wanted, dialect, scan.limits, scan.warn, wanted[1:])
-        for line, values, problem, untyped in tabular.read_rows(
+        for line, values, problem, untyped, _ in tabular.read_rows(
             self._root / (prefix + name), request
         ):
             origin = f"{prefix}{name} line {line}"

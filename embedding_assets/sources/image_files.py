@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedding_assets.core.errors import is_transient
 from embedding_assets.core.options import Limits
@@ -115,6 +116,9 @@ class ImageFiles:
         """Whether a new look at each image of a table of samples would find the same."""
         for name in (name for name in samples.column_names if name.startswith("image:")):
             refs = samples[name].combine_chunks()
+            # The others are on the web or in the table, or the table alone decides about them.
+            on_the_web = pc.match_substring(refs.field("path"), "://")
+            refs = refs.filter(pc.and_not(pc.equal(refs.field("member"), ""), on_the_web))
             listed = (refs.field(part).to_pylist() for part in ("path", "stamp", "problem"))
             for path, stamp, problem in zip(*listed, strict=True):
                 if stamp and self.stamp(path) != stamp:
@@ -128,10 +132,24 @@ class ImageFiles:
         ref = self.exact(path)
         if ref.problem and (tidy := path.strip().replace("\\", "/")) != path:
             ref = self.exact(path := tidy)
-        if ref.problem == f"image_missing: {path}" and (found := self.find(path)):
+        missing = ref.problem == f"image_missing: {path}"
+        if missing and (found := self.find(path) or self._with_an_extension(path)):
             # A file of the very name may yet appear. No file has this stamp, so each scan looks.
             return self.exact(found, "~")
         return ref
+
+    def _with_an_extension(self, path: str) -> str | None:
+        """The one image that has this name before its extension."""
+        folder, _, name = path.rpartition("/")
+        if name.rpartition(".")[2].lower() in EXTENSIONS:
+            return None
+        if self._root.is_local:
+            found = self._names_in(folder).with_stem(name)
+            found = [posixpath.join(folder, other) for other in found]
+        else:
+            found = self._object_names.with_stem(posixpath.normpath(path))
+        images = [other for other in found if other.rpartition(".")[2].lower() in EXTENSIONS]
+        return images[0] if len(images) == 1 else None
 
     def exact(self, path: str, mark: str = "") -> ImageRef:
         """The file of this very name."""

@@ -37,6 +37,16 @@ class Names:
             spellings[folded(name)].append(name)
         return spellings
 
+    @cached_property
+    def _stems(self) -> dict[str, list[str]]:
+        stems = defaultdict(list)
+        for name in self._names:
+            stems[composed(name.rpartition(".")[0])].append(name)
+        return stems
+
+    def with_stem(self, stem: str) -> list[str]:
+        return self._stems.get(composed(stem), [])
+
     def find(self, name: str) -> str | None:
         """The one that `name` means. None if there is none, or if it could mean several."""
         if name in self._names:

@@ -24,7 +24,8 @@ class PartCache:
     def __init__(self, source: Source, scan: ScanContext, name: str, stamp: str) -> None:
         options = source.settings("path", "on_duplicate"), source.orders(), scan.limits.settings()
         extra = [scan.path_columns] if scan.path_columns and source.images_are_files else []
-        self._inputs = digest_of(source.code_version, options, stamp, *extra)
+        downloads = ["downloads"] if scan.downloads else []
+        self._inputs = digest_of(source.code_version, options, stamp, *extra, *downloads)
         self._store, self.name = scan.store, f"{digest_of(name)}.parquet"
         self._blocks: list[pa.Table] | None = [] if scan.store and scan.store.writable else None
         self._count = 0

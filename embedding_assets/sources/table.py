@@ -1,23 +1,24 @@
-"""A table of texts and image paths."""
+"""A table of texts, and of images, their paths or their web addresses."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import starmap
 from types import NoneType
 from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import LocationText, Name, PathText, invalid
-from embedding_assets.core.sample import ImageRef
+from embedding_assets.core.options import Name, SourceText, checked_path, invalid
+from embedding_assets.core.sample import WEB, ImageRef
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
-from embedding_assets.sources import tabular
+from embedding_assets.sources import img2dataset, tabular
 from embedding_assets.sources.base import (
     FLOAT_ID,
     Found,
+    ImageReader,
     ScanContext,
     TextColumns,
     as_texts,
@@ -27,23 +28,33 @@ from embedding_assets.sources.base import (
 from embedding_assets.sources.captions import Captions
 from embedding_assets.sources.file_set import FileSetSource
 from embedding_assets.sources.image_files import ImageFiles
+from embedding_assets.sources.parquet_reader import TableReader
 from embedding_assets.sources.parts import PartCache, with_origins
 from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
 
-WEB_ADDRESS = re.compile(r"(^|/)\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
+WEB_ADDRESS = re.compile(r"([^:/?=]*/)*\s*(https?|ftp|s3|gs)://", re.IGNORECASE)
 _ROUNDED = re.compile(r"(?i)[1-9]([.,][0-9]+)?E\+[0-9]{2}|9[0-9]{15}\.0")
 _ODD_ID = re.compile(r"\.0|[eE]\+|\0")
+_LEAVES_THE_ROOT = re.compile(r"\s*([/\\]|\w+:)|(.*[/\\])?\s*\.\.[/\\]", re.DOTALL)
+
+_Template = Annotated[
+    str,
+    AfterValidator(lambda text: text if WEB.match(text) else checked_path(text)),
+    names_a_column,
+]
 
 
 class TableSource(FileSetSource, Dialect):
+    code_version = 3
+    names_addresses = True
     suffixes = tabular.SUFFIXES
 
     key: str | None = None
-    """Unset, the key is the first image's path, or else the digest of the texts."""
-    images: dict[Name, Annotated[PathText, names_a_column]] = {}
-    image_root: LocationText | None = None
+    """Unset, the first image's path, or its row if the table holds it; else the texts' digest."""
+    images: dict[Name, _Template] = {}
+    image_root: SourceText | None = None
     """Where image paths start. Unset, the table's folder."""
     texts: TextColumns = {}
 
@@ -66,11 +77,17 @@ class TableSource(FileSetSource, Dialect):
     def root(self, locate: Locator) -> Location:
         return super().root(locate) if self.image_root is None else locate(self.image_root)
 
+    def reader(self, locate: Locator) -> ImageReader:
+        return TableReader(self.root(locate), super().root(locate))
+
+    def ignores(self, path: str) -> bool:
+        return tabular.is_no_table(path) or super().ignores(path)
+
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         images = ImageFiles(self.root(scan.locate), scan.limits, scan.warn)
         files = self.files(scan)
         for name, (path, status) in files.items():
-            if len(files) == 1:
+            if len(files) == 1 and not (self.images and name.endswith(".parquet")):
                 yield from self._read(scan, name, path, images)
                 continue
             cache = PartCache(self, scan, name, status.stamp)
@@ -117,7 +134,10 @@ class _Table:
         self._as_text = set(as_text)
         gates = [column for column in source.require or () if column not in source.values]
         wanted = list(dict.fromkeys([*as_text, *gates]))
-        self.request = Request(name, wanted, source, scan.limits, scan.warn, texts)
+        self._cells = {f: t.columns[0] for f, t in self._templates.items() if t.is_one_column}
+        """The fields whose template is a column alone, which may hold the image itself."""
+        held = [c for c in self._cells.values() if as_text.count(c) == paths.count(c)]
+        self.request = Request(name, wanted, source, scan.limits, scan.warn, texts, held)
         self.captions = Captions()
 
     def plain(self, rows: list[Row]) -> list[Found] | None:
@@ -125,6 +145,8 @@ class _Table:
         texts that call for none of its care."""
         source, limits = self._source, self._scan.limits
         if not source.key or source.values or source.require or any(row.problem for row in rows):
+            return None
+        if rows[0].images or "error_message" in rows[0].values:
             return None
         values = [self._typed(row) for row in rows] if rows[0].untyped else [r.values for r in rows]
         cells: dict[str, list[Any]] = {
@@ -153,23 +175,27 @@ class _Table:
                 own[field] = [text for text in found if text and not text.isspace()]
         images: list[dict[str, ImageRef]] = [{} for _ in rows]
         for refs, row, origin in zip(images, values, origins, strict=True) if source.images else ():
-            refs |= {f: self._images.ref(p) for f, p in self._image_paths(row, origin).items()}
+            refs |= {f: self._ref(f, p) for f, p in self._image_paths(row, origin).items()}
             if len(refs) < len(source.images):
                 return None
         samples = plain_samples(keys, texts, images, values)
         return list(map(Found, samples, origins)) if samples else None
 
     def found(self, row: Row) -> Found:
-        source, problem = self._source, row.problem
+        source, problem = self._source, row.problem or img2dataset.failure_of(row.values)
         origin = f"{self._name} line {row.line}"
         values = self._typed(row) if row.untyped else self._as_written(row.values)
         # A row that a gate filters costs no look at the disk.
+        held = {f: ref for f, column in self._cells.items() if (ref := row.images.get(column))}
+        for column in (self._cells[field] for field in held):
+            if column in (source.require or ()):  # Bytes with no path are not blank.
+                values[column] = values[column] or self._name
         gated = any(values.get(column, True) is None for column in source.require or ())
         for name in self._ids:
             if ".0" in str(values.get(name)):
                 values |= self._whole_ids(row, values, origin)
                 break
-        paths = {} if problem else self._image_paths(values, origin)
+        paths = {} if row.problem else self._image_paths(values, origin, held)
         texts: dict[str, list[str]] = {}
         try:
             for field, columns in source.texts.items():
@@ -178,11 +204,21 @@ class _Table:
                 ]
         except SampleError as error:
             problem = problem or str(error)
-        key = self._key(values, texts, paths, origin)
+        key = self._key(row, values, texts, paths, origin)
         if not key:
             key, problem = origin, problem or f"blank_key: {origin}"
-        images = {} if gated else {field: self._images.ref(path) for field, path in paths.items()}
+        images = held | {f: self._ref(f, path) for f, path in paths.items() if not gated}
         return Found(source.sample(key, texts, images, values, self._scan.limits, problem), origin)
+
+    def _ref(self, field: str, path: str) -> ImageRef:
+        if self._scan.downloads:
+            if WEB.match(path.strip()):
+                return ImageRef(path.strip())
+            # A list of addresses is a stranger's, and must not name any file on this machine.
+            if self._source.images[field].startswith("{") and _LEAVES_THE_ROOT.match(path):
+                problem = f"download_bad_url: it is {path[:100]!r}, not an http or https address"
+                return ImageRef("", problem=problem)
+        return self._images.ref(path)
 
     def _whole_ids(self, row: Row, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
         """`1` for the id `1.0`, if the images are named so, or else if it was stored as a float."""
@@ -230,22 +266,30 @@ class _Table:
                 self.request.warn_once("comma", row.line, doubt)
         return values
 
-    def _image_paths(self, values: Mapping[str, Any], origin: str) -> dict[str, str]:
+    def _image_paths(
+        self, values: Mapping[str, Any], origin: str, but: Collection[str] = ()
+    ) -> dict[str, str]:
         paths = {}
         for field, path in self._templates.items():
+            if field in but:
+                continue
             try:
                 paths[field] = filled = path.fill(values)
             except BlankValueError:
                 continue
-            if "://" in filled and WEB_ADDRESS.search(filled):
-                raise PipelineError(
-                    f"{origin}: the image {filled!r} is a web address. Download the images first "
-                    "(img2dataset does this), then point the pipeline at its tars or folders."
-                )
+            if "://" in filled and (found := WEB_ADDRESS.match(filled)):
+                if found[1] and not self._source.images[field].startswith("{"):
+                    remedy = "Name its column alone in the template, as in '{url}'."
+                elif not self._scan.downloads:
+                    remedy = "To fetch http and https addresses, add `download: {}` to the file."
+                else:
+                    continue
+                raise PipelineError(f"{origin}: the image {filled!r} is a web address. {remedy}")
         return paths
 
     def _key(
         self,
+        row: Row,
         values: Mapping[str, Any],
         texts: Mapping[str, list[str]],
         paths: Mapping[str, str],
@@ -259,8 +303,10 @@ class _Table:
                     "or pandas. Export the table again with that column formatted as text."
                 )
             return key
-        if self._templates:
-            return paths.get(next(iter(self._templates)), "").strip().replace("\\", "/")
+        if first := next(iter(self._templates), None):
+            if self._cells.get(first) in row.images:  # Padded, so that keys sort as the rows lie.
+                return f"{self._name.removesuffix('.parquet')}/{row.line - 1:07d}"
+            return paths.get(first, "").strip().replace("\\", "/")
         if len(texts) < len(self._source.texts):
             return ""
         joined = "\x1e".join("\x1f".join(candidates) for candidates in texts.values())

@@ -14,12 +14,13 @@ from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Limits, Name, OneOrMore
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.images.decode import EXTENSIONS
-from embedding_assets.sources import listing
+from embedding_assets.sources import img2dataset, listing
 from embedding_assets.sources.base import (
     Found,
     ImageReader,
     ScanContext,
     TextColumns,
+    as_texts,
     printable,
 )
 from embedding_assets.sources.decoding import Encoded
@@ -58,6 +59,10 @@ class WebDatasetSource(FileSetSource, Encoded):
 
     def reader(self, locate: Locator) -> ImageReader:
         return TarReader(self.root(locate))
+
+    def read_with(self, name: str) -> str | None:
+        table = f"{name.removesuffix('.tar')}.parquet"
+        return table if name.endswith(".tar") and not self.ignores(table) else None
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         first_tar: dict[str, str] = {}
@@ -285,6 +290,13 @@ def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limit
             others = (e for e in sorted(group.extensions - {image}) if _names_an_image(e))
             tar.unread += [f"{group.key}.{extension}" for extension in others]
     samples = [_sample(source, group, tar.sidecars, limits) for group in tar.groups]
+    if (table := source.read_with(name)) and (
+        file := path.parent / posixpath.basename(table)
+    ).exists():
+        for row in (r for r in img2dataset.failed_rows(file) if str(r["key"]) not in first):
+            texts = {field: as_texts(row.get("caption")) for field in [*source.text_columns][:1]}
+            problem = img2dataset.failure_of(row)
+            samples.append(source.sample(str(row["key"]), texts, {}, row, limits, problem))
     warnings = [f"{name}: {warning}" for warning in tar.sidecars.warnings()]
     if tar.unread and source.image_fields:
         warnings.append(

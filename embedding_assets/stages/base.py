@@ -18,6 +18,7 @@ WHOLE = "all"
 
 
 class Table(Enum):
+    DOWNLOADS = auto()
     MANIFEST = auto()
     PREPROCESSED = auto()
     SELECTION = auto()
@@ -58,6 +59,8 @@ class Stage(ABC):
     uses_model = False
     builds_apart = True
     """Whether a helper process may build it."""
+    at_once = 1
+    """How many shards one process builds together, if it does not build apart."""
     description: str
     formats: tuple[str, ...]
     """What it stores or runs on, as Dagster's kinds."""

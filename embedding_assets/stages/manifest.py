@@ -13,6 +13,7 @@ from embedding_assets.sources.base import Source
 from embedding_assets.sources.listing import LASTING
 from embedding_assets.sources.source_images import SourceImages
 from embedding_assets.stages.base import BuildStats, Stage, Table
+from embedding_assets.stages.download import DownloadStage
 from embedding_assets.store import tables
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import (
@@ -33,16 +34,25 @@ class ManifestStage(Stage):
     )
 
     def __init__(
-        self, source: Source, dataset: DatasetReader, images: SourceImages, threads: int
+        self,
+        source: Source,
+        dataset: DatasetReader,
+        images: SourceImages,
+        threads: int,
+        downloads: DownloadStage | None,
     ) -> None:
-        super().__init__("raw_manifest", dataset, [], [Table.MANIFEST])
+        reads = downloads.writes if downloads else []
+        super().__init__("raw_manifest", dataset, reads, [Table.MANIFEST])
+        self._downloads = downloads
         self._source, self._images, self._threads = source, images, threads
 
     def settings(self) -> object:
         return self._source.settings("path", "image_root")
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
-        return tables.version_of(self.store.listing(partition))
+        """With no `upstream_versions`, the listing's version."""
+        listing = tables.version_of(self.store.listing(partition))
+        return digest_of(listing, upstream_versions) if listing and upstream_versions else listing
 
     def version(self, partition: str, inputs: str) -> str | None:
         header = tables.read_header(self.store.manifest(partition), ManifestFacts)
@@ -54,11 +64,15 @@ class ManifestStage(Stage):
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         samples, listing = read_samples(self.store.listing(partition), ShardFacts)
         with stats.clock.timing("read"):
+            if self._downloads:
+                self._downloads.fill(partition, samples)
             self.add_digests(partition, samples, stats, self.hashed)
         refs = (ref for sample in samples for ref in sample.images.values() if ref.stamp)
         unreadable = [ref.path for ref in refs if ref.problem.startswith("image_unreadable")]
         facts = ManifestFacts(len(samples), unreadable)
-        header = Header(listing.version, content_version(samples), facts)
+        header = Header(
+            inputs if self._downloads else listing.version, content_version(samples), facts
+        )
         with stats.clock.timing("write"):
             self.store.supersede(self.store.manifest(partition), samples_table(samples), header)
 
@@ -82,7 +96,7 @@ class ManifestStage(Stage):
             for sample in samples
             if sample.status == "kept"
             for field, ref in sample.images.items()
-            if not ref.digest and not ref.problem
+            if not (ref.digest or ref.problem or ref.address)
         ]
         new = list(dict.fromkeys(ref for *_, ref in lacking if (ref.path, ref.stamp) not in known))
         with closing(in_chunks(lambda some: [*map(hashed, some)], new, self._threads)) as results:

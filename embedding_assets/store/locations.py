@@ -9,15 +9,17 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
 from embedding_assets.core.digests import digest_file
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import S3, locate
+from embedding_assets.store.buckets import Buckets
 from embedding_assets.store.known import Known
 from embedding_assets.store.s3 import ObjectStorage, get_object
 from embedding_assets.store.status import Status
@@ -53,7 +55,8 @@ class Location:
     def __truediv__(self, name: object) -> "Location":
         if self.is_local:
             return self._at(posixpath.join(self.text, str(name)).rstrip("/") or "/")
-        return self._at(S3 + posixpath.normpath(f"{self.text.removeprefix(S3)}/{name}"))
+        scheme, _, rest = self.text.partition("://")
+        return self._at(f"{scheme}://{posixpath.normpath(f'{rest}/{name}')}")
 
     def _at(self, text: str) -> "Location":
         return Location(text, self.storage, self.guards)
@@ -68,7 +71,7 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        is_bucket = not self.is_local and "/" not in self.text.removeprefix(S3)
+        is_bucket = not self.is_local and "/" not in self.text.partition("://")[2]
         return self if is_bucket else self._at(posixpath.dirname(self.text))
 
     def is_inside(self, folder: "Location") -> bool:
@@ -264,6 +267,48 @@ class Location:
             return digest_file(file)
 
 
+class RemoteFiles(Protocol):
+    def stat(self, address: str) -> Status: ...
+
+    def objects(self, address: str) -> dict[str, Status]: ...
+
+    def on_disk(self, address: str, stamp: str) -> AbstractContextManager[Path]: ...
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class ReadOnlyLocation(Location):
+    """An address that only a source may have, such as `gs://bucket/key`."""
+
+    files: RemoteFiles = field(compare=False, repr=False, kw_only=True)
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def _at(self, text: str) -> Location:
+        return ReadOnlyLocation(text, files=self.files)
+
+    def _guard(self) -> None:
+        raise PipelineError(f"{self} can only be read. Write to a disk, or to {S3}.")
+
+    def stat(self) -> Status:
+        return self.files.stat(self.text)
+
+    def objects(self, *, deep: bool = True) -> dict[str, Status]:
+        with suppress(FileNotFoundError):
+            return {n: s for n, s in self.files.objects(self.text).items() if deep or "/" not in n}
+        return {}
+
+    def read_bytes(self, last: int | None = None) -> bytes:
+        with self.on_disk() as file:
+            return local(file).read_bytes(last)
+
+    @contextmanager
+    def on_disk(self, known_stamp: str = "") -> Iterator[Path]:
+        with self.files.on_disk(self.text, known_stamp or self.stat().stamp) as file:
+            yield file
+
+
 @contextmanager
 def surveying(*folders: Location) -> Iterator[None]:
     """Of those in object storage, one listing stands in for a request about each object."""
@@ -281,11 +326,15 @@ def local(path: Path) -> Location:
 class Locator:
     """Finds what a pipeline file in `base` means by a path or an address."""
 
-    def __init__(self, base: Path, cache_gb: float = 20) -> None:
+    def __init__(self, base: Path, cache_gb: float = 20, **others: RemoteFiles) -> None:
+        """`others` are by their schemes."""
+        self._others = {scheme: Buckets(scheme, cache_gb * 1e9) for scheme in ("gs", "az")} | others
         self.base, self._storage = base, ObjectStorage(cache_gb * 1e9)
         self._guards: list[Callable[[], None]] = []
 
     def __call__(self, text: str) -> Location:
+        if "://" in text and (files := self._others.get(text.partition("://")[0])):
+            return ReadOnlyLocation(text, files=files)
         if text.startswith(S3):
             return Location(text, self._storage, self._guards)
         return Location(local(locate(self.base, text)).text, None, self._guards)

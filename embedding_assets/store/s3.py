@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fsspec.asyn import sync
+from fsspec.asyn import get_loop, sync
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, install_hint
 from embedding_assets.core.options import S3
@@ -85,9 +85,9 @@ def _connect() -> Any:
     session = AioSession()
     session.register("needs-retry.s3", _pause)
     once = {"retries": {"mode": "standard", "total_max_attempts": 1}}
-    system = s3fs.S3FileSystem(
-        session=session, use_listings_cache=False, skip_instance_cache=True, config_kwargs=once
-    )
+    is_public = sync(get_loop(), session.get_credentials) is None
+    options = {"use_listings_cache": False, "skip_instance_cache": True}
+    system = s3fs.S3FileSystem(is_public, session=session, config_kwargs=once, **options)
     system.retries = 1
     return system
 
@@ -132,6 +132,9 @@ class ObjectStorage:
         self._cache_bytes, self._lock = cache_bytes, threading.Lock()
         self._by_process: dict[int, tuple[Any, Cache]] = {}
         self.known = Known()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._cache_bytes,)
 
     def _own(self) -> tuple[Any, Cache]:
         with self._lock:

@@ -25,7 +25,8 @@ _TABLE = r"[0-9]{5,}\.parquet"
 _EARLIER = r"earlier/([0-9]{5,}|order)/[0-9a-f]{32}\.parquet"
 _COLUMN = r"(embeddings/[^/]+|preprocessed/(texts|headers|pixels))/[^/]+"
 _OWN_FILES = re.compile(
-    rf"(scan|manifest|selection)/{_TABLE}"
+    rf"(scan|downloads|manifest|selection)/{_TABLE}"
+    r"|downloads/rounds/[0-9]{5,}\.json|images/[0-9a-f]{32}\.tar"
     rf"|selection/dataset/({_TABLE}|all\.parquet)"
     r"|scan/order\.parquet|scan/last\.json|footers\.parquet|scan/parts/[0-9a-f]{32}\.parquet"
     r"|models/(pin|folder|fact)-[0-9a-f]{32}\.json"
@@ -71,6 +72,8 @@ class Store:
         self.order = root / "scan" / "order.parquet"
         self.last_scan = root / "scan" / "last.json"
         self.parts = root / "scan" / "parts"
+        self.download_receipts = root / "downloads"
+        self.packs = root / "images"
         self.manifests = root / "manifest"
         self.preprocessed = root / "preprocessed"
         self.selections = root / "selection"
@@ -96,6 +99,12 @@ class Store:
 
     def listing(self, shard: str) -> Location:
         return self.listings / f"{shard}.parquet"
+
+    def downloads(self, shard: str) -> Location:
+        return self.download_receipts / f"{shard}.parquet"
+
+    def download_round(self, shard: str) -> Location:
+        return self.download_receipts / "rounds" / f"{shard}.json"
 
     def manifest(self, shard: str) -> Location:
         return self.manifests / f"{shard}.parquet"

@@ -42,8 +42,8 @@ def explain(history: History, key: str, name: str | None = None) -> dict[str, An
 
 def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[str, Any]:
     pipeline = replay.pipeline
-    spec, root = pipeline.spec, pipeline.spec.source.root(pipeline.locate)
-    with replay.reader(pipeline.images().read, key.__eq__, [name]) as dataset:
+    spec, images = pipeline.spec, pipeline.images()
+    with replay.reader(images.read, key.__eq__, [name]) as dataset:
         shard = dataset.shard(name)
         sample, decision = shard.samples[key], shard.decisions[key]
         exports = {
@@ -69,7 +69,11 @@ def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[
                 for field, texts in sample.texts.items()
             },
             "images": {
-                field: {"file": str(root / ref.path), "member": ref.member, "digest": ref.digest}
+                field: {
+                    "file": str(images.file_of(ref)),
+                    "member": ref.member,
+                    "digest": ref.digest,
+                }
                 for field, ref in sample.images.items()
             },
             "filters": [_verdict(entry, decision) for entry in spec.filters_in_order],

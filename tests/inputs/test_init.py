@@ -87,8 +87,9 @@ def test_images_kept_elsewhere_are_asked_for(project):
 @pytest.mark.parametrize("url", ["https://example.org/{n}.jpg", "https://example.org/p?id={n}"])
 def test_web_addresses_are_not_passed_over(project, url):
     table(project, url=url, caption="a photo of {n}")
-    assert "img2dataset" in project.cli("init", "data/t.csv").err
-    assert project.cli("init", "data/t.csv", "--image", "none").status == 0
+    assert "image: downloaded from {url}" in project.cli("init", "data/t.csv").out
+    assert not load_pipeline(project.file).spec.download.allow_private
+    assert project.cli("init", "data/t.csv", "--image", "none", "--force").status == 0
     assert list(map(str, load_pipeline(project.file).spec.columns)) == ["minilm/caption"]
     assert sorted(run_without_models(project).values()) == [
         (f"a photo of {n}", None) for n in range(3)

@@ -1,35 +1,42 @@
 """Finding the key, image and caption columns of a table from its first rows."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from embedding_assets.cli.starter.published import Annotations
 from embedding_assets.core.errors import PipelineError, unknown
+from embedding_assets.core.options import Limits
+from embedding_assets.core.sample import WEB
+from embedding_assets.core.templates import BlankValueError, template
 from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.sources.base import as_texts
 from embedding_assets.sources.captions import CAPTION_COLUMNS, leaves, parsed
-from embedding_assets.sources.table import WEB_ADDRESS
+from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.sources.tabular.rows import fold
+from embedding_assets.store.locations import Location
 
 _KEY_NAME = re.compile(r"id|key|uid|uuid|(.+_|image|photo|video)(id|key)")
 _TEXT_NAME = re.compile(r"(.+_)?(caption|text|prompt|title|description|sentence|alt)s?(_.+|\d+)?")
-_LINK_NAME = re.compile(r"url|(image|img|photo)_?(url|link)?")
+_LINK_NAME = re.compile(r"url|(.+_)?(image|img|photo)_?(url|link)?")
 _USUAL_FOLDERS = ("", "images", "img", "imgs", "photos", "data")
 
 
 @dataclass(frozen=True)
 class ImageColumn:
     template: str
-    root: Path
+    root: Location
     column: str
+    is_on_the_web: bool = False
+    is_in_the_table: bool = False
 
 
 class Columns:
     def __init__(self, table: str, rows: Sequence[dict[str, Any]]) -> None:
-        self._table = table
+        self._table, self._rows = table, rows
+        self._roots: dict[Location, ImageFiles] = {}
         self._columns = dict.fromkeys(name for row in rows for name in row)
         flat = [_flattened(row) for row in rows]
         names = dict.fromkeys(name for row in flat for name in row)
@@ -66,19 +73,27 @@ class Columns:
         ]
         return min(found, key=lambda column: fold(column) not in ("id", "key"), default=None)
 
-    def image(self, chosen: str | None, folder: Path, images: Path | None) -> ImageColumn | None:
-        """The column whose values lead to image files. None for a table of texts alone."""
+    def image(
+        self, chosen: str | None, folder: Location, images: Location | None, held: Sequence[str]
+    ) -> ImageColumn | None:
+        """The column that holds the images, leads to their files, or has their web addresses. None
+        for a table of texts alone. `held` are the columns of the first kind."""
         roots = [images] if images else [folder / name for name in _USUAL_FOLDERS]
         if chosen and "{" in chosen:
-            return ImageColumn(chosen, roots[0], "")
+            return ImageColumn(chosen, roots[0], "", self._gives_addresses(chosen))
+        if inside := [name for name in held if not chosen or fold(name) == fold(chosen)]:
+            column = self._one_of([name for name in inside if fold(name) == "image"] or inside)
+            paths = self._filled(column) if column in self._cells else []
+            return ImageColumn(f"{{{column}}}", roots[0], column, _are_addresses(paths), True)
         columns = [self.named(chosen)] if chosen else [c for c in self._cells if c in self._columns]
         found = [entry for column in columns for entry in self._leads_to_files(column, roots)]
         # A column of file names says more than an id that happens to be their stem.
         found = [entry for entry in found if entry.template.endswith("}")] or found
-        if len(found) > 1:
-            raise self._ask("image", "--image", [entry.column for entry in found])
         if found:
+            self._one_of([entry.column for entry in found])
             return found[0]
+        if not images and (linked := self._links(columns, insist=bool(chosen))):
+            return ImageColumn(f"{{{self._one_of(linked)}}}", folder, linked[0], True)
         for column in columns:
             self._refuse_images_elsewhere(column, roots[0], insist=bool(chosen))
         if images:
@@ -88,25 +103,58 @@ class Columns:
             )
         return None
 
-    def _leads_to_files(self, column: str, roots: Sequence[Path]) -> Iterator[ImageColumn]:
+    def _one_of(self, columns: Sequence[str]) -> str:
+        if len(columns) > 1:
+            raise self._ask("image", "--image", columns)
+        return columns[0]
+
+    def _filled_in(self, text: str) -> list[str]:
+        """A template, for each of the first rows that has its columns."""
+        filled = []
+        for row in self._rows[:40]:
+            with suppress(BlankValueError, ValueError):
+                filled.append(template(text).fill(row).strip())
+        return filled
+
+    def _gives_addresses(self, text: str) -> bool:
+        return _are_addresses(self._filled_in(text))
+
+    def _links(self, columns: Sequence[str], *, insist: bool) -> list[str]:
+        """A table may also have the address of each image's page, or of its licence."""
+        found = [column for column in columns if _are_addresses(self._filled(column))]
+        named = [c for c in found if insist or _LINK_NAME.fullmatch(fold(c))]
+        of_images = [c for c in found if _are_image_names(self._filled(c))]
+        return [c for c in of_images if c in named] or of_images or named
+
+    def _files(self, root: Location) -> ImageFiles:
+        return self._roots.setdefault(root, ImageFiles(root, Limits()))
+
+    def _leads_to_files(self, column: str, roots: Sequence[Location]) -> Iterator[ImageColumn]:
         cells = [cell.replace("\\", "/") for cell in self._filled(column)[:40]]
         for root in (root for root in roots if cells and root.is_dir()):
             for ending in ("", ".jpg", ".jpeg", ".png", ".webp"):
                 paths = [cell + ending for cell in cells if _is_image_name(cell + ending)]
-                if 4 * sum(os.path.isfile(root / path) for path in paths) >= len(cells):
+                if 4 * sum(bool(self._files(root).exact(p).stamp) for p in paths) >= len(cells):
                     yield ImageColumn(f"{{{column}}}{ending}", root, column)
                     return
 
-    def _refuse_images_elsewhere(self, column: str, root: Path, *, insist: bool) -> None:
-        cells = self._filled(column)
-        linked = cells and _LINK_NAME.fullmatch(fold(column)) and WEB_ADDRESS.search(cells[0])
-        if cells and (insist or linked or 2 * sum(map(_is_image_name, cells)) > len(cells)):
-            if WEB_ADDRESS.search(cells[0]):
-                raise PipelineError(
-                    f"The column {column!r} of {self._table} holds web addresses. Download the "
-                    "images first (img2dataset does this), then run `init` on its output; or pass "
-                    "`--image none` to use the texts alone."
-                )
+    def annotated(self, form: Annotations, roots: Sequence[Location]) -> ImageColumn:
+        """Where the images of a file of annotations are."""
+        for text in form.templates:
+            paths = self._filled_in(text)
+            for root in roots:
+                if 4 * sum(bool(self._files(root).ref(p).stamp) for p in paths) >= len(paths) > 0:
+                    return ImageColumn(text, root, "")
+        linked = self._links(list(self._columns), insist=False)
+        raise PipelineError(
+            f"{self._table} holds {form.name}, but its images, such as "
+            f"{''.join(self._filled_in(form.templates[-1])[:1])!r}, are not in or near {roots[0]}. "
+            "Give their folder with `--images DIR`"
+            + (f", or download them with `--image {linked[0]}`." if linked else ".")
+        )
+
+    def _refuse_images_elsewhere(self, column: str, root: Location, *, insist: bool) -> None:
+        if (cells := self._filled(column)) and (insist or _are_image_names(cells)):
             raise PipelineError(
                 f"The column {column!r} of {self._table} names images, such as {cells[0]!r}, that "
                 f"are not in {root}. Give their folder with `--images DIR`, or pass `--image none` "
@@ -115,7 +163,8 @@ class Columns:
 
     def texts(self, taken: Sequence[str | None], *, required: bool) -> list[str]:
         """The caption's column: by its name, or else the only one that reads like sentences."""
-        free = [column for column in self._cells if column not in taken and self._filled(column)]
+        labels = [f"{c}_name" for c in self._cells if "".join(self._cells[c]).lstrip("-").isdigit()]
+        free = [c for c in self._cells if c not in (*taken, *labels) and self._filled(c)]
         for usual in CAPTION_COLUMNS:
             if found := [column for column in free if fold(column) == usual]:
                 return found[:1]
@@ -143,6 +192,14 @@ def _flattened(row: dict[str, Any]) -> dict[str, list[object]]:
 
 def _is_image_name(text: str) -> bool:
     return "." in text and text.partition("?")[0].rpartition(".")[2].lower() in EXTENSIONS
+
+
+def _are_image_names(cells: Sequence[str]) -> bool:
+    return 2 * sum(map(_is_image_name, cells)) > len(cells)
+
+
+def _are_addresses(cells: Sequence[str]) -> bool:
+    return 2 * sum(bool(WEB.match(cell)) for cell in cells) > len(cells)
 
 
 def _is_prose(cells: Sequence[str]) -> bool:

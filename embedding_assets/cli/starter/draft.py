@@ -20,12 +20,14 @@ from embedding_assets.cli.starter.inspection import (
     kind_of,
 )
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import checked_source
 from embedding_assets.core.sample import Sample
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import parse_spec
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import ScanContext
+from embedding_assets.sources.hub_datasets import HubDatasets
 from embedding_assets.store.locations import Location, Locator, local
 
 _SIGLIP = "google/siglip-base-patch16-224"
@@ -49,24 +51,39 @@ def shard_size_for(samples: int) -> int:
     return next((s for s in _SHARD_SIZES if samples <= s * _MOST_SHARDS), _SHARD_SIZES[-1])
 
 
-def draft(source: Path, file: Path, recipe: str | None, flags: Flags) -> Draft:
-    """A pipeline file for `source`, tried on its first samples. Both paths are absolute."""
-    base = file.parent
+def _found(place: str, locate: Locator, hub: HubDatasets) -> Location:
+    try:
+        place = checked_source(place) if "://" in place else place
+    except ValueError as error:
+        raise PipelineError(f"{place}: {error}") from None
+    return locate(hub.pinned(place) if place.startswith("hf://") else place)
+
+
+def draft(place: str, file: Path, recipe: str | None, flags: Flags) -> Draft:
+    """A pipeline file for a source, tried on its first samples. Paths are absolute."""
+    base, hub = file.parent, HubDatasets()
+    locate = Locator(base, hf=hub)
+    named = _found(place, locate, hub)
     ignored = frozenset(local(base / name) for name in ("store", "shards", "dagster_home"))
     if flags.images and not flags.images.is_dir():
         raise PipelineError(f"--images: there is no folder {flags.images}.")
-    kind = kind_of(source, ignored)
+    kind, source = kind_of(named, ignored)
     if recipe is None:
         found = inspect_source(source, kind, flags, ignored)
-        header = _header(source, kind, found, base)
-        trial = _first_samples(parse_spec(header, file.name), base, ignored)
+        header = _header(named, source, kind, found, base)
+        trial = _first_samples(parse_spec(header, file.name), locate, ignored)
         found.has_texts &= any(any(sample.texts.values()) for sample in trial)
         if kind in ("folder", "webdataset"):
             found.messages.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
         text, messages = header + _body(found, kind), found.messages
+    elif not named.is_local:
+        raise PipelineError(
+            "With a recipe, `init` looks only at local files. Run it on a few of them, then put "
+            "the address under `source.path`."
+        )
     else:
-        text, kind = _from_recipe(recipe, source, kind, flags, base, ignored)
-        trial = _first_samples(parse_spec(text, file.name), base, ignored)
+        text, kind = _from_recipe(recipe, Path(source), kind, flags, base, ignored)
+        trial = _first_samples(parse_spec(text, file.name), locate, ignored)
         messages = [
             f"trainer flags: {' '.join(line.strip('# ') for line in lines.splitlines())}"
             for lines in _TRAINER_FLAGS.findall(text)
@@ -77,9 +94,9 @@ def draft(source: Path, file: Path, recipe: str | None, flags: Flags) -> Draft:
     return Draft(text, [f"source: {kind}", *messages, *_doubts(trial)])
 
 
-def _first_samples(spec: Spec, base: Path, ignored: frozenset[Location]) -> list[Sample]:
-    columns = tuple(column for export in spec.exports.values() for column in export.path_columns)
-    scan = ScanContext(Locator(base), ignored=ignored, path_columns=columns)
+def _first_samples(spec: Spec, locate: Locator, ignored: frozenset[Location]) -> list[Sample]:
+    downloads = spec.download is not None
+    scan = ScanContext(locate, ignored=ignored, path_columns=spec.path_columns, downloads=downloads)
     samples = [found.sample for found in islice(spec.source.samples(scan), _SAMPLES_TRIED)]
     if not samples:
         raise PipelineError(" ".join([f"{spec.source.path} holds no samples.", *scan.warnings]))
@@ -102,6 +119,8 @@ def _doubts(samples: list[Sample]) -> list[str]:
 
 def _written(value: Any, base: Path) -> str:
     """A value as one line of YAML. A path near the pipeline file is relative, so both can move."""
+    if isinstance(value, Location):
+        value = Path(value) if value.is_local else value.text
     if isinstance(value, Path):
         near = value.is_relative_to(base.parent) and base.parent != base.parent.parent
         value = Path(os.path.relpath(value, base) if near else value).as_posix()
@@ -140,7 +159,7 @@ def _from_recipe(
         for root in (images, folder, base, *folder.parents):
             own = _located(_OWN_COLUMN.sub(r"\1", text), source, root, base)
             with suppress(PipelineError):  # There are no such columns, or they hold web addresses.
-                trial = _first_samples(parse_spec(own, name), base, ignored)
+                trial = _first_samples(parse_spec(own, name), Locator(base), ignored)
                 if any(not ref.problem for sample in trial for ref in sample.images.values()):
                     return own, wanted
     return _located(text, source, images if images.is_dir() else None, base), wanted
@@ -175,15 +194,27 @@ def _with_caption_flag(text: str, source: Path, ignored: frozenset[Location]) ->
     return text.replace("--caption_extension .txt", f"--caption_extension {commoner}")
 
 
-def _header(source: Path, kind: str, found: Inspection, base: Path) -> str:
-    named = source if source.exists() else Path(listing.root_of(local(source)))
-    name = re.sub(r"[^A-Za-z0-9]+", "_", named.name.partition(".")[0]).strip("_") or "dataset"
+def _download_lines(found: Inspection, base: Path) -> str:
+    if not found.downloads:
+        return ""
+    return (
+        "download:  # Each image is fetched once, and kept in the store.\n"
+        "  allow_private: false  # true, for a server on your own network.\n"
+        "  # max_side: 512  # Stores larger images shrunk, in place of the originals.\n"
+    ) + "".join(f"  # hash_column: {_written(name, base)}\n" for name in found.hashes[:1])
+
+
+def _header(named: Location, source: Location, kind: str, found: Inspection, base: Path) -> str:
+    stem = (named if named.exists() else listing.root_of(named)).name.partition(".")[0]
+    stem = stem if named.is_local else stem.partition("@")[0]
+    name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_") or "dataset"
     options = {"kind": kind, "path": source, **found.options}
     return (
         "# Paths are relative to this file. `embedding-assets plan` shows what a run would do.\n"
         f"name: {_written(name.lower(), base)}\n"
         "source:\n"
         + "".join(f"  {option}: {_written(value, base)}\n" for option, value in options.items())
+        + _download_lines(found, base)
         + "store: store  # Arrays and receipts. Keep it: it is what makes a rerun cheap.\n"
     )
 

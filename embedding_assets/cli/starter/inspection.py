@@ -11,7 +11,8 @@ from typing import Any
 import h5py
 from pydantic import ValidationError
 
-from embedding_assets.cli.starter.columns import Columns
+from embedding_assets.cli.starter import published
+from embedding_assets.cli.starter.columns import Columns, ImageColumn
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import Limits
 from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
@@ -19,7 +20,7 @@ from embedding_assets.sources import hdf5, listing, tabular, webdataset
 from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import as_texts, printable
 from embedding_assets.sources.folder import split_name
-from embedding_assets.sources.tabular.rows import Dialect, Request, Row
+from embedding_assets.sources.tabular.rows import Dialect, Request, Row, fold
 from embedding_assets.sources.tabular.shapes import row_evidence
 from embedding_assets.store.locations import Location, local
 
@@ -45,47 +46,61 @@ class Inspection:
     """For `source:`, beyond its kind and path. Paths are absolute."""
     has_images: bool = True
     has_texts: bool = True
+    downloads: bool = False
+    hashes: list[str] = field(default_factory=list)
+    """The columns that may hold the images' hashes."""
     messages: list[str] = field(default_factory=list)
     """What was chosen, for the user to check."""
 
 
-def _first_file(source: Path, suffixes: tuple[str, ...], ignored: frozenset[Location]) -> Path:
-    return Path(listing.find_files(local(source), suffixes, ignored)[0])
+def _first_file(
+    source: Location, suffixes: tuple[str, ...], ignored: frozenset[Location]
+) -> Location:
+    return listing.find_files(source, suffixes, ignored, leave_out=tabular.is_no_table)[0]
 
 
-def kind_of(source: Path, ignored: frozenset[Location]) -> str:
+def _kind_of_file(first: Location) -> str:
+    with first.open() as file:
+        refuse_archive(file, first.name)
+        start = file.read(512)
+        file.seek(0)
+        is_tar = first.name.lower().endswith(webdataset.SUFFIXES) or tarfile.is_tarfile(file)
+    if start.startswith(b"\x89HDF"):
+        return "hdf5"
+    if not is_tar and split_name(first.name)[1] in EXTENSIONS:
+        raise PipelineError(f"{first} is an image. Give `init` the folder that holds it.")
+    return "webdataset" if is_tar and start else "table"
+
+
+def kind_of(source: Location, ignored: frozenset[Location]) -> tuple[str, Location]:
+    """With the part of `source` that is to be read."""
     if not source.is_dir():
-        first = _first_file(source, (), ignored)
-        with first.open("rb") as file:
-            refuse_archive(file, first.name)
-            start = file.read(512)
-        if start.startswith(b"\x89HDF"):
-            return "hdf5"
-        is_tar = first.name.lower().endswith(webdataset.SUFFIXES) or tarfile.is_tarfile(first)
-        if not is_tar and split_name(first.name)[1] in EXTENSIONS:
-            raise PipelineError(f"{first} is an image. Give `init` the folder that holds it.")
-        return "webdataset" if is_tar and start else "table"
+        return _kind_of_file(_first_file(source, (), ignored)), source
+    paths = (prefix + name for prefix, names in listing.walk(source, ignored) for name in names)
+    names = list(islice(paths, 5000))
+    if tables := published.tables_in(source, names):
+        return "table", tables
     found: Counter[str] = Counter()
-    for name in islice(
-        (n for _, names in listing.walk(local(source), ignored) for n in names), 5000
-    ):
+    for name in names:
         found["folder"] += split_name(name)[1] in EXTENSIONS
         for kind, suffixes in _CONTAINERS.items():
             found[kind] += name.lower().endswith(suffixes)
     if found["folder"] > found["webdataset"]:
-        return "folder"
+        return "folder", source
     for kind in _CONTAINERS:
         if found[kind]:
-            return kind
+            return kind, source
     raise PipelineError(
         f"{source} holds no images, tables, tars or HDF5 files. Check the path, and unpack "
         "any zip files."
     )
 
 
-def _rows(path: Path, options: dict[str, Any], warnings: list[str]) -> list[Row]:
-    request = Request(path.name, [], Dialect(**options), Limits(), warnings.append)
-    rows = [r for r in islice(tabular.read_rows(local(path), request), _ROWS_READ) if not r.problem]
+def _rows(
+    path: Location, options: dict[str, Any], warnings: list[str], images: list[str]
+) -> list[Row]:
+    request = Request(path.name, [], Dialect(**options), Limits(), warnings.append, images=images)
+    rows = [r for r in islice(tabular.read_rows(path, request), _ROWS_READ) if not r.problem]
     if not rows:
         raise PipelineError(f"{path} has no rows that can be read. It needs a header and rows.")
     texts = [" ".join(as_texts([*row.values, *row.values.values()])) for row in rows]
@@ -97,9 +112,9 @@ def _rows(path: Path, options: dict[str, Any], warnings: list[str]) -> list[Row]
     return rows
 
 
-def _first_rows(path: Path, result: Inspection) -> list[Row]:
+def _first_rows(path: Location, result: Inspection, images: list[str]) -> list[Row]:
     """Sets `header` among the options if the table has none."""
-    rows = _rows(path, result.options, result.messages)
+    rows = _rows(path, result.options, result.messages, images)
     if not rows[0].untyped or "header" in result.options:
         return rows
     names = list(rows[0].values)
@@ -112,24 +127,25 @@ def _first_rows(path: Path, result: Inspection) -> list[Row]:
             "Choose with `--header` or `--no-header`."
         )
     result.options["header"], result.messages = False, []
-    return _rows(path, result.options, result.messages)
+    return _rows(path, result.options, result.messages, images)
 
 
-def estimate_samples(source: Path, kind: str, ignored: frozenset[Location]) -> int:
+def estimate_samples(source: Location, kind: str, ignored: frozenset[Location]) -> int:
     """Good to a factor of a few, which is all that a shard size needs. 0 if it cannot be told."""
     if kind == "folder":
-        names = (name for _, names in listing.walk(local(source), ignored) for name in names)
+        names = (name for _, names in listing.walk(source, ignored) for name in names)
         return sum(split_name(name)[1] in EXTENSIONS for name in names)
     if kind != "table":
         return 0
-    files = listing.find_files(local(source), tabular.SUFFIXES, ignored)
+    files = listing.find_files(source, tabular.SUFFIXES, ignored, leave_out=tabular.is_no_table)
     sizes = [path.stat().size for path in files]
-    largest = files[sizes.index(max(sizes))]
-    return tabular.count_rows(largest) * sum(sizes) // max(*sizes, 1)
+    # Of files that must be downloaded, the first has been.
+    sample = sizes.index(max(sizes)) if source.is_local else 0
+    return tabular.count_rows(files[sample]) * sum(sizes) // max(sizes[sample], 1)
 
 
 def inspect_source(
-    source: Path, kind: str, flags: Flags, ignored: frozenset[Location]
+    source: Location, kind: str, flags: Flags, ignored: frozenset[Location]
 ) -> Inspection:
     options = {"header": flags.header, "encoding": flags.encoding}
     result = Inspection({name: value for name, value in options.items() if value is not None})
@@ -156,30 +172,53 @@ def inspect_source(
     return result
 
 
+def _image_lines(image: ImageColumn | None) -> list[str]:
+    if image is None:
+        return ["image: none (--image)"]
+    if image.is_in_the_table:
+        return [f"image: the column {image.column!r} (--image)"]
+    if image.is_on_the_web:
+        return [f"image: downloaded from {image.template} (--image; `none` downloads nothing)"]
+    return [f"image: {image.root / image.template} (--image)"]
+
+
 def _table(
-    source: Path, flags: Flags, ignored: frozenset[Location], result: Inspection
+    source: Location, flags: Flags, ignored: frozenset[Location], result: Inspection
 ) -> Inspection:
     first = _first_file(source, tabular.SUFFIXES, ignored)
-    rows = _first_rows(first, result)
+    held = [] if flags.image == "none" else published.image_columns(first)
+    rows = _first_rows(first, result, held)
     columns = Columns(first.name, [row.values for row in rows])
-    folder = Path(listing.root_of(local(source)))
-    key = columns.named(flags.key) if flags.key else columns.key()
-    image = None if flags.image == "none" else columns.image(flags.image, folder, flags.images)
+    folder, images = listing.root_of(source), local(flags.images) if flags.images else None
+    form = published.annotations_of([name for row in rows for name in row.values])
+    form = form if ".json" in first.name else None
+    key = columns.named(flags.key) if flags.key else form.key if form else columns.key()
+    if form and not flags.image:
+        roots = [images, images.parent] if images else published.folders_near(folder)
+        image: ImageColumn | None = columns.annotated(form, roots)
+    else:
+        image = None if flags.image == "none" else columns.image(flags.image, folder, images, held)
     texts = [columns.named(name) for name in flags.texts if name != "none"]
     if not flags.texts:
-        texts = columns.texts([key, image.column if image else None], required=image is None)
+        taken = [key, image.column if image else None, *held]
+        texts = list(form.texts) if form else columns.texts(taken, required=image is None)
     result.has_images, result.has_texts = image is not None, bool(texts)
+    result.downloads = image is not None and image.is_on_the_web
+    result.hashes = [name for name in rows[0].values if fold(name) in ("md5", "sha1", "sha256")]
+    result.messages += [f"form: {form.name}"] if form else []
     if key:
         result.options["key"] = key
-    default_key = "each image's path" if image else "the digest of the text"
+    is_held = image is not None and image.is_in_the_table
+    default_key = "the digest of the text"
+    if image:
+        where = "address" if result.downloads else "path"
+        default_key = "each row's file and number" if is_held else f"each image's {where}"
     result.messages.append(f"key: {f'the column {key!r}' if key else default_key} (--key)")
     if image:
         result.options["images"] = {"image": image.template}
         if image.root != folder:
             result.options["image_root"] = image.root
-    result.messages.append(
-        f"image: {f'{image.root / image.template}' if image else 'none'} (--image)"
-    )
+    result.messages += _image_lines(image)
     if texts:
         result.options["texts"] = {"caption": texts if len(texts) > 1 else texts[0]}
     result.messages.append(
@@ -190,15 +229,17 @@ def _table(
         headed = result.options.get("header", True)
         result.messages.append(f"header: {names if headed else 'none (--header)'}")
     keyed_by = key or (image.column if image else next(iter(texts), ""))
-    if not (key or image) or (keyed_by and columns.repeats(keyed_by)):
+    # A long list of addresses has some twice, though its first rows may not.
+    may_repeat = not key and not is_held and (image is None or result.downloads)
+    if may_repeat or (keyed_by and (key or not is_held) and columns.repeats(keyed_by)):
         result.options["on_duplicate"] = "merge"
         result.messages.append("rows with the same key become one sample (on_duplicate: merge)")
     return result
 
 
-def _hdf5(path: Path) -> Inspection:
+def _hdf5(path: Location) -> Inspection:
     images, texts = {}, {}
-    with hdf5.open_source_file(local(path)) as file:
+    with hdf5.open_source_file(path) as file:
         group: Any = next((entry for entry in file.values() if isinstance(entry, h5py.Group)), {})
         for name, dataset in group.items():
             if isinstance(dataset, h5py.Dataset):
@@ -213,7 +254,7 @@ def _hdf5(path: Path) -> Inspection:
         raise PipelineError(f"{path} has no group with texts or images. It needs one per sample.")
     messages = [f"images: {', '.join(images) or 'none'}", f"texts: {', '.join(texts) or 'none'}"]
     options = {name: found for name, found in (("images", images), ("texts", texts)) if found}
-    return Inspection(options, bool(images), bool(texts), messages)
+    return Inspection(options, bool(images), bool(texts), messages=messages)
 
 
 def _is_encoded_image(dataset: h5py.Dataset) -> bool:

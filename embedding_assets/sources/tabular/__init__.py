@@ -3,6 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
 
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources.archives import refuse_other_than_a_table
 from embedding_assets.sources.decoding import open_text
-from embedding_assets.sources.tabular import delimited, structured
+from embedding_assets.sources.tabular import delimited, huggingface, parquet, structured
 from embedding_assets.sources.tabular.rows import Request, Row
 from embedding_assets.store.locations import Location
 
@@ -24,7 +25,12 @@ SUFFIXES = tuple(
 _DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowInvalid)
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
+def is_no_table(path: str) -> bool:
+    """Older datasets on the hub keep their schema in this file."""
+    return path.rpartition("/")[2] == "dataset_infos.json"
+
+
+def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         packed = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
@@ -48,8 +54,11 @@ def count_rows(path: Location) -> int:
 
 def read_rows(path: Location, request: Request) -> Iterator[Row]:
     """The rows of one table, with the wanted columns spelt as the request spells them."""
+    split = huggingface.split_of(path.text) if path.text.startswith("hf://") else None
     try:
-        yield from _read_rows(path, request)
+        yield from _read_rows(
+            path, replace(request, path=path.text, added={"split": split} if split else {})
+        )
     except UnicodeError as error:
         raise PipelineError(
             f"{request.name} cannot be decoded: {error}. Set `source.encoding` (`--encoding` for "
@@ -62,12 +71,12 @@ def read_rows(path: Location, request: Request) -> Iterator[Row]:
 
 
 def _read_rows(path: Location, request: Request) -> Iterator[Row]:
-    with path.on_disk() as local, _open_bytes(local) as file:
+    with path.on_disk() as local, open_bytes(local) as file:
         refuse_other_than_a_table(file, request.name)
         magic = file.read(4)
         file.seek(0)
         if magic == b"PAR1":
-            yield from structured.parquet_rows(file, request)
+            yield from parquet.parquet_rows(file, request)
             return
         text, guessed = open_text(file, request.dialect.encoding, newline="")
         if guessed:
@@ -76,4 +85,7 @@ def _read_rows(path: Location, request: Request) -> Iterator[Row]:
                 "set `source.encoding`."
             )
         is_json = structured.looks_like_json(text.read(4096))
-        yield from (structured.json_rows if is_json else delimited.delimited_rows)(text, request)
+        rows = (structured.json_rows if is_json else delimited.delimited_rows)(text, request)
+        if request.added:
+            rows = (row._replace(values={**request.added, **row.values}) for row in rows)
+        yield from rows

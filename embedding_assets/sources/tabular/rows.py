@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from pydantic import field_validator
 
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import Limits, invalid
+from embedding_assets.core.sample import ImageRef
 from embedding_assets.sources.captions import is_inside
 from embedding_assets.sources.decoding import Encoded
 
@@ -44,6 +45,12 @@ class Request:
     warn: Callable[[str], None]
     texts: Sequence[str] = ()
     """Those of `wanted` that may reach inside a column, as `caption.raw` does."""
+    images: Sequence[str] = ()
+    """Those of `wanted` whose cells may be images."""
+    path: str = ""
+    """With its folders, which may tell its split."""
+    added: Mapping[str, str] = field(default_factory=dict)
+    """Columns that every row gets, unless it has its own."""
     _warned: set[str] = field(default_factory=set)
 
     def uses(self, column: str) -> bool:
@@ -72,6 +79,8 @@ class Row(NamedTuple):
     problem: str = ""
     untyped: bool = False
     """Its values are all text, as in a CSV file."""
+    images: Mapping[str, ImageRef | None] = {}
+    """For each column of images, the one in its cell. `values` has the cell's path, if any."""
 
 
 def fold(name: str) -> str:
@@ -88,7 +97,7 @@ def spell(columns: Iterable[str], wanted: Sequence[str]) -> list[str]:
 def require_columns(columns: Sequence[str], request: Request, advice: str = "") -> None:
     for name in request.wanted:
         inside = name in request.texts and any(is_inside(name, column) for column in columns)
-        if name not in columns and not inside:
+        if name not in columns and not inside and name not in request.added:
             raise PipelineError(
                 f"{request.name}: {unknown('column', name, columns)} Correct the name under "
                 f"`source:` in the pipeline file.{advice}"

@@ -1,16 +1,14 @@
-"""Tables that carry their own types: JSON Lines, JSON and Parquet."""
+"""Tables that carry their own types: JSON Lines and JSON."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain, count, repeat
+from itertools import chain
 from typing import IO, Any, Self
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.sources.tabular.annotations import coco_rows, kohya_rows
 from embedding_assets.sources.tabular.rows import (
     Request,
     Row,
@@ -79,7 +77,12 @@ def _parse_line(number: int, line: str, request: Request) -> Row:
 
 
 def _rows_in(document: dict[str, Any], request: Request) -> list[Any] | None:
-    """The rows of `{"data": [{...}, ...]}`, or of a table saved by column, as pandas saves it."""
+    """The rows of `{"data": [{...}, ...]}`, of a file of annotations, or of a table saved by
+    column, as pandas saves it."""
+    if not any(map(request.uses, spell(document, request.wanted))) and (
+        rows := coco_rows(document, request.path) or kohya_rows(document)
+    ):
+        return rows
     columns = [dict(enumerate(v)) if isinstance(v, list) else v for v in document.values()]
     if len(columns) > 1 and all(
         isinstance(column, dict) and column and column.keys() == columns[0].keys()
@@ -124,64 +127,3 @@ def _with_wanted_columns(rows: Iterable[Row], request: Request) -> Iterator[Row]
         yield row._replace(values=dict(zip(names, row.values.values(), strict=True)))
     if seen:
         require_columns(list(seen), request)
-
-
-def _holds_bytes(kind: pa.DataType) -> bool:
-    inner = (kind.field(index).type for index in range(kind.num_fields))
-    return kind in (pa.binary(), pa.large_binary()) or any(map(_holds_bytes, inner))
-
-
-def _python_values(column: pa.Array) -> list[Any]:
-    """In place of a value that Python cannot hold, such as a date past 9999, its error."""
-    try:
-        return list(column.to_pylist())
-    except (ValueError, OverflowError, LookupError, pa.ArrowException) as error:
-        if len(column) == 1:
-            return [error]
-    return [value for at in range(len(column)) for value in _python_values(column.slice(at, 1))]
-
-
-def parquet_rows(file: IO[bytes], request: Request) -> Iterator[Row]:
-    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    schema = table.schema_arrow
-    spelt = spell(schema.names, request.wanted)
-    require_columns(spelt, request)
-    names = dict(zip(schema.names, spelt, strict=True))
-    for column in schema:
-        if _holds_bytes(column.type) and column.name in names:
-            if request.uses(names[column.name]):
-                raise PipelineError(
-                    f"The column {column.name!r} of {request.name} holds bytes. A table gives "
-                    "texts and image paths; write the images out as files or WebDataset tars."
-                )
-            request.warn(f"{request.name}: the binary column {column.name!r} is left out.")
-            del names[column.name]
-    number = 0
-    for batch in table.iter_batches(2048, columns=list(names), use_threads=False):
-        columns = {
-            names[n]: _python_values(c)
-            for n, c in zip(batch.schema.names, batch.columns, strict=True)
-            if n in names
-        }
-        rows = zip(*columns.values(), strict=True)
-        kinds = {kind for values in columns.values() for kind in set(map(type, values))}
-        if not any(issubclass(kind, Exception) for kind in kinds):
-            yield from map(Row, count(number + 1), map(dict, map(zip, repeat(columns), rows)))
-            number += len(batch)
-            continue
-        for cells in rows:
-            number, problem = number + 1, ""
-            values = dict(zip(columns, cells, strict=True))
-            for name, error in values.items():
-                if isinstance(error, Exception):
-                    values[name], what = (
-                        None,
-                        f"has a value in {name!r} that cannot be read ({error})",
-                    )
-                    if request.uses(name):
-                        problem = f"bad_row: {request.name} line {number} {what}"
-                    else:
-                        request.warn_once(
-                            f"column {name}", number, f"{what}. Such values are null."
-                        )
-            yield Row(number, values, problem)

@@ -1,0 +1,1 @@
+"""Fetching the images that a table names by their web addresses."""

@@ -1,0 +1,29 @@
+"""Why an address gave no image, and whether it may give one later."""
+
+from embedding_assets.core.errors import SampleError
+
+_UNANSWERED = ("download_dns", "download_connection", "download_timeout")
+_TRANSIENT = (*_UNANSWERED, "download_rate_limited", "download_server_error")
+
+
+class DownloadError(SampleError):
+    def __init__(self, code: str, detail: str, wait: float = 0) -> None:
+        super().__init__(code, detail)
+        self.is_transient = code in _TRANSIENT
+        self.may_be_our_network = code in _UNANSWERED
+        self.wait = wait
+        """The seconds for which the host asked to be left alone."""
+
+
+def of_status(status: int, wait: float) -> DownloadError:
+    if status == 429:
+        code = "download_rate_limited"
+    elif status == 408 or status >= 500:
+        code = "download_server_error"
+    else:
+        code = "download_not_found" if status in (404, 410) else "download_refused"
+    return DownloadError(code, f"HTTP {status}", wait)
+
+
+def opted_out(directive: str) -> DownloadError:
+    return DownloadError("download_opted_out", f"its host says X-Robots-Tag: {directive}")

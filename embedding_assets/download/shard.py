@@ -1,0 +1,113 @@
+"""Getting one shard's missing images: from the store if it has them, and else from the web."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
+from embedding_assets.download import content
+from embedding_assets.download.downloader import Downloader, for_each
+from embedding_assets.download.failures import DownloadError
+from embedding_assets.download.options import DownloadOptions
+from embedding_assets.store.downloads import Download, DownloadUpdate, Request
+from embedding_assets.store.packs import PackReader
+
+if TYPE_CHECKING:
+    from embedding_assets.download.client import Body, Client
+
+
+@dataclass
+class ShardDownload:
+    options: DownloadOptions
+    max_pixels: int
+    update: DownloadUpdate
+    round: int
+    requested: int = 0
+    _unanswered: list[Download] = field(default_factory=list)
+    """They are held back until it is known that the fault is not our own network's."""
+    _last_silence: float = 0
+
+    def copy(self, request: Request, stored: Sequence[Download], packs: PackReader) -> bool:
+        """Whether what is stored of the same address, perhaps under other options, will do."""
+        for item in sorted(stored, key=lambda item: item.request != request):
+            if item.request == request:
+                self.update.add(item)
+                return True
+            if not item.shrunk and (data := packs.read(item.ref)) is not None:
+                try:
+                    smaller = self._accepted(request, data)
+                except SampleError:
+                    continue  # The address may give other bytes by now.
+                if smaller is None:
+                    self.update.add(msgspec.structs.replace(item, **request._asdict()))
+                else:
+                    self.update.add_bytes(request, smaller, shrunk=True, opt_out=item.opt_out)
+                return True
+        return False
+
+    def _accepted(self, request: Request, data: bytes) -> bytes | None:
+        """What to store in place of `data`, if anything."""
+        content.check(data, request.expected, self.max_pixels)
+        return content.shrunk(data, request.max_side, self.max_pixels) if request.max_side else None
+
+    def fetch(
+        self, requests: Sequence[Request], downloader: Downloader, tick: Callable[[], None]
+    ) -> None:
+        async def fetch_all(client: "Client") -> None:
+            await for_each(requests, partial(self._fetch, client))
+
+        if requests:
+            downloader.run(fetch_all, tick)
+
+    async def _fetch(self, client: "Client", request: Request) -> None:
+        async def keep(body: "Body") -> None:
+            accept = partial(self._accepted, request, body.data)
+            smaller = await client.on_a_core(accept) if request.max_side else accept()
+            data = smaller or body.data
+            self.update.add_bytes(request, data, shrunk=bool(smaller), opt_out=body.opt_out)
+
+        try:
+            await client.fetch(request.url, keep)
+        except SampleError as error:
+            self._fail(request, error)
+        self.requested += 1
+
+    def _fail(self, request: Request, error: SampleError) -> None:
+        reason = str(error).encode(errors="replace").decode()
+        item = Download(*request, reason=reason, round=self.round, policy=self.options.policy)
+        if not (isinstance(error, DownloadError) and error.is_transient):
+            self.update.add(item)
+            return
+        before = self.update.items.get(request)
+        item = msgspec.structs.replace(
+            item,
+            transient_runs=(before.transient_runs if before else 0) + 1,
+            not_before=math.ceil(time.time() + error.wait) if error.wait else 0,
+        )
+        if error.may_be_our_network:
+            self._unanswered.append(item)
+            self._last_silence = time.monotonic()
+        else:
+            self.update.add(item)
+
+    def blame_the_silent(
+        self, downloader: Downloader, others: Callable[[], Iterable[str]], tick: Callable[[], None]
+    ) -> str:
+        """Record the addresses that gave no answer, unless no other does. Returns a warning."""
+        since, silent = self._last_silence, self._unanswered
+        if not silent or downloader.run(lambda client: client.network_works(since, others), tick):
+            for item in silent:
+                self.update.add(item)
+            return ""
+        outage = f"No host of the dataset answers, so the network may be down ({silent[0].reason})."
+        if any(item.request not in self.update.items for item in silent):
+            raise EmbeddingAssetsError(
+                f"{outage} No address was marked as failed, and what was downloaded is kept. Check "
+                "the network, and run again. Downloads use no proxy."
+            )
+        return "No host of the dataset answers, so this run's retries are not counted."

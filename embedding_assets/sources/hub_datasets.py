@@ -1,0 +1,86 @@
+"""`hf://datasets/owner/name[@revision]/path`: a dataset on the hub, pinned to one commit.
+
+Its files go into the hub's own download cache, as they do for `load_dataset`.
+"""
+
+import errno
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from embedding_assets.core import hub
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.options import HUB_DATASET
+from embedding_assets.store import tables
+from embedding_assets.store.status import Status
+from embedding_assets.store.store import Store
+
+
+def _parts(address: str) -> tuple[str, str | None, str]:
+    """The repository, the revision, and the path in it."""
+    if (found := re.fullmatch(rf"{HUB_DATASET}(?:/(.*))?", address)) is None:
+        raise FileNotFoundError(errno.ENOENT, "No such dataset", address)
+    return found[1], found[2] and unquote(found[2]), found[3] or ""
+
+
+class HubDatasets:
+    """The pin lists the files, so a dataset that is in the cache needs no network."""
+
+    def __init__(self, store: Callable[[], Store] | None = None) -> None:
+        self._store = store
+        self._pins: dict[tuple[str, str | None], dict[str, Any]] = {}
+
+    @staticmethod
+    def _pin_name(name: str, revision: str | None) -> str:
+        return f"pin-{digest_of('dataset', name, revision)}.json"
+
+    def _pin(self, name: str, revision: str | None) -> dict[str, Any]:
+        if (name, revision) not in self._pins:
+            store, file = self._store and self._store(), self._pin_name(name, revision)
+            if (pin := tables.read_json(store.models / file) if store else None) is None:
+                commit, files = hub.dataset_files(name, revision)
+                pin = {"dataset": name, "revision": revision, "commit": commit, "files": files}
+            self._pins[name, revision] = pin
+        return self._pins[name, revision]
+
+    def pin(self, address: str, store: Store) -> None:
+        """Before a scan, and under its lock, so that of two first runs the second follows."""
+        name, revision, _ = _parts(address)
+        self._pins.pop((name, revision), None)
+        if not tables.is_intact(file := store.models / self._pin_name(name, revision)):
+            store.write_json(file, self._pin(name, revision))
+
+    def commit(self, address: str) -> str:
+        return str(self._pin(*_parts(address)[:2])["commit"])
+
+    def pinned(self, address: str) -> str:
+        """The same place, with its commit spelt out."""
+        name, _, path = _parts(address)
+        return f"hf://datasets/{name}@{self.commit(address)}/{path}".rstrip("/")
+
+    def stat(self, address: str) -> Status:
+        name, revision, path = _parts(address)
+        files = self._pin(name, revision)["files"]
+        if path in files:
+            return _status(*files[path])
+        if path and not any(file.startswith(f"{path}/") for file in files):
+            raise FileNotFoundError(errno.ENOENT, "No such file in the dataset", address)
+        return Status("directory")
+
+    def objects(self, address: str) -> dict[str, Status]:
+        name, revision, path = _parts(address)
+        files, prefix = self._pin(name, revision)["files"], path and f"{path}/"
+        return {f.removeprefix(prefix): _status(*files[f]) for f in files if f.startswith(prefix)}
+
+    def on_disk(self, address: str, stamp: str) -> AbstractContextManager[Path]:
+        self.stat(address)
+        name, _, path = _parts(address)
+        return nullcontext(hub.download(name, path, self.commit(address), "dataset"))
+
+
+def _status(size: int, blob: str) -> Status:
+    """A file that a later commit leaves alone keeps its stamp, and is not read again."""
+    return Status("file", size, f"{size}:{blob}")

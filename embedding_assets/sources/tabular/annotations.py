@@ -1,0 +1,55 @@
+"""JSON documents of captions that are no list of rows: COCO's, and kohya's metadata."""
+
+import posixpath
+import re
+from collections import defaultdict
+from typing import Any
+
+from embedding_assets.core.errors import PipelineError
+
+KOHYA_TEXTS = ("caption", "tags")
+_COCO_NAME = re.compile(r"captions_((train|val|test)[0-9]*)\.json(\.gz)?")
+
+
+def _objects(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(entry, dict) for entry in value)
+
+
+def coco_rows(document: dict[str, Any], path: str) -> list[dict[str, Any]] | None:
+    """A row for each image, with its `captions`. A file with COCO's own name gives `folder` too."""
+    images, annotations = document.get("images"), document.get("annotations")
+    if not (images and annotations and _objects(images) and _objects(annotations)):
+        return None
+    if "image_id" not in annotations[0] or "id" not in images[0]:
+        return None
+    name = posixpath.basename(path)
+    if not any("caption" in annotation for annotation in annotations):
+        raise PipelineError(
+            f"{name} is a COCO file with no captions. Name a file such as captions_val2017.json."
+        )
+    captions: defaultdict[str, list[str]] = defaultdict(list)
+    for annotation in annotations:
+        caption = annotation.get("caption")
+        texts = captions[str(annotation.get("image_id"))]
+        texts += [caption.strip()] if isinstance(caption, str) else []
+    named = _COCO_NAME.fullmatch(name)
+    shared = {"folder": named[1], "split": named[2]} if named else {}
+    rows = [
+        shared | image | {"captions": captions.get(str(image.get("id")), [])} for image in images
+    ]
+    listed = {str(row.get("id")) for row in rows}
+    # The captions of an image that is not listed are accounted for as a sample with no image.
+    return rows + [
+        shared | {"id": i, "captions": c} for i, c in captions.items() if i not in listed
+    ]
+
+
+def kohya_rows(document: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Each key is an image's path, or its name with no extension."""
+    entries = document.values()
+    if not _objects([*entries]) or not any(text in e for e in entries for text in KOHYA_TEXTS):
+        return None
+    return [
+        {"image_key": key, "file_name": re.split(r"[/\\]", key)[-1], **entry}
+        for key, entry in document.items()
+    ]

@@ -1,0 +1,240 @@
+"""downloaded_images: the bytes behind a shard's web addresses, fetched once and kept."""
+
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import ImageRef, Sample
+from embedding_assets.download import failures
+from embedding_assets.download.downloader import Downloader
+from embedding_assets.download.options import DownloadOptions
+from embedding_assets.download.shard import ShardDownload
+from embedding_assets.download.stored import StoredDownloads
+from embedding_assets.filters.base import FilterContext
+from embedding_assets.pipeline.spec import Spec
+from embedding_assets.stages.base import BuildStats, Stage, Table
+from embedding_assets.stages.gates import gated_fields
+from embedding_assets.store import tables
+from embedding_assets.store.decisions import Decision
+from embedding_assets.store.downloads import (
+    Download,
+    DownloadFacts,
+    DownloadUpdate,
+    Request,
+    Round,
+    read_downloads,
+    still_stored,
+)
+from embedding_assets.store.erasure import Erased
+from embedding_assets.store.packs import PackReader
+from embedding_assets.store.reader import DatasetReader
+from embedding_assets.store.samples import ShardFacts, read_samples, samples_if_any
+
+_SHARDS_ASKED, _ADDRESSES_ASKED = 8, 4
+"""How widely a sign of life is looked for, before the network is taken to be down."""
+
+
+class DownloadStage(Stage):
+    code_version = 1
+    formats = ("file",)
+    builds_apart = False
+    at_once = 16
+    """A shard's slowest address takes a minute, in which other shards use the connections."""
+    description = (
+        "One row for each web address of the shard: where the store keeps its bytes, or why there "
+        "are none. Each is fetched once. Later runs try a transient failure again."
+    )
+
+    def __init__(
+        self,
+        spec: Spec,
+        dataset: DatasetReader,
+        context: FilterContext,
+        erased: Erased,
+        threads: int,
+    ) -> None:
+        super().__init__("downloaded_images", dataset, [], [Table.DOWNLOADS])
+        options = self._options = spec.download or DownloadOptions()
+        self._spec, self._context, self._erased = spec, context, erased
+        later = [f for f in spec.fields if f.modality == "image" or f.column]
+        self._gates = [gate for gate in spec.gates if not gated_fields([gate], later)]
+        texts = spec.source.text_columns
+        columns = (name for name, encoder in spec.columns.items() if encoder.skips_empty_text)
+        self._needed_texts = sorted({name.field for name in columns if name.field in texts})
+        self._downloader, self._stored = Downloader(options, threads), StoredDownloads(self.store)
+
+    def close(self) -> None:
+        self._downloader.close()
+
+    def settings(self) -> object:
+        options, gates = self._options, [gate.fingerprint() for gate in self._gates]
+        own = options.hash_column, options.max_side, options.policy, options.runs
+        return self.code_version, own, gates, self._needed_texts
+
+    def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
+        listing = tables.version_of(self.store.listing(partition))
+        outside = [gate.outside_inputs(self._context) for gate in self._gates]
+        round = Round.of(self.store, partition)
+        return listing and digest_of(self.settings(), outside, listing, round)
+
+    def version(self, partition: str, inputs: str) -> str | None:
+        header = tables.read_header(self.store.downloads(partition), DownloadFacts)
+        if header is None or header.inputs != inputs:
+            return None
+        sizes = (((self.store.packs / n).size() or 0, end) for n, end in header.facts.packs.items())
+        whole = all(size >= end for size, end in sizes) and self._erased.covers(header.facts.erased)
+        return digest_of(header.version, self._options.respect_opt_outs) if whole else None
+
+    def facts(self, shard: str) -> DownloadFacts:
+        header = tables.read_header(self.store.downloads(shard), DownloadFacts)
+        return header.facts if header else DownloadFacts()
+
+    def next_round(self, shard: str, *, everything: bool = False) -> Round | None:
+        """What a run that starts now would raise the shard's round to, if anything."""
+        facts = self.facts(shard)
+        if everything:
+            number = max(facts.round, Round.of(self.store, shard).number) + 1
+            is_unfinished = tables.version_of(self.store.downloads(shard)) == ""
+            return Round(number, number) if facts.failed or is_unfinished else None
+        if not facts.to_retry or time.time() < facts.retry_at:
+            return None
+        round = Round.of(self.store, shard)
+        return Round(facts.round + 1, round.of_all) if round.number <= facts.round else None
+
+    def ask_for_retries(self, shards: Iterable[str], *, everything: bool = False) -> None:
+        """At the start of a run. It makes the shards stale that have something to try again."""
+        self.store.open()
+        with self.store.survey():
+            for shard in shards:
+                if round := self.next_round(shard, everything=everything):
+                    self.store.write_json(self.store.download_round(shard), round)
+
+    def _requests(self, sample: Sample) -> Iterator[tuple[str, Request]]:
+        column, side = self._options.hash_column, self._options.max_side or 0
+        for position, (field, ref) in enumerate(sample.images.items()):
+            if ref.address and not ref.problem and sample.status == "kept":
+                expected = sample.row.get(column) if column and not position else None
+                yield field, Request(ref.address, str(expected or "").strip().lower(), side)
+
+    def _needed(self, samples: Iterable[Sample]) -> dict[Request, None]:
+        """Those of the samples that nothing but their images could still drop."""
+
+        def is_admitted(sample: Sample) -> bool:
+            decision = Decision.of(sample)
+            for gate in self._gates:
+                if decision.status == "kept":
+                    gate.admit(sample, {}, decision)
+            return decision.status == "kept" and all(sample.texts[f] for f in self._needed_texts)
+
+        return {r: None for s in filter(is_admitted, samples) for _, r in self._requests(s)}
+
+    def _valid(self, items: Iterable[Download]) -> list[Download]:
+        """An erased image is fetched again once it is no longer excluded."""
+        return [item for item in items if not item.erased or item.digest in self._erased]
+
+    def _elsewhere(self, requests: Collection[Request]) -> dict[str, list[Download]]:
+        found = self._stored.find({request.url for request in requests}) if requests else {}
+        return {url: self._valid(items) for url, items in found.items()}
+
+    def _known(self, shard: str) -> list[Download]:
+        """The manifest stands in for a lost receipt, as an address may be dead by now."""
+        with suppress(DamagedFileError):
+            return self._valid(still_stored(self.store, read_downloads(self.store, shard).values()))
+        shrunk = self._options.max_side is not None
+        items = [
+            Download.of(request, sample.images[field], shrunk, "")
+            for sample in samples_if_any(self.store.manifest(shard))
+            for field, request in self._requests(sample)
+            if sample.images[field].digest
+        ]
+        return still_stored(self.store, items)
+
+    def _is_due(self, item: Download | None, round: Round) -> bool:
+        if item is None or not item.reason:
+            return item is None
+        if item.policy != self._options.policy or item.round < round.of_all:
+            return True
+        may_pass = 0 < item.transient_runs < self._options.runs
+        return may_pass and item.round < round.number and time.time() >= item.not_before
+
+    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+        needed = self._needed(read_samples(self.store.listing(partition), ShardFacts)[0])
+        update = DownloadUpdate(self.store, partition, self._known(partition))
+        round, max_pixels = Round.of(self.store, partition), self._spec.limits.max_image_pixels
+        due = [request for request in needed if self._is_due(update.items.get(request), round)]
+        work = ShardDownload(self._options, max_pixels, update, round.number)
+
+        def tick() -> None:
+            stats.progress(work.requested, len(due))
+            update.checkpoint()
+
+        def get(requests: Collection[Request]) -> None:
+            stored, packs, lacking = self._elsewhere(requests), PackReader(self.store.packs), []
+            for request in requests:
+                if request.url not in stored or not work.copy(request, stored[request.url], packs):
+                    lacking.append(request)
+                stats.check()
+            try:
+                work.fetch(lacking, self._downloader, tick)
+            finally:
+                update.checkpoint(now=True)
+
+        with stats.clock.timing("read"):
+            with self._stored.claiming(partition, due) as theirs:
+                get([request for request in due if request not in theirs])
+            for ended in set(theirs.values()):
+                while not ended.wait(0.1):
+                    tick()
+            get(theirs)
+            others = partial(self._some_addresses, partition)
+            if warning := work.blame_the_silent(self._downloader, others, tick):
+                stats.warn(warning)
+        with stats.clock.timing("write"):
+            update.commit(inputs, needed, round.number, self._options.runs)
+        stats.done = work.requested
+
+    def _some_addresses(self, own: str) -> list[str]:
+        """Of several hosts, from all over the dataset."""
+        shards, found = self.store.shards(), list[str]()
+        for shard in {own, *shards[:: -(-len(shards) // _SHARDS_ASKED)], shards[-1]}:
+            refs = (r for s in samples_if_any(self.store.listing(shard)) for r in s.images.values())
+            by_host = {ref.address.split("/")[2]: ref.address for ref in refs if ref.address}
+            found += islice(by_host.values(), _ADDRESSES_ASKED)
+        return found
+
+    def fill(self, shard: str, samples: Iterable[Sample]) -> None:
+        """Give a listing's samples their stored images, or the reasons why they have none."""
+        self._fill(samples, read_downloads(self.store, shard))
+
+    def _fill(self, samples: Iterable[Sample], items: dict[Request, Download]) -> None:
+        for sample in samples:
+            for field, request in list(self._requests(sample)):
+                if (item := items.get(request)) is None:
+                    continue
+                barred = item.opt_out and self._options.respect_opt_outs
+                problem = str(failures.opted_out(item.opt_out)) if barred else ""
+                sample.images[field] = ImageRef(item.url, problem=problem) if barred else item.ref
+
+    def fill_for_a_plan(self, shard: str, samples: Sequence[Sample]) -> list[Request]:
+        """Returns what a run would fetch, and makes up an image for each of those."""
+        items = {item.request: item for item in self._known(shard)}
+        round = self.next_round(shard) or Round.of(self.store, shard)
+        due = [r for r in self._needed(samples) if self._is_due(items.get(r), round)]
+        stored, lacking = self._elsewhere(due), []
+        for request in due:
+            others = stored.get(request.url, [])
+            same = next((item for item in others if item.request == request), None)
+            items[request] = same or Download(*request, digest=digest_of(request))
+            lacking += [request] * (not same and all(item.shrunk for item in others))
+        self._fill(samples, items)
+        return lacking
+
+    def metadata(self, partition: str) -> dict[str, Any]:
+        facts = self.facts(partition)
+        counts = {"downloaded": facts.downloaded, "failed": facts.failed}
+        return counts | {"to try again": facts.to_retry, "bytes": facts.bytes}

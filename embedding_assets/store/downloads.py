@@ -1,0 +1,200 @@
+"""A shard's receipt of downloads: for each address, where its bytes are or why there are none."""
+
+import threading
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+import msgspec
+import pyarrow as pa
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.sample import Array, ImageRef
+from embedding_assets.store import tables
+from embedding_assets.store.digest_map import text_prefixes
+from embedding_assets.store.packs import PackWriter, pack_of
+from embedding_assets.store.store import Store
+from embedding_assets.store.tables import Header
+
+
+class Request(NamedTuple):
+    """All that decides which bytes are stored."""
+
+    url: str
+    expected: str = ""
+    """The hash that the row gives."""
+    max_side: int = 0
+
+
+class Download(msgspec.Struct, frozen=True, gc=False):
+    url: str
+    expected: str = ""
+    max_side: int = 0
+
+    path: str = ""
+    """As an `ImageRef` has it."""
+    offset: int = -1
+    size: int = 0
+    digest: str = ""
+    shrunk: bool = False
+    opt_out: str = ""
+    """What the host said, though the pipeline file did not respect it."""
+    erased: bool = False
+    """It was excluded, and `gc` has removed its bytes."""
+
+    reason: str = ""
+    """Why it failed. The rest are about that."""
+    transient_runs: int = 0
+    """The runs in which it failed in a way that may pass."""
+    round: int = 0
+    policy: str = ""
+    not_before: int = 0
+    """The end of a pause that its host asked for, in seconds since 1970."""
+
+    @classmethod
+    def of(cls, request: Request, ref: ImageRef, shrunk: bool, opt_out: str) -> Self:
+        return cls(*request, ref.path, ref.offset, ref.size, ref.digest, shrunk, opt_out)
+
+    @property
+    def request(self) -> Request:
+        return Request(self.url, self.expected, self.max_side)
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.path) and not self.erased
+
+    @property
+    def ref(self) -> ImageRef:
+        if self.reason:
+            return ImageRef(self.url, problem=self.reason)
+        return ImageRef(self.path, self.size, "", self.offset, self.url, self.digest)
+
+
+_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_SCHEMA = pa.schema((f.name, _TYPES[f.type]) for f in msgspec.structs.fields(Download))
+
+
+class DownloadFacts(msgspec.Struct):
+    downloaded: int = 0
+    failed: int = 0
+    to_retry: int = 0
+    retry_at: int = 0
+    """When the first of those may be tried."""
+    bytes: int = 0
+    round: int = 0
+    packs: dict[str, int] = {}
+    """The least size of each that it points into."""
+    erased: list[str] = []
+    """The digests of the images that it lacks for as long as they are excluded."""
+
+
+class Round(msgspec.Struct):
+    """A run that wants a shard's failures tried again raises this, which makes the shard stale.
+
+    By the clock alone, a shard could turn stale in the middle of a run.
+    """
+
+    number: int = 0
+    of_all: int = 0
+    """The last round in which also the lasting failures were to be tried."""
+
+    @classmethod
+    def of(cls, store: Store, shard: str) -> Self:
+        return msgspec.convert(tables.read_json(store.download_round(shard)) or {}, cls)
+
+
+def address_keys(addresses: list[str]) -> Array:
+    """For a `DigestMap`."""
+    return text_prefixes(pa.array(addresses, pa.string()))
+
+
+def read_downloads(store: Store, shard: str) -> dict[Request, Download]:
+    table, _ = tables.read_table(store.downloads(shard), tables.NoFacts)
+    columns = (table[name].to_pylist() for name in _SCHEMA.names)
+    return {item.request: item for item in map(Download, *columns)}
+
+
+def downloads_if_any(store: Store, shard: str) -> dict[Request, Download]:
+    with suppress(DamagedFileError):
+        return read_downloads(store, shard)
+    return {}
+
+
+def pack_ends(items: Iterable[Download]) -> dict[str, int]:
+    ends: dict[str, int] = {}
+    for item in (item for item in items if item.is_stored):
+        name = pack_of(item.ref)
+        ends[name] = max(ends.get(name, 0), item.offset + item.size)
+    return ends
+
+
+def still_stored(store: Store, items: Collection[Download]) -> list[Download]:
+    """Without those whose pack is gone, or was cut before their end."""
+    sizes = {name: (store.packs / name).size() or 0 for name in pack_ends(items)}
+    return [i for i in items if not i.is_stored or i.offset + i.size <= sizes[pack_of(i.ref)]]
+
+
+def write_downloads(
+    store: Store, shard: str, items: Collection[Download], header: Header[DownloadFacts]
+) -> None:
+    columns = zip(*map(msgspec.structs.astuple, items), strict=True)
+    table = pa.table([*map(list, columns)] or [[]] * len(_SCHEMA), schema=_SCHEMA)
+    erased = [item.digest for item in items if item.erased]
+    facts = msgspec.structs.replace(header.facts, packs=pack_ends(items), erased=erased)
+    store.write_table(store.downloads(shard), table, Header(header.inputs, header.version, facts))
+
+
+UNFINISHED = Header("", "", DownloadFacts())
+
+_CHECKPOINT_SECONDS = 20
+
+
+class DownloadUpdate:
+    """One thread adds, and another commits. It keeps what it has of rows that have gone."""
+
+    def __init__(self, store: Store, shard: str, items: Iterable[Download]) -> None:
+        self._store, self._shard, self._lock = store, shard, threading.Lock()
+        self.items = {item.request: item for item in items}
+        self._pack: PackWriter | None = None
+        self._waiting: list[Download] = []
+        self._due = time.monotonic() + _CHECKPOINT_SECONDS
+
+    def add(self, item: Download) -> None:
+        with self._lock:
+            self._waiting.append(item)
+
+    def add_bytes(self, request: Request, data: bytes, *, shrunk: bool, opt_out: str) -> None:
+        with self._lock:
+            self._pack = self._pack or PackWriter(self._store)
+            self._waiting.append(Download.of(request, self._pack.add(data), shrunk, opt_out))
+
+    def _settle(self) -> bool:
+        """A pack is in place before any receipt names it. Returns whether anything was new."""
+        with self._lock:
+            pack, waiting, self._pack, self._waiting = self._pack, self._waiting, None, []
+        if pack is not None:
+            pack.publish()
+        self.items |= {item.request: item for item in waiting}
+        return bool(waiting)
+
+    def checkpoint(self, *, now: bool = False) -> None:
+        if now or time.monotonic() >= self._due:
+            if self._settle():
+                write_downloads(self._store, self._shard, self.items.values(), UNFINISHED)
+            self._due = time.monotonic() + _CHECKPOINT_SECONDS
+
+    def commit(self, inputs: str, needed: Collection[Request], round: int, runs: int) -> None:
+        """A failure is forgotten unless it is `needed`. `runs` bounds the retries."""
+        self._settle()
+        kept = [i for request, i in sorted(self.items.items()) if request in needed or not i.reason]
+        own = [item for item in kept if item.request in needed]
+        failed = sum(bool(item.reason) for item in own)
+        retries = [item.not_before for item in own if 0 < item.transient_runs < runs]
+        size = sum(item.size for item in own)
+        facts = DownloadFacts(
+            len(own) - failed, failed, len(retries), min(retries, default=0), size, round
+        )
+        version = digest_of([(item.request, item.ref, item.opt_out) for item in kept])
+        write_downloads(self._store, self._shard, kept, Header(inputs, version, facts))

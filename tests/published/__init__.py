@@ -1,0 +1,1 @@
+"""Datasets as they are published: Parquet with images, annotations, and web addresses."""
