@@ -45,10 +45,12 @@ CASES = {
     IMAGE_KINDS["vae"]: ("folder", FROM_THE_VAE, {"vae/image"}),
     FILTER_KINDS["image_size"]: ("table", TEXTS | IMAGES | FROM_SELECTION, set()),
     FILTER_KINDS["text_length"]: ("table", TEXTS | IMAGES | FROM_SELECTION, set()),
+    FILTER_KINDS["where"]: ("table", TEXTS | IMAGES | FROM_SELECTION, set()),
     FILTER_KINDS["caption_similarity"]: ("table", FROM_SELECTION, set()),
     FILTER_KINDS["prompts"]: ("table", FROM_SELECTION, set()),
     FILTER_KINDS["linear_head"]: ("table", FROM_SELECTION, set()),
     SelectStage: ("table", FROM_SELECTION, set()),
+    FILTER_KINDS["exclude"]: ("table", AFTER_SELECTION, set()),
     FILTER_KINDS["duplicates"]: ("table", AFTER_SELECTION, set()),
     FILTER_KINDS["top_fraction"]: ("table", AFTER_SELECTION, set()),
     DatasetSelectStage: ("table", AFTER_SELECTION, set()),
@@ -60,7 +62,11 @@ CASES = {
     EXPORT_KINDS["kohya_cache"]: ("folder", {"kohya_cache"}, set()),
 }
 """The fixture's pipeline, the stages that go stale, and the columns that are computed again."""
-ADDED = {EXPORT_KINDS["huggingface"]: ("exports", {"hub": {"kind": "huggingface", "path": "hub"}})}
+ADDED = {
+    EXPORT_KINDS["huggingface"]: ("exports", {"hub": {"kind": "huggingface", "path": "hub"}}),
+    FILTER_KINDS["where"]: ("filters", [{"kind": "where", "column": "id", "not_equals": "x"}]),
+    FILTER_KINDS["exclude"]: ("filters", [{"kind": "exclude", "keys": "no_keys.txt"}]),
+}
 """For a kind that is newer than the fixture, a section of its pipeline file and what that gains."""
 
 
@@ -90,6 +96,7 @@ def run(project):
 def use(release, name, section=None, added=None):
     (release / f"{name}.yaml").rename(release.file)
     if section:
+        release.write("no_keys.txt", "")
         spec = release.spec = yaml.safe_load(release.file.read_text())
         own = spec[section]
         release.configure(**{section: own | added if isinstance(own, dict) else own + added})

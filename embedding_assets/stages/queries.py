@@ -24,12 +24,14 @@ class Queries:
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec, self._models, self.base = spec, models, models.base
         self._corrections: dict[tuple[ColumnName, str], list[str]] = {}
-        self._pins: dict[tuple[str, str | None], tuple[str, list[str]]] = {}
+        self._pins: dict[tuple[str, str | None, bool], tuple[str, list[str]]] = {}
 
     def hub_commit(self, model: str, revision: str | None, name: str) -> str:
-        if (model, revision) not in self._pins:
-            self._pins[model, revision] = pinned(model, revision, self._models.store)
-        commit, names = self._pins[model, revision]
+        store = self._models.store
+        # It is asked again once the store is open for writing, as only that pins it.
+        if (asked := (model, revision, store.writable)) not in self._pins:
+            self._pins[asked] = pinned(model, revision, store)
+        commit, names = self._pins[asked]
         if name not in names:
             heads = (other for other in names if other.endswith(".safetensors"))
             raise PipelineError(
