@@ -198,6 +198,33 @@ def test_random_access_reads_no_table_again_and_holds_no_file_open(built, monkey
     assert psutil.Process().num_fds() <= files
 
 
+def test_emptied_shards_filtered_samples_and_late_failures_are_left_out(labelled):
+    labelled.write(
+        "lengths.py",
+        "import numpy as np\n"
+        "from embedding_assets.plugins import TextEncoder\n"
+        "class Lengths(TextEncoder):\n"
+        "    refuses: str = ''\n"
+        "    def encode(self, model, texts):\n"
+        "        assert self.refuses not in texts\n"
+        "        return np.float32([[len(text), 1] for text in texts])\n",
+    )
+    late = {"kind": "lengths:Lengths", "refuses": "a dog! 11", "only": "kept"}
+    labelled.configure(
+        text_embeddings={"early": {"kind": "lengths:Lengths"}, "late": late},
+        filters=[{"kind": "duplicates"}],
+    ).run()
+    del labelled.rows[5:10]
+    labelled.save()
+    labelled.write("img/0021.jpg", (labelled / "img/0022.jpg").read_bytes())
+    labelled.run()
+    data, expected = labelled.data(), [k for k in labelled.kept if k not in ("0011", "0022")]
+    keys, vectors = data.matrix("late/caption")
+    assert keys == [element["key"] for element in data.torch(["early/caption"])] == expected
+    assert vectors[:, 0].tolist() == [len(labelled.captions(key)[0]) for key in keys]
+    assert data.matrix("early/caption", keys=["0022"])[1].tolist() == [[len("a fox!! 22"), 1]]
+
+
 def test_a_store_with_no_version_reads_the_same(built, tmp_path):
     shutil.rmtree((project := copy_of(built, tmp_path)) / "store/versions")
     for column in ("text/caption", "dino/image"):
