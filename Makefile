@@ -49,13 +49,17 @@ test-lowest: install
 	$(LOWEST) '.[test,heic,latents]'
 	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or bucket or heic or released or heif'
 
-# Daft needs other versions of our dependencies.
+# Daft and img2dataset need other versions of our dependencies.
 .venv-daft:
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet --disable-pip-version-check daft numpy pillow
 
+.venv-img2dataset:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet --disable-pip-version-check img2dataset
+
 # The count of S3 requests needs SeaweedFS (`weed`).
-bench: install .venv-daft
+bench: install .venv-daft .venv-img2dataset
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scan
 	$(BIN)/python -m benchmarks.versions

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import encoders, reruns, stream
+from benchmarks import encoders, published, reruns, stream
 from benchmarks.harness import HEADER
 
 CASES = {
@@ -12,6 +12,8 @@ CASES = {
     for case in (
         stream.busy,
         stream.free,
+        published.download,
+        published.parquet,
         encoders.images,
         encoders.tokens,
         encoders.decoder,

@@ -5,6 +5,7 @@ import io
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -87,18 +88,25 @@ def text_source(folder: Path, captions: list[str]) -> dict:
     return {"kind": "table", "path": str(path), "key": "id", "texts": {"caption": "caption"}}
 
 
+@cache
+def _picture(seed: int, long_side: int) -> bytes:
+    photo(seed, long_side).save(file := io.BytesIO(), "JPEG", quality=93)
+    return file.getvalue()
+
+
+def web_jpeg(number: int, long_side: int = 500) -> bytes:
+    """About 50 kB. There are 251 pictures, and a comment makes every file distinct."""
+    return b"\xff\xd8\xff\xfe\x00\x0b%09d" % number + _picture(number % 251, long_side)[2:]
+
+
 def tars(folder: Path, count: int, each: int = 1000, long_side: int = 500) -> Path:
-    """As img2dataset writes them, with JPEGs of about 50 kB. There are 251 pictures, and a comment
-    makes every file distinct."""
+    """As img2dataset writes them."""
     folder.mkdir(parents=True, exist_ok=True)
-    pictures, captions = [], texts(count, 12)
-    for seed in range(min(count, 251)):
-        photo(seed, long_side).save(file := io.BytesIO(), "JPEG", quality=93)
-        pictures.append(file.getvalue())
+    captions = texts(count, 12)
 
     def members(numbers: range):
         for n in numbers:
-            yield f"{n:09d}.jpg", b"\xff\xd8\xff\xfe\x00\x0b%09d" % n + pictures[n % 251][2:]
+            yield f"{n:09d}.jpg", web_jpeg(n, long_side)
             yield f"{n:09d}.json", json.dumps({"key": f"{n:09d}", "caption": captions[n]}).encode()
             yield f"{n:09d}.txt", captions[n].encode()
 

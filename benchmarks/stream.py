@@ -37,16 +37,16 @@ def pipeline(folder: Path, source: Path, *, text: bool = False, **spec: object) 
             "text_embeddings": {"text": {"model": model, "pooling": "mean"}},
             "filters": [{"kind": "caption_similarity", **pair}],
         }
+    spec.setdefault("source", {"kind": "webdataset", "path": f"{source}/*.tar"})
     return Ours(
         folder,
-        source={"kind": "webdataset", "path": f"{source}/*.tar"},
         image_embeddings={"picture": image},
         exports=tars_of("picture/image"),
         **spec,
     )
 
 
-def _members(folder: Path) -> dict[str, dict[str, bytes]]:
+def members(folder: Path) -> dict[str, dict[str, bytes]]:
     found = defaultdict(dict)
     for path in folder.glob("*.tar"):
         with tarfile.open(path) as tar:
@@ -58,7 +58,7 @@ def _members(folder: Path) -> dict[str, dict[str, bytes]]:
 
 def check_tars(out: Path, source: Path, tolerance: float = 0.01) -> None:
     """Every sample is there, and one in ten has the vector that Pillow's pixels give."""
-    written, given = _members(out), _members(source)
+    written, given = members(out), members(source)
     if {k: (s["jpg"], s["txt"]) for k, s in written.items()} != {
         k: (s["jpg"], s["txt"]) for k, s in given.items()
     }:
@@ -75,13 +75,13 @@ class Pair:
         self.sources, self._rate = sources, rate
         self.runs = {n: pipeline(folder / str(n), source, **spec) for n, source in sources.items()}
         self.added = max(sources) - min(sources)
-        self.reports, self.threads = {}, defaultdict(list)
+        self.reports, self.megabytes, self.threads = {}, {}, defaultdict(list)
 
     def seconds(self) -> float:
         taken, cpu = {}, {}
         for count, ours in self.runs.items():
             ours.clear()
-            taken[count], _, output = ours.command("run", self._rate)
+            taken[count], self.megabytes[count], output = ours.command("run", self._rate)
             report, _, threads = output.rpartition("\n")
             self.reports[count], cpu[count] = json.loads(report), json.loads(threads)
         for name, seconds in cpu[max(cpu)].items():

@@ -202,7 +202,7 @@ class _Walk:
         for name in filter(re.compile(r"[0-9]+\.parquet").fullmatch, names):
             folder = prefix + name.removesuffix(".parquet")
             if (self._root / folder).is_dir() and not source.ignores(prefix + name):
-                for row in img2dataset.failed_rows(self._root / (prefix + name)):
+                for row in img2dataset.failed_rows(self._root / (prefix + name), self._scan.warn):
                     key, texts = f"{folder}/{row['key']}", {"caption": as_texts(row.get("caption"))}
                     problem = img2dataset.failure_of(row)
                     sample = source.sample(key, texts, {}, row, self._scan.limits, problem)

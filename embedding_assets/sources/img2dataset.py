@@ -1,13 +1,12 @@
 """The rows that img2dataset could not download, which only the table beside each shard lists."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from embedding_assets.core.errors import PipelineError
 from embedding_assets.store.locations import Location
 
 _COLUMNS = {"key", "status", "error_message"}
@@ -20,7 +19,7 @@ def failure_of(row: Mapping[str, Any]) -> str:
     return ""
 
 
-def failed_rows(path: Location) -> list[dict[str, Any]]:
+def failed_rows(path: Location, warn: Callable[[str], None]) -> list[dict[str, Any]]:
     """None of a table that img2dataset did not write."""
     try:
         with path.open() as file:
@@ -28,10 +27,11 @@ def failed_rows(path: Location) -> list[dict[str, Any]]:
             if not {*table.schema_arrow.names} >= _COLUMNS:
                 return []
             rows = table.read(use_threads=False)
-    except pa.ArrowInvalid as error:
-        raise PipelineError(
-            f"{path} is cut short or damaged ({error}), as img2dataset leaves it while it is at "
-            "work. Let that finish, or name the file under `source.ignore`."
-        ) from None
+    except pa.ArrowInvalid:
+        warn(
+            f"{path.name} is cut short, as img2dataset leaves it while it is at work, so the rows "
+            "that it could not download are not counted."
+        )
+        return []
     rows = rows.filter(pc.not_equal(rows["status"].cast(pa.string()), "success"))
     return [row for row in rows.to_pylist() if failure_of(row)]

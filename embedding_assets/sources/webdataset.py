@@ -290,14 +290,17 @@ def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limit
             others = (e for e in sorted(group.extensions - {image}) if _names_an_image(e))
             tar.unread += [f"{group.key}.{extension}" for extension in others]
     samples = [_sample(source, group, tar.sidecars, limits) for group in tar.groups]
-    if (table := source.read_with(name)) and (
-        file := path.parent / posixpath.basename(table)
-    ).exists():
-        for row in (r for r in img2dataset.failed_rows(file) if str(r["key"]) not in first):
-            texts = {field: as_texts(row.get("caption")) for field in [*source.text_columns][:1]}
-            problem = img2dataset.failure_of(row)
-            samples.append(source.sample(str(row["key"]), texts, {}, row, limits, problem))
     warnings = [f"{name}: {warning}" for warning in tar.sidecars.warnings()]
+    table = source.read_with(name)
+    if table and (file := path.parent / posixpath.basename(table)).exists():
+        for row in img2dataset.failed_rows(file, warnings.append):
+            if (key := str(row["key"])) not in first:
+                texts = {
+                    field: as_texts(row.get("caption")) for field in [*source.text_columns][:1]
+                }
+                samples.append(
+                    source.sample(key, texts, {}, row, limits, img2dataset.failure_of(row))
+                )
     if tar.unread and source.image_fields:
         warnings.append(
             f"{name}: {len(tar.unread)} member(s) that may be images were passed over, such as "

@@ -4,6 +4,8 @@ import json
 import os
 
 import h5py
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from embedding_assets.core.errors import PipelineError
@@ -88,7 +90,7 @@ def test_the_folders_of_img2dataset_give_captions_and_metadata(project):
         project.write(f"{stem}.txt", f"caption {number}")
         project.write(f"{stem}.json", json.dumps({"url": f"u{number}", "status": "success"}))
     project.write("in/00000_stats.json", '{"count": 2}')
-    project.write("in/00000.parquet", b"PAR1")
+    pq.write_table(pa.table({"key": ["0"]}), project / "in/00000.parquet")
     assert run_source(project, "folder", "in")["warnings"] == []
 
     assert exported(project) == {f"00000/{n:09d}.jpg": f"caption {n}" for n in range(2)}

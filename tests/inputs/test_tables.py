@@ -292,7 +292,9 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, content, messag
 
 @pytest.mark.parametrize("path", ["{url}", "img/{url}"])
 def test_web_addresses_get_one_message(tmp_path, path):
-    with pytest.raises(PipelineError, match=r"line 2.*add `download: \{\}`"):
+    with pytest.raises(
+        PipelineError, match=r"line 2.* is a web address\. (To fetch|Name its column)"
+    ):
         scan_table(tmp_path, "id,caption,url\n1,a,https://example.org/1.jpg\n", images={"i": path})
 
 

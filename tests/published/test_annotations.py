@@ -146,7 +146,6 @@ def test_another_table_beside_a_tar_is_left_alone_and_an_unfinished_one_is_named
     source = {"kind": "webdataset", "path": "out"}
     assert project.configure(source=source, exports=TARS).run()["samples"] == 1
     project.write("out/0.parquet", b"PAR1")
-    with pytest.raises(PipelineError, match=r"0\.parquet is cut short"):
-        project.run()
-    project.configure(source=source | {"ignore": "*.parquet"}).run()
+    assert "0.parquet is cut short" in project.run()["warnings"][0]
+    assert project.configure(source=source | {"ignore": "*.parquet"}).run()["warnings"] == []
     assert list(read_tars(project / "shards")) == ["a"]
