@@ -149,7 +149,7 @@ def stacking(file: Path) -> Row:
 
 
 def compare(folder: Path, samples: int, shards: int, width: int) -> list[Row]:
-    file, reads = folder / "pipeline.yaml", min(samples // 2, 100_000)
+    file, reads = folder / "pipeline.yaml", min(samples // 2, 50_000)
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
