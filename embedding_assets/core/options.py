@@ -22,7 +22,7 @@ from embedding_assets.core.errors import unknown
 
 T = TypeVar("T")
 
-S3 = "s3://"
+S3, HUB = "s3://", "hf://"
 HUB_DATASET = r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?"
 """A pattern, with the repository and the revision."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.options import HUB
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
@@ -67,6 +68,8 @@ def _options(graph: Graph) -> dict[str, Any]:
     for name, encoder in graph.spec.encoders.items():
         path = f"{encoder.modality}_embeddings.{name}.commit"
         options[path] = graph.models.checkpoint(name).identity
+    if graph.spec.source.path.startswith(HUB):
+        options["source.commit"] = graph.pipeline.hub.commit(graph.spec.source.path)
     return options | graph.filter_commits()
 
 

@@ -19,6 +19,7 @@ from embedding_assets.core.errors import (
     reason_code,
 )
 from embedding_assets.core.memory import rare_collections
+from embedding_assets.core.options import HUB
 from embedding_assets.core.sample import Sample
 from embedding_assets.exports.base import Export
 from embedding_assets.pipeline.named_columns import check_named_columns
@@ -298,7 +299,7 @@ def scan_source(
     before = signature.LastScan.of(store) if shared else signature.LastScan()
     store.open()
     with store.lock("scan"), store.survey():
-        if pipeline.spec.source.path.startswith("hf://"):
+        if pipeline.spec.source.path.startswith(HUB):
             pipeline.hub.pin(pipeline.spec.source.path, store)
         last = signature.LastScan.of(store) if shared else before
         if last.id == before.id or last.pipeline != pipeline.digest:

@@ -68,7 +68,8 @@ def options_of(spec: Spec) -> dict[str, Any]:
     parts |= {f"{e.modality}_embeddings.{name}": e for name, e in spec.encoders.items()}
     parts |= {f"filters.{entry.label}": entry for entry in spec.filters}
     parts |= {f"exports.{name}": export for name, export in spec.exports.items()}
-    parts |= {"splits": spec.splits} if spec.splits else {}
+    sections = {"download": spec.download, "splits": spec.splits}
+    parts |= {name: section for name, section in sections.items() if section}
     options = {f"{path}.{k}": v for path, part in parts.items() for k, v in part.settings().items()}
     return dict(msgspec.json.decode(msgspec.json.encode(options)))
 

@@ -20,7 +20,7 @@ from embedding_assets.cli.starter.inspection import (
     kind_of,
 )
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import checked_source
+from embedding_assets.core.options import HUB, checked_source
 from embedding_assets.core.sample import Sample
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import parse_spec
@@ -56,7 +56,7 @@ def _found(place: str, locate: Locator, hub: HubDatasets) -> Location:
         place = checked_source(place) if "://" in place else place
     except ValueError as error:
         raise PipelineError(f"{place}: {error}") from None
-    return locate(hub.pinned(place) if place.startswith("hf://") else place)
+    return locate(hub.pinned(place) if place.startswith(HUB) else place)
 
 
 def draft(place: str, file: Path, recipe: str | None, flags: Flags) -> Draft:

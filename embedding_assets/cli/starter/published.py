@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import HUB
 from embedding_assets.images.decode import starts_like_an_image
 from embedding_assets.sources import listing
 from embedding_assets.sources.tabular import huggingface
@@ -78,7 +79,7 @@ def tables_in(folder: Location, names: Sequence[str]) -> Location | None:
     tables = [name for name in names if name.endswith(".parquet")]
     if not tables or any(name.endswith(".tar") for name in names):
         return None
-    if not (image_columns(folder / tables[0]) or folder.text.startswith("hf://")):
+    if not (image_columns(folder / tables[0]) or folder.text.startswith(HUB)):
         return None
     subsets = sorted({_subset_of(name) for name in tables})
     if len(subsets) > 1:

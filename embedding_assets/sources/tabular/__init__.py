@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import HUB
 from embedding_assets.sources.archives import refuse_other_than_a_table
 from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular import delimited, huggingface, parquet, structured
@@ -54,7 +55,7 @@ def count_rows(path: Location) -> int:
 
 def read_rows(path: Location, request: Request) -> Iterator[Row]:
     """The rows of one table, with the wanted columns spelt as the request spells them."""
-    split = huggingface.split_of(path.text) if path.text.startswith("hf://") else None
+    split = huggingface.split_of(path.text) if path.text.startswith(HUB) else None
     try:
         yield from _read_rows(
             path, replace(request, path=path.text, added={"split": split} if split else {})
