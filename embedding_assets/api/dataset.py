@@ -21,6 +21,7 @@ from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.store.reader import DatasetReader, NotStoredError
+from embedding_assets.store.shard_arrays import Shards
 from embedding_assets.versions.history import History
 from embedding_assets.versions.replay import Replay
 from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
@@ -79,6 +80,9 @@ class Dataset:
             return self._recorded.ids(shard) if self._recorded else {}
         return {}
 
+    def _shards(self) -> Shards:
+        return Shards(self._new_reader(), self._together)
+
     @cached_property
     def _shard_of(self) -> dict[str, str]:
         return self._reader.order()
@@ -116,7 +120,7 @@ class Dataset:
 
     @cached_property
     def _lookup(self) -> Lookup:
-        return Lookup(self._new_reader(), self._together)
+        return Lookup(self._shards())
 
     def matrix(
         self, column: str, keys: Iterable[str] | None = None, split: str | None = None
@@ -131,7 +135,7 @@ class Dataset:
         for key in (key for key in wanted or () if not isinstance(key, str)):
             raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
         chosen = None if wanted is None else pa.array(wanted, pa.large_string())
-        samples = Samples(self._new_reader(), self._together, self._spec.splits, split, chosen)
+        samples = Samples(self._shards(), self._spec.splits, split, chosen)
         pooled = "embedding" in self._spec.columns[ref.column].array_names
         threads = min(max(self._spec.compute.threads - 1, 1), _MOST_THREADS)
         return read_matrix(samples, ref, pooled, threads)
@@ -196,7 +200,7 @@ class Dataset:
             every_caption=captions == "random",
         )
         ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column])]
-        parts = Samples(self._new_reader(), self._together, spec.splits, split).parts(request)
+        parts = Samples(self._shards(), spec.splits, split).parts(request)
         try:
             return TorchDataset(refs, request, parts, ragged, self._read_image, transform)
         except MissingColumnError as error:

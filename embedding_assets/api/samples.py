@@ -17,8 +17,8 @@ from embedding_assets.core.sample import Array
 from embedding_assets.core.source_columns import column_called
 from embedding_assets.core.splits import Splits, split_problem
 from embedding_assets.store.items import Items
-from embedding_assets.store.reader import DatasetReader, NotStoredError
-from embedding_assets.store.shard_arrays import ShardArrays, Together
+from embedding_assets.store.reader import NotStoredError
+from embedding_assets.store.shard_arrays import ShardArrays, Shards
 from embedding_assets.store.tables import NoFacts
 
 _REQUESTS = 8
@@ -57,8 +57,7 @@ class Part:
 class Samples(NamedTuple):
     """The kept samples, or those with these `keys`; and of either, those in a `split`."""
 
-    dataset: DatasetReader
-    together: Together
+    shards: Shards
     splits: Splits | None
     split: str | None = None
     keys: pa.Array | None = None
@@ -73,19 +72,21 @@ class Samples(NamedTuple):
         def gather(shard: tuple[str, pa.Array | None]) -> Part | None:
             return self._part(*shard, request, seen_splits.update, seen_columns.update)
 
-        shards, is_local = self._shards(), self.dataset.store.root.is_local
+        shards, is_local = self._keys_by_shard(), self.shards.dataset.store.root.is_local
         found = (gather(s) for s in shards) if is_local else in_order(gather, shards, _REQUESTS)
         with closing(found) as parts:
             yield from (part for part in parts if part is not None)
-        all_are_seen = self.keys is None and self.splits and not self.splits.names
-        if all_are_seen and self.split not in (None, *seen_splits):
-            raise PipelineError(unknown("split", self.split, sorted(seen_splits - {""})))
+        if self.splits and seen_splits and self.keys is None:
+            if (column := self.splits.source_column) not in (None, *seen_columns):
+                raise PipelineError(f"splits: {unknown('source column', column, seen_columns)}")
+            if not self.splits.names and self.split not in (None, *seen_splits):
+                raise PipelineError(unknown("split", self.split, sorted(seen_splits - {""})))
         for name in request.source_columns:
             if column_called(name, seen_columns) is None:
                 raise MissingColumnError(name, sorted(seen_columns))
 
-    def _shards(self) -> Iterator[tuple[str, pa.Array | None]]:
-        store = self.dataset.store
+    def _keys_by_shard(self) -> Iterator[tuple[str, pa.Array | None]]:
+        store = self.shards.dataset.store
         if self.keys is None:
             yield from ((name, None) for name in store.shards())
             return
@@ -110,7 +111,7 @@ class Samples(NamedTuple):
         fields = dict.fromkeys([*(column.field for column in request.columns), *request.texts])
         values = [*(f"image:{f}" for f in request.images), *(f"text:{f}" for f in request.texts)]
         values += ["row"] * bool(needs_rows)
-        shard = ShardArrays(self.dataset, name, self.together, fields, values)
+        shard = ShardArrays(self.shards, name, fields, values)
         if not len(shard):
             return None
         positions = shard.kept() if keys is None else _positions(shard, keys)
@@ -149,7 +150,7 @@ def _add_field(
     part: Part, shard: ShardArrays, name: str, positions: Array, request: Request
 ) -> None:
     part.counts[name], numbers = shard.survivors(name, positions, every=request.every_caption)
-    owners = np.repeat(positions, part.counts[name])
+    owners = np.repeat(positions, part.counts[name]) if request.every_caption else positions
     for column in request.columns:
         if column.field == name:
             part.items[column] = shard.items(column, owners, numbers, request.checksums)

@@ -100,7 +100,8 @@ class ShardReader(ShardTables):
         return self._columns[column]
 
     def _followed(self, name: object, home: Location) -> ColumnReader:
-        return self._current.setdefault(name, self.reader(self._followed_column(name, home)))
+        self._receipt(name, column := Column(home, self._store.followed(home) or ""))
+        return self._current.setdefault(name, self.reader(column))
 
     def column(self, name: ColumnName) -> ColumnReader:
         return self._current.get(name) or self._followed(name, self._store.embeddings(name))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.store.closed_segments import ClosedSegment
-from embedding_assets.store.columns import ReceiptFacts
+from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.items import PLACE, Items
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
@@ -22,8 +21,23 @@ from embedding_assets.store.tables import F, Header, NoFacts
 
 _KEPT = pa.scalar("kept")
 
-Together: TypeAlias = Callable[[str], Mapping[str, str]]
-"""For a shard, the ids of tables that a version has recorded together, by their folders."""
+
+class Shards:
+    """What the shards of one reading share."""
+
+    def __init__(
+        self, dataset: DatasetReader, together: Callable[[str], Mapping[str, str]]
+    ) -> None:
+        """`together` gives the ids of a shard's tables in some version, by their folders."""
+        self.dataset, self.together = dataset, together
+        self._columns: dict[ColumnName, Column] = {}
+
+    def column(self, name: ColumnName) -> Column:
+        """As readers follow it."""
+        if name not in self._columns:
+            home = self.dataset.store.embeddings(name)
+            self._columns[name] = Column(home, self.dataset.store.followed(home) or "")
+        return self._columns[name]
 
 
 class ShardArrays(ShardTables):
@@ -35,23 +49,22 @@ class ShardArrays(ShardTables):
 
     def __init__(
         self,
-        dataset: DatasetReader,
+        shards: Shards,
         name: str,
-        together: Together,
         fields: Collection[str] = (),
         values: Collection[str] = (),
     ) -> None:
         """`fields` are those whose survivors are wanted, and `values` columns of the manifest."""
-        super().__init__(dataset.store, name)
-        if not self._store.has(self._store.manifest(name)):
+        super().__init__(shards.dataset.store, name)
+        self._manifest_path = self._store.manifest(name)
+        if not self._store.has(self._manifest_path):
             raise NotStoredError(f"Shard {name} has not been built. Run the pipeline.")
-        self._whole, self._together = dataset.open(name), together
+        self._whole, self._shards = shards.dataset.open(name), shards
         self._of_manifest = ["key", *values]
         self._of_decisions = ["status", *(f"captions:{field}" for field in fields)]
 
     def _read(self, path: Location, facts: type[F]) -> tuple[pa.Table, Header[F]]:
-        is_manifest = path.parent == self._store.manifests
-        columns = self._of_manifest if is_manifest else self._of_decisions
+        columns = self._of_manifest if path == self._manifest_path else self._of_decisions
         return self._store.read_table(path, facts, columns)
 
     def __len__(self) -> int:
@@ -78,8 +91,8 @@ class ShardArrays(ShardTables):
         assert self._selection is not None
         for column, _ in map(ArrayRef.parse, self._selection[1].facts.late_columns):
             with suppress(NotStoredError):
-                path = self._followed_column(column, self._store.embeddings(column)).receipt
-                states = self._store.read_table(path(self.name), NoFacts, ["state"])[0]["state"]
+                path = self._receipt(column, self._shards.column(column))
+                states = self._store.read_table(path, NoFacts, ["state"])[0]["state"]
                 if pc.index(states, "failed").as_py() >= 0:
                     outcomes = self._whole.decisions.values()
                     return np.flatnonzero([outcome.status == "kept" for outcome in outcomes])
@@ -94,6 +107,8 @@ class ShardArrays(ShardTables):
         if column not in self._decisions.column_names:
             return ones, ones - 1
         lists = self._decisions[column].combine_chunks()
+        if not lists.values.to_numpy().any():  # As when each sample has one caption.
+            return ones, ones - 1
         offsets, numbers = lists.offsets.to_numpy(), np.append(lists.values.to_numpy(), 0)
         lengths = np.diff(offsets)[positions]
         starts = np.where(lengths > 0, offsets[positions], len(numbers) - 1)
@@ -111,16 +126,17 @@ class ShardArrays(ShardTables):
 
     def all_items(self, name: ColumnName, checksums: bool = True) -> tuple[Array, Items]:
         """Where each sample's items start, and every item; stored only if it is up to date."""
-        column = self._followed_column(name, self._store.embeddings(name))
-        path = column.receipt(self.name)
+        path = self._receipt(name, column := self._shards.column(name))
         columns = ["number", "state", "segment", "row", *["checksum"] * checksums]
         receipt, header = self._store.read_table(path, ReceiptFacts, columns)
-        together = self._together(self.name)
+        together = self._shards.together(self.name)
         ids = together.get("manifest"), together.get(f"embeddings/{name}/{column.fingerprint}")
         # A version shows that the receipt was made from this manifest, so no digest is compared.
         is_recorded = ids == (self._manifest[1].version, header.version)
-        if not (is_recorded := is_recorded and not self._whole.fields[name.field].column):
-            receipt, header = self._current_rows(name), self._whole.column(name).header
+        is_recorded &= self._whole.fields[name.field].column is None
+        if not is_recorded:
+            receipt, reader = self._current_rows(name), self._whole.column(name)
+            column, header = reader.column, reader.header
         starts = np.flatnonzero(receipt["number"].to_numpy() == 0)
         places, facts = np.zeros(len(receipt), PLACE), header.facts.segments
         done: Array | slice = slice(None)

@@ -50,8 +50,8 @@ class ShardTables:
         table, header = self._read(path, NoFacts)
         return table if header.inputs == self._selection[1].version else None
 
-    def _followed_column(self, name: object, home: Location) -> Column:
-        column = Column(home, self._store.followed(home) or "")
-        if not column.fingerprint or not self._store.has(column.receipt(self.name)):
+    def _receipt(self, name: object, column: Column) -> Location:
+        """Of a column that readers follow, which must have one."""
+        if not column.fingerprint or not self._store.has(path := column.receipt(self.name)):
             raise self._behind(name)
-        return column
+        return path

@@ -126,7 +126,8 @@ def read_table(
     """The table, after checking every byte of its file."""
     if (header := header_in(data := checked_bytes(path), facts)) is None:
         raise DamagedFileError(path)
-    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False), header
+    file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+    return file.read(columns, use_threads=False), header
 
 
 def encode_json(value: object) -> bytes:
