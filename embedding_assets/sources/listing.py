@@ -47,9 +47,9 @@ def root_of(path: Location) -> Location:
 
 
 def missing_source(path: Location) -> PipelineError:
+    local = ", which is relative to the pipeline file, and that its disk is mounted"
     return PipelineError(
-        f"The source {path} was not found. Check `source.path`, which is relative to the pipeline "
-        "file, and that its disk is mounted."
+        f"The source {path} was not found. Check `source.path`{local if path.is_local else ''}."
     )
 
 

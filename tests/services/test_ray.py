@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from tests.kit.dagster import History, wait_for
-from tests.kit.data import read_tars
+from tests.kit.data import jpeg, read_tars
 from tests.kit.project import Photos, computed
+from tests.published.web import Links, Web
 
 pytestmark = pytest.mark.services
 
@@ -227,3 +228,14 @@ def test_with_no_address_ray_starts_on_this_host_and_only_for_stale_shards(photo
     assert photos.command("run", "pipeline.yaml", "--json").json()["kept"] == 8
     monkeypatch.setattr("ray.init", None)
     assert set(computed(photos.run()).values()) == {0}
+
+
+def test_workers_download_their_shards_and_a_later_run_retries(tmp_path, cluster):
+    with Web() as web:
+        links = Links(tmp_path / "links", web)
+        links.add_photos(*range(6))
+        web.serve("/4.jpg", {"status": 503}, jpeg(4))
+        links.configure(compute={"engine": "ray", "address": cluster.address}).options(tries=1)
+        assert links.run()["downloads"] == {"requested": 6, "to_retry": 1}
+        assert links.run()["downloads"] == {"requested": 1, "to_retry": 0}
+    assert links.images() == {str(n): jpeg(n) for n in range(6)}
