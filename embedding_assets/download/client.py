@@ -121,7 +121,7 @@ class Client:
                 return
             self._slots.release()
             if wait > _LONGEST_PAUSE:
-                raise DownloadError("download_rate_limited", "its host asked for a pause", wait)
+                raise failures.PausedError(wait)
             await asyncio.sleep(wait)
 
     async def _get(self, url: URL, host: _Host, seconds: float) -> Body | URL:

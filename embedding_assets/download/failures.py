@@ -15,6 +15,13 @@ class DownloadError(SampleError):
         """The seconds for which the host asked to be left alone."""
 
 
+class PausedError(DownloadError):
+    """The address was not asked for, so this uses up none of its tries."""
+
+    def __init__(self, wait: float) -> None:
+        super().__init__("download_rate_limited", "its host asked for a pause", wait)
+
+
 def of_status(status: int, wait: float) -> DownloadError:
     if status == 429:
         code = "download_rate_limited"

@@ -12,7 +12,7 @@ import msgspec
 from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
 from embedding_assets.download import content
 from embedding_assets.download.downloader import Downloader, for_each
-from embedding_assets.download.failures import DownloadError
+from embedding_assets.download.failures import DownloadError, PausedError
 from embedding_assets.download.options import DownloadOptions
 from embedding_assets.store.downloads import Download, DownloadUpdate, Request
 from embedding_assets.store.packs import PackReader
@@ -83,10 +83,10 @@ class ShardDownload:
         if not (isinstance(error, DownloadError) and error.is_transient):
             self.update.add(item)
             return
-        before = self.update.items.get(request)
+        runs = before.transient_runs if (before := self.update.items.get(request)) else 0
         item = msgspec.structs.replace(
             item,
-            transient_runs=(before.transient_runs if before else 0) + 1,
+            transient_runs=max(1, runs + (not isinstance(error, PausedError))),
             not_before=math.ceil(time.time() + error.wait) if error.wait else 0,
         )
         if error.may_be_our_network:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from embedding_assets.compute import helpers
+from embedding_assets.core.options import HUB
 from embedding_assets.execution.builder import throttled
 from embedding_assets.execution.graph import Graph
 from embedding_assets.stages.base import BuildStats, Stage
@@ -31,7 +32,7 @@ class StageHelpers:
             helpers.AVAILABLE
             and threads > 1
             and not graph.spec.has_plugins
-            and all(place.is_local for place in places)
+            and all(place.is_local or place.text.startswith(HUB) for place in places)
             and self._is_large(shards)
         )
         self._width = max(1, threads // _THREADS_PER_HELPER)

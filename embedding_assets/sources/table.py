@@ -30,6 +30,7 @@ from embedding_assets.sources.file_set import FileSetSource
 from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.sources.parquet_reader import TableReader
 from embedding_assets.sources.parts import PartCache, with_origins
+from embedding_assets.sources.tabular import huggingface
 from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
@@ -90,7 +91,8 @@ class TableSource(FileSetSource, Dialect):
             if len(files) == 1 and not (self.images and name.endswith(".parquet")):
                 yield from self._read(scan, name, path, images)
                 continue
-            cache = PartCache(self, scan, name, status.stamp)
+            split = huggingface.split_of(path.text) or ""  # Its folder's name may give it.
+            cache = PartCache(self, scan, name, status.stamp + split)
             scan.parts_used.append(cache.name)
             if (known := cache.read()) is not None and images.are_as_listed(known[0]):
                 warnings = known[1]

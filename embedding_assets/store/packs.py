@@ -39,7 +39,7 @@ class PackWriter:
     def add(self, data: bytes) -> ImageRef:
         if (digest := digest_bytes(data)) not in self._refs:
             member = tarfile.TarInfo(digest)
-            member.size, start = len(data), self.size + _BLOCK
+            member.size, start = len(data), self._file.tell() + _BLOCK
             for part in (member.tobuf(tarfile.GNU_FORMAT), data, bytes(-len(data) % _BLOCK)):
                 self.size += self._file.write(part)
             self._refs[digest] = ImageRef(PACKED + self.name, len(data), "", start, "", digest)

@@ -61,7 +61,7 @@ def test_coco_with_no_images_at_hand_offers_to_download_them(project, web):
 
 def test_every_image_and_caption_of_coco_is_accounted_for(tmp_path):
     document = json.loads(coco([1, 2]))
-    document["images"][1]["id"] = 3
+    document["images"][1]["id"], document["annotations"][0]["image_id"] = 3, 1.0
     options = {"texts": {"caption": "captions"}, "images": {"image": "{file_name}"}}
     found = scan_table(tmp_path, json.dumps(document), "c.json", **options)
     assert [(key, len(texts)) for key, texts in found.captions] == [("1", 2), ("3", 0), ("2", 2)]

@@ -190,6 +190,17 @@ def test_a_long_pause_is_left_to_a_run_after_it(links, web):
         assert links.run()["kept"] == 3
 
 
+def test_a_host_with_a_quota_gives_all_its_images_over_more_runs_than_the_bound(links, web):
+    quota = {"status": 429, "headers": {"Retry-After": "3600"}}
+    links.add_photos(0)
+    for number in range(1, 6):
+        links.add(str(number), web.serve(f"/{number}", quota, jpeg(number)))
+    links.configure(shard_size=10).options(connections_per_host=1)
+    for hours in range(6):
+        with mock.patch("time.time", return_value=time.time() + hours * 3700):
+            assert links.run()["kept"] == 1 + hours
+
+
 def test_no_host_gets_more_connections_than_its_limit(links, web):
     web.delay = 0.05
     links.add_photos(*range(18))

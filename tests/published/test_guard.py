@@ -1,5 +1,9 @@
 """A list of addresses reaches neither the user's network nor their files."""
 
+import json
+import random
+from unittest import mock
+
 import pytest
 
 from embedding_assets.download import guard
@@ -93,3 +97,29 @@ def test_nothing_but_http_is_followed_and_no_file_outside_the_table_s_folder_is_
     links.add("own", "own.jpg")
     assert links.run()["reasons"] == {"download_bad_url": len(bad)}
     assert links.images() == {"own": jpeg(0)}
+
+
+def test_no_spelling_of_an_address_or_a_redirect_stops_a_run(links, web):
+    pieces = [*"/:@[]%#?. \\\t\0-_é\uff11😀\u200b", "xn--", "%zz", "..", "65536", "0", "a.test"]
+    pieces.append("a" * 70)
+        *"/:@[]%#?. \\\t\0-_é１😀\u200b",
+        "xn--",
+        "a" * 70,
+        "%zz",
+        "..",
+        "65536",
+        "0",
+        "a.test",
+    ]
+    chance = random.Random(0)
+    rows = [{"id": "good", "url": web.serve("/good", jpeg(0)), "caption": ""}]
+    for number in range(1500):
+        url = "http://" + "".join(chance.choices(pieces, k=chance.randint(0, 5)))
+        if number % 10 == 0:
+            to = url.removeprefix("http:").encode().decode("latin-1")
+            url = web.serve(f"/{number}", {"status": 302, "headers": {"Location": to}})
+        rows.append({"id": str(number), "url": url, "caption": ""})
+    links.write("links.csv", "\n".join(map(json.dumps, rows)))
+    with mock.patch.object(guard, "is_public", lambda address: address == "127.0.0.1"):
+        result = links.configure(shard_size=2000).options(allow_private=False, tries=1).run()
+    assert (result["kept"], result["failed"]) == (1, 1500)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.sources.base import FLOAT_ID
 
 KOHYA_TEXTS = ("caption", "tags")
 _COCO_NAME = re.compile(r"captions_((train|val|test)[0-9]*)\.json(\.gz)?")
@@ -13,6 +14,10 @@ _COCO_NAME = re.compile(r"captions_((train|val|test)[0-9]*)\.json(\.gz)?")
 
 def _objects(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(entry, dict) for entry in value)
+
+
+def _id(value: object) -> str:
+    return FLOAT_ID.sub(r"\1", str(value))
 
 
 def coco_rows(document: dict[str, Any], path: str) -> list[dict[str, Any]] | None:
@@ -30,14 +35,14 @@ def coco_rows(document: dict[str, Any], path: str) -> list[dict[str, Any]] | Non
     captions: defaultdict[str, list[str]] = defaultdict(list)
     for annotation in annotations:
         caption = annotation.get("caption")
-        texts = captions[str(annotation.get("image_id"))]
+        texts = captions[_id(annotation.get("image_id"))]
         texts += [caption.strip()] if isinstance(caption, str) else []
     named = _COCO_NAME.fullmatch(name)
     shared = {"folder": named[1], "split": named[2]} if named else {}
     rows = [
-        shared | image | {"captions": captions.get(str(image.get("id")), [])} for image in images
+        shared | image | {"captions": captions.get(_id(image.get("id")), [])} for image in images
     ]
-    listed = {str(row.get("id")) for row in rows}
+    listed = {_id(row.get("id")) for row in rows}
     # The captions of an image that is not listed are accounted for as a sample with no image.
     return rows + [
         shared | {"id": i, "captions": c} for i, c in captions.items() if i not in listed
