@@ -63,7 +63,7 @@ def init(
         ),
     ],
     recipe: Annotated[
-        str | None, typer.Option(help="clip_text, factify, lumina, wit or yfcc.")
+        str | None, typer.Option(help="clip_text, factify, flux, lumina, sd3, sdxl, wit or yfcc.")
     ] = None,
     images: Annotated[Path | None, typer.Option(help="The folder of a table's images.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(

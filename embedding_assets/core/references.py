@@ -1,5 +1,6 @@
 """The names by which options and readers refer to stored arrays."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic_core import core_schema
@@ -49,3 +50,15 @@ class Reference(NamedTuple):
     modality: str | None = None
     needs: tuple[str, ...] = ()
     """Arrays that the column's items must have."""
+    settings: Mapping[str, object] = {}
+    """Options that its encoder must have, if it is of a kind that has them."""
+    remedy: str = ""
+    """Another way out than giving the encoder those."""
+
+    def unmet_by(self, encoder: object) -> str:
+        """The `settings` that it lacks, as a pipeline file would give them."""
+        return ", ".join(
+            f"`{name}: {str(value).lower()}`"
+            for name, value in self.settings.items()
+            if getattr(encoder, name, value) != value
+        )

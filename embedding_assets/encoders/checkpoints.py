@@ -63,6 +63,8 @@ class Checkpoint:
 
     def folder(self, *, weights: bool = True) -> Path:
         """The model on the local disk, downloaded if need be."""
+        if self.local:
+            return self.local
         names = [name for name in self.names if weights or name.endswith((".json", ".py"))]
         paths = [self._fetch(name) for name in names]
         return paths[0].parents[len(PurePosixPath(names[0]).parts) - 1]
@@ -114,6 +116,11 @@ def resolve(
     folder = locate(base, model.replace("\\", "/"))
     if folder.is_dir():
         return _local(model, folder, list(folders), store)
+    if folder.is_file():
+        raise PipelineError(
+            f"The model {model!r} is a single file, and only `kind: vae` reads one, as "
+            ".safetensors. Set `model:` to a hub name, or to a folder with the model's config."
+        )
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         commit, names = pinned(model, revision, store)
         return Checkpoint(model, commit, tuple(model_files(names, folders)), None, store)
@@ -130,7 +137,24 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
         for name in names
     )
     names = model_files(everything, folders)
-    file = store and store.models / f"folder-{digest_of(model, folders)}.json"
+    identity = digest_of(_digests(digest_of(model, folders), folder, names, store))
+    return Checkpoint(model, identity, tuple(names), folder, store)
+
+
+def single_file(model: str, base: Path, store: Store | None) -> Checkpoint:
+    """Its identity is that of its bytes, whatever its name."""
+    file = locate(base, model.replace("\\", "/"))
+    if not file.is_file():
+        raise PipelineError(
+            f"There is no model file {file}. Correct `model:`; it is relative to the pipeline file."
+        )
+    digests = _digests(digest_of(model), file.parent, [file.name], store)
+    return Checkpoint(model, digests[file.name], (file.name,), file.parent, store)
+
+
+def _digests(label: str, folder: Path, names: list[str], store: Store | None) -> dict[str, str]:
+    """A file is read again only if its stamp has changed."""
+    file = store and store.models / f"folder-{label}.json"
     before = (file and tables.read_json(file)) or {}
     now = {}
     for name in names:
@@ -139,8 +163,7 @@ def _local(model: str, folder: Path, folders: list[str], store: Store | None) ->
         now[name] = known if known and known[0] == stamp else [stamp, digest_file(folder / name)]
     if store and file and store.writable and now != before:
         store.write_json(file, now)
-    identity = digest_of({name: digest for name, (_, digest) in now.items()})
-    return Checkpoint(model, identity, tuple(names), folder, store)
+    return {name: digest for name, (_, digest) in now.items()}
 
 
 def pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:

@@ -50,6 +50,15 @@ def text_corrections(options: TextOptions, traits: Traits) -> Iterator[Correctio
         yield _correction("batch_padding", "with a vector that depended on its batch's padding")
 
 
+def vae_corrections(options: ModelOptions) -> Iterator[Correction]:
+    if options.precision == "float16":
+        yield Correction(
+            "force_upcast",
+            "that failed in float16",
+            lambda item: item.failure.startswith("not_finite"),
+        )
+
+
 def image_corrections(options: ModelOptions, traits: Traits) -> Iterator[Correction]:
     if traits.model_type == "vit_mae":
         yield _correction("mae_patches", "encoded from shuffled, randomly masked patches")

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from embedding_assets.core.options import OneOrMore, Options, PathText, invalid
 
@@ -59,11 +59,24 @@ class TextOptions(Output):
     text encoder, unless its config sets `use_attention_mask`."""
     tokenizer_subfolder: PathText | None = None
     empty_text: Literal["skip", "encode"] = "skip"
+    pad_token_id: NonNegativeInt | None = None
+    """Unset, the tokenizer's."""
+    pooled: bool = False
+    """With `output: tokens`, also store the model's own vector, from the same pass."""
+    projection: bool | None = None
+    """Whether a CLIP's own vector, its last state at the first end token, is projected. Unset, it
+    is if the checkpoint has a projection."""
 
     @model_validator(mode="after")
     def _check_padding(self) -> Self:
         if self.padding == "keep" and self.output != "tokens":
             raise invalid("applies only with `output: tokens`.", "padding")
+        if self.pooled and self.output != "tokens":
+            raise invalid("applies only with `output: tokens`.", "pooled")
+        if self.projection is not None and not (self.pooled or self.wants_own_vector):
+            raise invalid(
+                "applies only to the model's own vector. Set `pooled: true`.", "projection"
+            )
         return self
 
     def folders(self) -> list[str]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from embedding_assets.core.corrections import Correction
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.base import Encoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.corrections import text_corrections
@@ -24,7 +25,7 @@ class TextEncoder(Encoder, TextOptions):
     def array_names(self) -> tuple[str, ...]:
         if self.output == "pooled":
             return ("embedding",)
-        return "hidden_state", "input_ids", "attention_mask"
+        return "hidden_state", *["pooled"] * self.pooled, "input_ids", "attention_mask"
 
     def elements(self, checkpoint: Checkpoint, characters: int) -> int:
         settings = tower_settings(checkpoint, self.subfolder, "text")
@@ -44,7 +45,14 @@ class TextEncoder(Encoder, TextOptions):
         return traits.query_prompt or _QUERY_PREFIXES.get(traits.prefix(self))
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
-        if self.wants_own_vector and traits_of(self, checkpoint).is_sentence_model:
+        is_sentence_model = traits_of(self, checkpoint).is_sentence_model
+        if is_sentence_model and (self.pooled or self.projection is not None):
+            raise PipelineError(
+                f"The vector of {self.model!r} comes from its sentence-transformers modules, so "
+                "`pooled` and `projection` do not apply. Remove them, and for both states and a "
+                "vector list the model twice."
+            )
+        if self.wants_own_vector and is_sentence_model:
             from embedding_assets.encoders.models.sentence import SentenceModel
 
             return SentenceModel(self, checkpoint, device)

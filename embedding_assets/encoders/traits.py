@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from embedding_assets.encoders.checkpoints import Checkpoint
@@ -72,6 +73,11 @@ def _read(options: ModelOptions, checkpoint: Checkpoint) -> Traits:
         default_prompt=prompts.get(sentence.get("default_prompt_name")) or "",
         query_prompt=prompts.get("query") or "",
     )
+
+
+def overflows_float16(vae_config: Mapping[str, Any]) -> bool:
+    """`force_upcast` is diffusers' default, which its pipelines heed only for four channels."""
+    return bool(vae_config.get("force_upcast", True)) and vae_config.get("latent_channels", 4) == 4
 
 
 def _is_cased_siglip(model_type: str, tokenizer: dict[str, Any]) -> bool:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.errors import PipelineError, install_hint
+from embedding_assets.core.options import locate
 from embedding_assets.encoders.base import ImageEncoder
-from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.corrections import image_corrections
+from embedding_assets.encoders.checkpoints import Checkpoint, single_file
+from embedding_assets.encoders.corrections import image_corrections, vae_corrections
 from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.buckets import Bucketing, Buckets
 from embedding_assets.images.preparation import Preparation
@@ -40,13 +41,14 @@ class VaeEncoder(ImageEncoder):
             raise PipelineError(
                 f"`kind: vae` needs diffusers and OpenCV; {install_hint('latents')}."
             )
+        if self.model.endswith(".safetensors") and not locate(base, self.model).is_dir():
+            return single_file(self.model, base, store)
         return super().resolve(base, store)
 
     def elements(self, checkpoint: Checkpoint, characters: int) -> int:
-        channels = checkpoint.read_json(self.subfolder or "", "config.json").get(
-            "latent_channels", 4
-        )
-        return int(channels) * (self.buckets.resolution // 8) ** 2 * (4 if self.flip else 2)
+        config = checkpoint.read_json(self.subfolder or "", "config.json")
+        channels = config.get("latent_channels", 4 if config else 16)
+        return int(channels) * (self.buckets.area // 64) * (4 if self.flip else 2)
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
         return Bucketing(self.buckets, self.transform, self.alpha_mask, self.random_crop)
@@ -55,7 +57,7 @@ class VaeEncoder(ImageEncoder):
         return Buckets.code_version
 
     def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
-        return list(image_corrections(self, traits_of(self, checkpoint)))
+        return [*image_corrections(self, traits_of(self, checkpoint)), *vae_corrections(self)]
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.vae import VaeModel

@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from pydantic import model_validator
@@ -16,7 +16,12 @@ from embedding_assets.core.options import Name, invalid
 from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Array, Arrays, Sample
 from embedding_assets.exports.base import Existing, Export, Output, Scope
+from embedding_assets.exports.kohya_formats import FORMATS, SCALING_OF_A_BARE_VAE, Format
+from embedding_assets.exports.npz import save_npz
 from embedding_assets.store.reader import KeptSample
+
+_TEXT_OPTIONS = "text", "clip_l", "clip_g", "t5"
+_MASK_FLAGS = "apply_lg_attn_mask", "apply_t5_attn_mask"
 
 
 class KohyaCache(Export):
@@ -24,19 +29,57 @@ class KohyaCache(Export):
     file_format = "numpy"
 
     text: ArrayRef | None = None
-    """A column of token states."""
+    """A column of token states, for a trainer with one text encoder."""
+    clip_l: ArrayRef | None = None
+    clip_g: ArrayRef | None = None
+    t5: ArrayRef | None = None
+    apply_lg_attn_mask: bool = False
+    apply_t5_attn_mask: bool = False
+    """As the trainer's flags of these names. The encoders' `attention_mask` must agree."""
     latents: ArrayRef | None = None
     """A column of a `vae` encoder."""
     suffix: Name
-    """The trainer's name for the architecture, which ends each file's name."""
+    """The trainer's name for the architecture, which decides the files' names and format."""
     sample: bool = True
     """Draw the latents from the VAE's distribution, seeded by the image; false gives the mean."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.text is None and self.latents is None:
-            raise invalid("name a column under `text`, `latents` or both.")
+        wanted = list(self._format.texts) if self._format else ["text"]
+        listed, flags = ", ".join(f"`{o}`" for o in wanted), self._flags()
+        for option in (*_TEXT_OPTIONS, *_MASK_FLAGS):
+            if getattr(self, option) and option not in (*wanted, *flags):
+                recipe = f"`embedding-assets init SOURCE --recipe {self.suffix}` writes them."
+                raise invalid(
+                    f"the trainer of `suffix: {self.suffix}` does not read this. Its text cache "
+                    f"is made from {listed}. "
+                    + (recipe if self._format else f"Or set `suffix` to {', '.join(FORMATS)}."),
+                    option,
+                )
+        if (named := self._text_columns()) and (absent := [o for o in wanted if o not in named]):
+            raise invalid(f"`{absent[0]}` is required, as the text cache is made from {listed}.")
+        if not named and self.latents is None:
+            raise invalid(f"name a column under {listed}, `latents` or both.")
         return self
+
+    @property
+    def _format(self) -> Format | None:
+        return FORMATS.get(self.suffix)
+
+    @property
+    def _scales_latents(self) -> bool:
+        return self._format is None or self._format.scales_latents
+
+    def _text_columns(self) -> dict[str, ArrayRef]:
+        return {option: ref for option in _TEXT_OPTIONS if (ref := getattr(self, option))}
+
+    def _flags(self) -> dict[str, bool]:
+        flags = self._format.mask_flags if self._format else []
+        return {flag: getattr(self, flag) for flag in flags}
+
+    def settings(self, *without: str) -> dict[str, Any]:
+        """Earlier releases scaled these latents too, and what they wrote must go stale."""
+        return super().settings(*without) | ({} if self._scales_latents else {"scaled": False})
 
     @property
     def folder(self) -> None:
@@ -49,7 +92,16 @@ class KohyaCache(Export):
     def references(self) -> list[Reference]:
         text = self.text and Reference(("text",), self.text, "text", ("hidden_state",))
         latents = self.latents and Reference(("latents",), self.latents, "image", ("mean", "std"))
-        return [reference for reference in (text, latents) if reference]
+        references = [reference for reference in (text, latents) if reference]
+        for option, ref in self._text_columns().items() if self._format else ():
+            arrays, settings, flag = FORMATS[self.suffix].texts[option]
+            references.append(Reference((option,), ref, "text", arrays, settings))
+            if "hidden_state" in arrays:
+                masked = {"attention_mask": flag is not None and getattr(self, flag)}
+                where = (flag or option,)
+                remedy = f"Or change `{flag}`, here and in the trainer." if flag else ""
+                references.append(Reference(where, ref, "text", (), masked, remedy))
+        return references
 
     def _image_field(self, sample: Sample) -> str:
         return self.latents.field if self.latents else next(iter(sample.images))
@@ -71,16 +123,9 @@ class KohyaCache(Export):
             if (numbered := re.fullmatch(r"(.+)_([0-9]{0,5}|[0-9]{4,5}x[0-9]*)", stem))
             and numbered[1] in claims
         ]
-        warnings = []
-        if self.suffix in ("flux", "sd3", "sdxl"):
-            warnings.append(
-                f"kohya_cache writes Lumina's array names and scaling, which the {self.suffix} "
-                "trainer does not read rightly. Let that trainer write its own caches."
-            )
         if not misleading or self.latents is None:
-            return warnings
+            return []
         return [
-            *warnings,
             f"The trainer matches cache names by prefix, so {misleading[0][0]} can be given the "
             f"size of {misleading[0][1]}. Rename one of them ({len(misleading)} such pair(s)).",
         ]
@@ -106,16 +151,34 @@ class KohyaCache(Export):
                 yield Output(
                     f"{stem}_{self.suffix}_te.npz", content, partial(_write_text, kept, ref)
                 )
+            elif self._format and self._text_columns():
+                yield self._texts(kept, self._format, stem)
             if self.latents is not None:
                 output = self._latents(kept, self.latents, stem)
-                others = (path for path in latent_files(stem) if path != output.path)
+                others = [path for path in latent_files(stem) if path != output.path]
+                if self._format and self._format.older_file:
+                    others.append(stem + self._format.older_file)
                 yield output._replace(rivals=[p for p in others if (scope.folder / p).exists()])
+
+    def _texts(self, kept: KeptSample, trainer: Format, stem: str) -> Output:
+        columns, flags = self._text_columns(), self._flags()
+
+        def write(file: BinaryIO, _: Existing | None) -> None:
+            arrays = trainer.text_arrays({name: kept.arrays(ref) for name, ref in columns.items()})
+            wide = {n: a.astype(np.float32) for n, a in arrays.items() if a.dtype == np.float16}
+            save_npz(file, arrays | wide | {name: np.array(on) for name, on in flags.items()})
+
+        checksums = {option: kept.checksums(ref)[0] for option, ref in columns.items()}
+        return Output(
+            stem + trainer.text_file, digest_of(self.code_version, checksums, flags), write
+        )
 
     def _latents(self, kept: KeptSample, ref: ArrayRef, stem: str) -> Output:
         arrays, info = kept.arrays(ref), kept.info(ref)
         width, height = arrays["original_size"]
         image = kept.sample.images[ref.field].digest
         basis = digest_of(self.code_version, image, info["commit"], info["basis"], self.sample)
+        basis = basis if self._scales_latents else digest_of(basis, "unscaled")
         content = digest_of(basis, kept.checksums(ref))
         path = f"{stem}_{width:04d}x{height:04d}_{self.suffix}.npz"
         return Output(path, content, partial(self._write_latents, kept, ref, basis), basis=basis)
@@ -126,22 +189,30 @@ class KohyaCache(Export):
         stored, info = kept.arrays(ref), kept.info(ref)
         # RandomState's stream is frozen, so the same image gives the same noise in any NumPy.
         noise = np.random.RandomState(list(bytes.fromhex(kept.sample.images[ref.field].digest)))
+        scale, shift = (info["scaling_factor"], info["shift_factor"])
+        if not self._scales_latents:
+            scale, shift = 1.0, 0.0
+        elif scale is None:
+            scale, shift = SCALING_OF_A_BARE_VAE
 
         def latents(view: str) -> Array:
             values = stored[f"mean{view}"].astype(np.float64)
             if self.sample:
                 values += stored[f"std{view}"] * noise.standard_normal(values.shape)
-            return np.asarray(info["scaling_factor"] * (values - info["shift_factor"]), np.float32)
+            return np.asarray(scale * (values - shift), np.float32)
 
         arrays = {"latents": latents(""), **{n: stored[n] for n in ("original_size", "crop_ltrb")}}
         if "mean_flipped" in stored:
             arrays["latents_flipped"] = latents("_flipped")
         if "alpha" in stored:
             arrays["alpha_mask"] = stored["alpha"].astype(np.float32) / 255
+        if self._format and not self._format.names_resolution:
+            save_npz(file, arrays)
+            return
         ending = "_{}x{}".format(*(side // 8 for side in stored["bucket"][::-1]))
         same_image = old is not None and old.entry is not None and old.entry.basis == basis
         others = _other_resolutions(old, ending) if old and same_image else {}
-        _save(file, others | {name + ending: array for name, array in arrays.items()})
+        save_npz(file, others | {name + ending: array for name, array in arrays.items()})
 
 
 def _other_resolutions(old: Existing, ending: str) -> Arrays:
@@ -167,12 +238,4 @@ def _write_text(kept: KeptSample, ref: ArrayRef, file: BinaryIO, _: Existing | N
         "attention_mask": np.pad(stored["attention_mask"], (0, missing)),
         "input_ids": np.pad(stored["input_ids"], (0, missing), constant_values=pad_id),
     }
-    _save(file, arrays)
-
-
-def _save(file: BinaryIO, arrays: Arrays) -> None:
-    """An uncompressed .npz with no time in it, so that equal arrays give equal bytes."""
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+    save_npz(file, arrays)

@@ -4,11 +4,17 @@ import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import PositiveInt, model_validator
+from pydantic import (
+    PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
@@ -32,19 +38,45 @@ class Buckets(Options):
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the pixels."""
 
-    resolution: PositiveInt = 1024
+    resolution: PositiveInt | tuple[PositiveInt, PositiveInt] = 1024
+    """A side, or (width, height). A bucket has about this area."""
     min: PositiveInt = 256
     max: PositiveInt = 2048
     step: PositiveInt = 64
     upscale: bool = True
+    enable: bool = True
+    """False gives one bucket, of exactly `resolution`."""
+
+    @field_validator("resolution", mode="wrap")
+    @classmethod
+    def _read_resolution(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """The trainer's `1024,768` is read too. A square has one spelling, for fingerprints."""
+        try:
+            size = validate(value.split(",") if isinstance(value, str) and "," in value else value)
+        except ValidationError:
+            raise invalid(f"expected a side, or [width, height], not {value!r}.") from None
+        return size[0] if isinstance(size, tuple) and size[0] == size[1] else size
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        size = self.resolution
+        return (size, size) if isinstance(size, int) else size
+
+    @property
+    def area(self) -> int:
+        return math.prod(self._size)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not self.enable:
+            if any(side % 8 for side in self._size):
+                raise invalid("must be multiples of 8 with `enable: false`.", "resolution")
+            return self
         if self.step % 8:
             raise invalid("must be a multiple of 8, as latents are an eighth the size.", "step")
         if self.upscale and (self.min % self.step or self.max % self.step):
             raise invalid(f"`min` and `max` must be multiples of `step` ({self.step}).")
-        if self.resolution < self.step or (self.upscale and self.min > self.max):
+        if min(self._size) < self.step or (self.upscale and self.min > self.max):
             raise invalid("`resolution` must be at least `step`, and `max` at least `min`.")
         return self
 
@@ -53,20 +85,20 @@ class Buckets(Options):
 
     @cached_property
     def sizes(self) -> list[tuple[int, int]]:
-        square = self._floor(self.resolution)
+        if not self.enable:
+            return [self._size]
+        square = self._floor(math.isqrt(self.area))
         sizes = {(square, square)}
         for width in range(self.min, self.max + 1, self.step):
-            height = min(self.max, self._floor(self.resolution**2 // width))
+            height = min(self.max, self._floor(self.area // width))
             if height >= self.min:
                 sizes |= {(width, height), (height, width)}
         return sorted(sizes)
 
     def fit(self, width: int, height: int) -> Fit:
         ratio = width / height
-        if not self.upscale:
-            resized = (
-                self._shrunk(ratio) if width * height > self.resolution**2 else (width, height)
-            )
+        if self.enable and not self.upscale:
+            resized = self._shrunk(ratio) if width * height > self.area else (width, height)
             if min(resized) < self.step:
                 raise self._too_small(f"{width}x{height}")
             return Fit((self._floor(resized[0]), self._floor(resized[1])), resized)
@@ -85,8 +117,8 @@ class Buckets(Options):
         def snap(side: float) -> int:
             return self._floor(_nearest(side))
 
-        full_width = math.sqrt(self.resolution**2 * ratio)
-        width, height = snap(full_width), snap(self.resolution**2 / full_width)
+        full_width = math.sqrt(self.area * ratio)
+        width, height = snap(full_width), snap(self.area / full_width)
         if not width or not height:
             raise self._too_small(f"the aspect ratio {ratio:.3g}")
         by_width = width / snap(width / ratio) if snap(width / ratio) else math.inf
@@ -125,7 +157,7 @@ class Bucketing:
 
     @property
     def nbytes(self) -> int:
-        return self.buckets.resolution**2 * (4 if self.alpha_mask else 3)
+        return self.buckets.area * (4 if self.alpha_mask else 3)
 
     def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
         try:

@@ -334,3 +334,6 @@ class Spec(Options):
                 f"{', '.join(arrays)}. Change that encoder's `output` or `kind`.",
                 *option_path,
             )
+        if wrong := reference.unmet_by(valid[ref.column]):
+            need = f"needs the encoder {ref.column.encoder!r} to have {wrong}."
+            raise invalid(f"{need} {reference.remedy}".strip(), *option_path)

@@ -57,12 +57,13 @@ def test_kohya_caches_follow_images_that_move(plain, models):
     assert sum(name.endswith("_lumina_te.npz") for name in before) == 12
 
 
-def test_kohya_cache_warns_that_it_does_not_write_another_trainers_format(plain, models):
+def test_kohya_cache_refuses_to_give_luminas_format_to_another_trainer(plain, models):
     plain.configure(
         text_embeddings={"t": {"model": models.bert, "output": "tokens"}},
         exports={"caches": {"kind": "kohya_cache", "text": "t/caption", "suffix": "flux"}},
     )
-    assert "the flux trainer does not read rightly" in plain.run()["warnings"][0]
+    assert "init SOURCE --recipe flux" in plain.cli("run", "pipeline.yaml").err
+    assert not list(plain.root.rglob("*.npz"))
 
 
 def test_files_that_another_pipeline_replaced_are_written_again(photos, models):

@@ -42,6 +42,23 @@ def test_the_list_is_sorted_and_holds_both_orientations():
     assert sizes == [(64, 320), (128, 256), (192, 192), (256, 128), (320, 64)]
 
 
+@pytest.mark.parametrize("resolution", [[256, 128], "128,256"])
+def test_a_resolution_that_is_not_square_gives_its_area_to_the_buckets(resolution):
+    buckets = Buckets(resolution=resolution, min=64, max=256, step=64)
+    assert buckets.sizes == [
+        (64, 256),
+        (128, 128),
+        (128, 192),
+        (128, 256),
+        (192, 128),
+        (256, 64),
+        (256, 128),
+    ]
+    shrinking = Buckets(resolution=resolution, upscale=False)
+    assert shrinking.fit(1000, 500) == ((256, 128), (256, 128))
+    assert Buckets(resolution=[1024, 1024]).settings() == {}
+
+
 def test_a_listed_size_is_kept_and_a_tie_goes_to_the_first():
     buckets = Buckets(resolution=200, min=128, max=320, step=64)
     assert buckets.fit(300, 200).bucket == (192, 192)  # 1.5 is as far from 1 as from 2.

@@ -112,10 +112,14 @@ def load_tower(
         outputs = call(**batch)
         if isinstance(outputs, torch.Tensor):
             return outputs
-        names = ("text_embeds", "image_embeds", "pooler_output")
-        return next((outputs[name].flatten(1) for name in names if name in outputs), None)
+        return vector_in(outputs)
 
     return Tower(module, own_vector, module.config)
+
+
+def vector_in(outputs: Any) -> torch.Tensor | None:
+    names = ("text_embeds", "image_embeds", "pooler_output")
+    return next((outputs[name].flatten(1) for name in names if name in outputs), None)
 
 
 def _loader(config: Any, modality: Modality) -> tuple[Any, Any]:

@@ -7,8 +7,8 @@ import torch
 from embedding_assets.compute.inference import Tensors
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.models.checks import agree
-from embedding_assets.encoders.models.loading import Tower
-from embedding_assets.encoders.options import Output
+from embedding_assets.encoders.models.loading import Tower, vector_in
+from embedding_assets.encoders.options import Output, TextOptions
 
 
 class _Reached(Exception):
@@ -39,11 +39,7 @@ class Readout:
         """`hidden_states[k]` is usually what enters block k; where it is, stop there."""
         module, layer = self._tower.module, self._options.layer
         states = module(**probe, output_hidden_states=True).hidden_states
-        if not -len(states) <= layer < len(states):
-            raise PipelineError(
-                f"The model {name!r} has no layer {layer}. Set `layer` between {-len(states)} "
-                f"and {len(states) - 1}."
-            )
+        _check_layer(name, layer, len(states))
         depth, index = len(states) - 1, layer % len(states)
         stacks = (m for m in module.modules() if isinstance(m, torch.nn.ModuleList))
         blocks = next((stack for stack in stacks if len(stack) == depth), None)
@@ -85,7 +81,65 @@ class Readout:
             output = self._states(batch).float()
             if options.output == "pooled":
                 output = _pool(output, options.pooling, mask)
-        return torch.nn.functional.normalize(output, dim=-1) if options.normalize else output
+        return scaled(output, options)
+
+
+class WholePass:
+    """For a text model whose own vector is wanted beside its states, or before its projection."""
+
+    def __init__(
+        self, tower: Tower, options: TextOptions, end_token: int | None, probe: Tensors
+    ) -> None:
+        self._module, self._options, self._end_token = tower.module, options, end_token
+        name, is_clip = options.model, tower.config.model_type == "clip_text_model"
+        if options.projection is not None and (not is_clip or end_token is None):
+            raise PipelineError(
+                f"`projection` is for a CLIP text model, and {name!r} is a "
+                f"{tower.config.model_type}. Check `model:` and `subfolder:`."
+            )
+        if options.projection and not hasattr(tower.module, "text_projection"):
+            raise PipelineError(
+                f"The CLIP of {name!r} was saved without its projection, which `projection: true` "
+                "needs. Check `model:` and `subfolder:`."
+            )
+        with torch.inference_mode():
+            outputs = tower.module(**probe, output_hidden_states=True)
+            _check_layer(name, options.layer, len(outputs.hidden_states))
+            if options.projection is None:
+                own, found = tower.own_vector(probe), vector_in(outputs)
+                if own is None or found is None or not agree(own, found, own.dtype):
+                    raise PipelineError(
+                        f"The model {name!r} gives no trained vector of its own with its states. "
+                        "Remove `pooled: true`; a second entry can compute the vector."
+                    )
+
+    def __call__(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        options = self._options
+        outputs = self._module(**batch, output_hidden_states=options.layer != -1)
+        last = outputs.last_hidden_state
+        if options.projection is None:
+            vector: Any = vector_in(outputs)
+        else:
+            ends = (batch["input_ids"] == self._end_token).int().argmax(1)
+            vector = last[torch.arange(len(last), device=last.device), ends]
+            vector = self._module.text_projection(vector) if options.projection else vector
+        arrays = {"embedding": vector}
+        if options.pooled:
+            states = last if options.layer == -1 else outputs.hidden_states[options.layer]
+            arrays = {"hidden_state": states, "pooled": vector}
+        return {name: scaled(array.float(), options) for name, array in arrays.items()}
+
+
+def scaled(output: torch.Tensor, options: Output) -> torch.Tensor:
+    return torch.nn.functional.normalize(output, dim=-1) if options.normalize else output
+
+
+def _check_layer(name: str, layer: int, count: int) -> None:
+    if not -count <= layer < count:
+        raise PipelineError(
+            f"The model {name!r} has no layer {layer}. Set `layer` between {-count} "
+            f"and {count - 1}."
+        )
 
 
 def _pool(states: torch.Tensor, pooling: str, mask: torch.Tensor | None) -> torch.Tensor:

@@ -9,10 +9,11 @@ import torch
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import load_tower
-from embedding_assets.encoders.models.outputs import Readout
+from embedding_assets.encoders.models.outputs import Readout, WholePass
 from embedding_assets.encoders.models.tokenizing import (
     PROBE_TEXTS,
     load_tokenizer,
@@ -51,12 +52,21 @@ class TextModel(Model):
         elif tower.config.model_type in _POOLS_ITS_LAST_POSITION:
             self._padded_length = tower.config.max_position_embeddings
         self._masked = self._passes_mask(checkpoint.read_json(backbone, "config.json"))
-        pad_ids = self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0
+        end_token = self._tokenizer.eos_token_id
+        if (options.pad_token_id or 0) >= len(self._tokenizer):
+            raise PipelineError(
+                f"{options.model!r} has {len(self._tokenizer)} tokens. Lower `pad_token_id`."
+            )
+        pad_ids = options.pad_token_id, self._tokenizer.pad_token_id, end_token, 0
         self._pad_id: int = next(token for token in pad_ids if token is not None)
         self.info |= {"max_length": self._max_length, "pad_token_id": self._pad_id}
 
         inputs = self._inputs(self.move(self.collate(self.prepare(["a small test"]))))
-        self._readout = Readout(options.model, tower, options, inputs)
+        self._readout = (
+            WholePass(tower, options, end_token, inputs)
+            if options.pooled or options.projection is not None
+            else Readout(options.model, tower, options, inputs)
+        )
 
     def _passes_mask(self, saved_config: dict[str, Any]) -> bool:
         if self._options.attention_mask is not None:
@@ -96,6 +106,8 @@ class TextModel(Model):
         return batch if self._masked else {"input_ids": batch["input_ids"]}
 
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        if isinstance(self._readout, WholePass):
+            return self._readout(self._inputs(batch))
         output = self._readout(self._inputs(batch), batch["attention_mask"])
         return {self._readout.array_name: output}
 
@@ -105,4 +117,4 @@ class TextModel(Model):
         length = self._max_length if self._options.padding == "keep" else len(prepared.inputs)
         tokens = {name: array[0] for name, array in self._padded([prepared], length).items()}
         # A copy, or the row would keep its whole batch in memory while it waits to be written.
-        return {"hidden_state": outputs["hidden_state"][:length].copy(), **tokens}
+        return outputs | {"hidden_state": outputs["hidden_state"][:length].copy(), **tokens}

@@ -1,6 +1,7 @@
 """The encoding half of a diffusers AutoencoderKL."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -16,9 +17,28 @@ from embedding_assets.core.hub import quiet
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import refuse_missing_weights
+from embedding_assets.encoders.models.vae_file import load_vae_file
 from embedding_assets.encoders.models.vision import channels_first
 from embedding_assets.encoders.options import ModelOptions
+from embedding_assets.encoders.traits import overflows_float16
 from embedding_assets.images.transform import Reading
+
+
+def _load_folder(options: ModelOptions, checkpoint: Checkpoint) -> Any:
+    saved = checkpoint.read_json(options.subfolder or "", "config.json").get("_class_name")
+    if saved != "AutoencoderKL":
+        raise PipelineError(
+            f"`kind: vae` takes a diffusers AutoencoderKL, and {options.model!r} is "
+            f"{saved or 'not a diffusers model'}. Check `model:` and `subfolder:`."
+        )
+    vae, report = diffusers.AutoencoderKL.from_pretrained(
+        checkpoint.folder() / (options.subfolder or ""),
+        torch_dtype=torch.float32,
+        output_loading_info=True,
+    )
+    refuse_missing_weights(options.model, list(report["missing_keys"]))
+    vae.decoder = None
+    return vae
 
 
 class VaeModel(Model):
@@ -32,24 +52,19 @@ class VaeModel(Model):
         reading: Reading,
         flip: bool,
     ) -> None:
+        is_bare = not checkpoint.has(options.subfolder or "", "config.json")
+        with quiet("diffusers"):
+            if is_bare:
+                vae = load_vae_file(options.model, checkpoint.folder() / checkpoint.names[0])
+            else:
+                vae = _load_folder(options, checkpoint)
+            if device.dtype == torch.float16 and overflows_float16(vae.config):
+                device = replace(device, dtype=torch.float32)
+            self._vae: Any = vae.eval().requires_grad_(False).to(device.target, device.dtype)
         super().__init__(device)
         self._flip = flip
-        saved = checkpoint.read_json(options.subfolder or "", "config.json").get("_class_name")
-        if saved != "AutoencoderKL":
-            raise PipelineError(
-                f"`kind: vae` takes a diffusers AutoencoderKL, and {options.model!r} is "
-                f"{saved or 'not a diffusers model'}. Check `model:` and `subfolder:`."
-            )
-        folder = checkpoint.folder() / (options.subfolder or "")
-        with quiet("diffusers"):
-            vae, report = diffusers.AutoencoderKL.from_pretrained(
-                folder, torch_dtype=device.dtype, output_loading_info=True
-            )
-        refuse_missing_weights(options.model, list(report["missing_keys"]))
-        vae.decoder = None
-        self._vae: Any = vae.eval().requires_grad_(False).to(device.target)
         self.info |= {
-            "scaling_factor": vae.config.scaling_factor,
+            "scaling_factor": None if is_bare else vae.config.scaling_factor,
             "shift_factor": vae.config.shift_factor or 0.0,
             # Latents of one image at two bucket sizes belong together only if this is equal too.
             "basis": digest_of(options.subfolder, reading.settings()),

@@ -1,0 +1,16 @@
+"""Writing .npz files that depend on their arrays alone."""
+
+import zipfile
+from typing import BinaryIO
+
+import numpy as np
+
+from embedding_assets.core.sample import Arrays
+
+
+def save_npz(file: BinaryIO, arrays: Arrays) -> None:
+    """Uncompressed and with no time in it, so that equal arrays give equal bytes."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
