@@ -25,7 +25,7 @@ def tokenizer(name):
 def processor(name):
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    return AutoImageProcessor.from_pretrained(name)
+    return AutoImageProcessor.from_pretrained(name, backend="pil")
 
 
 def image_vector(name, image):
