@@ -63,6 +63,7 @@ bench: install .venv-daft .venv-img2dataset
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scan
 	$(BIN)/python -m benchmarks.versions
+	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.segments
 	$(BIN)/python -m benchmarks.duplicates
 	$(BIN)/python -m pytest -q -s -m services -k few_requests | grep Requests

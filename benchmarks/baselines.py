@@ -27,7 +27,7 @@ def load(name, dtype=torch.float32, device="cpu", kind="AutoModel"):
 def image_processor(name):
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    return AutoImageProcessor.from_pretrained(name)
+    return AutoImageProcessor.from_pretrained(name, backend="pil")
 
 
 class Photos(Dataset):

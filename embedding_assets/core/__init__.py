@@ -1,1 +1,1 @@
-"""What every layer shares: the sample, options, templates, digests and errors."""
+"""What every layer shares: the sample, options, templates, digests, errors and the hub."""
