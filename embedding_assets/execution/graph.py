@@ -13,6 +13,7 @@ from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.export import ExportStage
+from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.stages.manifest import ManifestStage
 from embedding_assets.stages.models import Models
 from embedding_assets.stages.pixels import Pixels
@@ -33,7 +34,7 @@ class Graph:
         self.pipeline, self.compute = pipeline, compute or spec.compute
         self.store, self.images = pipeline.store(), pipeline.images()
         dataset = self.dataset = DatasetReader(self.store, spec.fields, self.images.read)
-        models = self.models = Models(spec.encoders, pipeline.base, self.store, self.compute)
+        models = self.models = Models(spec.models, pipeline.base, self.store, self.compute)
 
         pixels = self._pixels = Pixels(spec, models)
         vectors = ReferenceVectors(self.store, models, pixels, self._reuse_of)
@@ -47,11 +48,10 @@ class Graph:
         self.manifest = ManifestStage(spec.source, dataset, self.images, threads, self.downloads)
         self.preprocess = PreprocessStage(spec, dataset, pixels, erased)
         self._reuses: dict[str, Reuse] = {}
-        cache = self.preprocess.pixel_cache
-        self.encoders = {
-            name: EmbedStage(name, spec, dataset, models, pixels, cache, self._reuse_of, erased)
-            for name in spec.encoders
-        }
+        shared = spec, dataset, models, pixels, self.preprocess.pixel_cache, self._reuse_of, erased
+        self.captioners = {name: GenerateStage(name, *shared) for name in spec.generated_texts}
+        self.encoders = self.captioners | {n: EmbedStage(n, *shared) for n in spec.encoders}
+        """Every stage that runs a model."""
         self.selection = SelectStage(spec, dataset, queries, erased)
         self.last_filter: SelectStage | DatasetSelectStage = (
             DatasetSelectStage(spec, dataset, self.exclusions)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -12,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.references import ColumnName
-from embedding_assets.core.sample import Array, ImageRef, Sample
+from embedding_assets.core.sample import Array, Arrays, ImageRef, Sample
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.scan.stored_scan import present_scan
@@ -21,9 +23,11 @@ from embedding_assets.stages.base import WHOLE, BuildStats
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.gates import check_columns
+from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
+from embedding_assets.store.decisions import Decision
 from embedding_assets.store.digest_map import DigestMap, prefixes, text_prefixes
 from embedding_assets.store.fields import Field
 from embedding_assets.store.ledger import LedgerFacts
@@ -31,6 +35,7 @@ from embedding_assets.store.reader import ShardReader
 from embedding_assets.store.samples import samples_of
 
 _MOST_PARTITIONS = 10_000
+_AWAITED = "if the generated texts are new"
 
 
 @dataclass
@@ -51,7 +56,9 @@ class _PlannedShard(ShardReader):
     def __init__(self, graph: Graph, name: str, samples: list[Sample], exact: bool) -> None:
         super().__init__(graph.dataset, name)
         self.layout = graph.preprocess.layout(may_import=False)
-        self.samples, self._exact = self._filled(samples), exact
+        self.samples, self._exact = {sample.key: sample for sample in samples}, exact
+        self.awaited: dict[str, set[str]] = {}
+        """By generated field, the keys whose text a placeholder stands for."""
         self.corrected: dict[str, str] = {}
         """The images that preprocessing will try again, and why."""
 
@@ -88,7 +95,8 @@ class _Texts(NamedTuple):
 
 class Plan:
     """Bytes are estimates. Row counts are exact, but for the images that will prove undecodable or
-    too small, and the samples that filters will keep from an `only: kept` encoder."""
+    too small, the samples that filters will keep from an `only: kept` encoder, and what follows
+    from texts that are yet to be generated."""
 
     def __init__(self, graph: Graph, *, exact: bool = True) -> None:
         """Unless `exact`, it reads no image, and takes each with a new stamp for changed."""
@@ -98,7 +106,7 @@ class Plan:
         self.shards: list[str] = []
         self.stale: list[str] = []
         self.warnings: list[str] = []
-        self.columns = {name: ColumnPlan() for name in graph.spec.columns}
+        self.columns = {name: ColumnPlan() for name in graph.spec.stored_columns}
         self.excluded_images: dict[str, int] = {}
         """By filter, those to encode."""
         self.to_download = 0
@@ -141,15 +149,41 @@ class Plan:
                 shard.corrected |= headers.corrected
                 for update, make in pixels.items():
                     self.pixel_bytes += len(update.missing) * (make.nbytes or 0)
-            for stage in graph.encoders.values():
+            undecided: dict[str, Decision] = {}
+            for captioner in graph.captioners.values():
+                undecided |= self._add_generated(captioner, shard)
+            for stage in (graph.encoders[encoder] for encoder in graph.spec.encoders):
                 # Until the filters have run, all that they may keep is counted.
                 known = stage.is_late and state.shard_version(graph.last_filter, name)
                 decisions = shard.filtered if known else stage.admitted(shard)
+                decisions = {**decisions, **undecided} if decisions and undecided else decisions
                 for column in stage.columns:
                     self._add_column(stage, column, shard, stage.update(shard, column, decisions))
         for export in graph.exports:
             if export.spans_shards or not state.version(export, name):
                 self._add_export(export, name, listed)
+
+    def _add_generated(self, stage: GenerateStage, shard: _PlannedShard) -> dict[str, Decision]:
+        """Give each sample its text, or a placeholder for one that is yet to be generated. Returns
+        the decisions for those, as no gate can tell anything from a placeholder."""
+        [name], field = stage.columns, stage.field
+        update, texts = stage.update(shard, name, stage.admitted(shard)), dict[str, Arrays]()
+        with closing(update.previous) as previous:
+            for item in previous.all_items():
+                if item.segment and item.digest not in update.missing:
+                    with suppress(DamagedFileError):
+                        texts[item.digest] = previous.read(item)
+        unknown = set(update.missing)
+        self._add_column(stage, name, shard, update, texts)
+        length, awaited = self._bytes_at(name, 0), shard.awaited.setdefault(field.name, set())
+        for key, _, digest, skip in update.requests:
+            sample = shard.samples[key]
+            field.fill(sample, [texts[digest]] if digest in texts and not skip else [])
+            is_due = digest in unknown and digest not in texts and not update.has_failed(digest)
+            if is_due and not skip:
+                sample.texts[field.name] = [f"{field.name} {digest}".ljust(length, ".")]
+                awaited.add(key)
+        return {key: Decision(key, {}) for key in awaited}
 
     def _is_new_text(self, shard: str) -> bool:
         """Whether nothing of the shard is stored, and nothing but its texts decides the work."""
@@ -216,7 +250,7 @@ class Plan:
         return self._bytes_at(column, len((sample.texts.get(column.field) or [""])[number]))
 
     def _bytes_at(self, column: ColumnName, length: int) -> int:
-        name, options = column.encoder, self._graph.spec.columns[column]
+        name, options = column.encoder, self._graph.spec.stored_columns[column]
         characters = length // 16 * 16 + 8
         if (name, characters) not in self._elements:
             checkpoint = self._graph.models.checkpoint(name)
@@ -224,13 +258,19 @@ class Plan:
         return self._elements[name, characters] * np.dtype(options.dtype).itemsize
 
     def _add_column(
-        self, stage: EmbedStage, name: ColumnName, shard: _PlannedShard, update: ColumnUpdate
+        self,
+        stage: EmbedStage,
+        name: ColumnName,
+        shard: _PlannedShard,
+        update: ColumnUpdate,
+        found: dict[str, Arrays] | None = None,
     ) -> None:
+        """`found` is given the arrays that are stored elsewhere."""
         plan, column = self.columns[name], stage.column(name)
         for key, number, *_ in update.missing.values():  # A copy takes room too.
             plan.bytes += self._bytes_of(name, shard.samples[key], number)
         if self._exact:
-            stage.reuse.supply(update, None)
+            stage.reuse.supply(update, None, found)
             repeated = ~self._are_first(name, prefixes(update.missing))
             for digest in list(compress(update.missing, repeated)):
                 del update.missing[digest]
@@ -242,7 +282,9 @@ class Plan:
         for key, number, digest, _ in update.missing.values():
             before = update.previous.items.get(key, [])
             item = before[number] if number < len(before) else None
-            if item is not None and item.digest == digest and not update.previous.header.inputs:
+            if key in shard.awaited.get(name.field, ()) and before:
+                causes[key] = _AWAITED
+            elif item is not None and item.digest == digest and not update.previous.header.inputs:
                 causes[key] = "left by an interrupted run"
             elif why := update.corrected.get(digest) or shard.corrected.get(digest):
                 causes[key] = why

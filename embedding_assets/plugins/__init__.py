@@ -13,7 +13,7 @@ import numpy.typing as npt
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
-__all__ = ["Export", "Filter", "ImageEncoder", "Row", "Sample", "Source", "TextEncoder"]
+__all__ = ["Captioner", "Export", "Filter", "ImageEncoder", "Row", "Sample", "Source", "TextEncoder"]
 
 
 class _Plugin(BaseModel):
@@ -82,6 +82,16 @@ class ImageEncoder(_Encoder):
     @abstractmethod
     def encode(self, model: Any, images: list[Image.Image]) -> Any:
         """A numpy array or torch tensor of shape (images, width), from upright RGB images."""
+
+
+class Captioner(_Plugin):
+    def load(self, device: str) -> Any:
+        """The model or client that `generate` gets. It is called only when a text is needed."""
+        return None
+
+    @abstractmethod
+    def generate(self, model: Any, images: list[Image.Image], prompts: list[str]) -> Sequence[str]:
+        """A text for each upright RGB image. It depends only on that image and its prompt."""
 
 
 class Filter(_Plugin):

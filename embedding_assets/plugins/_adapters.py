@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, Self
 
-import numpy as np
 from pydantic import BaseModel, PrivateAttr
 
 from embedding_assets import plugins
@@ -15,9 +14,11 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import LocationText, Options, PathText
 from embedding_assets.core.references import ArrayRef, Reference
-from embedding_assets.core.sample import WEB, Arrays, ImageRef
+from embedding_assets.core.sample import WEB, ImageRef
 from embedding_assets.encoders.base import Encoder, ImageEncoder
+from embedding_assets.encoders.captioner import Captioner
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.whole_image import WholeImage
 from embedding_assets.exports.base import (
     Existing,
     Export,
@@ -27,7 +28,6 @@ from embedding_assets.exports.base import (
 )
 from embedding_assets.filters.base import Decider, FilterContext
 from embedding_assets.filters.scoring import ThresholdFilter
-from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.plugins._instance import Instance, declared, instantiate
 from embedding_assets.sources import listing
@@ -153,29 +153,17 @@ class _Code(Checkpoint):
         return self.local
 
 
-class _PluginEncoder(Adapter, Encoder):
+class _PluginModel(Adapter, Encoder):
     withheld = "model", "revision", "subfolder", "precision", "trust_remote_code"
 
     @classmethod
     def _completed(cls, options: dict[str, Any]) -> dict[str, Any]:
         return options | {"model": options["kind"]}
 
-    @property
-    def array_names(self) -> tuple[str, ...]:
-        return ("embedding",)
-
-    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
-        return 768  # Only running it would tell.
-
     def resolve(self, base: Path, store: Store | None) -> Checkpoint:
         if self.model != self.kind:
             raise PipelineError(f"`model` cannot replace {self.kind}. Change its own options.")
         return _Code(self.kind, self._instance.digest(), (), base, store)
-
-    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
-        from embedding_assets.plugins._model import PluginModel
-
-        return PluginModel(self.kind, self._instance.plugin, device)
 
     def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
         """An error in the user's code keeps its traceback."""
@@ -187,6 +175,20 @@ class _PluginEncoder(Adapter, Encoder):
         return Inference(model, self.dtype, compute.batch_size)
 
 
+class _PluginEncoder(_PluginModel):
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("embedding",)
+
+    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
+        return 768  # Only running it would tell.
+
+    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        from embedding_assets.plugins._model import PluginModel
+
+        return PluginModel(self.kind, self._instance.plugin, device)
+
+
 class PluginTextEncoder(_PluginEncoder):
     parent = plugins.TextEncoder
     modality = "text"
@@ -194,22 +196,25 @@ class PluginTextEncoder(_PluginEncoder):
     empty_text: Literal["skip", "encode"] = "skip"
 
 
-class _WholeImage:
-    fingerprint = ""
-    nbytes = None
-
-    def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
-        return (width * height,)
-
-    def __call__(self, picture: Picture, digest: str) -> Arrays:
-        return {"pixels": np.asarray(picture.pixels("apply", "white"))}
-
-
 class PluginImageEncoder(_PluginEncoder, ImageEncoder):
     parent = plugins.ImageEncoder
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
-        return _WholeImage()
+        return WholeImage()
+
+
+class PluginCaptioner(_PluginModel, Captioner):
+    parent = plugins.Captioner
+
+    # Pydantic would take these from the first base, as options.
+    fields: ClassVar[None] = None  # type: ignore[misc]
+    dtype: ClassVar[str] = "uint8"  # type: ignore[misc, assignment]
+    only: ClassVar[str] = "all"  # type: ignore[misc, assignment]
+
+    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        from embedding_assets.plugins._model import PluginCaptionModel
+
+        return PluginCaptionModel(self.kind, self._instance.plugin, device)
 
 
 def _public(kept: KeptSample, arrays: Mapping[str, ArrayRef]) -> plugins.Sample:

@@ -1,5 +1,6 @@
-"""A user's encoder in the inference loop, which batches for it and checks its values."""
+"""A user's model in the inference loop, which batches for it and checks its values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,15 @@ from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device, room_to_load
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.plugins import ImageEncoder, TextEncoder
+from embedding_assets.core.sample import Arrays
+from embedding_assets.encoders.models.captioning import CaptionModel, Written
+from embedding_assets.plugins import Captioner, ImageEncoder, TextEncoder
 
 _IMAGE_TOKENS = 160
 _PIXELS_PER_TOKEN = 10_000
 """Images arrive at full size, so large ones go in smaller batches."""
+_CAPTIONED_MEGAPIXELS = 100
+"""In a batch."""
 
 
 class PluginModel(Model):
@@ -59,3 +64,31 @@ class PluginModel(Model):
                 f"of shape ({count}, {self._width or 'width'})."
             )
         return {"embedding": vectors.to(self.device.target)}
+
+
+class PluginCaptionModel(CaptionModel):
+    def __init__(self, kind: str, plugin: Captioner, device: Device) -> None:
+        super().__init__(device)
+        self._kind, self._plugin = kind, plugin
+        with room_to_load(kind):
+            self._model = plugin.load(str(device.target))
+
+    def prepare(self, inputs: Sequence[tuple[Arrays, str]]) -> list[Prepared]:
+        """A server wants many requests at once, whatever our own device is."""
+        each = self.device.batch_tokens / _CAPTIONED_MEGAPIXELS / 1e6
+        pairs = ((Image.fromarray(arrays["pixels"]), prompt) for arrays, prompt in inputs)
+        return [Prepared(pair, math.ceil(math.prod(pair[0].size) * each)) for pair in pairs]
+
+    def collate(self, batch: Sequence[Prepared]) -> Tensors:
+        return {"inputs": [prepared.inputs for prepared in batch]}
+
+    def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
+        images, prompts = map(list, zip(*batch["inputs"], strict=True))
+        given = self._plugin.generate(self._model, images, prompts)
+        count, texts = len(batch["inputs"]), given if isinstance(given, list | tuple) else ()
+        if len(texts) != count or not all(isinstance(text, str) for text in texts):
+            raise PipelineError(
+                f"{self._kind} gave {given!r:.200} for {count} image(s). `generate` must return a "
+                "list with a string for each."
+            )
+        return self.rows_of([Written(text) for text in texts])

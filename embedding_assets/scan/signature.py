@@ -8,8 +8,10 @@ import msgspec
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.sources.folder import FolderSource
 from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.store import tables
+from embedding_assets.store.caption_files import WrittenCaptions
 from embedding_assets.store.store import Store
 
 
@@ -30,8 +32,11 @@ class LastScan(msgspec.Struct):
 
 def source_signature(pipeline: Pipeline) -> str | None:
     """Stands for the pipeline file and the files that list the samples. None if it cannot."""
-    source = pipeline.spec.source
-    stamps = source.signature(pipeline.locate, pipeline.own_folders())
+    source, where = pipeline.spec.source, (pipeline.locate, pipeline.own_folders())
+    if isinstance(source, FolderSource):
+        stamps = source.signature(*where, WrittenCaptions(pipeline.store()))
+    else:
+        stamps = source.signature(*where)
     return stamps and digest_of(source.code_version, pipeline.digest, stamps)
 
 

@@ -24,6 +24,7 @@ from embedding_assets.sources.image_files import ImageFiles, is_rarer_extension,
 from embedding_assets.sources.names import Ignoring, Names
 from embedding_assets.sources.sidecars import Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
+from embedding_assets.store.caption_files import WrittenCaptions, content_of
 from embedding_assets.store.locations import Location, Locator
 
 _CAPTION_FILES = ("txt", "caption")
@@ -74,7 +75,10 @@ class FolderSource(Source, Encoded, Ignoring):
     def root(self, locate: Locator) -> Location:
         return locate(self.path)
 
-    def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
+    def signature(
+        self, locate: Locator, ignored: Collection[Location], written: WrittenCaptions | None = None
+    ) -> str | None:
+        """The caption files that are `written`, and untouched since, are not read by a scan."""
         if not (root := self.root(locate)).is_dir():
             return None
         stamps, folders = ImageFiles(root, Limits()), []
@@ -82,6 +86,8 @@ class FolderSource(Source, Encoded, Ignoring):
         for prefix, names in listing.walk(root, ignored):
             kinds = {prefix + name: split_name(name)[1] for name in names}
             read = {p: stamps.stamp(p) for p, kind in kinds.items() if kind in by_content}
+            if written:
+                read = {p: stamp for p, stamp in read.items() if not written.is_untouched(p, stamp)}
             images = [prefix + name for name in names if may_be_an_image(name)]
             if images or read:
                 folders.append(digest_text(ascii((images, read))))
@@ -159,6 +165,7 @@ class _Walk:
         self._source, self._scan, self._root = source, scan, root
         self._images = ImageFiles(root, scan.limits, scan.warn)
         self._sidecars = Sidecars(scan.limits, source.encoding)
+        self._written = WrittenCaptions(scan.store)
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         """Metadata rows, each with its origin, for images that the walk has yet to reach."""
         self._doubts: defaultdict[str, list[str]] = defaultdict(list)
@@ -189,12 +196,28 @@ class _Walk:
         stems = {stem for stem, extension in kept.values() if extension in EXTENSIONS}
         images = [name for name in kept if self._is_image(prefix, name, stems)]
         owners = [*images, *(name for name in ignored if may_be_an_image(name))]
+        if self._written:
+            by_stem = {parts[name][0]: prefix + name for name in images}
+            kept = {
+                name: (stem, kind)
+                for name, (stem, kind) in kept.items()
+                if kind not in self._source.caption_kinds
+                or not self._is_exported(prefix + name, by_stem.get(stem))
+            }
         beside = _Beside(self._source, prefix, kept, owners)
         for name in images:
             if (mask := _MASK.fullmatch(parts[name][0])) and mask[1] in stems:
                 self._doubts["masks"].append(prefix + name)
             yield from self._image(prefix + name, beside.caption(name), beside.json(name))
         self._doubts["orphans"] += beside.orphans()
+
+    def _is_exported(self, path: str, image: str | None) -> bool:
+        """Whether a caption file is as an export of ours wrote it."""
+        if self._written.is_untouched(path, self._images.stamp(path)):
+            return True
+        content = content_of(self._root / path)
+        digest = (self._root / image).digest if image else str
+        return content is not None and self._written.has(path, content, digest)
 
     def _not_downloaded(self, prefix: str, names: list[str]) -> Iterator[Found]:
         """img2dataset lists the rows of its folder `00000` in `00000.parquet`."""

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of, digest_text, unsorted
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Arrays
+from embedding_assets.filters.base import Gate
 from embedding_assets.filters.where import Where
 from embedding_assets.images.corrections import IMAGE_CORRECTIONS
 from embedding_assets.images.preparation import Preparation
@@ -25,12 +26,22 @@ from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.erasure import Erased
-from embedding_assets.store.fields import ItemRequest
+from embedding_assets.store.fields import Field, ItemRequest
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.reuse import Claim, Reuse
 
 _EMPTY_TEXT = digest_text("")
 _WAIT_SECONDS = 0.2
+
+
+class Role(NamedTuple):
+    """A model's place in the graph."""
+
+    asset: str
+    description: str
+    columns: list[ColumnName]
+    gates: list[Gate]
+    reads_rows: bool = False
 
 
 class EmbedStage(Stage):
@@ -49,26 +60,32 @@ class EmbedStage(Stage):
         erased: Erased,
     ) -> None:
         self._reuse_of, self._claiming, self._erased = reuse_of, threading.Lock(), erased
-        self.encoder, self.options = encoder, spec.encoders[encoder]
-        self.columns = [name for name in spec.columns if name.encoder == encoder]
-        self._gates = spec.gates
+        self.encoder, self.options = encoder, spec.models[encoder]
+        role = self._role(spec)
+        self.columns, self._gates, self.description = role.columns, role.gates, role.description
         self._text_fields = spec.field_names("text")
         self._models, self._pixels, self._pixel_cache = models, pixels, pixel_cache
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
-        reads_rows = any(isinstance(gate, Where) for gate in spec.gates)
+        reads_rows = role.reads_rows or any(isinstance(gate, Where) for gate in spec.gates)
         super().__init__(
-            f"{self.options.modality}_embeddings/{encoder}",
+            role.asset,
             dataset,
             [Table.PREPROCESSED, *[Table.FILTERED] * self.is_late, *[Table.MANIFEST] * reads_rows],
             self.columns,
-            [*fields, *gated_fields(spec.gates, dataset.fields.values())],
+            [*fields, *gated_fields(role.gates, dataset.fields.values())],
         )
+
+    def _role(self, spec: Spec) -> Role:
+        columns = [name for name in spec.columns if name.encoder == self.encoder]
         each = "candidate text" if self.options.modality == "text" else "image"
-        self.description = (
-            f"`{self.options.model}` on {', '.join(f'`{field}`' for field in fields)}. One item "
-            f"for each {each}, holding {', '.join(self.options.array_names)}. Only items whose "
-            "input changed are computed."
+        return Role(
+            f"{self.options.modality}_embeddings/{self.encoder}",
+            f"`{self.options.model}` on {', '.join(f'`{name.field}`' for name in columns)}. One "
+            f"item for each {each}, holding {', '.join(self.options.array_names)}. Only items "
+            "whose input changed are computed.",
+            columns,
+            spec.gates,
         )
 
     def settings(self) -> object:
@@ -108,22 +125,27 @@ class EmbedStage(Stage):
     def _decisions(self, shard: ShardReader) -> Mapping[str, Decision] | None:
         return shard.filtered if self.is_late else self.admitted(shard)
 
-    def update(
-        self, shard: ShardReader, name: ColumnName, decisions: Mapping[str, Decision] | None
-    ) -> ColumnUpdate:
-        field = shard.fields[name.field]
+    def _field(self, shard: ShardReader, name: ColumnName) -> Field:
+        return shard.fields[name.field]
+
+    def _requests(
+        self, shard: ShardReader, field: Field, decisions: Mapping[str, Decision] | None
+    ) -> Iterator[ItemRequest]:
         unusable = {_EMPTY_TEXT} if self.options.skips_empty_text else set()
         if field.modality == "image":
             unusable = shard.undecodable(field.name)
+        for request in field.requests(shard.samples.values()):
+            wanted = not decisions or decisions[request.key].keeps(field.name, request.number)
+            usable = request.digest not in unusable
+            yield request if wanted and usable else request._replace(skip=True)
 
-        def requests() -> Iterator[ItemRequest]:
-            for request in field.requests(shard.samples.values()):
-                wanted = not decisions or decisions[request.key].keeps(field.name, request.number)
-                usable = request.digest not in unusable
-                yield request if wanted and usable else request._replace(skip=True)
-
+    def update(
+        self, shard: ShardReader, name: ColumnName, decisions: Mapping[str, Decision] | None
+    ) -> ColumnUpdate:
+        field = self._field(shard, name)
+        requests = self._requests(shard, field, decisions)
         read, erased = shard.inputs_of(field), self._erased.among(shard.samples.values())
-        return ColumnUpdate(self.store, self.column(name), shard.name, requests(), read, erased)
+        return ColumnUpdate(self.store, self.column(name), shard.name, requests, read, erased)
 
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         with self.dataset.open(partition) as shard, ExitStack() as claims:
@@ -205,7 +227,7 @@ class EmbedStage(Stage):
             )
         update.info.update(inference.model.info)
         missing = feed.Feed(
-            shard, shard.fields[name.field], update, requests, inference, stats.clock
+            shard, self._field(shard, name), update, requests, inference, stats.clock
         )
         is_text = self.options.modality == "text"
         inputs = missing.texts() if is_text else self._images(missing, name, stats)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.clock import Clock
 from embedding_assets.compute.threads import in_chunks
+from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.images.preparation import Original, Preparation
 from embedding_assets.images.transform import Transform
@@ -15,7 +16,7 @@ from embedding_assets.stages.pixel_spool import PixelSpool
 from embedding_assets.stages.pixels import Pixels, chunk_size, resize_info
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
-from embedding_assets.store.fields import Field, ItemRequest
+from embedding_assets.store.fields import Field, ItemRequest, PromptedImage
 from embedding_assets.store.reader import ShardReader
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Feed:
                     return cache.read(item)
             return needs.spool.get(kind, request.digest) if needs.spool else None
 
-        def made(requests: Sequence[ItemRequest]) -> list[Arrays | str]:
+        def made(requests: Sequence[ItemRequest]) -> list[Prepared | Arrays | str]:
             with self.clock.timing("read"):
                 found = {request.digest: ready(request) for request in requests}
                 lacking = [r for r in requests if found[r.digest] is None]
@@ -87,7 +88,8 @@ class Feed:
                 for other, arrays in zip(kinds, (own, *rest), strict=False):
                     if needs.spool and other in others and not isinstance(arrays, str):
                         needs.spool.put(other, request.digest, arrays)
-            return cast(list[Arrays | str], list(found.values()))
+            arrays_or_reasons = cast(list[Arrays | str], list(found.values()))
+            return list(map(self._with_prompt, requests, arrays_or_reasons))
 
         requests = self._in_batch_order(preparation)
         size = _GPU_CHUNK if gpu else chunk_size(preparation)
@@ -95,8 +97,21 @@ class Feed:
             for request, result in zip(requests, results, strict=True):
                 if isinstance(result, str):
                     self.update.fail(request.digest, result)
+                elif isinstance(result, Prepared):
+                    yield request.digest, result
                 else:
                     yield request.digest, self.inference.model.prepare([result])[0]
+
+    def _with_prompt(self, request: ItemRequest, image: Arrays | str) -> Prepared | Arrays | str:
+        """A captioner's processor does the resizing, so it runs on the threads that decode."""
+        if isinstance(image, str) or not isinstance(self.field, PromptedImage):
+            return image
+        prompt = self.field.prompt_for(self.shard.samples[request.key])
+        try:
+            with self.clock.timing("decode"):
+                return self.inference.model.prepare([(image, prompt)])[0]
+        except SampleError as error:
+            return str(error)
 
     def _in_batch_order(self, preparation: Preparation) -> list[ItemRequest]:
         """Images that come out at one size together, and otherwise as they lie on the disk."""

@@ -1,6 +1,6 @@
 """The gates of one shard. Encoders skip by them and `selection` reports them, so both agree."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -21,10 +21,23 @@ def check_columns(gates: Sequence[Gate], listings: Callable[[], Iterable[pa.Tabl
 
 def gated_fields(gates: Sequence[Gate], fields: Iterable[Field]) -> list[str]:
     """The fields that a gate may read."""
-    mentioned = {(what, name) for gate in gates for _, what, name in gate.mentions()}
+    fields = list(fields)
+    first_text = next((f.name for f in fields if f.modality == "text"), None)
+    mentioned = {
+        (what, first_text if name is None and what == "text field" else name)
+        for gate in gates
+        for _, what, name in gate.mentions()
+    }
     return [
         f.name for f in fields if mentioned & {(f"{f.modality} field", n) for n in (f.name, None)}
     ]
+
+
+def gates_without(
+    gates: Sequence[Gate], fields: Sequence[Field], later: Container[str]
+) -> list[Gate]:
+    """Those that can decide before the fields in `later` are there."""
+    return [g for g in gates if not any(name in later for name in gated_fields([g], fields))]
 
 
 def apply_gates(

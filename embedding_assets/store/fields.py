@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from embedding_assets.core.digests import digest_text
+from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Arrays, ImageRef, Sample
+from embedding_assets.core.templates import template
 
 ReadImage = Callable[[ImageRef], bytes]
 """An image's original bytes, checked against its digest."""
@@ -38,6 +39,12 @@ class Field(ABC):
 
     @abstractmethod
     def read(self, sample: Sample, number: int, read_image: ReadImage) -> Any: ...
+
+    @property
+    def origin(self) -> "Field":
+        """What the items of `column` are made from."""
+        assert self.column is not None
+        return ImageField(self.column.field)
 
     def fill(self, sample: Sample, items: list[Arrays]) -> None:
         """Give the sample the values that `column` holds for it."""
@@ -74,3 +81,47 @@ class ImageField(Field):
 
     def read(self, sample: Sample, number: int, read_image: ReadImage) -> bytes:
         return read_image(sample.images[self.name])
+
+
+@dataclass(frozen=True)
+class PromptedImage(ImageField):
+    """An image and what is asked of it. The prompt's own words are left to the fingerprint."""
+
+    prompt: str = ""
+
+    @property
+    def quoted(self) -> tuple[str, ...]:
+        return template(self.prompt).columns
+
+    def prompt_for(self, sample: Sample) -> str:
+        """A name is a text field's, else a source column's, else `key`. A blank gives no text."""
+        texts = {name: candidates[:1] for name, candidates in sample.texts.items()}
+        values = {"key": sample.key, **sample.row, **texts} if self.quoted else {}
+        return template(self.prompt).fill({n: _words(values.get(n)) for n in self.quoted}, blank="")
+
+    def digests(self, sample: Sample) -> list[str]:
+        [image] = super().digests(sample)
+        return [digest_of(image, self.prompt_for(sample)) if image and self.quoted else image]
+
+
+def _words(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(filter(None, map(_words, value)))
+    return "" if value is None else str(value)
+
+
+@dataclass(frozen=True)
+class GeneratedField(TextField):
+    prompt: str = ""
+    fallback_for: str | None = None
+
+    @property
+    def origin(self) -> PromptedImage:
+        return PromptedImage(super().origin.name, None, self.prompt)
+
+    def own_texts(self, sample: Sample) -> list[str]:
+        return sample.texts.get(self.fallback_for or "", [])
+
+    def fill(self, sample: Sample, items: list[Arrays]) -> None:
+        super().fill(sample, items)
+        sample.texts[self.name] = self.own_texts(sample).copy() or sample.texts[self.name]

@@ -1,0 +1,111 @@
+"""Texts generated from an image and a prompt."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import JsonValue, PositiveInt, field_validator
+
+from embedding_assets.compute.options import Compute
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import invalid
+from embedding_assets.core.templates import template
+from embedding_assets.encoders.base import ImageEncoder
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.whole_image import WholeImage
+from embedding_assets.images.preparation import Preparation
+from embedding_assets.store.store import Store
+
+if TYPE_CHECKING:
+    from embedding_assets.compute.device import Device
+    from embedding_assets.compute.inference import Inference, Model
+
+_USUAL_CHARACTERS = 240
+
+
+class _ByShape(WholeImage):
+    """A processor cuts images of one shape into the same tiles, so those can share a batch."""
+
+    def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
+        is_turned = orientation > 4
+        return height / width if is_turned else width / height, width * height
+
+
+class Captioner(ImageEncoder):
+    """An item's one array, `text`, holds the text as UTF-8."""
+
+    # Options of encoders that a captioner does not have.
+    fields: ClassVar[None] = None  # type: ignore[misc]
+    dtype: ClassVar[str] = "uint8"  # type: ignore[misc, assignment]
+    only: ClassVar[str] = "all"  # type: ignore[misc, assignment]
+
+    prompt: str = "Describe this image in one sentence."
+    """`{column}` quotes a source column or a text field."""
+    fallback_for: str | None = None
+    """A text field of the source. A sample that has such a text keeps it, and none is generated."""
+    image: str | None = None
+    """Unset, the first image field."""
+
+    @field_validator("prompt")
+    @classmethod
+    def _check_prompt(cls, prompt: str) -> str:
+        try:
+            template(prompt)
+        except ValueError:
+            raise invalid(
+                "it has a stray brace. Write {column} to quote a column, and {{ or }} for a brace."
+            ) from None
+        return prompt
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("text",)
+
+    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
+        return _USUAL_CHARACTERS
+
+    def fingerprint(self, checkpoint: Checkpoint) -> str:
+        settings = self.settings("model", "revision", "trust_remote_code", "fallback_for", "image")
+        return digest_of("generated", self.code_version, checkpoint.identity, settings)[:16]
+
+    def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
+        return _ByShape()
+
+
+class TransformersCaptioner(Captioner):
+    max_new_tokens: PositiveInt = 128
+    processor: dict[str, JsonValue] = {}
+    """Replaces settings of the model's image processor, such as `do_image_splitting`."""
+
+    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
+        return min(4 * self.max_new_tokens, _USUAL_CHARACTERS)
+
+    def resolve(self, base: Path, store: Store | None) -> Checkpoint:
+        checkpoint = super().resolve(base, store)
+        names = "preprocessor_config.json", "processor_config.json"
+        if not any(checkpoint.has(self.subfolder or "", name) for name in names):
+            raise PipelineError(
+                f"The model {self.model!r} has no image processor. `generated_texts` needs an "
+                "image-text-to-text model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
+        return checkpoint
+
+    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        from embedding_assets.encoders.models.generating import ImageTextToText
+
+        folder = checkpoint.folder() / (self.subfolder or "")
+        settings = self.prompt, self.max_new_tokens, self.processor
+        return ImageTextToText(self, folder, device, *settings)
+
+    def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
+        from embedding_assets.compute.device import Device
+        from embedding_assets.compute.inference import Inference
+        from embedding_assets.encoders.models.loading import explained
+
+        with explained(checkpoint):
+            model = self._load(checkpoint, Device.choose(compute.device, self.precision))
+        model.info |= {"model": self.model, "commit": checkpoint.identity}
+        return Inference(model, self.dtype, compute.batch_size, model.info["sharing"])
+
+
+CAPTIONER_KINDS: dict[str, type[Captioner]] = {"transformers": TransformersCaptioner}

@@ -1,0 +1,112 @@
+"""A text file beside each image, as trainers expect. What the user wrote is never touched."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import BinaryIO, ClassVar
+
+from pydantic import field_validator
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import invalid
+from embedding_assets.core.references import Reference
+from embedding_assets.core.sample import ImageRef, Sample
+from embedding_assets.exports.base import Existing, Export, Output, Scope
+from embedding_assets.images.decode import EXTENSIONS
+from embedding_assets.store.caption_files import (
+    WrittenCaptions,
+    content_of,
+    images_described,
+    mark_of,
+)
+from embedding_assets.store.locations import Location
+
+
+class CaptionFiles(Export):
+    summary = "A caption file beside each kept image, unless the user has one there."
+    file_format = "text"
+
+    existing: ClassVar[str] = "refuse"  # type: ignore[misc, assignment]
+
+    text: str
+    """A text field."""
+    extension: str = "txt"
+
+    @field_validator("extension")
+    @classmethod
+    def _check_extension(cls, extension: str) -> str:
+        bare = extension.removeprefix(".")
+        if not re.fullmatch(r"\w+", bare) or bare.lower() in (*EXTENSIONS, "json"):
+            raise invalid(f"{extension!r} cannot end a caption file. Use `txt` or `caption`.")
+        return bare
+
+    @property
+    def folder(self) -> None:
+        return None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.kind, self.extension
+
+    def references(self) -> list[Reference]:
+        return []
+
+    def claim(self, sample: Sample) -> str | None:
+        if (image := _image(sample)).member:
+            raise PipelineError(
+                "caption_files writes beside each image, so it needs images that are files of "
+                "their own. Use a folder or table source, or a `webdataset` export."
+            )
+        stem = posixpath.splitext(posixpath.normpath(image.path))[0]
+        return None if image.problem else f"{stem}.{self.extension}"
+
+    def outputs(self, scope: Scope) -> Iterator[Output]:
+        # As the ledgers were before this run changed them, so that moved files are still known.
+        written = scope.memo.setdefault("written", WrittenCaptions(scope.dataset.store))
+        for kept in scope.kept():
+            if not (lines := [" ".join(text.splitlines()) for text in kept.captions(self.text)]):
+                continue
+            path, data = str(self.claim(kept.sample)), "\n".join(lines).encode()
+            image, entry = _image(kept.sample).digest, scope.ledger.get(path)
+            found, mark = content_of(scope.folder / path), mark_of(data, image)
+            is_ours = found is not None and (
+                bool(entry and images_described(entry, found))
+                or written.has(path, found, partial(str, image))
+            )
+            if found is not None and not is_ours and _says(found, lines[0]):
+                continue
+            yield Output(
+                path,
+                digest_of(self.code_version, mark),
+                partial(_write, data),
+                parts=[mark],
+                may_replace=partial(_holds, found if is_ours else None),
+            )
+
+    def clashes(self, existing: Existing, output: Output) -> bool:
+        return False
+
+    def may_remove(self, existing: Existing) -> bool:
+        content = content_of(existing.path)
+        return bool(existing.entry and content and images_described(existing.entry, content))
+
+
+def _image(sample: Sample) -> ImageRef:
+    return next(iter(sample.images.values()))
+
+
+def _says(content: bytes, text: str) -> bool:
+    """Whether a file of the user's has the text, in any encoding that a source reads unasked."""
+    words = " ".join(text.split())
+    decoded = (content.decode(name, "replace") for name in ("utf-8", "utf-16", "cp1252"))
+    return any(words in " ".join(held.split()) for held in decoded)
+
+
+def _holds(ours: bytes | None, file: Location) -> bool:
+    return not file.exists() or (ours is not None and content_of(file) == ours)
+
+
+def _write(data: bytes, file: BinaryIO, _: Existing | None) -> None:
+    file.write(data)
