@@ -59,10 +59,15 @@ CASES = {
     EXPORT_KINDS["huggingface"]: ("table", {"hub"}, set()),
     EXPORT_KINDS["embeddings_h5"]: ("table", {"one_file"}, set()),
     EXPORT_KINDS["sample_h5"]: ("table", {"per_sample"}, set()),
+    EXPORT_KINDS["caption_files"]: ("folder", {"own"}, set()),
     EXPORT_KINDS["kohya_cache"]: ("folder", {"kohya_cache"}, set()),
 }
 """The fixture's pipeline, the stages that go stale, and the columns that are computed again."""
 ADDED = {
+    EXPORT_KINDS["caption_files"]: (
+        "exports",
+        {"own": {"kind": "caption_files", "text": "caption", "extension": "cap"}},
+    ),
     EXPORT_KINDS["huggingface"]: ("exports", {"hub": {"kind": "huggingface", "path": "hub"}}),
     FILTER_KINDS["where"]: ("filters", [{"kind": "where", "column": "id", "not_equals": "x"}]),
     FILTER_KINDS["exclude"]: ("filters", [{"kind": "exclude", "keys": "no_keys.txt"}]),

@@ -44,7 +44,7 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
                 "computed": run.computed[name],
                 "reused": summary.stored[name] - run.computed[name],
             }
-            for name in pipeline.spec.columns
+            for name in pipeline.spec.stored_columns
         },
         **_downloads_object(pipeline, run),
         "reasons": {code: reason.count for code, reason in summary.tally.reasons.items()},
@@ -120,7 +120,9 @@ def _reasons(pipeline: Pipeline, summary: Summary) -> list[str]:
 
 def _remarks(pipeline: Pipeline, summary: Summary) -> list[str]:
     lines = [
-        f"{name}: {counted(count, 'text')} truncated to the encoder's `max_length`."
+        f"{name}: {counted(count, 'text')} cut short by `max_new_tokens`."
+        if name.encoder in pipeline.spec.generated_texts
+        else f"{name}: {counted(count, 'text')} truncated to the encoder's `max_length`."
         for name, count in summary.truncated.items()
         if count
     ]
@@ -189,7 +191,7 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
     rows = [[graph.downloads.name, fetched, ""]] if graph.downloads else []
     for name, column in plan.columns.items():
         why = column.why
-        if column.computed and graph.spec.columns[name].only == "kept":
+        if column.computed and graph.spec.stored_columns[name].only == "kept":
             why += "; fewer if the filters drop some"
         rows.append([str(name), f"{column.computed:,} to compute, {column.reused:,} to reuse", why])
     for label, count in plan.excluded_images.items():

@@ -156,6 +156,7 @@ def _why_lines(found: dict[str, Any]) -> list[str]:
     for field, texts in found["texts"].items():
         marks = found["status"] == "kept"
         rows += [[field, repr(t["text"]) + " (dropped)" * (marks and not t["kept"])] for t in texts]
+        rows += [["", f"from {t['model']}, asked {t['prompt']!r}"] for t in texts if "model" in t]
     for field, image in found["images"].items():
         rows.append([field, f"{paths([image['file']])} {image['member']}"])
     for entry in found["filters"]:

@@ -58,11 +58,15 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
-        """Floating-point outputs, batch first. The first is the main array."""
+        """Outputs that are cast to the stored dtype, batch first. The first is the main array."""
 
     def finish(self, prepared: Prepared, outputs: Arrays) -> Arrays:
         """One item's arrays, from its row of the outputs."""
         return outputs
+
+    def remark(self, prepared: Prepared, outputs: Arrays) -> str:
+        """What the receipt notes of that item."""
+        return prepared.remark
 
     @torch.inference_mode()
     def __call__(self, batch: Tensors) -> dict[str, torch.Tensor]:
@@ -281,9 +285,10 @@ class Inference:
         with clock.timing("write"):
             outputs = {name: output.numpy() for name, output in result.outputs.items()}
             for row, (label, prepared) in enumerate(result.batch):
-                arrays = self.model.finish(prepared, {n: o[row] for n, o in outputs.items()})
+                own = {name: output[row] for name, output in outputs.items()}
+                arrays = self.model.finish(prepared, own)
                 if all(np.isfinite(arrays[name]).all() for name in outputs):
-                    deliver(label, arrays, prepared.remark)
+                    deliver(label, arrays, self.model.remark(prepared, own))
                 else:
                     deliver(label, self._not_finite(bool(result.overflowed[row])), "")
 

@@ -1,4 +1,4 @@
-"""Path templates: `img/{id}.jpg`, and `{hash[0:3]}` for a slice of a value."""
+"""Templates of paths and prompts: `img/{id}.jpg`, and `{hash[0:3]}` for a slice of a value."""
 
 import re
 from collections.abc import Mapping
@@ -40,11 +40,14 @@ class Template:
     def is_one_column(self) -> bool:
         return not self._tail and self._parts == [("", *self.columns[:1], slice(None, None))]
 
-    def fill(self, row: Mapping[str, object]) -> str:
+    def fill(self, row: Mapping[str, object], blank: str | None = None) -> str:
+        """Without `blank` to stand for it, a blank value is an error."""
         path = ""
         for literal, column, part in self._parts:
             value = row.get(column)
             if value is None or value == "" or value != value:
+                value = blank
+            if value is None:
                 raise BlankValueError(column)
             path += literal + str(value)[part]
         return path + self._tail

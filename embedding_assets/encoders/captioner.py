@@ -36,8 +36,8 @@ class Captioner(ImageEncoder):
 
     # Options of encoders that a captioner does not have.
     fields: ClassVar[None] = None  # type: ignore[misc]
-    dtype: ClassVar[str] = "uint8"  # type: ignore[misc, assignment]
-    only: ClassVar[str] = "all"  # type: ignore[misc, assignment]
+    dtype: ClassVar[str] = "uint8"  # type: ignore[misc]
+    only: ClassVar[str] = "all"  # type: ignore[misc]
 
     prompt: str = "Describe this image in one sentence."
     """`{column}` quotes a source column or a text field."""

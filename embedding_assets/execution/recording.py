@@ -65,8 +65,8 @@ def _has_its_pages(store: Store, version: Version) -> bool:
 
 def _options(graph: Graph) -> dict[str, Any]:
     options = options_of(graph.spec)
-    for name, encoder in graph.spec.encoders.items():
-        path = f"{encoder.modality}_embeddings.{name}.commit"
+    for name in graph.spec.models:
+        path = f"{graph.spec.section_of(name)}.{name}.commit"
         options[path] = graph.models.checkpoint(name).identity
     if graph.spec.source.path.startswith(HUB):
         options["source.commit"] = graph.pipeline.hub.commit(graph.spec.source.path)
@@ -81,7 +81,8 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
         pages[name := digest_of(content)] = content
         return name
 
-    homes = [*map(store.headers, spec.source.image_fields), *map(store.embeddings, spec.columns)]
+    homes = list(map(store.headers, spec.source.image_fields))
+    homes += map(store.embeddings, spec.stored_columns)
     fingerprints = {home.relative_to(store.root): str(store.followed(home)) for home in homes}
     folders = ["manifest", "selection", *["selection/dataset"] * bool(spec.dataset_filters)]
     folders += [f"{home}/{fingerprint}" for home, fingerprint in fingerprints.items()]
@@ -101,7 +102,7 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
         options=options,
         models={
             name: {"model": encoder.model, "commit": graph.models.checkpoint(name).identity}
-            for name, encoder in spec.encoders.items()
+            for name, encoder in spec.models.items()
         },
         fields=[(f.name, f.modality, str(f.column) if f.column else None) for f in spec.fields],
         columns=list(map(str, spec.columns)),

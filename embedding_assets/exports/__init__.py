@@ -1,6 +1,7 @@
 """The kinds of export: each says which files there should be, and how to write one."""
 
 from embedding_assets.exports.base import Export
+from embedding_assets.exports.caption_files import CaptionFiles
 from embedding_assets.exports.embeddings_h5 import EmbeddingsH5
 from embedding_assets.exports.huggingface import HuggingFaceExport
 from embedding_assets.exports.kohya_cache import KohyaCache
@@ -15,6 +16,7 @@ EXPORT_KINDS: dict[str, type[Export]] = {
     "embeddings_h5": EmbeddingsH5,
     "sample_h5": SampleH5,
     "kohya_cache": KohyaCache,
+    "caption_files": CaptionFiles,
 }
 
 
@@ -23,7 +25,7 @@ def other_kinds_at(export: Export) -> list[Export]:
     if export.folder is None:
         return []
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
-    del others[export.kind], others["kohya_cache"]
+    del others[export.kind], others["kohya_cache"], others["caption_files"]
     return [
         kind.model_validate({"kind": name, "path": "{key}"}).model_copy(
             update={"path": f"{path}/{{key}}" if kind is SampleH5 else path}

@@ -27,7 +27,10 @@ class Existing(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A file that should exist. It is written only if `content` differs from the ledger's."""
+    """A file that should exist. It is written only if `content` differs from the ledger's.
+
+    One with no `content` is a file of ours that the ledger does not list, and is removed.
+    """
 
     path: str
     content: str
@@ -39,6 +42,8 @@ class Output(NamedTuple):
     """Other files that a trainer could take for this one. They clash as if they had its name."""
     expect: Callable[[Path], None] = lambda scratch: None
     """Called on all that will be written before any is, with a folder for temporary files."""
+    may_replace: Callable[[Location], bool] = lambda file: True
+    """Asked up to the last moment. If not, the file is the user's, and is left with a warning."""
 
 
 class Origin(NamedTuple):
@@ -172,6 +177,10 @@ class Export(Options):
     def clashes(self, existing: Existing, output: Output) -> bool:
         """Whether writing would destroy something that we did not write."""
         return existing.entry is None
+
+    def may_remove(self, existing: Existing) -> bool:
+        """Whether a file in the ledger is still ours."""
+        return True
 
     def leftover(self, existing: Existing) -> Callable[[BinaryIO], None] | None:
         """How to write what remains of a file without our part; None if nothing does."""

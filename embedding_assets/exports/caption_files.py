@@ -28,7 +28,7 @@ class CaptionFiles(Export):
     summary = "A caption file beside each kept image, unless the user has one there."
     file_format = "text"
 
-    existing: ClassVar[str] = "refuse"  # type: ignore[misc, assignment]
+    existing: ClassVar[str] = "refuse"  # type: ignore[misc]
 
     text: str
     """A text field."""
@@ -65,6 +65,18 @@ class CaptionFiles(Export):
     def outputs(self, scope: Scope) -> Iterator[Output]:
         # As the ledgers were before this run changed them, so that moved files are still known.
         written = scope.memo.setdefault("written", WrittenCaptions(scope.dataset.store))
+        outputs = {output.path: output for output in self._of_kept(scope, written)}
+        yield from outputs.values()
+        for sample in scope.dataset.shard(scope.shard).samples.values() if written else ():
+            path = None if _image(sample).member else self.claim(sample)
+            if path is None or path in outputs or path in scope.ledger:
+                continue
+            found, image = content_of(scope.folder / path), _image(sample).digest
+            if found and not written.lists(path) and written.has(path, found, partial(str, image)):
+                # It moved with its image, which is no longer kept.
+                yield Output(path, "", partial(_write, b""), 0, parts=[mark_of(found, image)])
+
+    def _of_kept(self, scope: Scope, written: WrittenCaptions) -> Iterator[Output]:
         for kept in scope.kept():
             if not (lines := [" ".join(text.splitlines()) for text in kept.captions(self.text)]):
                 continue

@@ -108,6 +108,12 @@ class Destination:
             if not entry.content:
                 self._temporary(self.folder / entry.path).unlink(missing_ok=True)
         wanted = {output.path: output for output in outputs}
+        for path in [path for path, output in wanted.items() if not output.content]:
+            entries[path] = Entry(path, parts=list(wanted.pop(path).parts))
+        theirs = [path for path, o in wanted.items() if not o.may_replace(self.folder / path)]
+        for path in theirs:
+            del wanted[path]
+            entries.pop(path, None)
         changed = [output for output in wanted.values() if not self._is_current(output, entries)]
         for output in changed:
             if self._was_altered(output, entries.get(output.path)):
@@ -119,6 +125,9 @@ class Destination:
         self._expect(changed)  # A claim may write a file on trial.
         self._claim(partition, changed, entries)
         self._expect(changed)
+        for path in [path for path in entries if path not in wanted]:
+            if not self.export.may_remove(Existing(self.folder / path, entries[path])):
+                del entries[path]
         gone = [path for path in entries if path not in wanted]
         for path in gone:
             entries[path] = replace(entries[path], content="")
@@ -129,8 +138,23 @@ class Destination:
             self._remove(partition, entries.pop(path))
         if self.export.index and gone:
             self._write_index({name: entry.samples for name, entry in entries.items()}, gone)
+        self._leave([*theirs, *(path for path in wanted if path not in entries)], entries, warn)
         self._save(partition, entries, inputs)
         return len(changed) + len(gone)
+
+    def _leave(
+        self, paths: list[str], entries: dict[str, Entry], warn: Callable[[str], None]
+    ) -> None:
+        """The ledger notes only the stamps of the user's files, to see when one makes way."""
+        for path in paths:
+            status = (self.folder / path).status()
+            entries[path] = Entry(path, stamp=status.stamp if status else "")
+        if paths:
+            warn(
+                f"{len(paths)} file(s) of yours, such as {self.folder / paths[0]}, differ from "
+                f"what the {self.export.kind} export would write, and stay as they are. Delete "
+                "one to have it written."
+            )
 
     def _expect(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -239,16 +263,19 @@ class Destination:
         self, partition: str, changed: list[Output], entries: dict[str, Entry]
     ) -> Iterator[None]:
         staged: list[Entry] = []
-        size = 0
+        size, guards = 0, {output.path: output.may_replace for output in changed}
         try:
             for number, output in enumerate(changed, start=1):
                 staged.append(self._stage(output, entries[output.path]))
                 size += staged[-1].size
                 if size >= _STAGED_BYTES or number == len(changed):
                     for entry in staged:
-                        path = self.folder / entry.path
-                        status = path.publish(self._temporary(path))
-                        entries[entry.path] = replace(entry, stamp=status.stamp)
+                        if guards[entry.path](path := self.folder / entry.path):
+                            status = path.publish(self._temporary(path))
+                            entries[entry.path] = replace(entry, stamp=status.stamp)
+                        else:
+                            self._temporary(path).unlink()
+                            del entries[entry.path]
                     staged, size = [], 0
                     if number < len(changed):
                         self._save(partition, entries)
@@ -268,7 +295,8 @@ class Destination:
 
     def _remove(self, partition: str, entry: Entry) -> None:
         path = self.folder / entry.path
-        if path.is_file() and not self._claimed_elsewhere(partition, entry.path):
+        is_ours = path.is_file() and self.export.may_remove(Existing(path, entry))
+        if is_ours and not self._claimed_elsewhere(partition, entry.path):
             if write := self.export.leftover(Existing(path, entry)):
                 with files.create(self._temporary(path)) as file:
                     write(file)

@@ -20,6 +20,7 @@ from embedding_assets.exports.base import (
 from embedding_assets.exports.gathering import Gatherer
 from embedding_assets.exports.ordering import OrderedExport, Packing
 from embedding_assets.exports.tar import npy_bytes, write_tar
+from embedding_assets.store.fields import GeneratedField
 from embedding_assets.store.reader import KeptSample
 
 
@@ -94,7 +95,7 @@ class WebDatasetExport(OrderedExport):
     def _digest(self, kept: KeptSample) -> str:
         arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]
         images = [(field, ref.digest) for field, ref in kept.sample.images.items()]
-        captions = [(field, kept.captions(field)) for field in kept.sample.texts]
+        captions = [(field, _captions(kept, field)) for field in kept.sample.texts]
         scores = (kept.decision.scores, kept.sample.texts) if self.scores else None
         return digest_of(kept.key, images, captions, kept.sample.row_json, scores, arrays)
 
@@ -109,7 +110,7 @@ class WebDatasetExport(OrderedExport):
             extension = self.image_extension or kept.shard.image_header(kept.key, field).extension
             yield f"{field}.{extension}" if position else extension, kept.shard.read_image(ref)
         for position, field in enumerate(sample.texts):
-            lines = [" ".join(text.splitlines()) for text in kept.captions(field)]
+            lines = [" ".join(text.splitlines()) for text in _captions(kept, field)]
             lines = lines if self.captions == "all" else list(dict.fromkeys(lines))
             yield f"{field}.txt" if position else "txt", "\n".join(lines).encode()
         row = sample.row | {"source_key": kept.key}
@@ -131,3 +132,11 @@ class WebDatasetExport(OrderedExport):
 
 def _write(samples: Iterator[list[tuple[str, bytes]]], file: BinaryIO) -> None:
     write_tar(file, chain.from_iterable(samples))
+
+
+def _captions(kept: KeptSample, field: str) -> list[str]:
+    """Trainers read `txt` whatever the fields are, so a sample with no text gets its fallback."""
+    for other in () if kept.sample.texts[field] else kept.shard.fields.values():
+        if isinstance(other, GeneratedField) and other.fallback_for == field:
+            return kept.captions(other.name)
+    return kept.captions(field)

@@ -89,7 +89,7 @@ def _expected_files(graph: Graph) -> Iterator[Location]:
     homes = [
         *map(store.texts, spec.source.text_columns),
         *map(store.headers, spec.source.image_fields),
-        *map(store.embeddings, spec.columns),
+        *map(store.embeddings, spec.stored_columns),
     ]
     columns = [column for home in homes if (column := Column.current(home))]
     yield store.order

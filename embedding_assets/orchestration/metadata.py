@@ -12,6 +12,7 @@ from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.stages.base import Stage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
+from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.stages.select import SelectStage
 
 
@@ -99,9 +100,14 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
                 for f in images
             },
         }
+    if isinstance(stage, GenerateStage):
+        field, own = stage.field, stage.field.fallback_for
+        origins: list[tuple[Stage, str]] = [(preprocess, f) for f in (field.origin.name, own) if f]
+        origins += [(manifest, "row")] * bool(field.origin.quoted)
+        return {field.name: ("utf-8", "The generated text.", origins)}
     if isinstance(stage, EmbedStage):
-        arrays = ", ".join(stage.options.array_names)
-        return {f: (stage.options.dtype, arrays, [(preprocess, f)]) for _, f in stage.columns}
+        about = stage.options.dtype, ", ".join(stage.options.array_names)
+        return {f: (*about, [(graph.captioners.get(f, preprocess), f)]) for _, f in stage.columns}
     if stage is not graph.selection:
         return {}
     columns: dict[str, _Column] = {

@@ -26,14 +26,17 @@ from embedding_assets.core.splits import Splits, split_problem
 from embedding_assets.download.options import DownloadOptions
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
+from embedding_assets.encoders.captioner import CAPTIONER_KINDS, Captioner
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export, Origin
+from embedding_assets.exports.caption_files import CaptionFiles
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.where import Where
 from embedding_assets.plugins._adapters import (
     Adapter,
+    PluginCaptioner,
     PluginExport,
     PluginFilter,
     PluginImageEncoder,
@@ -42,7 +45,7 @@ from embedding_assets.plugins._adapters import (
 )
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import Source
-from embedding_assets.store.fields import Field, ImageField, TextField
+from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
 
 _OWN_ASSETS = (
     "source_scan",
@@ -112,6 +115,8 @@ def _kind(
 _Text = Annotated[Encoder, _kind(TEXT_KINDS, PluginTextEncoder, "transformers")]
 _Image = Annotated[ImageEncoder, _kind(IMAGE_KINDS, PluginImageEncoder, "transformers")]
 
+_Captioner = Annotated[Captioner, _kind(CAPTIONER_KINDS, PluginCaptioner, "transformers")]
+
 
 class Spec(Options):
     name: Name
@@ -123,6 +128,7 @@ class Spec(Options):
     """Unset, 1000; but a webdataset source gives one shard for each tar."""
     download: DownloadOptions | None = None
     preprocess: Preprocess = Preprocess()
+    generated_texts: dict[Name, _Captioner] = {}
     text_embeddings: dict[Name, _Text] = {}
     image_embeddings: dict[Name, _Image] = {}
     filters: list[Annotated[Filter, _kind(FILTER_KINDS, PluginFilter)]] = []
@@ -148,6 +154,15 @@ class Spec(Options):
     @property
     def encoders(self) -> dict[str, Encoder]:
         return {**self.text_embeddings, **self.image_embeddings}
+
+    @property
+    def models(self) -> dict[str, Encoder]:
+        return {**self.generated_texts, **self.encoders}
+
+    def section_of(self, model: str) -> str:
+        """The key under which the pipeline file has a captioner or an encoder."""
+        is_captioner = model in self.generated_texts
+        return "generated_texts" if is_captioner else f"{self.models[model].modality}_embeddings"
 
     @property
     def gates(self) -> list[Gate]:
@@ -176,7 +191,16 @@ class Spec(Options):
     @property
     def fields(self) -> list[Field]:
         texts = (TextField(name) for name in self.source.text_columns)
-        return [*texts, *(ImageField(name) for name in self.source.image_fields)]
+        images = (ImageField(name) for name in self.source.image_fields)
+        return [*texts, *self.generated_fields.values(), *images]
+
+    @property
+    def generated_fields(self) -> dict[str, GeneratedField]:
+        first = next(iter(self.source.image_fields), "")
+        return {
+            name: GeneratedField(name, ColumnName(name, c.image or first), c.prompt, c.fallback_for)
+            for name, c in self.generated_texts.items()
+        }
 
     def field_names(self, modality: str) -> list[str]:
         return [field.name for field in self.fields if field.modality == modality]
@@ -191,16 +215,36 @@ class Spec(Options):
 
     @property
     def has_plugins(self) -> bool:
-        parts = self.source, *self.encoders.values(), *self.filters, *self.exports.values()
+        parts = self.source, *self.models.values(), *self.filters, *self.exports.values()
         return any(isinstance(part, Adapter) for part in parts)
 
     @cached_property
     def columns(self) -> dict[ColumnName, Encoder]:
+        """The encoders'. A field that has a fallback is part of that, and not encoded unasked."""
+        replaced = {captioner.fallback_for for captioner in self.generated_texts.values()}
         return {
             ColumnName(name, field): encoder
             for name, encoder in self.encoders.items()
             for field in encoder.fields or self.field_names(encoder.modality)
+            if encoder.fields or field not in replaced
         }
+
+    @cached_property
+    def stored_columns(self) -> dict[ColumnName, Encoder]:
+        """The captioners' too."""
+        backing = (field.column for field in self.generated_fields.values() if field.column)
+        return {name: self.models[name.encoder] for name in backing} | self.columns
+
+    @property
+    def needed_texts(self) -> list[str]:
+        """The fields without which a sample is filtered as `no_text`. Beside generated texts, a
+        source's field is needed only if the pipeline file names it."""
+        optional = self.source.text_columns if self.generated_texts else {}
+        named = {reference.target.column for _, reference in self._references()}
+        columns = ((name, e) for name, e in self.columns.items() if e.skips_empty_text)
+        return sorted(
+            {n.field for n, e in columns if n.field not in optional or e.fields or n in named}
+        )
 
     @property
     def late_columns(self) -> list[ColumnName]:
@@ -215,6 +259,9 @@ class Spec(Options):
     def source_columns(self) -> dict[str, str]:
         """The columns of the source that options name, each with one such option."""
         named = {c: f"exports.{n}" for n, e in self.exports.items() for c in e.source_columns}
+        for name, field in self.generated_fields.items():
+            quoted = set(field.origin.quoted) - {"key", *self.source.text_columns}
+            named |= dict.fromkeys(sorted(quoted), f"generated_texts.{name}.prompt")
         if self.splits and self.splits.source_column is not None:
             named[self.splits.source_column] = "splits"
         return named
@@ -226,7 +273,7 @@ class Spec(Options):
             commit = commits.get(f"filters.{entry.label}.commit")
             return entry.settings("kind", "name") | ({"commit": commit} if commit else {})
 
-        models = {column: encoder.model for column, encoder in self.columns.items()}
+        models = {column: encoder.model for column, encoder in self.stored_columns.items()}
         filters = [(f.label, f.kind, f.rule, options(f)) for f in self.filters_in_order]
         return Origin(self.name, bool(self.source.image_fields), models, filters, self.splits)
 
@@ -237,6 +284,7 @@ class Spec(Options):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_captioners()
         self._check_names()
         for name, encoder in self.encoders.items():
             valid, option_path = (
@@ -262,7 +310,29 @@ class Spec(Options):
         for name, export in self.exports.items():
             if export.split is not None and (problem := split_problem(self.splits, export.split)):
                 raise invalid(problem, "exports", name, "split")
+            texts = self.field_names("text")
+            if isinstance(export, CaptionFiles) and export.text not in texts:
+                raise invalid(unknown("text field", export.text, texts), "exports", name, "text")
         return self
+
+    def _check_captioners(self) -> None:
+        texts, images = self.source.text_columns, self.source.image_fields
+        for name, captioner in self.generated_texts.items():
+            path = "generated_texts", name
+            if not images:
+                raise invalid("the source has no image field to describe.", *path)
+            if name in (*texts, *images, *self.encoders, *_TABLE_COLUMNS, "split"):
+                remedy = f", and set `fallback_for: {name}`" * (name in texts)
+                raise invalid(f"the name {name!r} is taken. Choose another{remedy}.", *path)
+            if captioner.image not in (None, *images):
+                raise invalid(unknown("image field", str(captioner.image), images), *path, "image")
+            if (own := captioner.fallback_for) is not None and own not in texts:
+                raise invalid(unknown("text field", own, texts), *path, "fallback_for")
+            for quoted in self.generated_fields[name].origin.quoted:
+                if quoted in self.generated_texts:
+                    raise invalid(
+                        f"{quoted!r} is a generated text. Quote only the source.", *path, "prompt"
+                    )
 
     def _check_mentions(self) -> None:
         valid = {f"{modality} field": self.field_names(modality) for modality in ("text", "image")}
@@ -290,9 +360,10 @@ class Spec(Options):
             if entry.label in taken:
                 raise invalid(f"the name {entry.label!r} is taken. Set `name:`.", "filters", number)
             taken.add(entry.label)
+        assets = *_OWN_ASSETS, *["generated_texts"] * bool(self.generated_texts)
         seen: dict[tuple[object, ...], str] = {}
         for name, export in self.exports.items():
-            if name in _OWN_ASSETS or (self.download and name == "downloaded_images"):
+            if name in assets or (self.download and name == "downloaded_images"):
                 raise invalid("an asset has this name. Choose another.", "exports", name)
             if export.folder is None and not self.source.image_fields:
                 raise invalid("it writes beside images, and the source has none.", "exports", name)

@@ -13,7 +13,16 @@ import numpy.typing as npt
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
-__all__ = ["Captioner", "Export", "Filter", "ImageEncoder", "Row", "Sample", "Source", "TextEncoder"]
+__all__ = [
+    "Captioner",
+    "Export",
+    "Filter",
+    "ImageEncoder",
+    "Row",
+    "Sample",
+    "Source",
+    "TextEncoder",
+]
 
 
 class _Plugin(BaseModel):

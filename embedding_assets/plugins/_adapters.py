@@ -208,8 +208,8 @@ class PluginCaptioner(_PluginModel, Captioner):
 
     # Pydantic would take these from the first base, as options.
     fields: ClassVar[None] = None  # type: ignore[misc]
-    dtype: ClassVar[str] = "uint8"  # type: ignore[misc, assignment]
-    only: ClassVar[str] = "all"  # type: ignore[misc, assignment]
+    dtype: ClassVar[str] = "uint8"  # type: ignore[misc]
+    only: ClassVar[str] = "all"  # type: ignore[misc]
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.plugins._model import PluginCaptionModel

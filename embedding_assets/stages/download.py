@@ -18,7 +18,7 @@ from embedding_assets.download.stored import StoredDownloads
 from embedding_assets.filters.base import FilterContext
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Stage, Table
-from embedding_assets.stages.gates import gated_fields
+from embedding_assets.stages.gates import gates_without
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.downloads import (
@@ -61,11 +61,9 @@ class DownloadStage(Stage):
         super().__init__("downloaded_images", dataset, [], [Table.DOWNLOADS])
         options = self._options = spec.download or DownloadOptions()
         self._spec, self._context, self._erased = spec, context, erased
-        later = [f for f in spec.fields if f.modality == "image" or f.column]
-        self._gates = [gate for gate in spec.gates if not gated_fields([gate], later)]
-        texts = spec.source.text_columns
-        columns = (name for name, encoder in spec.columns.items() if encoder.skips_empty_text)
-        self._needed_texts = sorted({name.field for name in columns if name.field in texts})
+        later = [f.name for f in spec.fields if f.modality == "image" or f.column]
+        self._gates = gates_without(spec.gates, spec.fields, later)
+        self._needed_texts = [name for name in spec.needed_texts if name not in later]
         self._downloader, self._stored = Downloader(options, threads), StoredDownloads(self.store)
 
     def close(self) -> None:

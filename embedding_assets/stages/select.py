@@ -12,7 +12,7 @@ from embedding_assets.filters.prompts import Prompts
 from embedding_assets.filters.where import Where
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Product, Stage, Table
-from embedding_assets.stages.gates import apply_gates, check_columns
+from embedding_assets.stages.gates import apply_gates, check_columns, gates_without
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Decision, SelectionFacts, Tally, decisions_table
 from embedding_assets.store.erasure import Erased
@@ -51,6 +51,7 @@ class SelectStage(Stage):
             self.code_version,
             [entry.fingerprint() for entry in self.filters],
             self._later_steps(),
+            *[self._spec.needed_texts] * bool(self._spec.generated_texts),
         )
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
@@ -82,12 +83,17 @@ class SelectStage(Stage):
     def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
         self.check()
         with self.dataset.open(partition) as shard, stats.clock.timing("read"):
+            texts = {
+                str(field.column): shard.column(field.column).header.version
+                for field in shard.fields.values()
+                if field.column
+            }
             decisions, erased = self._usable(shard), self._erased.among(shard.samples.values())
             usable = sum(decision.status == "kept" for decision in decisions.values())
             for key in erased:  # `dataset_selection` gives the reason.
                 decisions[key].reject("filtered", "erased: it is excluded")
             self._spare_unwanted_rows(shard, decisions)
-            apply_gates(self._spec.gates, shard, decisions)
+            usable -= self._apply_gates(shard, decisions)
             for entry in self._spec.sample_filters:
                 decide = entry.decider(shard, self.context)
                 for decision in decisions.values():
@@ -96,11 +102,28 @@ class SelectStage(Stage):
         rows, stats.done = list(decisions.values()), len(decisions)
         manifest = tables.version_of(self.store.manifest(partition))
         facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())
-        facts.erased = sorted(set(erased.values()))
+        facts.erased, facts.texts = sorted(set(erased.values())), texts
         orders = several(entry.label for entry in self.filters)
         with stats.clock.timing("write"):
             header = Header(inputs, digest_of(rows, *orders), facts)
             self.store.supersede(self.store.selection(partition), decisions_table(rows), header)
+
+    def _apply_gates(self, shard: ShardReader, decisions: dict[str, Decision]) -> int:
+        """Those that spared a captioner its work give their reasons first. Returns how many
+        samples then lack a generated text that they need."""
+        spec = self._spec
+        first = gates_without(spec.gates, spec.fields, spec.generated_texts)
+        apply_gates(first, shard, decisions)
+        blank = {
+            key
+            for field in spec.generated_texts.keys() & spec.needed_texts
+            for key, decision in decisions.items()
+            if decision.status == "kept" and not shard.samples[key].texts[field]
+        }
+        for key in blank:
+            decisions[key].reject("filtered", "no_text")
+        apply_gates([gate for gate in spec.gates if gate not in first], shard, decisions)
+        return len(blank)
 
     def _spare_unwanted_rows(self, shard: ShardReader, decisions: dict[str, Decision]) -> None:
         """A row that `where` drops is filtered, whatever is wrong with its image or its texts."""
@@ -117,9 +140,12 @@ class SelectStage(Stage):
         failures: dict[str, str] = {}
         for field in self._spec.source.image_fields:
             failures = shard.failures(shard.headers(field), field) | failures
+        for backed in shard.fields.values():
+            if backed.column:
+                failures = shard.failures(shard.column(backed.column), backed.origin) | failures
         for column in self._columns:
             failures = shard.failures(shard.column(column), column.field) | failures
-        needed = {name.field for name, e in self._spec.columns.items() if e.skips_empty_text}
+        needed = set(self._spec.needed_texts) - self._spec.generated_texts.keys()
         decisions = {}
         for key, sample in shard.samples.items():
             decision = decisions[key] = Decision.of(sample)

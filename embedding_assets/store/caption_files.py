@@ -60,6 +60,9 @@ class WrittenCaptions:
     def __bool__(self) -> bool:
         return bool(self._entries)
 
+    def lists(self, path: str) -> bool:
+        return path in self._entries
+
     def is_untouched(self, path: str, stamp: str) -> bool:
         return bool(stamp) and path in self._entries and self._entries[path].stamp == stamp
 

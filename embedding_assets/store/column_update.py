@@ -58,7 +58,7 @@ class ColumnUpdate(ExitStack):
         super().__init__()
         self._store, self._column, self._shard = store, column, shard
         self._read, self.receipt, self._erased = read, column.receipt(shard), erased or {}
-        self._requests = [r._replace(skip=True) if r.key in self._erased else r for r in requests]
+        self.requests = [r._replace(skip=True) if r.key in self._erased else r for r in requests]
         self.previous = ColumnReader(column, self.receipt, missing_ok=True)
         self._segments = column.whole_segments(self.previous.header.facts)
         self._known: dict[str, Item] = {}
@@ -73,7 +73,7 @@ class ColumnUpdate(ExitStack):
         if read and (corrections := column.unapplied(self.previous.header.facts)):
             self._correct(corrections)
         self.missing: dict[str, ItemRequest] = {}
-        for request in self._requests:
+        for request in self.requests:
             if not request.skip and request.digest not in self._known:
                 self.missing.setdefault(request.digest, request)
         self.info: dict[str, Any] = {}
@@ -86,7 +86,7 @@ class ColumnUpdate(ExitStack):
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def _correct(self, corrections: list[Correction]) -> None:
-        readable = {r.digest: r for r in self._requests if r.key not in self._erased}
+        readable = {r.digest: r for r in self.requests if r.key not in self._erased}
         for digest, request in readable.items():
             if (item := self._known.get(digest)) and (
                 why := self._fault(request, item, self.previous, corrections)
@@ -130,7 +130,7 @@ class ColumnUpdate(ExitStack):
 
     def rows(self) -> Rows:
         """What the update will do, as far as is known; after the work, what it did."""
-        live = [r for r in self._requests if not (r.skip or self.has_failed(r.digest))]
+        live = [r for r in self.requests if not (r.skip or self.has_failed(r.digest))]
         computed = {request.key for request in live if self.missing.get(request.digest) == request}
         return Rows(len(computed), len({request.key for request in live} - computed))
 
@@ -168,7 +168,7 @@ class ColumnUpdate(ExitStack):
         store, column, segments = self._store, self._column, self._segments
         for name, info, writer in self._unpublished:
             segments[name] = publish_segment(store, column, name, writer.rows, info)
-        items = [self._item(request, complete=bool(inputs)) for request in self._requests]
+        items = [self._item(request, complete=bool(inputs)) for request in self.requests]
         keep, erased = self._keeps_earlier, self._erased.values()
         column.write_receipt(
             store, self._shard, items, inputs, segments, self._passed, erased, keep_earlier=keep

@@ -94,6 +94,8 @@ class SelectionFacts(Tally):
     """Those with `only: kept`, whose failures readers must add."""
     erased: list[str] = []
     """The marks of the samples that it passed over, as their arrays are erased."""
+    texts: dict[str, str] = {}
+    """By column, the version of each receipt of generated texts that it was made from."""
 
 
 def decisions_table(decisions: Sequence[Decision]) -> pa.Table:

@@ -94,10 +94,10 @@ class PromptedImage(ImageField):
         return template(self.prompt).columns
 
     def prompt_for(self, sample: Sample) -> str:
-        """A name is a text field's, else a source column's, else `key`. A blank gives no text."""
-        texts = {name: candidates[:1] for name, candidates in sample.texts.items()}
-        values = {"key": sample.key, **sample.row, **texts} if self.quoted else {}
-        return template(self.prompt).fill({n: _words(values.get(n)) for n in self.quoted}, blank="")
+        """A name is a source column's, else a text field's, else `key`. A blank gives no text."""
+        row = {"key": sample.key, **sample.row} if self.quoted else {}
+        values = {n: _words(row.get(n)) or _words(sample.texts.get(n, [])[:1]) for n in self.quoted}
+        return template(self.prompt).fill(values, blank="")
 
     def digests(self, sample: Sample) -> list[str]:
         [image] = super().digests(sample)

@@ -70,16 +70,21 @@ class ShardReader(ShardTables):
         return KeyedRows(self._manifest[0], lambda rows: self._filled(samples_of(rows)))
 
     def _filled(self, samples: list[Sample]) -> dict[str, Sample]:
-        backed = [(field, field.column) for field in self.fields.values() if field.column]
-        for field, column in backed:
+        for field in (field for field in self.fields.values() if field.column):
+            filling: dict[str, list[Arrays]] = {}
+            with suppress(NotStoredError):
+                filling = {sample.key: self._backing(field, sample) for sample in samples}
             for sample in samples:
-                items = []
-                with suppress(NotStoredError):
-                    reader = self.column(column)
-                    current = self._current_items(reader, column.field, sample)
-                    items = [reader.read(item) for item in current if item.state == "done"]
-                field.fill(sample, items)
+                field.fill(sample, filling.get(sample.key, []))
         return {sample.key: sample for sample in samples}
+
+    def _backing(self, field: Field, sample: Sample) -> list[Arrays]:
+        assert field.column is not None
+        reader = self.column(field.column)
+        items = self._current_items(reader, field.origin, sample)
+        if not items and self._selection and str(field.column) in self._selection[1].facts.texts:
+            items = reader.items.get(sample.key, [])  # The prompt was edited after the last run.
+        return [reader.read(item) for item in items if item.state == "done"]
 
     def value(self, key: str, field: Field, number: int = 0) -> Any:
         """A text, or an image's bytes."""
@@ -111,12 +116,13 @@ class ShardReader(ShardTables):
         name = f"headers/{field}"
         return self._current.get(name) or self._followed(name, self._store.headers(field))
 
-    def _current_items(self, reader: ColumnReader, field: str, sample: Sample) -> list[Item]:
-        digests = dict(enumerate(self.fields[field].digests(sample)))
+    def _current_items(self, reader: ColumnReader, field: Field, sample: Sample) -> list[Item]:
+        digests = dict(enumerate(field.digests(sample)))
         return [i for i in reader.items.get(sample.key, ()) if i.digest == digests.get(i.number)]
 
-    def failures(self, reader: ColumnReader, field: str) -> dict[str, str]:
+    def failures(self, reader: ColumnReader, field: str | Field) -> dict[str, str]:
         """The reason of each sample whose present input failed in the column."""
+        field = self.fields[field] if isinstance(field, str) else field
         return {
             key: item.detail
             for key in reader.items.where("state", "failed")
@@ -144,7 +150,7 @@ class ShardReader(ShardTables):
 
     def image_header(self, key: str, field: str) -> ImageHeader:
         reader = self.headers(field)
-        for item in self._current_items(reader, field, self.samples[key]):
+        for item in self._current_items(reader, self.fields[field], self.samples[key]):
             if item.state == "done":
                 return ImageHeader.of(reader.read(item))
         raise self._behind(f"The header of {key!r}")

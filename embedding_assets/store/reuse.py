@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.core.sample import Array
+from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
 from embedding_assets.store.index import Index
@@ -69,8 +69,16 @@ class Reuse:
             for index in self._indexes:
                 index.save()
 
-    def supply(self, update: ColumnUpdate, meanwhile: Callable[[], None] | None) -> None:
-        """Copy in the missing items that are stored. Without `meanwhile`, only count them."""
+    def supply(
+        self,
+        update: ColumnUpdate,
+        meanwhile: Callable[[], None] | None,
+        arrays: dict[str, Arrays] | None = None,
+    ) -> None:
+        """Copy in the missing items that are stored. Without `meanwhile`, only count them.
+
+        `arrays` is given theirs, by digest.
+        """
         lacking = list(filter(update.lacks, update.missing))
         with self._lock:
             indexes = self._opened() if lacking else []
@@ -81,7 +89,7 @@ class Reuse:
                 column = Column(index.folder / home, fingerprint)
                 for receipt in _receipts(column, shard, digests, update):
                     with closing(ColumnReader(column, receipt, missing_ok=True)) as reader:
-                        _take(reader, digests, update, meanwhile, ours=index is indexes[0])
+                        _take(reader, digests, update, meanwhile, arrays, ours=index is indexes[0])
 
 
 def _receipts(
@@ -104,6 +112,7 @@ def _take(
     digests: list[str],
     update: ColumnUpdate,
     meanwhile: Callable[[], None] | None,
+    arrays: dict[str, Arrays] | None,
     *,
     ours: bool,
 ) -> None:
@@ -115,5 +124,7 @@ def _take(
         if usable and update.lacks(item.digest):
             with suppress(DamagedFileError):  # It is found elsewhere, or computed.
                 update.take(reader, item, copy=meanwhile is not None)
+                if arrays is not None and item.segment and item.digest not in update.missing:
+                    arrays[item.digest] = reader.read(item)
             if meanwhile is not None:
                 meanwhile()

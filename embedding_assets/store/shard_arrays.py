@@ -74,6 +74,7 @@ class ShardArrays(ShardTables):
         """A column of the manifest."""
         table, field = self._manifest[0], self._whole.fields.get(column.partition(":")[2])
         if field and field.column:
+            self._whole.column(field.column)  # It raises if the texts are yet to be generated.
             table = samples_table(list(self._whole.samples.values()))
         if column not in table.column_names:
             raise self._behind(column.rpartition(":")[2])

@@ -5,6 +5,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import SelectionFacts
 from embedding_assets.store.locations import Location
@@ -39,7 +40,19 @@ class ShardTables:
         if not self._store.has(path := self._store.selection(self.name)):
             return None
         table, header = self._read(path, SelectionFacts)
-        return (table, header) if header.facts.manifest == self._manifest[1].version else None
+        is_current = header.facts.manifest == self._manifest[1].version and all(
+            self._version_of(ArrayRef.parse(name).column) == version
+            for name, version in header.facts.texts.items()
+        )
+        return (table, header) if is_current else None
+
+    def _version_of(self, name: ColumnName) -> str | None:
+        home = self._store.embeddings(name)
+        try:
+            receipt = self._receipt(name, Column(home, self._store.followed(home) or ""))
+        except NotStoredError:
+            return None
+        return self._store.read_table(receipt, NoFacts, ["state"])[1].version
 
     @cached_property
     def _after_filters(self) -> pa.Table | None:

@@ -106,6 +106,7 @@ class Diff:
         with self._before.open(shard) as same:
             known = same.decisions if old.ids(shard) else {}
             edited = old.id_of(old.manifest(shard)) != new.id_of(new.manifest(shard))
+            edited |= any(field.column for field in (*old.fields, *new.fields))
             columns = [
                 (a, b)
                 for a, b in self._columns
@@ -132,6 +133,7 @@ class Diff:
         if "kept" not in (then.status, now.status):
             return
         edits = _edits(before, after, key) if edited else []
+        edits += self._under(*(f"generated_texts.{e.removeprefix('new ')}." for e in edits))
         for former, column in () if edits else columns:
             if _arrays_differ(before.column(former), after.column(column), key):
                 encoder = (f"{kind}_embeddings.{column.encoder}." for kind in ("text", "image"))

@@ -65,7 +65,7 @@ class Version(msgspec.Struct, kw_only=True):
 def options_of(spec: Spec) -> dict[str, Any]:
     """As a version holds them, but for the models' commits."""
     parts: dict[str, Options] = {"source": spec.source, "limits": spec.limits}
-    parts |= {f"{e.modality}_embeddings.{name}": e for name, e in spec.encoders.items()}
+    parts |= {f"{spec.section_of(name)}.{name}": model for name, model in spec.models.items()}
     parts |= {f"filters.{entry.label}": entry for entry in spec.filters}
     parts |= {f"exports.{name}": export for name, export in spec.exports.items()}
     sections = {"download": spec.download, "splits": spec.splits}

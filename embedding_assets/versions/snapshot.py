@@ -11,7 +11,7 @@ from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError
 from embedding_assets.core.references import ArrayRef
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ReceiptFacts
-from embedding_assets.store.fields import Field, ImageField, TextField
+from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
 from embedding_assets.store.locations import Location
 from embedding_assets.store.store import Store, earlier_copies, shard_name
 from embedding_assets.store.tables import F, Header
@@ -44,12 +44,17 @@ class Snapshot(Store):
 
     @property
     def fields(self) -> list[Field]:
-        return [
-            (TextField if kind == "text" else ImageField)(
-                name, ArrayRef.parse(by).column if by else None
-            )
-            for name, kind, by in self.version.fields
-        ]
+        return [self._field(*entry) for entry in self.version.fields]
+
+    def _field(self, name: str, modality: str, column: str | None) -> Field:
+        if column is None:
+            return (TextField if modality == "text" else ImageField)(name)
+        options, path = self.version.options, f"generated_texts.{name}"
+        prompt, fallback_for = (
+            options.get(f"{path}.prompt", ""),
+            options.get(f"{path}.fallback_for"),
+        )
+        return GeneratedField(name, ArrayRef.parse(column).column, prompt, fallback_for)
 
     def _page(self, name: str) -> Any:
         if name not in self._pages:

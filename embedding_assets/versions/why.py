@@ -46,6 +46,11 @@ def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[
     with replay.reader(images.read, key.__eq__, [name]) as dataset:
         shard = dataset.shard(name)
         sample, decision = shard.samples[key], shard.decisions[key]
+        made_by = {
+            name: {"model": spec.models[name].model, "prompt": field.origin.prompt_for(sample)}
+            for name, field in spec.generated_fields.items()
+            if not field.own_texts(sample)
+        }
         exports = {
             export: [
                 str(pipeline.folder_of(options) / output.path)
@@ -65,7 +70,10 @@ def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[
             "reason": decision.reason,
             "row": sample.row,
             "texts": {
-                field: [{"text": t, "kept": decision.keeps(field, n)} for n, t in enumerate(texts)]
+                field: [
+                    {"text": text, "kept": decision.keeps(field, number)} | made_by.get(field, {})
+                    for number, text in enumerate(texts)
+                ]
                 for field, texts in sample.texts.items()
             },
             "images": {
@@ -93,7 +101,7 @@ def _verdict(entry: Filter, decision: Decision) -> dict[str, Any]:
 
 
 def _segments(replay: Replay, shard: ShardReader, key: str) -> dict[str, list[str]]:
-    readers = {str(name): shard.column(name) for name in replay.pipeline.spec.columns}
+    readers = {str(name): shard.column(name) for name in replay.pipeline.spec.stored_columns}
     return {
         name: sorted({str(r.column.folder / i.segment) for i in r.items[key] if i.state == "done"})
         for name, r in readers.items()

@@ -1,4 +1,7 @@
-"""Every kind of export. A new kind fails here until `VARIANTS` says how to read it back."""
+"""Every kind of export of arrays. A new kind fails here until `VARIANTS` says how to read it back.
+
+`caption_files` never replaces a changed file, so its contract is in test_caption_files.py.
+"""
 
 import errno
 import shutil
@@ -64,6 +67,7 @@ VARIANTS = {
 CASES = [
     pytest.param(({"kind": kind, **options}, read), id=f"{kind}-{number}")
     for kind in EXPORT_KINDS
+    if kind != "caption_files"
     for number, (options, read) in enumerate(VARIANTS[kind])
 ]
 
