@@ -59,11 +59,16 @@ CASES = {
     EXPORT_KINDS["huggingface"]: ("table", {"hub"}, set()),
     EXPORT_KINDS["embeddings_h5"]: ("table", {"one_file"}, set()),
     EXPORT_KINDS["sample_h5"]: ("table", {"per_sample"}, set()),
+    EXPORT_KINDS["sample_arrays"]: ("table", {"npz"}, set()),
     EXPORT_KINDS["caption_files"]: ("folder", {"own"}, set()),
     EXPORT_KINDS["kohya_cache"]: ("folder", {"kohya_cache"}, set()),
 }
 """The fixture's pipeline, the stages that go stale, and the columns that are computed again."""
 ADDED = {
+    EXPORT_KINDS["sample_arrays"]: (
+        "exports",
+        {"npz": {"kind": "sample_arrays", "path": "n/{key}.npz", "arrays": {"v": "tokens/title"}}},
+    ),
     EXPORT_KINDS["caption_files"]: (
         "exports",
         {"own": {"kind": "caption_files", "text": "caption", "extension": "cap"}},

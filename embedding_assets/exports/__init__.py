@@ -6,6 +6,8 @@ from embedding_assets.exports.embeddings_h5 import EmbeddingsH5
 from embedding_assets.exports.huggingface import HuggingFaceExport
 from embedding_assets.exports.kohya_cache import KohyaCache
 from embedding_assets.exports.parquet import ParquetExport
+from embedding_assets.exports.per_sample import PerSampleExport
+from embedding_assets.exports.sample_arrays import SampleArrays
 from embedding_assets.exports.sample_h5 import SampleH5
 from embedding_assets.exports.webdataset import WebDatasetExport
 
@@ -15,6 +17,7 @@ EXPORT_KINDS: dict[str, type[Export]] = {
     "huggingface": HuggingFaceExport,
     "embeddings_h5": EmbeddingsH5,
     "sample_h5": SampleH5,
+    "sample_arrays": SampleArrays,
     "kohya_cache": KohyaCache,
     "caption_files": CaptionFiles,
 }
@@ -27,8 +30,8 @@ def other_kinds_at(export: Export) -> list[Export]:
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
     del others[export.kind], others["kohya_cache"], others["caption_files"]
     return [
-        kind.model_validate({"kind": name, "path": "{key}"}).model_copy(
-            update={"path": f"{path}/{{key}}" if kind is SampleH5 else path}
+        kind.model_construct(
+            kind=name, path=f"{path}/{{key}}" if issubclass(kind, PerSampleExport) else path
         )
         for name, kind in others.items()
     ]

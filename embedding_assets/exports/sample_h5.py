@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Annotated, BinaryIO, Literal
+from typing import Annotated, BinaryIO
 
 import h5py
 import numpy as np
@@ -15,18 +15,17 @@ from msgspec.structs import replace
 from pydantic import Field, PositiveInt
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import LocationText, Name
+from embedding_assets.core.errors import SampleError
+from embedding_assets.core.options import Name
 from embedding_assets.core.references import ArrayRef, Reference
-from embedding_assets.core.sample import Array, Sample
-from embedding_assets.core.templates import BlankValueError, names_a_column, template
+from embedding_assets.core.sample import Sample
 from embedding_assets.exports.base import (
     Existing,
-    Export,
     Output,
     Scope,
     array_references,
 )
+from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
@@ -36,41 +35,20 @@ from embedding_assets.store.segments import checksum
 _UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError)
 
 
-class SampleH5(Export):
+class SampleH5(PerSampleExport):
     summary = "An HDF5 file for each kept sample, with its texts and arrays."
     file_format = "hdf5"
 
-    path: Annotated[LocationText, names_a_column]
-    """A template of source columns; `{key}` is the sample's key."""
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayRef] = {}
     """Item `i` of a column is written, with a batch axis, as `<entry>_<i>`."""
-    dtype: Literal["float32", "float16"] | None = None
-    """Unset, as stored."""
     texts_dataset: Name = "text"
     text_slots: PositiveInt = 20
-
-    @property
-    def folder(self) -> str:
-        fixed = self.path[: self.path.index("{")]
-        return fixed.rpartition("/")[0] or ("/" if fixed.startswith("/") else ".")
-
-    @property
-    def path_columns(self) -> tuple[str, ...]:
-        return tuple(column for column in template(self.path).columns if column != "key")
 
     def references(self) -> list[Reference]:
         return array_references(self.arrays)
 
     def claim(self, sample: Sample) -> str:
-        """The file's path from the export's folder, which it cannot leave."""
-        start = self.path.rfind("/", 0, self.path.index("{")) + 1
-        try:
-            path = template(self.path[start:]).fill(sample.row | {"key": sample.key})
-        except BlankValueError as blank:
-            raise SampleError("bad_path", f"the column {blank} is blank") from None
-        for part in path.split("/"):
-            if part in ("", ".", "..") or "\0" in part or "\\" in part or len(part.encode()) > 255:
-                raise SampleError("bad_path", f"{path!r} is not a path inside the export's folder")
+        path = super().claim(sample)
         if any("\0" in text for texts in sample.texts.values() for text in texts):
             raise SampleError("bad_text", "HDF5 strings cannot hold the NUL in this text")
         return path
@@ -99,16 +77,6 @@ class SampleH5(Export):
                     hdf5[f"{name}_{index}"] = self._cast(array, kept.key)[None]
             others = _slots(hdf5.pop(self.texts_dataset, None)) or []
             _write_slots(hdf5, self.texts_dataset, [*texts, *others[len(texts) :]], self.text_slots)
-
-    def _cast(self, array: Array, key: str) -> Array:
-        if self.dtype is None or array.dtype.kind != "f":
-            return array
-        if np.abs(array).max(initial=0) > np.finfo(self.dtype).max:
-            raise PipelineError(
-                f"A value of the sample {key!r} overflows float16. Set `dtype: float32` on the "
-                "sample_h5 export."
-            )
-        return array.astype(self.dtype)
 
     def digest(self, path: Location, parts: Sequence[str]) -> str:
         try:

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from safetensors.numpy import load_file
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.exports import EXPORT_KINDS
@@ -47,6 +48,11 @@ def read_sample_h5(out):
     return {path.stem: first(path) for path in out.glob("*.h5")}
 
 
+def read_sample_arrays(out):
+    loaders = {".npz": np.load, ".safetensors": load_file}
+    return {p.stem: loaders[p.suffix](p)["v"] for p in out.iterdir() if p.suffix in loaders}
+
+
 def read_kohya_cache(out):
     return {path.name[0]: np.load(path)["hidden_state"][0] for path in out.glob("*_x_te.npz")}
 
@@ -62,6 +68,10 @@ VARIANTS = {
     "parquet": [({"path": "out", **ARRAYS}, read_parquet)],
     "embeddings_h5": [({"path": "out/all.h5", **ARRAYS}, read_embeddings_h5)],
     "sample_h5": [({"path": "out/{key}.h5", **ARRAYS}, read_sample_h5)],
+    "sample_arrays": [
+        ({"path": f"out/{{key}}.{extension}", **ARRAYS}, read_sample_arrays)
+        for extension in ("npz", "safetensors")
+    ],
     "kohya_cache": [({"text": "it/caption", "suffix": "x"}, read_kohya_cache)],
 }
 CASES = [

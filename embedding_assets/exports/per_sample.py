@@ -1,0 +1,55 @@
+"""What the exports with one file for each sample share: a path template, and a dtype."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import numpy as np
+
+from embedding_assets.core.errors import PipelineError, SampleError
+from embedding_assets.core.options import LocationText
+from embedding_assets.core.sample import Array, Sample
+from embedding_assets.core.templates import BlankValueError, names_a_column, template
+from embedding_assets.exports.base import Export
+
+
+class PerSampleExport(Export):
+    path: Annotated[LocationText, names_a_column]
+    """A template of source columns; `{key}` is the sample's key."""
+    dtype: Literal["float32", "float16"] | None = None
+    """Unset, as stored."""
+
+    @property
+    def folder(self) -> str:
+        fixed = self.path[: self.path.index("{")]
+        return fixed.rpartition("/")[0] or ("/" if fixed.startswith("/") else ".")
+
+    @property
+    def path_columns(self) -> tuple[str, ...]:
+        own = self._from_key("")
+        return tuple(column for column in template(self.path).columns if column not in own)
+
+    def _from_key(self, key: str) -> Mapping[str, str]:
+        """The template's values that are not source columns."""
+        return {"key": key}
+
+    def claim(self, sample: Sample) -> str:
+        """The file's path from the export's folder, which it cannot leave."""
+        start = self.path.rfind("/", 0, self.path.index("{")) + 1
+        try:
+            path = template(self.path[start:]).fill({**sample.row, **self._from_key(sample.key)})
+        except BlankValueError as blank:
+            raise SampleError("bad_path", f"the column {blank} is blank") from None
+        for part in path.split("/"):
+            if part in ("", ".", "..") or "\0" in part or "\\" in part or len(part.encode()) > 255:
+                raise SampleError("bad_path", f"{path!r} is not a path inside the export's folder")
+        return path
+
+    def _cast(self, array: Array, key: str) -> Array:
+        if self.dtype is None or array.dtype.kind != "f":
+            return array
+        if np.abs(array).max(initial=0) > np.finfo(self.dtype).max:
+            raise PipelineError(
+                f"A value of the sample {key!r} overflows float16. Set `dtype: float32` on the "
+                f"{self.kind} export."
+            )
+        return array.astype(self.dtype)

@@ -1,0 +1,66 @@
+"""An .npz or a .safetensors file for each sample, with arrays under the user's own names."""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import BinaryIO, Self
+
+import numpy as np
+import safetensors.numpy
+from pydantic import model_validator
+
+from embedding_assets.core.options import invalid
+from embedding_assets.core.references import ArrayRef, Reference
+from embedding_assets.exports.base import Existing, Output, Scope, array_references
+from embedding_assets.exports.npz import save_npz
+from embedding_assets.exports.per_sample import PerSampleExport
+from embedding_assets.store.reader import KeptSample
+
+
+class SampleArrays(PerSampleExport):
+    summary = "An .npz or .safetensors file for each kept sample, with its arrays."
+    file_format = "numpy"
+
+    arrays: dict[str, ArrayRef]
+    """Of a text column, the first surviving caption's array."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.path.endswith((".npz", ".safetensors")):
+            raise invalid("must end in .npz or .safetensors, which decides the format.", "path")
+        if not self.arrays:
+            raise invalid("name at least one, as in `{latents: vae/image}`.", "arrays")
+        for name in self.arrays:
+            if not name or not name.isprintable() or "\\" in name or name == "__metadata__":
+                raise invalid(f"{name!r} cannot name an array. Choose another.", "arrays", name)
+        return self
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """`{key}_te.npz` and `{key}_latents.npz` are two exports, which may share a folder."""
+        ending = self.path.rpartition("}")[2].rpartition(".")[0]
+        return self.kind, self.folder, *[ending] * bool(ending)
+
+    def _from_key(self, key: str) -> Mapping[str, str]:
+        return {"key": key, "stem": posixpath.splitext(key)[0]}
+
+    def references(self) -> list[Reference]:
+        return array_references(self.arrays)
+
+    def outputs(self, scope: Scope) -> Iterator[Output]:
+        for kept in scope.kept():
+            checksums = [(name, kept.checksums(ref)[0]) for name, ref in self.arrays.items()]
+            yield Output(
+                self.claim(kept.sample), self.content(checksums), partial(self._write, kept)
+            )
+
+    def _write(self, kept: KeptSample, file: BinaryIO, _: Existing | None) -> None:
+        # safetensors writes an array's memory as it lies.
+        arrays = {
+            name: np.asarray(self._cast(kept.array(ref), kept.key), order="C")
+            for name, ref in self.arrays.items()
+        }
+        if self.path.endswith(".npz"):
+            save_npz(file, arrays)
+        else:
+            file.write(safetensors.numpy.save(arrays))
