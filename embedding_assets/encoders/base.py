@@ -10,6 +10,7 @@ from embedding_assets.core.digests import digest_of, raised
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders import checkpoints
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.libraries import OPEN_CLIP_CONFIG
 from embedding_assets.encoders.options import ModelOptions
 from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.preparation import Preparation
@@ -42,8 +43,11 @@ class Encoder(ModelOptions):
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model": ...
 
     def resolve(self, base: Path, store: Store | None) -> Checkpoint:
-        checkpoint = checkpoints.resolve(self.model, self.revision, self.folders(), base, store)
-        if not any(
+        open_clip = getattr(self, "library", None) == "open_clip" or None
+        checkpoint = checkpoints.resolve(
+            self.model, self.revision, self.folders(), base, store, open_clip
+        )
+        if not checkpoint.is_open_clip and not any(
             checkpoint.has(self.subfolder or "", n) for n in ("config.json", "modules.json")
         ):
             where = f"its subfolder {self.subfolder!r}" if self.subfolder else "its top folder"
@@ -95,10 +99,13 @@ class ImageEncoder(Encoder):
 
 def tower_settings(checkpoint: Checkpoint, subfolder: str | None, tower: str) -> dict[str, Any]:
     """The config as saved, which leaves out the architecture's defaults. It serves estimates."""
+    if checkpoint.is_open_clip:
+        config = checkpoint.read_json(subfolder or "", OPEN_CLIP_CONFIG)
+        return {"dim": config.get("model_cfg", {}).get("embed_dim", 768)}
     config = checkpoint.read_json(checkpoint.backbone(subfolder), "config.json")
     return dict(config.get(f"{tower}_config") or config)
 
 
 def width_of(settings: dict[str, Any]) -> int:
-    names = ("hidden_size", "d_model", "dim", "n_embd")
+    names = ("hidden_size", "d_model", "dim", "n_embd", "num_features")
     return int(next((settings[name] for name in names if name in settings), 768))

@@ -13,6 +13,7 @@ from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.hub import download, find_commit
 from embedding_assets.core.options import locate
+from embedding_assets.encoders import libraries
 from embedding_assets.store import tables
 from embedding_assets.store.status import Status
 from embedding_assets.store.store import Store
@@ -21,6 +22,7 @@ _SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja",
 _WEIGHTS = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)"
 )
+_HALF_WEIGHTS = re.compile(r"(diffusion_pytorch_)?model\.fp16(-\d+-of-\d+)?\.safetensors")
 _NOT_THE_MODEL = re.compile(r"\..*|onnx|openvino|coreml|original|runs|eval|checkpoint-\d+")
 
 
@@ -43,9 +45,31 @@ def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
         if (name := path.name.removesuffix(".index.json")) != path.name and _WEIGHTS.fullmatch(name)
     } - {(path.parent, path.suffix) for path in weights}
     weights += [path for path in inside if (path.parent, path.suffix) in indexed]
+    weights = weights or [path for path in inside if _HALF_WEIGHTS.fullmatch(path.name)]
     safe = {path.parent for path in weights if path.suffix == ".safetensors"}
     weights = [path for path in weights if path.suffix == ".safetensors" or path.parent not in safe]
     return sorted(str(path) for path in (*weights, *(p for p in paths if p.suffix in _SETTINGS)))
+
+
+def variant_in(folder: Path) -> str | None:
+    """`fp16`, for a diffusers folder that was downloaded with those weights alone."""
+    files = model_files((path.name for path in folder.iterdir()), [""])
+    return "fp16" if any(map(_HALF_WEIGHTS.fullmatch, files)) else None
+
+
+def _chosen_files(
+    model: str, everything: list[str], folders: list[str], open_clip: bool | None
+) -> tuple[list[str], bool]:
+    """The files to read, and whether they are OpenCLIP's. None leaves that to what there is."""
+    names, top = model_files(everything, folders), PurePosixPath(folders[0])
+    settings = [name for name in names if name.endswith(_SETTINGS)]
+    if open_clip is None:
+        has_config = any(str(top / name) in names for name in ("config.json", "modules.json"))
+        has_others = has_config and settings != names
+        open_clip = str(top / libraries.OPEN_CLIP_CONFIG) in names and not has_others
+    if open_clip:
+        names = sorted([*settings, libraries.open_clip_weights(model, everything, folders[0])])
+    return names, open_clip
 
 
 @dataclass(frozen=True)
@@ -57,6 +81,7 @@ class Checkpoint:
     names: tuple[str, ...]
     local: Path | None
     store: Store | None
+    is_open_clip: bool = False
 
     def _fetch(self, name: str) -> Path:
         return self.local / name if self.local else download(self.name, name, self.identity)
@@ -110,35 +135,46 @@ class Checkpoint:
 
 
 def resolve(
-    model: str, revision: str | None, folders: Iterable[str], base: Path, store: Store | None
+    model: str,
+    revision: str | None,
+    folders: Iterable[str],
+    base: Path,
+    store: Store | None,
+    open_clip: bool | None = None,
 ) -> Checkpoint:
     """Find `model`. It is pinned in `store` if that is open for writing."""
+    model, folders = libraries.without_scheme(model), list(folders)
     folder = locate(base, model.replace("\\", "/"))
     if folder.is_dir():
-        return _local(model, folder, list(folders), store)
+        return _local(model, folder, folders, store, open_clip)
     if folder.is_file():
         raise PipelineError(
             f"The model {model!r} is a single file, and only `kind: vae` reads one, as "
             ".safetensors. Set `model:` to a hub name, or to a folder with the model's config."
         )
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        commit, names = pinned(model, revision, store)
-        return Checkpoint(model, commit, tuple(model_files(names, folders)), None, store)
+        model = libraries.repository_of(model)
+        commit, everything = pinned(model, revision, store)
+        names, open_clip = _chosen_files(model, everything, folders, open_clip)
+        return Checkpoint(model, commit, tuple(names), None, store, open_clip)
     raise PipelineError(
         f"The model {model!r} is not a hub name, and there is no folder {folder}. Correct "
         "`model:`; a folder is relative to the pipeline file."
     )
 
 
-def _local(model: str, folder: Path, folders: list[str], store: Store | None) -> Checkpoint:
+def _local(
+    model: str, folder: Path, folders: list[str], store: Store | None, open_clip: bool | None
+) -> Checkpoint:
     everything = (
         Path(parent, name).relative_to(folder).as_posix()
         for parent, _, names in os.walk(folder, followlinks=True)
         for name in names
     )
-    names = model_files(everything, folders)
-    identity = digest_of(_digests(digest_of(model, folders), folder, names, store))
-    return Checkpoint(model, identity, tuple(names), folder, store)
+    names, open_clip = _chosen_files(model, list(everything), folders, open_clip)
+    label = digest_of(model, folders, *["open_clip"] * open_clip)
+    identity = digest_of(_digests(label, folder, names, store))
+    return Checkpoint(model, identity, tuple(names), folder, store, open_clip)
 
 
 def single_file(model: str, base: Path, store: Store | None) -> Checkpoint:

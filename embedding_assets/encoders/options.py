@@ -33,6 +33,8 @@ class Output(ModelOptions):
     """`model` is the model's own vector. The others are for a model that has none."""
     layer: int = -1
     normalize: bool = False
+    library: Literal["auto", "open_clip"] = "auto"
+    """`auto` takes OpenCLIP's files only from a repository that has no others."""
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:

@@ -1,4 +1,4 @@
-"""Text through a transformers or sentence-transformers model."""
+"""Text through a transformers, sentence-transformers or OpenCLIP model."""
 
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,7 @@ from embedding_assets.encoders.base import Encoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.corrections import text_corrections
 from embedding_assets.encoders.options import TextOptions
-from embedding_assets.encoders.traits import traits_of
+from embedding_assets.encoders.traits import other_library, traits_of
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
@@ -45,6 +45,10 @@ class TextEncoder(Encoder, TextOptions):
         return traits.query_prompt or _QUERY_PREFIXES.get(traits.prefix(self))
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        if other_library(self, checkpoint) == "open_clip":
+            from embedding_assets.encoders.models.open_clip import OpenClipTextModel
+
+            return OpenClipTextModel(self, checkpoint, device)
         is_sentence_model = traits_of(self, checkpoint).is_sentence_model
         if is_sentence_model and (self.pooled or self.projection is not None):
             raise PipelineError(

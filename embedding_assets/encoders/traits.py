@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.libraries import require
 from embedding_assets.encoders.options import ModelOptions, TextOptions
 
 _TOKENIZER_FILES = (
@@ -36,6 +37,15 @@ def traits_of(options: ModelOptions, checkpoint: Checkpoint, *, keep: bool = Fal
     question = Traits._fields, isinstance(options, TextOptions), options.folders()
     known = checkpoint.fact(question, (lambda: list(_read(options, checkpoint))) if keep else None)
     return Traits(*known) if known else _read(options, checkpoint)
+
+
+def other_library(options: ModelOptions, checkpoint: Checkpoint) -> str | None:
+    """`timm` or `open_clip`, if the model is theirs. One that is not installed is an error."""
+    config = checkpoint.read_json(checkpoint.backbone(options.subfolder), "config.json")
+    library = "timm" if "pretrained_cfg" in config else None
+    if library := "open_clip" if checkpoint.is_open_clip else library:
+        require(library, options.model)
+    return library
 
 
 def tokenizer_folder(options: TextOptions, checkpoint: Checkpoint) -> str | None:

@@ -1,4 +1,4 @@
-"""Images through a transformers model."""
+"""Images through a transformers, timm or OpenCLIP model."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -44,7 +44,8 @@ class VisionEncoder(ImageEncoder, Output):
 
             return processors.as_transform(_OwnProcessor(self, checkpoint).processor)
 
-        own = checkpoint.fact(("transform", folder), ask_processor if may_import else None)
+        question = "transform", folder, *["open_clip"] * checkpoint.is_open_clip
+        own = checkpoint.fact(question, ask_processor if may_import else None)
         if own is None:
             return None
         if own:

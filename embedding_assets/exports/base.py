@@ -178,6 +178,10 @@ class Export(Options):
         """Whether writing would destroy something that we did not write."""
         return existing.entry is None
 
+    def is_shadowed(self, path: Location) -> bool:
+        """Whether a rival has appeared that the trainer would read in place of this file."""
+        return False
+
     def may_remove(self, existing: Existing) -> bool:
         """Whether a file in the ledger is still ours."""
         return True

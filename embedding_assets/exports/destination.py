@@ -68,6 +68,7 @@ class Destination:
             return None
         entries = read_ledger(self.ledger(partition)).values()
         whole = len(entries) == header.facts.files and all(map(self._is_untouched, entries))
+        whole = whole and not any(self.export.is_shadowed(self.folder / e.path) for e in entries)
         if whole and self.export.index:
             with self._indexing:
                 counts = ChainMap(self._unindexed.copy(), self._read_index() or {})
@@ -122,6 +123,8 @@ class Destination:
                     "again. If another pipeline exports there too, give each its own path."
                 )
                 break
+        shadowed = (o for o in wanted.values() if self.export.is_shadowed(self.folder / o.path))
+        changed = list({output.path: output for output in (*changed, *shadowed)}.values())
         self._expect(changed)  # A claim may write a file on trial.
         self._claim(partition, changed, entries)
         self._expect(changed)

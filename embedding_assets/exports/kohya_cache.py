@@ -18,6 +18,7 @@ from embedding_assets.core.sample import Array, Arrays, Sample
 from embedding_assets.exports.base import Existing, Export, Output, Scope
 from embedding_assets.exports.kohya_formats import FORMATS, SCALING_OF_A_BARE_VAE, Format
 from embedding_assets.exports.npz import save_npz
+from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import KeptSample
 
 _TEXT_OPTIONS = "text", "clip_l", "clip_g", "t5"
@@ -130,15 +131,24 @@ class KohyaCache(Export):
             f"size of {misleading[0][1]}. Rename one of them ({len(misleading)} such pair(s)).",
         ]
 
-    def outputs(self, scope: Scope) -> Iterator[Output]:
-        pattern = re.compile(rf"(.*)_[0-9]{{4,}}x[0-9]{{4,}}_{re.escape(self.suffix)}\.npz")
+    @property
+    def _latent_file(self) -> re.Pattern[str]:
+        """Its group is the stem."""
+        return re.compile(rf"(.*)_[0-9]{{4,}}x[0-9]{{4,}}_{re.escape(self.suffix)}\.npz")
 
+    def is_shadowed(self, path: Location) -> bool:
+        if not (self._format and (ending := self._format.older_file)):
+            return False
+        found = self._latent_file.fullmatch(path.name)
+        return found is not None and (path.parent / (found[1] + ending)).exists()
+
+    def outputs(self, scope: Scope) -> Iterator[Output]:
         def latent_files(stem: str) -> list[str]:
             """A folder is listed once a run, as only a stem's own shard writes its files."""
             if (folder := posixpath.dirname(stem)) not in scope.memo:
                 by_stem: dict[str, list[str]] = {}
                 for name in (scope.folder / folder).names():
-                    if found := pattern.fullmatch(posixpath.join(folder, name)):
+                    if found := self._latent_file.fullmatch(posixpath.join(folder, name)):
                         by_stem.setdefault(found[1], []).append(found[0])
                 scope.memo[folder] = by_stem
             return list(scope.memo[folder].get(stem, ()))

@@ -52,9 +52,10 @@ class Queries:
                 return encoder, self._models.checkpoint(name.encoder)
         image, checkpoint = spec.columns[column], self._models.checkpoint(column.encoder)
         config = checkpoint.read_json(checkpoint.backbone(image.subfolder), "config.json")
-        if "text_config" not in config or not getattr(image, "wants_own_vector", False):
+        has_text_tower = "text_config" in config or checkpoint.is_open_clip
+        if not has_text_tower or not getattr(image, "wants_own_vector", False):
             return None
-        shared = {"model", "revision", "subfolder", "trust_remote_code"}
+        shared = {"model", "revision", "subfolder", "trust_remote_code", "library"}
         return TextEncoder(kind="transformers", **image.model_dump(include=shared)), checkpoint
 
     def corrections(self, column: ColumnName, text: str) -> list[str]:

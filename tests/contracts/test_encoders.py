@@ -19,8 +19,15 @@ VARIANTS = {
         (kit.clip, {}),
         (tiny.multilingual, {}),
         (tiny.gemma, {"output": "tokens", "layer": -2}),
+        (tiny.stable_diffusion, {"subfolder": "text_encoder", "output": "tokens", "pooled": True}),
+        (tiny.open_clip, {}),
     ],
-    ("image", "transformers"): [(kit.clip, {}), (kit.dino, {"output": "tokens"})],
+    ("image", "transformers"): [
+        (kit.clip, {}),
+        (kit.dino, {"output": "tokens"}),
+        (tiny.timm_vit, {}),
+        (tiny.open_clip, {}),
+    ],
     ("image", "vae"): [
         (tiny.lumina, {"subfolder": "vae", "buckets": BUCKETS, "flip": True, "alpha_mask": True})
     ],

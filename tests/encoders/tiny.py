@@ -220,3 +220,35 @@ def siglip(folder):
     SiglipModel(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     SiglipImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+
+
+def timm_vit(folder, architecture="test_vit", **preprocessing):
+    """As timm saves a model for the hub, with its classifier."""
+    timm = pytest.importorskip("timm")
+    from timm.models._hub import save_for_hf
+
+    model = timm.create_model(architecture, pretrained_cfg_overlay=preprocessing)
+    save_for_hf(model, folder, safe_serialization=True)
+
+
+def open_clip(folder, **preprocessing):
+    """As the repositories that have OpenCLIP's files alone."""
+    library = pytest.importorskip("open_clip")
+    from safetensors.torch import save_file
+
+    config = {
+        "embed_dim": 12,
+        "vision_cfg": {
+            "image_size": 32,
+            "layers": 2,
+            "width": 16,
+            "head_width": 8,
+            "patch_size": 8,
+        },
+        "text_cfg": {"context_length": 16, "width": 16, "heads": 2, "layers": 2},
+    }
+    preprocessing = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.25], **preprocessing}
+    write_json(
+        folder / "open_clip_config.json", {"model_cfg": config, "preprocess_cfg": preprocessing}
+    )
+    save_file(library.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")

@@ -224,6 +224,17 @@ def test_a_file_that_is_not_a_whole_vae_is_refused(trainer, entry, left_out, mes
 
 
 @pytest.mark.parametrize("name", ["sdxl"])
+def test_a_folder_with_only_the_fp16_variant_is_enough(trainer):
+    folder = shutil.copytree(trainer.folder, trainer.project / "half")
+    for file in list(folder.rglob("*.safetensors")):
+        file.rename(file.with_suffix(".fp16.safetensors"))
+    models = {entry: {"model": "half"} for entry in ("clip_l", "clip_g", "vae")}
+    trainer.set(**models, kohya_cache={"sample": False}).run()
+    trainer.check_texts()
+    trainer.check_latents()
+
+
+@pytest.mark.parametrize("name", ["sdxl"])
 def test_a_vae_that_overflows_float16_runs_in_float32(trainer):
     trainer.folder = str(shutil.copytree(trainer.folder, trainer.project / "large"))
     file = f"{trainer.folder}/vae/diffusion_pytorch_model.safetensors"
@@ -234,11 +245,16 @@ def test_a_vae_that_overflows_float16_runs_in_float32(trainer):
 
 
 @pytest.mark.parametrize("name", ["sdxl"])
-def test_an_older_cache_that_the_sdxl_trainer_prefers_is_in_the_way(trainer):
+@pytest.mark.parametrize("comes_later", [False, True])
+def test_an_older_cache_that_the_sdxl_trainer_prefers_is_in_the_way(trainer, comes_later):
+    trainer.latents_only()
+    if comes_later:
+        trainer.project.run()
     np.savez(trainer.project / "images/wide.npz", latents=np.zeros(4))
+    before = trainer.caches()
     with pytest.raises(PipelineError, match=r"wide\.npz is in the way.*existing: replace"):
-        trainer.latents_only().run()
-    assert set(trainer.caches()) == {"wide.npz"}
+        trainer.project.run()
+    assert trainer.caches() == before
     trainer.set(kohya_cache={"existing": "replace"}).run()
     assert "wide.npz" not in trainer.caches()
     trainer.check_latents()

@@ -11,7 +11,7 @@ import transformers
 from embedding_assets.compute.device import Device, room_to_load
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.core.hub import quiet
-from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.checkpoints import Checkpoint, variant_in
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 
 Modality = Literal["text", "vision"]
@@ -80,11 +80,14 @@ def load_tower(
     loader, config = _loader(config, modality)
     if config.model_type == "vit_mae":  # As saved, it sees a random quarter of the patches.
         config.mask_ratio = 0.0
+    if config.model_type == "timm_wrapper":
+        config.model_args = _timm_arguments(config)
     # The dtype is always given: a checkpoint saved in bfloat16 would crawl on most CPUs.
     model, report = loader.from_pretrained(
         folder,
         config=config,
         dtype=device.dtype,
+        variant=variant_in(folder),
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
     )
@@ -120,6 +123,13 @@ def load_tower(
 def vector_in(outputs: Any) -> torch.Tensor | None:
     names = ("text_embeds", "image_embeds", "pooler_output")
     return next((outputs[name].flatten(1) for name in names if name in outputs), None)
+
+
+def _timm_arguments(config: Any) -> dict[str, Any]:
+    """transformers sets the number of classes itself, and does not pass the saved input size."""
+    saved = config.pretrained_cfg
+    size = {"img_size": saved["input_size"][1:]} if saved.get("fixed_input_size") else {}
+    return size | {k: v for k, v in (config.model_args or {}).items() if k != "num_classes"}
 
 
 def _loader(config: Any, modality: Modality) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from embedding_assets.core.sample import Array
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import explained
 from embedding_assets.encoders.options import ModelOptions
+from embedding_assets.encoders.traits import other_library
 from embedding_assets.images.transform import Transform
 
 _PROBE_SIZES = ((403, 301), (211, 467), (61, 58))
@@ -29,7 +30,41 @@ class _DinoV3Processor(transformers.PilBackend):  # type: ignore[misc]
         return np.stack([np.asarray(plane.resize((width, height), resample)) for plane in planes])
 
 
+class _TorchvisionProcessor:
+    """The evaluation transform of timm or OpenCLIP, called as transformers' processors are."""
+
+    def __init__(self, steps: Any) -> None:
+        self._steps = steps
+
+    def __call__(self, image: Image.Image, return_tensors: str) -> dict[str, Array]:
+        return {"pixel_values": self._steps(image).numpy()[None]}
+
+    def settings(self) -> dict[str, Any]:
+        steps = {type(step).__name__: step for step in self._steps.transforms}
+        resize, normalise = steps["Resize"], steps["Normalize"]
+        return {
+            "resize": resize.size if isinstance(resize.size, int) else list(resize.size),
+            "crop": list(steps["CenterCrop"].size) if "CenterCrop" in steps else "none",
+            "crop_rounding": "half_even",
+            "interpolation": resize.interpolation.value,
+            "mean": [float(value) for value in normalise.mean],
+            "std": [float(value) for value in normalise.std],
+        }
+
+
+def _timm_steps(options: ModelOptions, checkpoint: Checkpoint) -> Any:
+    from timm.data import create_transform, resolve_data_config
+
+    config = checkpoint.read_json(checkpoint.backbone(options.subfolder), "config.json")
+    return create_transform(**resolve_data_config(pretrained_cfg=config["pretrained_cfg"]))
+
+
 def load_processor(options: ModelOptions, checkpoint: Checkpoint, transform: Transform) -> Any:
+    if (library := other_library(options, checkpoint)) == "open_clip":
+        with explained(checkpoint):
+            from embedding_assets.encoders.models.open_clip import image_steps
+
+            return _TorchvisionProcessor(image_steps(options, checkpoint))
     names = ("preprocessor_config.json", "processor_config.json")
     for folder in (checkpoint.backbone(options.subfolder), ""):
         if any(checkpoint.has(folder, name) for name in names):
@@ -42,6 +77,9 @@ def load_processor(options: ModelOptions, checkpoint: Checkpoint, transform: Tra
                 return transformers.AutoImageProcessor.from_pretrained(
                     path, backend="pil", trust_remote_code=options.trust_remote_code
                 )
+    if library == "timm":
+        with explained(checkpoint):
+            return _TorchvisionProcessor(_timm_steps(options, checkpoint))
     raise PipelineError(
         f"The model {options.model!r} has no image processor. Under `transform`, set: "
         f"{', '.join(transform.unset())}; or, if it is a text model, list it under "
@@ -60,6 +98,8 @@ def as_transform(processor: Any) -> dict[str, Any]:
 
 
 def _read_settings(processor: Any) -> dict[str, Any]:
+    if isinstance(processor, _TorchvisionProcessor):
+        return processor.settings()
     settings = processor.to_dict()
     size = settings["size"]
     resize = size.get("shortest_edge") or [size["height"], size["width"]]

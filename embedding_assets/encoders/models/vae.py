@@ -15,7 +15,7 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.hub import quiet
 from embedding_assets.core.sample import Arrays
-from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.checkpoints import Checkpoint, variant_in
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.vae_file import load_vae_file
 from embedding_assets.encoders.models.vision import channels_first
@@ -31,10 +31,9 @@ def _load_folder(options: ModelOptions, checkpoint: Checkpoint) -> Any:
             f"`kind: vae` takes a diffusers AutoencoderKL, and {options.model!r} is "
             f"{saved or 'not a diffusers model'}. Check `model:` and `subfolder:`."
         )
+    folder = checkpoint.folder() / (options.subfolder or "")
     vae, report = diffusers.AutoencoderKL.from_pretrained(
-        checkpoint.folder() / (options.subfolder or ""),
-        torch_dtype=torch.float32,
-        output_loading_info=True,
+        folder, torch_dtype=torch.float32, variant=variant_in(folder), output_loading_info=True
     )
     refuse_missing_weights(options.model, list(report["missing_keys"]))
     vae.decoder = None

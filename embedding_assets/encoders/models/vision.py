@@ -1,8 +1,9 @@
-"""A transformers image model. Pixels travel as uint8 and are normalised on the device."""
+"""An image model. Pixels travel as uint8 and are normalised on the device."""
 
 import inspect
 import io
 from collections.abc import Sequence
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from PIL import Image
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.models.loading import load_tower
+from embedding_assets.encoders.models.loading import Tower, load_tower
 from embedding_assets.encoders.models.outputs import Readout
 from embedding_assets.encoders.options import Output
+from embedding_assets.encoders.traits import other_library
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Transform
@@ -31,6 +34,22 @@ def _gradient(kind: str) -> Picture:
     return Picture(file.getvalue(), 256 * 256)
 
 
+def _tower(options: Output, checkpoint: Checkpoint, device: Device) -> Tower:
+    if checkpoint.is_open_clip:
+        from embedding_assets.encoders.models.open_clip import image_tower
+
+        return image_tower(options, checkpoint, device)
+    folder = checkpoint.folder() / checkpoint.backbone(options.subfolder)
+    tower = load_tower(options.model, folder, "vision", device, options.trust_remote_code)
+    layout = getattr(getattr(tower.module, "timm_model", None), "output_fmt", None)
+    if layout == "NHWC" and options.pooling != "model":
+        raise PipelineError(
+            f"`pooling` cannot read the channels-last map of {options.model!r}. Remove it, to get "
+            "the model's own pooled vector."
+        )
+    return tower
+
+
 class VisionModel(Model):
     libraries = "torch", "transformers", "PIL"
     most_items = 128
@@ -39,8 +58,10 @@ class VisionModel(Model):
         self, options: Output, checkpoint: Checkpoint, device: Device, preparation: Preparation
     ) -> None:
         super().__init__(device)
-        folder = checkpoint.folder() / checkpoint.backbone(options.subfolder)
-        tower = load_tower(options.model, folder, "vision", device, options.trust_remote_code)
+        library = other_library(options, checkpoint)
+        tower = _tower(options, checkpoint, device)
+        if library:
+            self.info["versions"][library] = import_module(library).__version__
         if isinstance(preparation, Transform):
             self._mean, self._std = (
                 torch.tensor(value, dtype=torch.float32, device=device.target).reshape(-1, 1, 1)
