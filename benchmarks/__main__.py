@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import encoders, published, reruns, stream
+from benchmarks import encoders, generation, published, reruns, stream
 from benchmarks.harness import HEADER
 
 CASES = {
@@ -20,6 +20,7 @@ CASES = {
         encoders.pooled,
         encoders.captions,
         encoders.preprocessing,
+        generation.generate,
         reruns.unchanged,
         reruns.changed,
         reruns.edit,

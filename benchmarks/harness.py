@@ -119,7 +119,7 @@ class Ours:
         graph = Graph(load_pipeline(self.file))
         if self._models is None:
             graph.store.open()
-            self._models = {name: graph.models.load(name) for name in graph.spec.encoders}
+            self._models = {name: graph.models.load(name) for name in graph.spec.models}
         graph.models._loaded |= self._models
         return graph
 

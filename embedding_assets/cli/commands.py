@@ -80,6 +80,9 @@ def init(
         bool | None, typer.Option(help="Whether a table's first line names its columns.")
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="The texts' encoding, such as gbk.")] = None,
+    captioner: Annotated[
+        str | None, typer.Option(help="A model to generate the captions that a folder lacks.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Inspect a source, and write a commented pipeline file that runs as it is."""
@@ -101,7 +104,7 @@ def init(
             "`init` writes."
         )
     flags = Flags(key, image, tuple(text or ()), images and absolute(images), header, encoding)
-    made = draft(str(place), file, recipe, flags)
+    made = draft(str(place), file, recipe, flags, captioner)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(made.text, "utf-8")
     for message in made.messages:

@@ -93,9 +93,8 @@ class TransformersCaptioner(Captioner):
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.generating import ImageTextToText
 
-        folder = checkpoint.folder() / (self.subfolder or "")
         settings = self.prompt, self.max_new_tokens, self.processor
-        return ImageTextToText(self, folder, device, *settings)
+        return ImageTextToText(self, checkpoint, device, *settings)
 
     def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
         from embedding_assets.compute.device import Device

@@ -75,6 +75,19 @@ def idefics(folder):
     _save(t.Idefics3ForConditionalGeneration(config), processor, folder)
 
 
+def blip(folder):
+    """It has no chat template, and its `generate` chooses the end and pad tokens itself."""
+    import transformers as t
+
+    tokenizer = _tokenizer()
+    ids = {"bos_token_id": 2, "sep_token_id": tokenizer.eos_token_id, "pad_token_id": 0}
+    text = {"vocab_size": len(tokenizer), "encoder_hidden_size": 32, **ids, **_SHAPE}
+    config = t.BlipConfig(vision_config=_VISION, text_config=text, initializer_range=0.5)
+    t.BlipForConditionalGeneration(config).save_pretrained(folder)
+    images = t.BlipImageProcessorPil(size={"height": 16, "width": 16})
+    t.BlipProcessor(images, tokenizer).save_pretrained(folder)
+
+
 @cache
 def _loaded(name):
     import torch

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from embedding_assets.cli.starter.captioning import captioner_hints, with_captioner
 from embedding_assets.cli.starter.inspection import (
     Flags,
     Inspection,
@@ -59,7 +60,9 @@ def _found(place: str, locate: Locator, hub: HubDatasets) -> Location:
     return locate(hub.pinned(place) if place.startswith(HUB) else place)
 
 
-def draft(place: str, file: Path, recipe: str | None, flags: Flags) -> Draft:
+def draft(
+    place: str, file: Path, recipe: str | None, flags: Flags, captioner: str | None = None
+) -> Draft:
     """A pipeline file for a source, tried on its first samples. Paths are absolute."""
     base, hub = file.parent, HubDatasets()
     locate = Locator(base, hf=hub)
@@ -75,6 +78,7 @@ def draft(place: str, file: Path, recipe: str | None, flags: Flags) -> Draft:
         found.has_texts &= any(any(sample.texts.values()) for sample in trial)
         if kind in ("folder", "webdataset"):
             found.messages.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
+        found.has_texts |= captioner is not None
         text, messages = header + _body(found, kind), found.messages
     elif not named.is_local:
         raise PipelineError(
@@ -88,6 +92,16 @@ def draft(place: str, file: Path, recipe: str | None, flags: Flags) -> Draft:
             f"trainer flags: {' '.join(line.strip('# ') for line in lines.splitlines())}"
             for lines in _TRAINER_FLAGS.findall(text)
         ]
+    if captioner is not None:
+        if kind != "folder":
+            raise PipelineError(
+                f"--captioner is for a folder of images, and this is a {kind} source. Leave it "
+                "out, and add `generated_texts:` to the file that `init` writes."
+            )
+        model = Path(captioner).absolute() if os.path.isdir(captioner) else captioner
+        text = with_captioner(text, _written(model, base))
+    elif kind == "folder":
+        messages += captioner_hints(trial)
     size = shard_size_for(estimate_samples(source, kind, ignored))
     text = re.sub(r"(?m)^shard_size: (\d+)", lambda m: f"shard_size: {max(size, int(m[1]))}", text)
     parse_spec(text, file.name)

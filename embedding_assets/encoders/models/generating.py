@@ -17,6 +17,7 @@ from embedding_assets.compute.inference import Tensors
 from embedding_assets.core.errors import PipelineError, SampleError, unknown
 from embedding_assets.core.hub import quiet
 from embedding_assets.core.sample import Arrays
+from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.captioning import CaptionModel, Written, gradient
 from embedding_assets.encoders.models.checks import agree
 from embedding_assets.encoders.models.loading import refuse_missing_weights
@@ -51,21 +52,25 @@ class ImageTextToText(CaptionModel):
     def __init__(
         self,
         options: ModelOptions,
-        folder: Path,
+        checkpoint: Checkpoint,
         device: Device,
         prompt: str,
         max_new_tokens: int,
         processor_settings: Mapping[str, Any],
     ) -> None:
         super().__init__(device)
+        folder = checkpoint.folder() / (options.subfolder or "")
         self._model = _load_model(options, folder, device)
         self._processor = _load_processor(options, folder, processor_settings)
         tokenizer = self._tokenizer = copy.deepcopy(self._processor.tokenizer)
         saved = self._model.generation_config
         ends = tokenizer.eos_token_id if saved.eos_token_id is None else saved.eos_token_id
+        if self._model.config.model_type == "blip":  # Its `generate` ignores those settings.
+            ends = self._model.config.text_config.sep_token_id
         self._ends = [ends] if isinstance(ends, int) else list(ends or ())
         pads = tokenizer.pad_token_id, *self._ends, 0
         self._pad = next(token for token in pads if token is not None)
+        saved.pad_token_id, saved.eos_token_id = self._pad, self._ends or None
         self._max_new_tokens = max_new_tokens
         self._takes_padding = all(
             getattr(saved, name, None) in (None, off) for name, off in _SEE_PADDING.items()
@@ -73,17 +78,21 @@ class ImageTextToText(CaptionModel):
         special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
         unasked = [re.escape(token) for token in special if token not in prompt]
         self._unasked = re.compile("|".join(sorted(unasked, key=len, reverse=True)) or "(?!)")
-        processor = type(self._processor.image_processor).__name__
-        self.info |= {"processor": processor, "sharing": self._try_batches()}
+        self.info["processor"] = type(self._processor.image_processor).__name__
+        # The trial costs as much as a few texts, so the store keeps its result.
+        trial = "sharing", options.subfolder, processor_settings, self.info
+        self.info["sharing"] = checkpoint.fact(trial, self._try_batches) or "none"
+        self._takes_padding = self.info["sharing"] == "any"
 
-    def _try_batches(self) -> Sharing:
-        """By the logits of two steps, since equal texts would prove little."""
+    def _try_batches(self) -> Sharing | None:
+        """By the logits of two steps, since equal texts would prove little. None if no two inputs
+        may share a batch, which may be only for want of memory."""
         asked = ("radial", "Describe it."), ("linear", "Describe it."), ("linear", "Say more. " * 3)
         first, other, longer = self.prepare([(_small(gradient(k)), text) for k, text in asked])
 
         @torch.inference_mode()
         def logits(*batch: Prepared) -> torch.Tensor:
-            steps = {"max_new_tokens": 2, "eos_token_id": [], "output_logits": True}
+            steps = {"max_new_tokens": 2, "min_new_tokens": 2, "output_logits": True}
             with self.device.exact():
                 found = self._generate(self.move(self.collate(batch)), **steps).logits
             return torch.stack(found, 1)[0]
@@ -95,11 +104,10 @@ class ImageTextToText(CaptionModel):
             alone = logits(first, first) if alone is None else alone
             if self._takes_padding and agree(alone, logits(first, longer), dtype):
                 return "any"
-        self._takes_padding = False
         with suppress(Exception):
             if alone is not None and agree(alone, logits(first, other), dtype):
-                return "any"
-        return "none"
+                return "equal_lengths"
+        return None
 
     def _inputs(self, arrays: Arrays, prompt: str) -> Tensors:
         """A quoted cell stays text: it cannot end the turn, or ask for another image."""
@@ -151,11 +159,10 @@ class ImageTextToText(CaptionModel):
 
     def _generate(self, batch: Tensors, **settings: Any) -> Any:
         greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
-        tokens = {"pad_token_id": self._pad, "eos_token_id": self._ends or None}
         inputs = {name: tensor for name, tensor in batch.items() if name != "rows"}
         with quiet("transformers"):
             return self._model.generate(
-                **inputs, **greedy, **tokens | settings, return_dict_in_generate=True
+                **inputs, **greedy, **settings, return_dict_in_generate=True
             )
 
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:

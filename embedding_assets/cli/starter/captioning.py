@@ -1,0 +1,41 @@
+"""Turning a drafted pipeline file into one that generates the captions that are missing."""
+
+import re
+
+from embedding_assets.core.sample import Sample
+
+_USUAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SECTION = """\
+generated_texts:
+  auto:  # The field `auto` is an image's own caption, or else a generated one.
+    model: {model}
+    prompt: Describe this image in one sentence.
+    max_new_tokens: 75
+    fallback_for: caption
+"""
+_EXPORT = """\
+  caption_files:  # Edit one of these files, and it is your own caption from then on.
+    kind: caption_files
+    text: auto
+    extension: {extension}
+"""
+
+
+def with_captioner(text: str, model: str) -> str:
+    """Of a folder source. `model` is written as YAML. A trainer's recipe gets caption files."""
+    text = re.sub(r"(?m)^((?!  path:).*: [\w-]+)/caption\b", r"\1/auto", text)
+    text = re.sub(r"(?m)^  caption_from_folder: true\n", "", text)
+    text = re.sub(r"(?m)^(?=text_embeddings:)", lambda _: _SECTION.format(model=model), text)
+    if flag := re.search(r"--caption_extension \.(\w+)", text):
+        text = text.replace("\nexports:\n", "\nexports:\n" + _EXPORT.format(extension=flag[1]))
+    return text
+
+
+def captioner_hints(samples: list[Sample]) -> list[str]:
+    """For a folder's first samples."""
+    if not (blank := sum(not any(sample.texts.values()) for sample in samples)):
+        return []
+    return [
+        f"{blank} of the first {len(samples)} images have no caption. To generate those, run "
+        f"`init` again with `--captioner {_USUAL_MODEL} --force`."
+    ]
