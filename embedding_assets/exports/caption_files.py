@@ -22,6 +22,7 @@ from embedding_assets.store.caption_files import (
     mark_of,
 )
 from embedding_assets.store.locations import Location
+from embedding_assets.store.reader import KeptSample
 
 
 class CaptionFiles(Export):
@@ -86,6 +87,7 @@ class CaptionFiles(Export):
             is_ours = found is not None and (
                 bool(entry and images_described(entry, found))
                 or written.has(path, found, partial(str, image))
+                or (found == data and not _is_from_the_source(kept, found))  # A lost ledger.
             )
             if found is not None and not is_ours and _says(found, lines[0]):
                 continue
@@ -107,6 +109,11 @@ class CaptionFiles(Export):
 
 def _image(sample: Sample) -> ImageRef:
     return next(iter(sample.images.values()))
+
+
+def _is_from_the_source(kept: KeptSample, content: bytes) -> bool:
+    fields = (name for name in kept.sample.texts if kept.shard.fields[name].column is None)
+    return any(_says(content, text) for name in fields for text in kept.sample.texts[name])
 
 
 def _says(content: bytes, text: str) -> bool:

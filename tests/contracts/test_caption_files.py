@@ -166,10 +166,12 @@ def test_a_tables_captions_are_written_too_each_on_one_line(album):
     album.write("rows.csv", csv_text([{"id": "a", "alt": "two\nlines"}, {"id": "c", "alt": ""}]))
     fields = {"images": {"image": "images/{id}.jpg"}, "texts": {"caption": "alt"}}
     album.configure(source={"kind": "table", "path": "rows.csv", "key": "id", **fields})
-    for path in album.root.glob("images/*.txt"):
-        path.unlink()
+    for key in "abde":
+        (album / f"images/{key}.txt").unlink()
     album.configure(store="another").run()
     assert files(album) == {"a": "two lines", "c": TEXTS["c"]}
+    ask(album, prompt="broad").run()  # The new store took over the file that it would have written.
+    assert files(album)["c"] == BROAD["c"]
 
 
 def test_a_version_is_exported_elsewhere(album):
