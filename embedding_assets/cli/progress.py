@@ -1,6 +1,7 @@
 """Following a run: progress on standard error, and the totals for its closing summary."""
 
 import time
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from typing import Self
 
@@ -16,6 +17,16 @@ from embedding_assets.execution.summary import Summary
 _LINE_SECONDS = 30
 
 
+def _merge(spans: list[tuple[float, float]], start: float, end: float) -> float:
+    """Add to ordered spans that do not overlap. Returns the seconds that none had covered."""
+    first = bisect_left(spans, start, key=lambda span: span[1])
+    stop = bisect_right(spans, end, key=lambda span: span[0])
+    if touched := spans[first:stop]:
+        start, end = min(start, touched[0][0]), max(end, touched[-1][1])
+    spans[first:stop] = [(start, end)]
+    return end - start - sum(b - a for a, b in touched)
+
+
 class RunProgress(Observer):
     """Bars on a terminal; elsewhere, a line now and then."""
 
@@ -28,7 +39,8 @@ class RunProgress(Observer):
         self.seconds: defaultdict[str, defaultdict[str, float]] = defaultdict(
             lambda: defaultdict(float)
         )
-        """Per stage, the time that passed (`total`) and where it went."""
+        """Per stage, for how long it was at work (`total`), and its threads' time by activity."""
+        self._spans: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         console = Console(stderr=True)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -86,7 +98,8 @@ class RunProgress(Observer):
         if (stats := outcome.stats) is not None:
             self.computed.update({column: rows.computed for column, rows in stats.rows.items()})
             self.written[stage] += stats.done
-            for activity, seconds in {"total": outcome.seconds, **stats.clock.seconds}.items():
+            added = _merge(self._spans[stage], outcome.ended - outcome.seconds, outcome.ended)
+            for activity, seconds in {"total": added, **stats.clock.seconds}.items():
                 self.seconds[stage][activity] += seconds
 
     def summarised(self, summary: Summary) -> None:

@@ -159,7 +159,11 @@ def _times(run: RunProgress) -> list[str]:
         for stage, spent in run.seconds.items()
         if spent["total"] >= 0.5
     ]
-    lines = ["Time (stages and activities overlap):", *aligned(rows)] if rows else []
+    lines = (
+        ["Time (stages overlap, and activities are summed over threads):", *aligned(rows)]
+        if rows
+        else []
+    )
     return [*lines, str(share)] if (share := run.model_time.share()) else lines
 
 

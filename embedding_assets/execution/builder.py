@@ -19,6 +19,10 @@ Build: TypeAlias = Callable[[Stage, str, str, BuildStats], None]
 _PROGRESS_SECONDS = 0.2
 
 
+class StaleInputsError(EmbeddingAssetsError):
+    """A stage before this one has to be built first."""
+
+
 def throttled(report: Callable[[int, int], None]) -> Callable[[int, int], None]:
     """Passes on the last step, and a few of the others each second."""
     due = 0.0
@@ -68,7 +72,9 @@ class Builder:
             name: str(value) if isinstance(value, Location) else value
             for name, value in stage.metadata(partition).items()
         }
-        return Outcome(stage.name, partition, version, figures, seconds, metadata)
+        return Outcome(
+            stage.name, partition, version, figures, seconds, metadata, ended=time.time()
+        )
 
     def _build(self, stage: Stage, partition: str, inputs: str, stats: BuildStats) -> None:
         try:
@@ -91,7 +97,7 @@ class Builder:
         first = ", ".join(f"{name}/{earlier.name}" for earlier in behind) or f"{name}/source_scan"
         shard = next(iter(behind.values()), partition)
         where = "" if shard == WHOLE else f" in shard {shard}"
-        return EmbeddingAssetsError(
+        return StaleInputsError(
             f"{name}/{stage.name} cannot be built, because its inputs are missing or stale"
             f"{where}. Materialise {first} first, or {name}/refresh for everything."
         )

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 
 from embedding_assets.core.errors import EmbeddingAssetsError, NoRoomError
-from embedding_assets.execution.builder import Builder, throttled
+from embedding_assets.execution.builder import Builder, StaleInputsError, throttled
 from embedding_assets.execution.freshness import Freshness, Versions
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.observer import Inbox, Observer, Outcome
@@ -148,7 +148,8 @@ class LocalEngine:
                 if isinstance(error, NoRoomError | NothingUsableError):  # Not this shard's fault.
                     self._failures_in_a_row = MOST_FAILURES_IN_A_ROW
                     raise error
-                self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
+                if not isinstance(error, StaleInputsError):  # That says nothing of other shards.
+                    self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
                 failure = failure or error
                 if failure and self.has_given_up:
                     raise failure

@@ -22,10 +22,12 @@ class Outcome(NamedTuple):
     """The seconds for which the model stood idle since the last outcome, by cause."""
     worker: str = ""
     """The Ray worker that built it."""
+    ended: float = 0
+    """When its `seconds` ended, by the calendar's clock."""
 
 
 class Observer:
-    """Its methods are called on the thread that drives the run."""
+    """Its methods are called on the thread that drives the run; `waiting`, on any."""
 
     def scanned(self, seconds: float) -> None: ...
 

@@ -58,6 +58,7 @@ class Scheduler:
         """With `recorded`, a partition is also stale unless that gives its present version."""
         self._graph, self._share, self._recorded = graph, share, recorded
         self._observer = observer or Observer()
+        graph.store.on_wait = self._observer.waiting
         self.freshness = Freshness(graph.store)
 
     def scan(self, stop: threading.Event | None = None, *, retry: bool = True) -> ScanFacts:
@@ -132,6 +133,7 @@ class Scheduler:
         """After the scan, have every step built: by `build`, or else by the pipeline's engine."""
         graph = self._graph
         shards = self._share.pick(graph.store.shards())
+        graph.store.open()  # A model that is found while it is read-only is not pinned.
         scan = LastScan.of(graph.store)
         graph.check_models()
         with closing(engine_for(graph)) as engine:

@@ -6,28 +6,27 @@ Each stage's shard is recorded as it commits, under its own data version.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import dagster as dg
 
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.recording import record_version
-from embedding_assets.execution.summary import Summary
-from embedding_assets.orchestration import names, provenance
+from embedding_assets.orchestration import internals, names, provenance
+from embedding_assets.orchestration.dataset import Event, Whole
 from embedding_assets.orchestration.metadata import asset_metadata, model_metadata, shard_metadata
 from embedding_assets.orchestration.planner import Planner
-from embedding_assets.orchestration.resources import RESOURCE_KEYS
-from embedding_assets.orchestration.steps import LoggingObserver, worker_of, working_on
+from embedding_assets.orchestration.steps import LoggingObserver, begin, worker_of, working_on
+from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
 
 
-def _begin(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -> None:
+def _scan_if_first(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -> None:
     """A run that no planner launched scans for itself, or it could record stale data as fresh."""
-    worker_of(context).begin(context)
-    selected = context.job_def.asset_layer.executable_asset_keys
-    follows_another = any(provenance.key_of(parent) in selected for parent in stage.upstream)
+    selected = internals.assets_of_the_run(context)
+    follows_another = selected[provenance.key_of(stage)] & selected.keys()
     if not follows_another and names.SCANNED_TAG not in context.run.tags:
         Planner(graph, context.instance, LoggingObserver(context)).scan(retry=False)
         if graph.downloads and stage is graph.downloads:
@@ -42,16 +41,15 @@ def _stages_of_the_step(context: dg.OpExecutionContext, graph: Graph, stage: Sta
     Each step does its own if another asset of the run could otherwise start too soon, or if a
     re-execution leaves that encoder's step out.
     """
-    layer = context.job_def.asset_layer
-    selected = layer.executable_asset_keys
+    selected = internals.assets_of_the_run(context)
     phase = next(phase for phase in graph.phases() if stage in phase)
     together = {key: s for s in phase if (key := provenance.key_of(s)) in selected}
     leader = next((s for s in together.values() if s.uses_model), next(iter(together.values())))
     later = {provenance.key_of(leader)}
     for key in together:
-        if later & layer.get(key).parent_keys:
+        if later & selected[key]:
             later.add(key)
-    parents = (layer.get(key).parent_keys for key in selected - together.keys())
+    parents = (selected[key] for key in selected.keys() - together.keys())
     too_soon = any(keys & together.keys() and not keys & later for keys in parents)
     steps = context.run.step_keys_to_execute
     left_out = steps is not None and names.identifier(graph.pipeline, leader.name) not in steps
@@ -60,15 +58,24 @@ def _stages_of_the_step(context: dg.OpExecutionContext, graph: Graph, stage: Sta
     return list(together.values()) if stage is leader else []
 
 
-def _materializations(
-    context: dg.OpExecutionContext, graph: Graph, stages: list[Stage], partitions: Sequence[str]
+def materializations(
+    context: dg.OpExecutionContext,
+    graph: Graph,
+    stages: list[Stage],
+    partitions: Sequence[str],
+    recorder: provenance.Recorder,
 ) -> Iterator[dg.AssetMaterialization]:
-    worker, observer = worker_of(context), LoggingObserver(context)
-    recorder = provenance.Recorder(context.instance, names.FOLLOWED_TAG in context.run.tags)
+    """Build the partitions. What this run has recorded already is not recorded again."""
+    worker, observer, started = worker_of(context), LoggingObserver(context), None
+    refresh = names.asset_key(graph.pipeline, "refresh")
+    follows_refresh = refresh in internals.assets_of_the_run(context).keys() - (
+        context.selected_asset_keys
+    )
+    if context.retry_number or follows_refresh:  # A retry goes through the whole range again.
+        started = context.instance.get_run_records(dg.RunsFilter([context.run_id]))[0].start_time
     for outcome in worker.engine(graph).update(stages, partitions, observer):
         stage = graph.stage(outcome.stage)
-        # A retry goes through the whole range again.
-        if not (context.retry_number and recorder.has(stage, outcome)):
+        if started is None or not recorder.has(stage, outcome, started):
             metadata = shard_metadata(graph, stage, outcome)
             if stage.uses_model:
                 metadata |= model_metadata(worker.model_time)
@@ -77,24 +84,31 @@ def _materializations(
         context.log.info(str(share))
 
 
-def _record_if_whole(context: dg.OpExecutionContext, graph: Graph) -> None:
-    """Of a backfill's or a tick's runs, the one that ends last records the version."""
-    with graph.survey():
-        record_version(graph, Freshness(graph.store), LastScan.of(graph.store), found := Summary())
-    if found.version and found.is_new_version:
-        context.log.info(f"Recorded version {found.version.number}: {found.changes()}.")
+def _news_if_whole(context: dg.OpExecutionContext, wiring: Wiring, graph: Graph) -> list[Event]:
+    """Of a backfill's or a tick's runs, the one that ends last records the version and totals."""
+    scan, state = LastScan.of(graph.store), Freshness(graph.store)
+    if (whole := Whole.found(wiring, graph, context.instance, scan, state)) is None:
+        return []
+    if whole.summary.is_new_version:
+        context.log.info(f"Recorded version {whole.version.number}: {whole.summary.changes()}.")
+    selected = internals.assets_of_the_run(context)
+    if names.asset_key(wiring.pipeline, "dataset") in selected:
+        return []
+    return whole.news_without_refresh()
 
 
-def stage_asset(described_graph: Graph, described: Stage) -> dg.AssetsDefinition:
+def stage_asset(
+    wiring: Wiring, described_graph: Graph, described: Stage, *, pooled: bool = True
+) -> dg.AssetsDefinition:
     """The arguments give only the asset's shape. A run works on a graph of its own."""
-    pipeline, key = described_graph.pipeline, provenance.key_of(described)
+    pipeline, key = wiring.pipeline, provenance.key_of(described)
     spec = dg.AssetSpec(
         key,
-        deps=[provenance.key_of(parent) for parent in described.upstream],
+        deps=provenance.parents_of(pipeline, described),
         description=described.description,
         kinds=set(described.formats),
         group_name=names.identifier(pipeline),
-        code_version=provenance.code_version(described),
+        code_version=provenance.code_version(pipeline, described),
         metadata=asset_metadata(described_graph, described),
         partitions_def=None if described.spans_shards else names.partitions(pipeline),
     )
@@ -103,19 +117,24 @@ def stage_asset(described_graph: Graph, described: Stage) -> dg.AssetsDefinition
         name=names.identifier(pipeline, described.name),
         specs=[spec],
         backfill_policy=None if described.spans_shards else dg.BackfillPolicy.single_run(),
-        required_resource_keys=RESOURCE_KEYS,
-        pool=names.GPU_POOL if described.uses_model else None,
+        required_resource_keys=wiring.resource_keys,
+        pool=names.GPU_POOL if pooled and described.uses_model else None,
     )
     def materialise(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        step = context.op_execution_context
-        with working_on(step, pipeline) as graph:
+        step, is_alone = context.op_execution_context, names.REFRESH_TAG not in context.run.tags
+        with working_on(step, pipeline) as graph, ExitStack() as ending:
             stage = graph.stage(described.name)
-            _begin(step, graph, stage)
+            if is_alone:  # Otherwise that refresh keeps watch, and holds the slot.
+                begin(step)
+                if stage.uses_model:
+                    ending.callback(worker_of(step).release, graph)
+            _scan_if_first(step, graph, stage)
             if stages := _stages_of_the_step(step, graph, stage):
                 partitions = [WHOLE] if stage.spans_shards else context.partition_keys
-                yield from _materializations(step, graph, stages, partitions)
-                if names.REFRESH_TAG not in context.run.tags:
-                    _record_if_whole(step, graph)
-        yield provenance.unrecorded_result(key)
+                recorder = provenance.Recorder(step.instance, pipeline, step.run.tags)
+                yield from materializations(step, graph, stages, partitions, recorder)
+                if is_alone:
+                    yield from _news_if_whole(step, wiring, graph)
+        yield internals.unrecorded_result(key)
 
     return materialise

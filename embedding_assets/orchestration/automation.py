@@ -7,17 +7,22 @@ from typing import Any
 
 import dagster as dg
 
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.execution.graph import Graph
-from embedding_assets.orchestration import names, recovery
+from embedding_assets.orchestration import internals, names, provenance, recovery
+from embedding_assets.orchestration.dataset import Whole
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.pipeline.loading import load_pipeline
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.pipeline.spec import Automation
+from embedding_assets.scan.signature import LastScan
+from embedding_assets.store.store import shard_name
 
 Answer = list[dg.RunRequest] | dg.SkipReason
 
+_UPKEEP_SECONDS = 120
 _DESCRIPTION = "Scans the source, adds new shards, and requests the ranges that are stale."
 
 
@@ -29,6 +34,28 @@ class _Tick:
         self._planner = Planner(self._graph, instance)
 
     def answer(self) -> Answer:
+        answer, reload = self._answer(), self._reload_notice()
+        if not reload:
+            return answer
+        if isinstance(answer, dg.SkipReason):
+            return dg.SkipReason(f"{reload} {answer.skip_message}")
+        return [r.with_replaced_attrs(tags={**r.tags, names.RELOAD_TAG: reload}) for r in answer]
+
+    def _reload_notice(self) -> str:
+        """The UI compares each shard with the options that it loaded, and runs use the file's."""
+        pipeline = self._graph.pipeline
+        loaded = {s.key: s.code_version for asset in self._jobs.assets for s in asset.specs}
+        changed = [
+            stage.name
+            for stage in self._graph.stages
+            if loaded[key_of(stage)] != provenance.code_version(pipeline, stage)
+        ]
+        return ", ".join(changed) and (
+            f"Reload the definitions: {', '.join(changed)} changed since they were loaded, so "
+            "shards that are up to date show as unsynced."
+        )
+
+    def _answer(self) -> Answer:
         if _shape(self._graph) != _shape(self._jobs.graph):
             raise PipelineError(
                 f"{self._jobs.pipeline.file} has gained or lost assets. Reload the code location."
@@ -36,17 +63,33 @@ class _Tick:
         recovery.clear_dead_runs(self._instance)
         if self._planner.is_refreshing():
             return dg.SkipReason("A refresh of this pipeline is queued or running.")
+        for key in self._jobs.wiring.deps:
+            if (run := internals.unfulfilled_run(self._instance, key)) and not run.is_finished:
+                name = key.to_user_string()
+                return dg.SkipReason(f"Waiting for {name}, which run {run.run_id} is writing.")
         stop = threading.Event()
         try:
             return _on_a_thread(lambda: self._plan(stop)).result(self._options.scan_seconds)
         except TimeoutError:
             stop.set()
             return self._by_refresh()
+        except (EmbeddingAssetsError, OSError) as error:
+            for key in self._jobs.wiring.deps:
+                if provenance.latest_of_any_kind(self._instance, key) is None:
+                    name = key.to_user_string()
+                    return dg.SkipReason(f"Waiting for {name}, never materialised. ({error})")
+            raise
 
     def _plan(self, stop: threading.Event) -> Answer:
         with self._graph as graph:
             self._planner.scan(stop)
-            if (step := next(self._planner.scheduler.steps(), None)) is None:
+            scan, scheduler = LastScan.of(graph.store), self._planner.scheduler
+            if (step := next(scheduler.steps(), None)) is None:
+                if not stop.is_set() and not self._planner.active_runs():
+                    wiring, state = self._jobs.wiring, scheduler.freshness
+                    whole = Whole.found(wiring, graph, self._instance, scan, state)
+                    for event in whole.news_without_refresh() if whole else ():
+                        self._instance.report_runless_asset_event(event)
                 return dg.SkipReason(f"All {len(graph.store.shards())} shards are up to date.")
             ranges, busy, given_up = self._planner.select(step.partitions, self._options.attempts)
             if not ranges:
@@ -81,7 +124,11 @@ class _Tick:
         if self._planner.active_runs():
             return dg.SkipReason("Runs of this pipeline are queued or running.")
         refresh = names.asset_key(self._jobs.pipeline, "refresh")
-        tags = {names.AUTOMATIC_TAG: str(self._options.attempts)}
+        if (tags := self._planner.refresh_tags(self._options.attempts)) is None:
+            return dg.SkipReason(
+                f"The refresh failed {self._options.attempts} times. It is tried again when the "
+                "source or the pipeline file changes, or when you materialise it."
+            )
         return [dg.RunRequest(asset_selection=[refresh], tags=tags)]
 
 
@@ -129,6 +176,24 @@ def sensors(jobs: StageJobs, job: Any) -> list[dg.SensorDefinition]:
         return _Tick(jobs, options, context.instance).answer()
 
     return [tick]
+
+
+def upkeep(pipeline: Pipeline) -> dg.SensorDefinition:
+    @dg.sensor(
+        name=names.identifier(pipeline, "upkeep"),
+        description="Adds the first partition, without which Materialize all cannot start, and "
+        "frees the GPU slots of runs that were killed. It launches nothing.",
+        minimum_interval_seconds=_UPKEEP_SECONDS,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    def tick(context: dg.SensorEvaluationContext) -> dg.SkipReason:
+        shards = str(names.partitions(pipeline).name)
+        if not context.instance.has_dynamic_partition(shards, shard_name(0)):
+            context.instance.add_dynamic_partitions(shards, [shard_name(0)])
+        recovery.clear_dead_runs(context.instance)
+        return dg.SkipReason("It launches nothing.")
+
+    return tick
 
 
 def _shape(graph: Graph) -> list[tuple[str, bool]]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,47 @@ import dagster as dg
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, explain
 from embedding_assets.orchestration import automation, names
+from embedding_assets.orchestration.dataset import dataset_asset
 from embedding_assets.orchestration.jobs import StageJobs, asset_job
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.orchestration.refresh import refresh_asset, source_scan_asset
-from embedding_assets.orchestration.resources import DEFAULT_RESOURCES
+from embedding_assets.orchestration.resources import COMPUTE, WORKER, default_resources
+from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.pipeline.pipeline import Pipeline
 
+Dependency = str | Sequence[str] | dg.AssetKey | dg.AssetSpec | dg.AssetsDefinition | dg.SourceAsset
 
-def build_definitions(pipeline_file: str | os.PathLike[str]) -> dg.Definitions:
+
+def build_definitions(
+    pipeline_file: str | os.PathLike[str],
+    *,
+    deps: Iterable[Dependency] = (),
+    resource_key: str = COMPUTE,
+) -> dg.Definitions:
     """The pipeline's assets, checks, jobs and automation, to merge into your own definitions.
 
-    It reads only the pipeline file. It uses the resource keys `compute` and
-    `embedding_assets_worker`.
+    `deps` are your assets that write the source, or their keys, such as "raw/captions". The scan
+    and `refresh` wait for them. `resource_key` names the resource that overrides the file's
+    `compute:`; choose another if your project has a `compute` of its own. It reads only the
+    pipeline file and local model folders.
     """
-    return _definitions(load_pipeline(pipeline_file))
+    if resource_key in (WORKER, "io_manager") or not resource_key.isidentifier():
+        raise PipelineError(
+            f"{resource_key!r} cannot be the `resource_key`. Give a free name of letters, digits "
+            "and underscores, such as 'embedding_compute'."
+        )
+    listed = [deps] if isinstance(deps, str | dg.AssetKey | dg.AssetsDefinition) else deps
+    keys = dict.fromkeys(key for dep in listed for key in _keys_of(dep))
+    return _definitions(Wiring(load_pipeline(pipeline_file), tuple(keys), resource_key))
+
+
+def _keys_of(dep: Dependency) -> Iterable[dg.AssetKey]:
+    if isinstance(dep, dg.AssetsDefinition):
+        return sorted(dep.keys)
+    return [
+        dg.AssetKey.from_user_string(dep) if isinstance(dep, str) else dg.AssetDep(dep).asset_key
+    ]
 
 
 def refresh_job(pipeline: Pipeline) -> Any:
@@ -33,8 +59,8 @@ def refresh_job(pipeline: Pipeline) -> Any:
     return asset_job(pipeline, "refresh", selection, "Scans, then materialises whatever is stale.")
 
 
-def _definitions(pipeline: Pipeline) -> dg.Definitions:
-    stages = StageJobs(pipeline)
+def _definitions(wiring: Wiring) -> dg.Definitions:
+    pipeline, stages = wiring.pipeline, StageJobs(wiring)
     phases = stages.graph.phases()
     jobs = [refresh_job(pipeline), *map(stages.phase_job, range(len(phases))), stages.checks_job()]
     # A schedule has one job, and a tick asks either for shards or for a refresh.
@@ -46,12 +72,17 @@ def _definitions(pipeline: Pipeline) -> dg.Definitions:
         "What the schedule and the sensor launch parts of. By hand, launch the refresh job.",
     )
     return dg.Definitions(
-        assets=[source_scan_asset(pipeline), refresh_asset(stages), *stages.assets],
+        assets=[
+            source_scan_asset(wiring),
+            refresh_asset(stages),
+            *stages.assets,
+            dataset_asset(wiring, stages.graph),
+        ],
         asset_checks=stages.checks,
         jobs=jobs,
         schedules=automation.schedules(stages, automatic),
-        sensors=automation.sensors(stages, automatic),
-        resources=DEFAULT_RESOURCES,
+        sensors=[*automation.sensors(stages, automatic), automation.upkeep(pipeline)],
+        resources=default_resources(wiring.compute_key),
     )
 
 
@@ -63,7 +94,7 @@ def code_location(files: Iterable[Path]) -> dg.Definitions:
         try:
             pipeline = load_pipeline(file)
             _refuse_a_second_owner(pipeline, owners)
-            parts.append(_definitions(pipeline))
+            parts.append(_definitions(Wiring(pipeline)))
         except (EmbeddingAssetsError, OSError) as error:
             broken.append((file, str(explain(error) if isinstance(error, OSError) else error)))
     if broken and not parts:

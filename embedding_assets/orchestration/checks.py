@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import dagster as dg
 
@@ -9,10 +10,10 @@ from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.split_copies import split_copies
 from embedding_assets.execution.summary import summarise
+from embedding_assets.orchestration.metadata import failures_metadata
 from embedding_assets.orchestration.provenance import key_of
-from embedding_assets.orchestration.resources import RESOURCE_KEYS
 from embedding_assets.orchestration.steps import working_on
-from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.stages.base import Stage
 from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.tables import facts_of
@@ -41,12 +42,12 @@ def _every_row_accounted_for(graph: Graph) -> dg.AssetCheckResult:
 def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
     summary, limit = summarise(graph), graph.spec.limits.max_failed_share
     share = summary.tally.failed / max(summary.tally.samples, 1)
-    failures = {code: r.count for code, r in summary.tally.reasons.items() if r.status == "failed"}
+    failures = {n: c for n, c in summary.tally.by_outcome().items() if n.startswith("failed: ")}
     return dg.AssetCheckResult(
         passed=share <= limit,
         severity=_ERROR,
         description=f"{share:.1%} failed; `limits.max_failed_share` allows {limit:.1%}.",
-        metadata={"failed share": share, **{f"failed: {code}": n for code, n in failures.items()}},
+        metadata={"failed share": share, **failures, **failures_metadata(graph, summary)},
     )
 
 
@@ -74,54 +75,36 @@ def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
     )
 
 
-def _check(
-    pipeline: Pipeline,
-    stage: Stage,
-    name: str,
-    description: str,
-    evaluate: Callable[[Graph], dg.AssetCheckResult],
-) -> dg.AssetChecksDefinition:
-    @dg.asset_check(
-        asset=key_of(stage),
-        name=name,
-        description=description,
-        required_resource_keys=RESOURCE_KEYS,
-    )
-    def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
-        with working_on(context.op_execution_context, pipeline) as graph, graph.survey():
-            return evaluate(graph)
-
-    return check
+class _Check(NamedTuple):
+    stage: Stage
+    name: str
+    description: str
+    evaluate: Callable[[Graph], dg.AssetCheckResult]
 
 
-def dataset_checks(graph: Graph) -> list[dg.AssetChecksDefinition]:
-    across_splits = partial(
-        _check,
-        graph.pipeline,
+def _checks(graph: Graph) -> list[_Check]:
+    across_splits = _Check(
         graph.last_filter,
         "no_copies_across_splits",
         "No kept sample has an exact or near copy in another split.",
         _no_copies_across_splits,
     )
     return [
-        *([across_splits()] if graph.spec.splits else []),
-        _check(
-            graph.pipeline,
+        *([across_splits] if graph.spec.splits else []),
+        _Check(
             graph.last_filter,
             "every_row_accounted_for",
             "Kept, filtered and failed samples add up to those that the scan found.",
             _every_row_accounted_for,
         ),
-        _check(
-            graph.pipeline,
+        _Check(
             graph.last_filter,
             "failure_share_within_limit",
             "No more samples failed than `limits.max_failed_share` allows.",
             _failure_share_within_limit,
         ),
         *(
-            _check(
-                graph.pipeline,
+            _Check(
                 stage,
                 "export_complete",
                 "Every file is up to date and there at its full size.",
@@ -129,4 +112,39 @@ def dataset_checks(graph: Graph) -> list[dg.AssetChecksDefinition]:
             )
             for stage in graph.exports
         ),
+    ]
+
+
+def _definition(wiring: Wiring, described: _Check) -> dg.AssetChecksDefinition:
+    @dg.asset_check(
+        asset=key_of(described.stage),
+        name=described.name,
+        description=described.description,
+        required_resource_keys=wiring.resource_keys,
+    )
+    def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
+        with working_on(context.op_execution_context, wiring.pipeline) as graph, graph.survey():
+            return described.evaluate(graph)
+
+    return check
+
+
+def dataset_checks(wiring: Wiring, graph: Graph) -> list[dg.AssetChecksDefinition]:
+    return [_definition(wiring, check) for check in _checks(graph)]
+
+
+def evaluations(graph: Graph) -> list[dg.AssetCheckEvaluation]:
+    """The checks' results, for a step that cannot launch a run of them."""
+    with graph.survey():
+        results = [(check, check.evaluate(graph)) for check in _checks(graph)]
+    return [
+        dg.AssetCheckEvaluation(
+            asset_key=key_of(check.stage),
+            check_name=check.name,
+            passed=result.passed,
+            metadata=result.metadata,
+            severity=result.severity,
+            description=result.description,
+        )
+        for check, result in results
     ]

@@ -1,6 +1,7 @@
 """The Dagster home that our command line records into."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +9,6 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.store.status import Status
 
 SETTINGS = """\
 telemetry:
@@ -20,6 +20,8 @@ concurrency:
     default_limit: 1
     granularity: op
 """
+_DEPTH = 3
+"""Below it lie only the logs of each run's steps."""
 
 
 def _home_of(pipeline: Pipeline) -> Path:
@@ -28,21 +30,24 @@ def _home_of(pipeline: Pipeline) -> Path:
 
 
 def _state(graph: Graph, state: Freshness) -> str | None:
-    """Stands for every data version and the history's files. None if anything is stale, or if
-    the history is not in SQLite files, where a change to it could not be seen."""
-    pipeline = graph.pipeline
-    history = _home_of(pipeline) / "history"
+    """Stands for every data version, and for the home as it is: any write to it may have changed
+    the history. None if anything is stale, or if the home keeps its history somewhere else."""
+    home = _home_of(graph.pipeline)
     with graph.survey():
         versions = [state.version(s, p) for s in graph.stages for p in graph.partitions(s)]
-    elsewhere = "storage" in history.with_name("dagster.yaml").read_text()
-    if elsewhere or not all(versions) or not (history / "runs.db").exists():
+    if "storage" in (home / "dagster.yaml").read_text() or not all(versions):
         return None
-    written = [*history.glob("runs.db*"), *history.glob("runs/index.db*")]
-    written = [path for path in written if not path.name.endswith("-shm")]
-    stamps = {
-        str(p): Status.of_file(p).stamp for p in (*written, history.with_name("dagster.yaml"))
-    }
-    return digest_of(pipeline.digest, versions, stamps)
+    return digest_of(graph.pipeline.digest, versions, sorted(_stamps(home, _DEPTH)))
+
+
+def _stamps(folder: Path | str, depth: int) -> Iterator[tuple[str, int, int]]:
+    """Hidden files, such as our markers, are no part of the history."""
+    with os.scandir(folder) as entries:
+        for entry in (entry for entry in entries if not entry.name.startswith(".")):
+            if not entry.is_dir():
+                yield entry.path, entry.stat().st_size, entry.stat().st_mtime_ns
+            elif depth > 1:
+                yield from _stamps(entry.path, depth - 1)
 
 
 def _marker(pipeline: Pipeline) -> Path:

@@ -10,6 +10,7 @@ from embedding_assets.orchestration import names
 from embedding_assets.orchestration.assets import stage_asset
 from embedding_assets.orchestration.checks import dataset_checks
 from embedding_assets.orchestration.provenance import key_of
+from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.pipeline.pipeline import Pipeline
 
 
@@ -25,18 +26,22 @@ def asset_job(pipeline: Pipeline, name: str, selection: dg.AssetSelection, descr
 
 
 class StageJobs:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
-        self.graph = Graph(pipeline)
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring, self.pipeline = wiring, wiring.pipeline
+        self.graph = Graph(wiring.pipeline)
         """For its shape only. A run makes its own."""
 
     @cached_property
     def assets(self) -> list[dg.AssetsDefinition]:
-        return [stage_asset(self.graph, stage) for stage in self.graph.stages]
+        return [stage_asset(self.wiring, self.graph, stage) for stage in self.graph.stages]
+
+    @cached_property
+    def _unpooled_assets(self) -> list[dg.AssetsDefinition]:
+        return [stage_asset(self.wiring, self.graph, s, pooled=False) for s in self.graph.stages]
 
     @cached_property
     def checks(self) -> list[dg.AssetChecksDefinition]:
-        return dataset_checks(self.graph)
+        return dataset_checks(self.wiring, self.graph)
 
     def phase_job(self, number: int, *, with_checks: bool = True) -> Any:
         phase = self.graph.phases()[number]
@@ -53,9 +58,10 @@ class StageJobs:
         selection = dg.AssetSelection.checks(*self.checks)
         return asset_job(self.pipeline, "checks", selection, "The checks over the whole dataset.")
 
-    def resolved(self, job: Any, resources: dict[str, Any]) -> dg.JobDefinition:
+    def resolved(self, job: Any, resources: dict[str, Any], *, pooled: bool) -> dg.JobDefinition:
         """One of these jobs, ready to execute in this process."""
+        assets = self.assets if pooled else self._unpooled_assets
         definitions = dg.Definitions(
-            self.assets, asset_checks=self.checks, jobs=[job], resources=resources
+            assets, asset_checks=self.checks, jobs=[job], resources=resources
         )
         return definitions.resolve_job_def(job.name)

@@ -2,45 +2,40 @@
 
 import shutil
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import dagster as dg
-from dagster._core.instance.ref import InstanceRef
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.execution.observer import Observer
-from embedding_assets.orchestration import names, recovery
+from embedding_assets.orchestration import internals, names, recovery
 from embedding_assets.orchestration.build import refresh_job
 from embedding_assets.orchestration.home import prepare_home
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.refresh import refresh_asset
-from embedding_assets.orchestration.resources import WORKER, ComputeResource, Worker
+from embedding_assets.orchestration.resources import COMPUTE, WORKER, ComputeResource, Worker
+from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.store import locks
 
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
-# Capturing a step's output would take the terminal from the progress bars.
-_NO_CAPTURE = {
-    "compute_logs": {
-        "module": "dagster._core.storage.noop_compute_log_manager",
-        "class": "NoOpComputeLogManager",
-    }
-}
 _MAKING = ".embedding-assets-making-history"
 
 
-def _instance(home: Path) -> dg.DagsterInstance:
+def _instance(home: Path, observer: Observer) -> dg.DagsterInstance:
     """Dagster makes its databases in several steps, which must neither race nor stop half-way."""
-    with locks.hold(home / ".embedding-assets.lock", setting="DAGSTER_HOME"):
+    waiting = partial(observer.waiting, f"Waiting for another job that is setting up {home}.")
+    with locks.hold(home / ".embedding-assets.lock", waiting, setting="DAGSTER_HOME"):
         if (home / _MAKING).exists():  # Nothing was recorded yet, so nothing is lost.
-            for name in ("history", "schedules"):
+            for name in internals.DATABASE_FOLDERS:
                 shutil.rmtree(home / name, ignore_errors=True)
-        if not (home / "history").exists() and not (home / "schedules").exists():
+        if not any((home / name).exists() for name in internals.DATABASE_FOLDERS):
             (home / _MAKING).touch()
         try:
-            reference = InstanceRef.from_dir(str(home), overrides=_NO_CAPTURE)
-            instance = dg.DagsterInstance.from_ref(reference)
+            # Capturing a step's output would take the terminal from the progress bars.
+            instance = dg.DagsterInstance.local_temp(str(home), internals.NO_CAPTURE)
         except (dg.DagsterInvalidConfigError, dg.DagsterInvariantViolationError) as error:
             raise PipelineError(f"Fix {home / 'dagster.yaml'}: {error}") from None
         (home / _MAKING).unlink(missing_ok=True)
@@ -52,12 +47,12 @@ def refresh(
 ) -> None:
     """Bring the pipeline up to date. What ends the run is raised as the core raised it."""
     with (
-        _instance(prepare_home(pipeline)) as instance,
+        _instance(prepare_home(pipeline), observer) as instance,
         closing(Worker(observer, scanned)) as worker,
     ):
         chosen = ComputeResource(**compute.model_dump(include=set(ComputeResource.model_fields)))
-        asset, job = refresh_asset(StageJobs(pipeline)), refresh_job(pipeline)
-        resources = {"compute": chosen, WORKER: worker}
+        asset, job = refresh_asset(StageJobs(Wiring(pipeline))), refresh_job(pipeline)
+        resources = {COMPUTE: chosen, WORKER: worker}
         definitions = dg.Definitions([asset], jobs=[job], resources=resources)
         result = definitions.resolve_job_def(job.name).execute_in_process(
             {"ops": {asset.op.name: {"config": {"shards": shards}}}, "loggers": _QUIET},

@@ -1,5 +1,7 @@
 """What the UI shows of each asset and each materialised shard."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import dagster as dg
@@ -7,6 +9,7 @@ import dagster as dg
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import ModelTime
 from embedding_assets.execution.observer import Outcome
+from embedding_assets.execution.summary import Summary
 from embedding_assets.orchestration import previews
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.stages.base import Stage
@@ -14,6 +17,9 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.stages.select import SelectStage
+
+_MOST_FAILURES = 50
+_LONGEST_TEXT = 300
 
 
 def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, Any]:
@@ -26,6 +32,8 @@ def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, An
         metadata = {"rows computed": done, "rows reused": facts.pop("samples") - done}
     elif isinstance(stage, ExportStage):
         metadata = {"files written or removed": done}
+    if not stage.spans_shards:  # An asset's overview shows its last event as if it were the whole.
+        metadata = {"shard": outcome.partition, **metadata}
     if outcome.worker:
         metadata["worker"] = outcome.worker
     if "samples" in facts:
@@ -36,12 +44,56 @@ def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, An
             working = max(outcome.seconds - seconds.get("load", 0), 1e-6)
             metadata["samples per second"] = round(done / working, 1)
         facts |= {f"seconds: {activity}": round(spent, 3) for activity, spent in seconds.items()}
+    failed = facts.get("failed")
     for name, value in facts.items():
+        if isinstance(stage, SelectStage) and name.startswith(("kept", "filtered", "failed")):
+            name = f"this shard: {name}"
         metadata[name] = dg.MetadataValue.path(value) if name == "path" else value
     if isinstance(stage, SelectStage):
         found = previews.of_selection(graph, outcome.partition, thumbnails=not outcome.worker)
         metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}
+        if failed:
+            metadata["this shard: failures"] = _failures(graph, [outcome.partition], failed, False)
     return metadata
+
+
+def total_metadata(summary: Summary) -> dict[str, Any]:
+    pending = {"shards not up to date": len(summary.pending)} if summary.pending else {}
+    return {**summary.tally.by_outcome(), "shards": summary.shards, **pending}
+
+
+def failures_metadata(graph: Graph, summary: Summary) -> dict[str, Any]:
+    """The first of the samples that failed, given the summary of all shards."""
+    if not summary.tally.failed:
+        return {}
+    pending, late = set(summary.pending), bool(graph.spec.late_columns)
+    shards = (
+        shard
+        for shard in graph.store.shards()
+        if shard not in pending and (late or graph.last_filter.tally(shard).failed)
+    )
+    return {"failures": _failures(graph, shards, summary.tally.failed, True)}
+
+
+def _failures(
+    graph: Graph, shards: Iterable[str], count: int, final: bool
+) -> dg.MetadataValue[Any]:
+    """A table, whose cells the UI shows as text. `final` includes the stages after `selection`."""
+
+    def of(name: str) -> list[tuple[str, str, str]]:
+        with graph.dataset.open(name) as shard:
+            decisions = (shard.decisions if final else shard.selected).values()
+            return [(d.key, name, d.reason) for d in decisions if d.status == "failed"]
+
+    rows = list(islice((row for name in shards for row in of(name)), min(count, _MOST_FAILURES)))
+    if count > len(rows):
+        rows.append((f"and {count - len(rows):,} more", "", "open_dataset(...).table() has all."))
+    columns = "key", "shard", "error"
+    records = [
+        dg.TableRecord({c: text[:_LONGEST_TEXT] for c, text in zip(columns, row, strict=True)})
+        for row in rows
+    ]
+    return dg.MetadataValue.table(records, dg.TableSchema([*map(dg.TableColumn, columns)]))
 
 
 def model_metadata(time: ModelTime) -> dict[str, Any]:

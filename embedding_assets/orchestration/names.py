@@ -17,6 +17,8 @@ WORK_TAG = "embedding_assets/work"
 """The digest of the pipeline file and of the listings of the run's shards."""
 FOLLOWED_TAG = "embedding_assets/followed"
 """A refresh of all shards started the run, and goes on to whatever it makes stale."""
+RELOAD_TAG = "embedding_assets/reload"
+"""What to tell people, if the definitions that the UI holds are older than the pipeline file."""
 PROCESS_TAG = "embedding_assets/process"
 
 

@@ -1,36 +1,41 @@
-"""Dagster's internal tags for ranges and data versions. Tests hold what we rely on."""
+"""Versions in Dagster's history: what each event says it was made from, and what is recorded."""
 
+import os
 from collections.abc import Mapping
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
 
-from embedding_assets.core.digests import digest_of
+from embedding_assets.core.digests import digest_file, digest_of
+from embedding_assets.core.options import locate
+from embedding_assets.encoders.checkpoints import model_files
 from embedding_assets.execution.observer import Outcome
+from embedding_assets.orchestration import internals, names
+from embedding_assets.orchestration.internals import CODE_VERSION, DATA_VERSION, Record
+from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
 
-_RANGE_START = "dagster/asset_partition_range_start"
-_RANGE_END = "dagster/asset_partition_range_end"
-_PARTITION = "dagster/partition"
-_DATA_VERSION = "dagster/data_version"
-_CODE_VERSION = "dagster/code_version"
-_CONTENT = "embedding_assets/version"
-"""Of a stage that spans shards, whose data version may stay when this changes."""
+CONTENT = "embedding_assets/version"
+"""Of an unpartitioned asset, whose data version may stay when this changes."""
 _SINCE = "embedding_assets/since"
 """The event that first had this data version, if it is an earlier one."""
+_OTHER_CODE = "embedding_assets/other_code"
+"""The asset's last event with another code version. Shards not recorded since are unsynced."""
+_LARGEST_HASHED = 32 * 2**20
 
 
 def range_tags(shards: list[str]) -> dict[str, str]:
-    return {_RANGE_START: shards[0], _RANGE_END: shards[-1]}
+    return {internals.RANGE_START: shards[0], internals.RANGE_END: shards[-1]}
 
 
 def shards_of(run: dg.DagsterRun) -> range | None:
     """The shard numbers that a run covers; None if it is not partitioned."""
-    first, last = (
-        run.tags.get(tag, run.tags.get(_PARTITION)) for tag in (_RANGE_START, _RANGE_END)
-    )
+    ends = internals.RANGE_START, internals.RANGE_END
+    first, last = (run.tags.get(tag, run.tags.get(internals.PARTITION)) for tag in ends)
     if first is None or last is None or not (first + last).isdigit():
         return None
     return range(int(first), int(last) + 1)
@@ -40,91 +45,139 @@ def key_of(stage: Stage) -> dg.AssetKey:
     return dg.AssetKey([stage.store.pipeline, *stage.name.split("/")])
 
 
-def code_version(stage: Stage) -> str:
-    """Changes with the stage's options, so that the UI shows it unsynced after a reload."""
-    return digest_of(stage.settings())[:12]
+def parents_of(pipeline: Pipeline, stage: Stage) -> list[dg.AssetKey]:
+    """The first stage follows `refresh`, so that a run of both does not build a shard twice."""
+    return [*map(key_of, stage.upstream)] or [names.asset_key(pipeline, "refresh")]
 
 
-def _latest(
-    instance: dg.DagsterInstance, stage: Stage, shard: str | None = None
-) -> tuple[int, Mapping[str, str]] | None:
-    wanted = dg.AssetRecordsFilter(key_of(stage), asset_partitions=[shard] if shard else None)
+def code_version(pipeline: Pipeline, stage: Stage) -> str:
+    """Changes with the stage's options and its local model, so that the UI shows it unsynced
+    after a reload."""
+    others: list[object] = [] if stage.upstream else ["refresh"]
+    if isinstance(stage, EmbedStage):
+        folder = locate(pipeline.base, stage.options.model.replace("\\", "/"))
+        others += _model_signature(folder, stage.options.folders())
+    return digest_of(stage.settings(), *others)[:12]
+
+
+def _model_signature(folder: Path, subfolders: list[str]) -> list[object]:
+    """Empty for a hub model. Loading definitions must not read gigabytes, so a large file counts
+    by its size and time."""
+
+    def sign(path: Path) -> object:
+        if not path.exists():  # A broken link, which the run will report.
+            return None
+        status = path.stat()
+        small = status.st_size <= _LARGEST_HASHED
+        return digest_file(path) if small else (status.st_size, int(status.st_mtime))
+
+    everything = (
+        Path(parent, name).relative_to(folder).as_posix()
+        for parent, _, files in os.walk(folder, followlinks=True)
+        for name in files
+    )
+    return [(name, sign(folder / name)) for name in model_files(everything, subfolders)]
+
+
+def latest(
+    instance: dg.DagsterInstance, key: dg.AssetKey, shard: str | None = None
+) -> Record | None:
+    wanted = dg.AssetRecordsFilter(key, asset_partitions=[shard] if shard else None)
     for record in instance.fetch_materializations(wanted, limit=1).records:
         if record.asset_materialization is not None:
-            return record.storage_id, record.asset_materialization.tags or {}
+            tags = record.asset_materialization.tags or {}
+            return Record(record.storage_id, record.timestamp, tags)
     return None
+
+
+def latest_of_any_kind(instance: dg.DagsterInstance, key: dg.AssetKey) -> Record | None:
+    """A user's asset may be one that is only observed."""
+    if (found := latest(instance, key)) is not None:
+        return found
+    for record in instance.fetch_observations(key, limit=1).records:
+        if record.asset_observation is not None:
+            return Record(record.storage_id, record.timestamp, record.asset_observation.tags)
+    return None
+
+
+_NEVER = Record(0, 0, {})
 
 
 class Recorder:
     """Makes one step's events, a shard's one after another."""
 
-    def __init__(self, instance: dg.DagsterInstance, followed: bool) -> None:
-        """`followed` says that whatever this step makes stale will be materialised next."""
-        self._instance, self._followed = instance, followed
-        self._code_version = cache(code_version)
-        self._parent = lru_cache(64)(partial(_latest, instance))
+    def __init__(
+        self, instance: dg.DagsterInstance, pipeline: Pipeline, run_tags: Mapping[str, str]
+    ) -> None:
+        self._instance, self._pipeline = instance, pipeline
+        self._followed = names.FOLLOWED_TAG in run_tags
+        self._description = run_tags.get(names.RELOAD_TAG)
+        self._code_version = cache(partial(code_version, pipeline))
+        self._parent = lru_cache(64)(partial(latest, instance))
+        self._other_code = cache(self._last_with_other_code)
 
-    def has(self, stage: Stage, outcome: Outcome) -> bool:
-        _, tags = _latest(self._instance, stage, _shard(stage, outcome)) or (0, {})
-        recorded = tags.get(_CONTENT, tags.get(_DATA_VERSION)), tags.get(_CODE_VERSION)
-        return recorded == (outcome.version, code_version(stage))
+    def has(self, stage: Stage, outcome: Outcome, since: float = 0) -> bool:
+        _, time, tags = latest(self._instance, key_of(stage), _shard(stage, outcome)) or _NEVER
+        recorded = tags.get(CONTENT, tags.get(DATA_VERSION)), tags.get(CODE_VERSION)
+        return recorded == (outcome.version, self._code_version(stage)) and time >= since
+
+    def _last_with_other_code(self, stage: Stage) -> str:
+        number, _, tags = latest(self._instance, key_of(stage)) or _NEVER
+        same = tags.get(CODE_VERSION) == self._code_version(stage)
+        return tags.get(_OTHER_CODE, "0") if same else str(number)
 
     def materialization(
         self, stage: Stage, outcome: Outcome, metadata: Mapping[str, Any]
     ) -> dg.AssetMaterialization:
-        """Without its tags, Dagster's staleness follows time, not content."""
-        tags = {
-            _DATA_VERSION: outcome.version,
-            _CODE_VERSION: self._code_version(stage),
-            "dagster/data_version_is_user_provided": "true",
-        }
+        parents: dict[dg.AssetKey, Record | None] = dict.fromkeys(parents_of(self._pipeline, stage))
+        parents |= {key_of(p): self._parent(key_of(p), _shard(p, outcome)) for p in stage.upstream}
+        tags = internals.provenance_tags(outcome.version, self._code_version(stage), parents)
+        if not stage.spans_shards:
+            tags[_OTHER_CODE] = self._other_code(stage)
         if isinstance(stage, DatasetSelectStage):
             # Dagster compares all shards with this one version, so a new one would make it record
             # every shard again, though few have new decisions.
-            number, last = _latest(self._instance, stage) or (0, {})
-            tags[_CONTENT] = outcome.version
-            same_options = last.get(_CODE_VERSION) == tags[_CODE_VERSION]
+            number, _, last = latest(self._instance, key_of(stage)) or _NEVER
+            tags[CONTENT] = outcome.version
+            same_options = last.get(CODE_VERSION) == tags[CODE_VERSION]
             if same_options and (self._followed or self.has(stage, outcome)):
-                tags[_DATA_VERSION], tags[_SINCE] = (
-                    last[_DATA_VERSION],
-                    last.get(_SINCE, str(number)),
-                )
+                tags[DATA_VERSION], tags[_SINCE] = last[DATA_VERSION], last.get(_SINCE, str(number))
             elif number:  # The content alone could give a version that was kept for another.
-                tags[_DATA_VERSION] = digest_of(outcome.version, number)
-        for parent in stage.upstream:
-            pointer, theirs = self._parent(parent, _shard(parent, outcome)) or ("NULL", {})
-            name = key_of(parent).to_user_string()
-            tags[f"dagster/input_event_pointer/{name}"] = str(pointer)
-            tags[f"dagster/input_data_version/{name}"] = theirs.get(_DATA_VERSION, "INITIAL")
-        shard = _shard(stage, outcome)
-        return dg.AssetMaterialization(key_of(stage), metadata=metadata, partition=shard, tags=tags)
+                tags[DATA_VERSION] = digest_of(outcome.version, number)
+        return dg.AssetMaterialization(
+            key_of(stage), self._description, metadata, _shard(stage, outcome), tags
+        )
 
 
 def _shard(stage: Stage, outcome: Outcome) -> str | None:
     return None if stage.spans_shards else outcome.partition
 
 
-def unrecorded_result(key: dg.AssetKey) -> dg.MaterializeResult[None]:
-    """Lets downstream steps run, and adds no event.
-
-    With no result Dagster would skip them, and for a plain one it would record the whole range
-    again under one data version. This mark says that the step has logged its own events.
-    """
-    return dg.MaterializeResult(asset_key=key, metadata={"__source_asset_observation__": True})
+def has_failed(instance: dg.DagsterInstance, key: dg.AssetKey) -> bool:
+    """Whether the UI shows an unpartitioned asset as failed."""
+    run = internals.unfulfilled_run(instance, key)
+    return run is not None and run.is_failure
 
 
-def recorded_versions(instance: dg.DagsterInstance, stage: Stage) -> dict[str, str | None]:
-    """Each partition's version in Dagster's history. None if it was recorded with other options,
-    or before the last change to a parent that spans shards, as it then shows as unsynced."""
-    number, latest = _latest(instance, stage) or (0, {})
-    if latest.get(_CODE_VERSION) != code_version(stage):
+def recorded_versions(
+    instance: dg.DagsterInstance, pipeline: Pipeline, stage: Stage
+) -> dict[str, str | None]:
+    """Each partition's version in Dagster's history. Those that the UI does not show green are
+    left out: they failed, or were recorded with other options or before the last change to a
+    parent that spans shards."""
+    key = key_of(stage)
+    number, _, tags = latest(instance, key) or _NEVER
+    if tags.get(CODE_VERSION) != code_version(pipeline, stage):
         return {}
-    parents = (_latest(instance, parent) for parent in stage.upstream if parent.spans_shards)
-    since = max((int(found[1].get(_SINCE, found[0])) for found in parents if found), default=0)
+    parents = (latest(instance, key_of(p)) for p in stage.upstream if p.spans_shards)
+    since = max((int(p.tags.get(_SINCE, p.number)) for p in parents if p), default=0)
     if stage.spans_shards:
-        return {WHOLE: latest.get(_CONTENT, latest.get(_DATA_VERSION))} if number > since else {}
-    key, kind = key_of(stage), dg.DagsterEventType.ASSET_MATERIALIZATION
-    tags = instance.event_log_storage.get_latest_tags_by_partition(
-        key, kind, [_DATA_VERSION], after_cursor=since or None
-    )
-    return {shard: found.get(_DATA_VERSION) for shard, found in tags.items()}
+        is_green = number > since and not has_failed(instance, key)
+        return {WHOLE: tags.get(CONTENT, tags.get(DATA_VERSION))} if is_green else {}
+    since = max(since, int(tags.get(_OTHER_CODE, 0)))
+    versions = internals.versions_by_partition(instance, key, since)
+    statuses = instance.get_status_by_partition(key, list(versions), names.partitions(pipeline))
+    failed = {
+        s for s, status in (statuses or {}).items() if status is dg.AssetPartitionStatus.FAILED
+    }
+    return {shard: version for shard, version in versions.items() if shard not in failed}

@@ -1,5 +1,6 @@
 """The unpartitioned assets that start things: `source_scan` and `refresh`."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import dagster as dg
@@ -8,14 +9,27 @@ from pydantic import Field
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.scheduler import Step
 from embedding_assets.execution.share import EVERYTHING, Share
-from embedding_assets.orchestration import names, recovery
+from embedding_assets.orchestration import internals, names, recovery
+from embedding_assets.orchestration.assets import materializations
+from embedding_assets.orchestration.checks import evaluations
+from embedding_assets.orchestration.dataset import Whole
 from embedding_assets.orchestration.jobs import StageJobs
-from embedding_assets.orchestration.metadata import model_metadata
+from embedding_assets.orchestration.metadata import model_metadata, total_metadata
 from embedding_assets.orchestration.planner import Planner
-from embedding_assets.orchestration.provenance import key_of
-from embedding_assets.orchestration.resources import RESOURCE_KEYS, WORKER
-from embedding_assets.orchestration.steps import LoggingObserver, worker_of, working_on
-from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.orchestration.provenance import Recorder, key_of
+from embedding_assets.orchestration.resources import WORKER
+from embedding_assets.orchestration.steps import (
+    LoggingObserver,
+    begin,
+    compute_of,
+    holding_the_gpu,
+    worker_of,
+    working_on,
+)
+from embedding_assets.orchestration.wiring import Wiring
+
+# With any other, each scan would show every shard as unsynced.
+_VERSION = dg.DataVersion(internals.CONSTANT_VERSION)
 
 
 class RefreshConfig(dg.Config):
@@ -24,47 +38,51 @@ class RefreshConfig(dg.Config):
 
 
 def _scan(context: dg.OpExecutionContext, planner: Planner, *, retry: bool) -> dict[str, Any]:
-    worker_of(context).begin(context)
+    begin(context)
     facts = planner.scan(again=not worker_of(context).scanned, retry=retry)
     return {"samples": facts.samples, "warnings": len(facts.warnings)}
 
 
-def source_scan_asset(pipeline: Pipeline) -> dg.AssetsDefinition:
-    # raw_manifest does not depend on it, or any change would mark every shard unsynced.
+def source_scan_asset(wiring: Wiring) -> dg.AssetsDefinition:
+    pipeline = wiring.pipeline
+
     @dg.asset(
         key=names.asset_key(pipeline, "source_scan"),
+        deps=wiring.deps,
         description="Lists the source, gives each key a shard, and adds a partition for each new "
         "shard. It reads no image and computes nothing.",
         group_name=names.identifier(pipeline),
         kinds={"python"},
-        required_resource_keys=RESOURCE_KEYS,
+        required_resource_keys=wiring.resource_keys,
     )
     def source_scan(context: dg.AssetExecutionContext) -> dg.MaterializeResult[None]:
         step = context.op_execution_context
         with working_on(step, pipeline) as graph:
             found = _scan(step, Planner(graph, step.instance, LoggingObserver(step)), retry=False)
-            return dg.MaterializeResult(metadata=found | {"shards": len(graph.store.shards())})
+            found["shards"] = len(graph.store.shards())
+            return dg.MaterializeResult(metadata=found, data_version=_VERSION)
 
     return source_scan
 
 
 def refresh_asset(jobs: StageJobs) -> dg.AssetsDefinition:
-    # It must not be in the GPU pool: the runs that it starts wait for that.
+    # It is in no pool, as it takes a slot only once it has work for a model.
     @dg.asset(
         key=names.asset_key(jobs.pipeline, "refresh"),
+        deps=[names.asset_key(jobs.pipeline, "source_scan"), *jobs.wiring.deps],
         description="Start here. Scans the source, then materialises whatever is stale, as one run "
         "for each range of shards.",
         group_name=names.identifier(jobs.pipeline),
         kinds={"dagster"},
-        required_resource_keys=RESOURCE_KEYS,
+        required_resource_keys=jobs.wiring.resource_keys,
     )
     def refresh(
         context: dg.AssetExecutionContext, config: RefreshConfig
     ) -> dg.MaterializeResult[None]:
         step = context.op_execution_context
         with working_on(step, jobs.pipeline) as graph:
-            refreshing = _Refresh(step, graph, jobs, Share(config.shards))
-            return dg.MaterializeResult(metadata=refreshing.run(config.retry_failed))
+            totals = _Refresh(step, graph, jobs, Share(config.shards)).run(config.retry_failed)
+            return dg.MaterializeResult(metadata=totals, data_version=_VERSION)
 
     return refresh
 
@@ -75,29 +93,65 @@ class _Refresh:
     ) -> None:
         self._context, self._jobs, self._worker = context, jobs, worker_of(context)
         self._planner = Planner(graph, context.instance, LoggingObserver(context), share)
-        self._graph, self._launched = graph, 0
-        self._tags = {names.REFRESH_TAG: context.run_id}
+        self._graph, self._launched, self._has_built = graph, 0, False
+        self._gpu, self._holds_gpu = ExitStack(), False
+        self._may_launch = not internals.checks_run_health(context.instance)
+        # With the backfill's tag, it counts these shards as done, and does not record them again.
+        passed_on = names.RELOAD_TAG, internals.BACKFILL
+        self._tags = {tag: context.run.tags[tag] for tag in passed_on if tag in context.run.tags}
+        self._tags |= {names.REFRESH_TAG: context.run_id}
         self._tags |= {names.FOLLOWED_TAG: "true"} if share == EVERYTHING else {}
 
     def run(self, retry_failed: bool) -> dict[str, Any]:
+        context, wiring, scheduler = self._context, self._jobs.wiring, self._planner.scheduler
         if retry_failed:
-            self._planner.scheduler.retry_failed()
-        found = _scan(self._context, self._planner, retry=True)
-        key = names.asset_key(self._jobs.pipeline, "source_scan")
-        self._context.log_event(dg.AssetMaterialization(key, metadata=found))
-        summary = self._planner.scheduler.run(self._build)
-        if self._launched:
-            self._launch(self._resolved(self._jobs.checks_job()), {})
-        totals = {
-            **summary.tally.counts(),
-            "shards": summary.shards,
-            "runs started": self._launched,
-        }
+            scheduler.retry_failed()
+        selected, tags = internals.assets_of_the_run(context), wiring.starter_tags(context.instance)
+        found = _scan(context, self._planner, retry=True)
+        if (key := names.asset_key(wiring.pipeline, "source_scan")) not in selected:
+            context.log_event(dg.AssetMaterialization(key, metadata=found, tags=tags))
+        with self._gpu:
+            summary = scheduler.run(self._build)
+        if self._has_built:
+            self._check()
+        totals = total_metadata(summary)
         if summary.version is not None:
-            totals |= {"version": summary.version.number, **(summary.changes() or {})}
-        return totals | model_metadata(self._worker.model_time)
+            whole = Whole(wiring, self._graph, context.instance, scheduler.freshness, summary)
+            is_everything = names.FOLLOWED_TAG in self._tags
+            if is_everything and names.asset_key(wiring.pipeline, "dataset") not in selected:
+                for event in whole.news():
+                    context.log_event(event)
+            totals = whole.totals | (summary.changes() or {})
+        return totals | {"runs started": self._launched} | model_metadata(self._worker.model_time)
 
     def _build(self, step: Step) -> None:
+        """The slot is this run's: the stream and its models last from one range to the next."""
+        self._has_built = True
+        if not self._holds_gpu and any(stage.uses_model for stage in step.stages):
+            self._gpu.enter_context(holding_the_gpu(self._context, self._graph))
+            self._holds_gpu = True
+        self._launch_ranges(step) if self._may_launch else self._build_here(step)
+        if self._graph.compute.engine != "ray":  # Its actors go on to the next phase.
+            self._gpu.close()
+            self._holds_gpu = False
+
+    def _build_here(self, step: Step) -> None:
+        """A step's own events would show only when it ends."""
+        instance = self._context.instance
+        recorder = Recorder(instance, self._jobs.pipeline, self._tags)
+        self._worker.engine(self._graph).expect(step.partitions)
+        work = self._graph, step.stages, step.partitions
+        for event in materializations(self._context, *work, recorder):
+            instance.report_runless_asset_event(event)
+
+    def _check(self) -> None:
+        if self._may_launch:
+            self._launch(self._resolved(self._jobs.checks_job()), {})
+        else:
+            for evaluation in evaluations(self._graph):
+                self._context.instance.report_runless_asset_event(evaluation)
+
+    def _launch_ranges(self, step: Step) -> None:
         ranges = self._planner.ranges(step.partitions)
         if attempts := self._context.run.tags.get(names.AUTOMATIC_TAG):
             ranges, _, given_up = self._planner.select(step.partitions, int(attempts))
@@ -122,8 +176,9 @@ class _Refresh:
             raise failure
 
     def _resolved(self, job: Any) -> dg.JobDefinition:
-        shared = {"compute": self._context.resources.compute, WORKER: self._worker}
-        return self._jobs.resolved(job, shared)
+        shared = {self._jobs.wiring.compute_key: compute_of(self._context), WORKER: self._worker}
+        pooled = internals.pools_limit_runs(self._context.instance)
+        return self._jobs.resolved(job, shared, pooled=pooled)
 
     def _launch(
         self, job: dg.JobDefinition, tags: dict[str, str], keys: list[dg.AssetKey] | None = None

@@ -1,6 +1,6 @@
 """The resources that ops use: `compute` for people to set, and the worker that does the work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 
 import dagster as dg
@@ -17,7 +17,7 @@ from embedding_assets.orchestration import recovery
 from embedding_assets.pipeline.pipeline import Pipeline
 
 WORKER = "embedding_assets_worker"
-RESOURCE_KEYS = {"compute", WORKER}
+COMPUTE = "compute"
 
 
 class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
@@ -44,7 +44,7 @@ class Worker:
         self._graphs: dict[str, Graph] = {}
         self._engines: dict[Graph, LocalEngine] = {}
         self._open = ExitStack()
-        self._watching = False
+        self.watch: recovery.Watch | None = None
 
     def graph(self, pipeline: Pipeline, compute: ComputeResource | None = None) -> Graph:
         if pipeline.spec.name not in self._graphs:
@@ -55,16 +55,32 @@ class Worker:
 
     def engine(self, graph: Graph) -> LocalEngine:
         if graph not in self._engines:
-            self._engines[graph] = self._open.enter_context(closing(engine_for(graph)))
+            self._engines[graph] = engine_for(graph)
         return self._engines[graph]
 
-    def begin(self, context: dg.OpExecutionContext) -> None:
-        """Mark the run as this process's, and keep dead runs from holding it up."""
-        recovery.sign(context.instance, context.run)
-        recovery.clear_dead_runs(context.instance)
-        if not self._watching:
-            self._watching = True
-            self._open.enter_context(recovery.watching(context.instance))
+    def release(self, graph: Graph) -> None:
+        """Give back the GPU's memory, here and on Ray's workers."""
+        try:
+            if graph in self._engines:
+                self._engines.pop(graph).close()
+        finally:
+            graph.models.close()
+
+    def keep_watch(
+        self,
+        instance: dg.DagsterInstance,
+        run: dg.DagsterRun,
+        step: str | None,
+        say: Callable[[str], None],
+    ) -> None:
+        """Mark the run as this process's, and keep dead runs from holding it up. With no `step`,
+        only if this process drives the run."""
+        if self.watch is None:
+            step = recovery.WHOLE_RUN if recovery.sign(instance, run) else step
+            if step is not None:
+                watch = recovery.Watch(instance, run.run_id, step, say)
+                self.watch = self._open.enter_context(closing(watch))
+            recovery.clear_dead_runs(instance)
 
     def why_failed(self, result: dg.ExecuteInProcessResult) -> Exception:
         """What to raise for a run of this process that did not succeed."""
@@ -81,15 +97,24 @@ class Worker:
         )
 
     def close(self) -> None:
-        self._open.close()
+        with self._open:
+            for graph in list(self._engines):
+                self.release(graph)
 
 
 @dg.resource(description="Holds loaded models from one step to the next. It has no settings.")
-def _worker() -> Iterator[Worker]:
+def _worker(context: dg.InitResourceContext) -> Iterator[Worker]:
     limit_arenas()
     with rare_collections(), closing(Worker()) as worker:
+        # The first step may be one that waits for the pool.
+        if context.instance is not None and context.run is not None and context.log is not None:
+            worker.keep_watch(context.instance, context.run, None, context.log.info)
         yield worker
 
 
 # One object each, so that the definitions of several pipelines can be merged.
-DEFAULT_RESOURCES = {"compute": ComputeResource.configure_at_launch(), WORKER: _worker}
+_COMPUTE_RESOURCE = ComputeResource.configure_at_launch()
+
+
+def default_resources(compute_key: str) -> dict[str, object]:
+    return {compute_key: _COMPUTE_RESOURCE, WORKER: _worker}

@@ -10,11 +10,13 @@ from embedding_assets.core.errors import EmbeddingAssetsError, explain, is_trans
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.observer import Observer, Outcome
 from embedding_assets.execution.summary import Summary
-from embedding_assets.orchestration.resources import WORKER, Worker
+from embedding_assets.orchestration import internals, names
+from embedding_assets.orchestration.resources import WORKER, ComputeResource, Worker
 from embedding_assets.pipeline.pipeline import Pipeline
 
 _RETRIES = 3
 _LOG_SECONDS = 15.0
+_POLL_SECONDS = 1.0
 
 
 def worker_of(context: dg.OpExecutionContext) -> Worker:
@@ -22,12 +24,40 @@ def worker_of(context: dg.OpExecutionContext) -> Worker:
     return worker
 
 
+def compute_of(context: dg.OpExecutionContext) -> ComputeResource:
+    (key,) = context.op_def.required_resource_keys - {WORKER, "io_manager"}
+    compute: ComputeResource = getattr(context.resources, key)
+    return compute
+
+
+def begin(context: dg.OpExecutionContext) -> None:
+    step, say = internals.step_key(context), LoggingObserver(context).waiting
+    worker_of(context).keep_watch(context.instance, context.run, step, say)
+
+
+@contextmanager
+def holding_the_gpu(context: dg.OpExecutionContext, graph: Graph) -> Iterator[None]:
+    """A slot in the pool, for a step that has begun and is in none. Its models go first."""
+    worker = worker_of(context)
+
+    def wait() -> None:
+        if worker.watch is not None:
+            worker.watch.look()
+        time.sleep(_POLL_SECONDS)
+
+    with internals.slot(context, names.GPU_POOL, wait):
+        try:
+            yield
+        finally:
+            worker.release(graph)
+
+
 @contextmanager
 def working_on(context: dg.OpExecutionContext, pipeline: Pipeline) -> Iterator[Graph]:
     """A transient error is tried again. A fault that the user must fix fails at once."""
     worker = worker_of(context)
     try:
-        yield worker.graph(pipeline, context.resources.compute)
+        yield worker.graph(pipeline, compute_of(context))
     except OSError as error:
         if is_transient(error) and context.retry_number < _RETRIES:
             context.log.warning("A transient error, to be tried again: %s", error)

@@ -64,6 +64,9 @@ def is_earlier_copy(path: Location) -> bool:
 class Store:
     """One pipeline's store. Reading needs no set-up; writing needs `open` first."""
 
+    on_wait: Callable[[str], None] | None = None
+    """Is told when a lock keeps this job waiting."""
+
     def __init__(self, root: Location, pipeline: str, others: Iterable[Location] = ()) -> None:
         self.root = root
         self.others = OtherStores(other for other in others if other != root)
@@ -204,10 +207,15 @@ class Store:
             yield
 
     def lock(
-        self, name: str, on_wait: Callable[[], None] = lambda: None
+        self, name: str, on_wait: Callable[[], None] | None = None
     ) -> AbstractContextManager[object]:
         path = self.root / "locks" / name
+        on_wait = on_wait or (lambda: self._waiting(name))
         return locks.hold(Path(path), on_wait) if path.is_local else Lease(path, on_wait)
+
+    def _waiting(self, name: str) -> None:
+        if self.on_wait is not None:
+            self.on_wait(f"Waiting for another job that holds the `{name}` lock of {self.root}.")
 
     @contextmanager
     def holding(self, shard: str, on_wait: Callable[[], None]) -> Iterator[None]:

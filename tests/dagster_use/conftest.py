@@ -11,7 +11,13 @@ STAGES = [
     "selection",
     "filtered_shards",
 ]
+WHOLES = ["source_scan", "refresh", "dataset"]
 SHARDS = ["00000", "00001", "00002"]
+
+
+def without_models(photos, **sections):
+    photos.spec["exports"]["filtered_shards"].pop("arrays", None)
+    return photos.configure(text_embeddings={}, image_embeddings={}, filters=[], **sections)
 
 
 @pytest.fixture

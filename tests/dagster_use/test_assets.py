@@ -1,24 +1,28 @@
 """Materialising assets, and what Dagster then knows of each shard."""
 
 import errno
+import json
+import shutil
 
 import dagster as dg
 import pytest
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.orchestration.planner import Planner
 from embedding_assets.stages.embed import EmbedStage
-from tests.dagster_use.conftest import SHARDS, STAGES
+from tests.dagster_use.conftest import SHARDS, STAGES, WHOLES
 from tests.kit.dagster import failure_of
 from tests.kit.data import jpeg, read_tars
 
 
 def test_the_graph_has_the_documented_keys_lineage_and_pool(history):
     graph = history.definitions().resolve_asset_graph()
-    assert graph.get_all_asset_keys() == set(map(history.key, ["source_scan", "refresh", *STAGES]))
-    assert not graph.get(history.key("raw_manifest")).parent_keys
+    assert graph.get_all_asset_keys() == set(map(history.key, [*WHOLES, *STAGES]))
+    assert graph.get(history.key("raw_manifest")).parent_keys == {history.key("refresh")}
+    assert history.key("filtered_shards") in graph.get(history.key("dataset")).parent_keys
     assert history.key("preprocessed_hdf5") in graph.get(history.key(STAGES[4])).parent_keys
     assert history.key("selection") in graph.get(history.key("filtered_shards")).parent_keys
-    for asset in ("source_scan", "refresh", *STAGES):
+    for asset in (*WHOLES, *STAGES):
         node = graph.get(history.key(asset))
         assert node.description
         assert node.kinds
@@ -43,7 +47,9 @@ def test_each_shard_is_recorded_once_with_its_own_version_and_numbers(history, p
     )
     assert {"model", "commit", "path", "seconds: model"} <= set(embedded)
     selected = history.metadata("selection", "00001")
-    assert (selected["kept"], selected["failed"], selected["failed: image_truncated"]) == (2, 1, 1)
+    counts = [selected[f"this shard: {n}"] for n in ("kept", "failed", "failed: image_truncated")]
+    assert (selected["shard"], counts) == ("00001", [2, 1, 1])
+    assert "kept" not in selected
     assert selected["examples: kept"].count("data:image/jpeg;base64") == 2
     assert "image_truncated" in selected["examples: dropped"]
     bars = [
@@ -53,8 +59,18 @@ def test_each_shard_is_recorded_once_with_its_own_version_and_numbers(history, p
     ]
     assert sum(map(int, bars)) == 2
 
+    (seen,) = history.instance.fetch_observations(history.key("selection"), 9).records
+    beside = {name: entry.value for name, entry in seen.asset_observation.metadata.items()}
+    totals = history.metadata("dataset")
+    assert (totals["kept"], totals["failed"], beside["whole dataset: kept"]) == (7, 1, 7)
+    for failures in (selected["this shard: failures"], beside["failures"], totals["failures"]):
+        (row,) = (record.data for record in failures.records)
+        assert (row["key"], row["shard"]) == ("0004", "00001")
+        assert row["error"].startswith("image_truncated: ")
+
     history.refresh()
-    assert history.shards("selection") == SHARDS
+    assert (history.shards("selection"), history.shards("dataset")) == (SHARDS, [None])
+    assert [asset for asset in (*WHOLES, *STAGES) if history.unsynced(asset)] == []
 
 
 def test_a_changed_manifest_makes_that_shard_and_no_other_unsynced(history, photos):
@@ -96,6 +112,36 @@ def test_a_stage_with_missing_or_stale_inputs_says_what_to_materialise_first(his
         history.materialize(["selection"], ("00000", "00000"))
     )
     assert history.shards("selection") == SHARDS
+
+
+def test_a_backfill_fails_only_the_stale_shards_and_a_refresh_turns_all_green(
+    history, photos, monkeypatch
+):
+    text = STAGES[2]
+    photos.spec["exports"]["filtered_shards"].pop("arrays")
+    photos.configure(shard_size=2, image_embeddings={}, filters=[])
+    history.refresh()
+    for key in ("0000", "0002", "0004"):
+        photos.edit_caption(key, "changed")
+    backfill = history.materialize([text, "selection"], ("00000", "00003"))
+    assert "photos/refresh for everything" in failure_of(backfill)
+    assert history.failed(text) == SHARDS
+    with monkeypatch.context() as patch:  # A run that fails outright takes a fresh shard with it.
+        patch.setattr(Planner, "scan", lambda *_, **__: 1 / 0)
+        history.materialize(["filtered_shards"], ("00003", "00003"))
+    assert history.failed("filtered_shards") == ["00003"]
+
+    history.refresh()
+    assert [history.failed(asset) for asset in (text, "selection", "filtered_shards")] == [[]] * 3
+
+
+def test_an_edit_to_a_local_model_makes_its_shards_unsynced(history, photos, models):
+    shutil.copytree(models.dino, photos / "model")
+    photos.configure(text_embeddings={}, image_embeddings={"dino": {"model": "model"}}, filters=[])
+    history.refresh()
+    config = json.loads((photos / "model/config.json").read_text())
+    photos.write("model/config.json", json.dumps(config | {"hidden_act": "relu"}))
+    assert history.unsynced(STAGES[4]) == photos.plan()["stale_shards"] == SHARDS
 
 
 def fail_on(monkeypatch, shard, errors):

@@ -28,6 +28,7 @@ def test_with_no_set_up_it_holds_the_demo_and_imports_no_torch(tmp_path):
         [sys.executable, "-c", program], cwd=tmp_path, text=True, env=environment
     )
     assert found.split() == [
+        "demo/dataset",
         "demo/filtered_shards",
         "demo/image_embeddings/siglip_image",
         "demo/preprocessed_hdf5",

@@ -7,7 +7,7 @@ import pytest
 
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution import scheduler
-from tests.dagster_use.conftest import SHARDS, STAGES
+from tests.dagster_use.conftest import SHARDS, STAGES, without_models
 from tests.dagster_use.test_assets import fail_on
 
 
@@ -17,8 +17,8 @@ class Ticks:
         entry = {"cron": "0 3 * * *", "timezone": "Europe/Paris"} if kind == "schedule" else {}
         history.project.configure(**{kind: entry | options})
 
-    def tick(self):
-        definitions, instance = self.history.definitions(), self.history.instance
+    def tick(self, loaded=None):
+        definitions, instance = loaded or self.history.definitions(), self.history.instance
         repository = definitions.get_repository_def()
         if self.kind == "schedule":
             build, ticking = dg.build_schedule_context, repository.get_schedule_def
@@ -43,7 +43,7 @@ def span(request):
 
 @pytest.mark.parametrize("kind", ["schedule", "sensor"])
 def test_a_tick_requests_capped_stale_ranges_and_then_skips(home, photos, kind):
-    photos.configure(compute={"shards_per_run": 2})
+    without_models(photos, compute={"shards_per_run": 2})
     ticks = Ticks(home, kind)
     assert ticks.tick() == [(0, 1), (2, 2)]
     assert all(ticks.launch())
@@ -53,6 +53,18 @@ def test_a_tick_requests_capped_stale_ranges_and_then_skips(home, photos, kind):
     photos.add(2)
     photos.edit_caption("0000", "changed")
     assert ticks.tick() == [(0, 0), (2, 3)]
+
+
+def test_a_tick_says_to_reload_definitions_that_are_older_than_the_file(home, photos):
+    without_models(photos)
+    ticks = Ticks(home, "schedule")
+    loaded, notice = home.definitions(), "Reload the definitions: filtered_shards changed since"
+    photos.spec["exports"]["filtered_shards"]["path"] = "elsewhere"
+    photos.configure()
+    assert (ticks.tick(loaded), ticks.launch()) == ([(0, 2)], [True])
+    assert home.records("filtered_shards")[-1].description.startswith(notice)
+    assert ticks.tick(loaded).startswith(notice)
+    assert ticks.tick() == "All 3 shards are up to date."
 
 
 def test_a_tick_leaves_out_shards_that_are_queued_or_running(home):
@@ -85,6 +97,7 @@ def test_a_failing_shard_is_tried_a_bounded_number_of_times(home, photos, monkey
 
 def test_a_scan_that_outlasts_the_tick_is_handed_to_a_run(home, monkeypatch):
     release = threading.Event()
+    without_models(home.project)
     ticks = Ticks(home, "schedule", scan_seconds=1)
     with monkeypatch.context() as patch:
         patch.setattr(scheduler, "scan_source", lambda *_, **__: release.wait())
@@ -95,7 +108,7 @@ def test_a_scan_that_outlasts_the_tick_is_handed_to_a_run(home, monkeypatch):
 
 
 def test_a_tick_hands_work_that_spans_shards_to_refresh(home, photos):
-    photos.spec["exports"]["filtered_shards"]["repack"] = 5
+    without_models(photos).spec["exports"]["filtered_shards"]["repack"] = 5
     ticks = Ticks(home, "sensor", every_seconds=60)
     assert (ticks.tick(), ticks.launch()) == (["refresh"], [True])
     assert ticks.tick() == "All 3 shards are up to date."

@@ -52,7 +52,7 @@ class History:
     def __init__(self, project, home=None, settings=SETTINGS):
         import dagster as dg
 
-        self.project, self.home = project, home
+        self.project, self.home, self.options = project, home, {}
         if home is None:
             self.instance = dg.DagsterInstance.ephemeral()
         else:
@@ -76,7 +76,7 @@ class History:
     def definitions(self):
         from embedding_assets import build_definitions
 
-        return build_definitions(self.project.file)
+        return build_definitions(self.project.file, **self.options)
 
     def materialize(self, assets, shards=None, definitions=None, tags=None, run_config=None):
         """One run in this process. `shards` is the first and the last."""
@@ -113,17 +113,28 @@ class History:
         latest = [event for event in self.records(asset) if event.partition == shard][-1]
         return {name: entry.value for name, entry in latest.metadata.items()}
 
-    def unsynced(self, asset):
-        """The shards that the UI shows as unsynced, asked of the resolver that it uses."""
-        from dagster._core.definitions.data_version import CachingStaleStatusResolver, StaleStatus
-        from dagster._core.loader import LoadingContextForTest
+    def failed(self, asset):
+        """The shards that the UI shows as failed."""
+        partitions = self.definitions().resolve_asset_graph().get(self.key(asset)).partitions_def
+        shards = self.instance.get_dynamic_partitions(partitions.name)
+        statuses = self.instance.get_status_by_partition(self.key(asset), shards, partitions)
+        return [s for s in shards if statuses[s] and statuses[s].value == "FAILED"]
 
-        graph = self.definitions().resolve_asset_graph()
-        resolver = CachingStaleStatusResolver(
-            self.instance, graph, LoadingContextForTest(self.instance)
-        )
+    def unsynced(self, asset):
+        """The shards that the UI shows as unsynced."""
+        graph, key = self.definitions().resolve_asset_graph(), self.key(asset)
         shards = self.instance.get_dynamic_partitions(f"{self.project.spec['name']}_shards")
-        return [s for s in shards if resolver.get_status(self.key(asset), s) != StaleStatus.FRESH]
+        shards = shards if graph.get(key).is_partitioned else [None]
+        return [s for s in shards if stale_status(self.instance, graph, key, s) != "FRESH"]
+
+
+def stale_status(instance, graph, key, partition):
+    """Asked of the resolver that the UI uses."""
+    from dagster._core.definitions.data_version import CachingStaleStatusResolver
+    from dagster._core.loader import LoadingContextForTest
+
+    resolver = CachingStaleStatusResolver(instance, graph, LoadingContextForTest(instance))
+    return resolver.get_status(key, partition).value
 
 
 def failure_of(result):

@@ -1,0 +1,186 @@
+"""`<name>/dataset`: the finished whole, and the totals that Dagster shows of it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.execution.freshness import Freshness
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.recording import record_version
+from embedding_assets.execution.summary import Summary, summarise
+from embedding_assets.orchestration import internals, names, provenance
+from embedding_assets.orchestration.metadata import failures_metadata, total_metadata
+from embedding_assets.orchestration.planner import Planner
+from embedding_assets.orchestration.provenance import CONTENT, key_of
+from embedding_assets.orchestration.steps import LoggingObserver, begin, working_on
+from embedding_assets.orchestration.wiring import Wiring
+from embedding_assets.scan.signature import LastScan
+from embedding_assets.stages.base import WHOLE, Stage
+
+Event = dg.AssetMaterialization | dg.AssetObservation
+
+_CODE_VERSION = "1"
+
+
+def _last_stages(graph: Graph) -> list[Stage]:
+    read = {parent for stage in graph.stages for parent in stage.upstream}
+    return [stage for stage in graph.stages if stage not in read]
+
+
+class Whole:
+    """A dataset of which nothing is stale, and what Dagster has yet to hear of it."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        graph: Graph,
+        instance: dg.DagsterInstance,
+        state: Freshness,
+        summary: Summary,
+    ) -> None:
+        """`summary` has the version. If it has no counts, they are made when they are needed."""
+        assert summary.version is not None
+        self._wiring, self._graph, self._instance, self._state = wiring, graph, instance, state
+        self.summary, self.version = summary, summary.version
+        self._key = names.asset_key(graph.pipeline, "dataset")
+
+    @classmethod
+    def found(
+        cls,
+        wiring: Wiring,
+        graph: Graph,
+        instance: dg.DagsterInstance,
+        scan: LastScan,
+        state: Freshness,
+    ) -> "Whole | None":
+        """None while anything is stale. Otherwise the store has recorded a version."""
+        with graph.survey():
+            record_version(graph, state, scan, summary := Summary())
+        return cls(wiring, graph, instance, state, summary) if summary.version else None
+
+    def _versions(self, stage: Stage) -> dict[str, str | None]:
+        return {p: self._state.version(stage, p) for p in self._graph.partitions(stage)}
+
+    @cached_property
+    def _is_recorded(self) -> bool:
+        """Whether Dagster has heard of every last shard. Another run may be about to tell it."""
+        return all(
+            self._versions(stage).items()
+            <= provenance.recorded_versions(self._instance, self._graph.pipeline, stage).items()
+            for stage in _last_stages(self._graph)
+        )
+
+    @cached_property
+    def totals(self) -> dict[str, Any]:
+        graph = self._graph
+        with graph.survey():
+            counted = self.summary if self.summary.shards else summarise(graph, state=self._state)
+        totals = total_metadata(counted) | {"version": self.version.number}
+        return totals | (self.version.changes or {}) | failures_metadata(graph, counted)
+
+    def data_version(self) -> str:
+        """Of the exported files; with no export, of the decisions and the arrays."""
+        graph = self._graph
+        stages: list[Stage] = [*graph.exports] or [*graph.encoders.values(), graph.last_filter]
+        return digest_of({stage.name: self._versions(stage) for stage in stages})
+
+    def tags(self) -> dict[str, str]:
+        return {CONTENT: digest_of(self.version.state, self.version.number, self._is_recorded)}
+
+    def observation(self) -> dg.AssetObservation:
+        """Beside the counts of its last shard, `selection` shows those of them all."""
+        shown = {
+            name if name == "failures" else f"whole dataset: {name}": value
+            for name, value in self.totals.items()
+            if name in ("samples", "kept", "filtered", "failed", "failures")
+        }
+        return dg.AssetObservation(key_of(self._graph.selection), metadata=shown)
+
+    def news(self) -> list[Event]:
+        """The events of `dataset`, unless Dagster has them. One more would start an eager child."""
+        last = provenance.latest(self._instance, self._key)
+        known = last is not None and self.tags().items() <= last.tags.items()
+        if not self._is_recorded or (
+            known and not provenance.has_failed(self._instance, self._key)
+        ):
+            return []
+        parents = {key: provenance.latest(self._instance, key) for key in _parents(self._graph)}
+        tags = internals.provenance_tags(self.data_version(), _CODE_VERSION, parents) | self.tags()
+        event = dg.AssetMaterialization(self._key, metadata=self.totals, tags=tags)
+        return [self.observation(), event]
+
+    def news_without_refresh(self) -> list[Event]:
+        """When a tick or a backfill has done the work of `refresh`, that is recorded too."""
+        pipeline, instance, news = self._graph.pipeline, self._instance, self.news()
+        scan, refresh = (names.asset_key(pipeline, name) for name in ("source_scan", "refresh"))
+        tags = self._wiring.starter_tags(instance)
+        last = provenance.latest(instance, refresh)
+        pointers = map(internals.pointer_tag, self._wiring.deps)
+        is_behind = last is None or any(last.tags.get(p) != tags[p] for p in pointers)
+        if not news and not (is_behind and self._is_recorded):
+            return []
+        counts = {name: self.totals[name] for name in ("samples", "shards")}
+        after_scan = internals.provenance_tags(internals.CONSTANT_VERSION, "1", {scan: None})
+        return [
+            dg.AssetMaterialization(scan, metadata=counts, tags=tags),
+            dg.AssetMaterialization(refresh, metadata=self.totals, tags=after_scan | tags),
+            *news,
+        ]
+
+
+def _parents(graph: Graph) -> list[dg.AssetKey]:
+    return [names.asset_key(graph.pipeline, "refresh"), *map(key_of, _last_stages(graph))]
+
+
+def _why_not_whole(graph: Graph, state: Freshness) -> str:
+    name = graph.spec.name
+    with graph.survey():
+        for stage in graph.stages:
+            if stale := [p for p in graph.partitions(stage) if not state.version(stage, p)]:
+                where = "" if stale == [WHOLE] else f" in {len(stale)} shard(s), from {stale[0]}"
+                return (
+                    f"{name}/dataset is not finished: {name}/{stage.name} is missing or stale"
+                    f"{where}. Materialise {name}/refresh."
+                )
+        summarise(graph, state=state).refuse_if_nothing_succeeded()
+    return f"The source of {name} changed meanwhile. Materialise {name}/refresh."
+
+
+def dataset_asset(wiring: Wiring, described: Graph) -> dg.AssetsDefinition:
+    pipeline = wiring.pipeline
+
+    @dg.asset(
+        key=names.asset_key(pipeline, "dataset"),
+        deps=_parents(described),
+        description="The finished dataset, with its totals. Depend on this: it fails while "
+        "anything is stale, and its data version changes only when the exports do.",
+        group_name=names.identifier(pipeline),
+        kinds={"dagster"},
+        code_version=_CODE_VERSION,
+        required_resource_keys=wiring.resource_keys,
+        output_required=False,
+    )
+    def dataset(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        step = context.op_execution_context
+        with working_on(step, pipeline) as graph:
+            begin(step)
+            if names.asset_key(pipeline, "refresh") not in internals.assets_of_the_run(step):
+                Planner(graph, step.instance, LoggingObserver(step)).scan(retry=False)
+            scan, state = LastScan.of(graph.store), Freshness(graph.store)
+            if whole := Whole.found(wiring, graph, step.instance, scan, state):
+                yield whole.observation()
+                yield dg.MaterializeResult(
+                    metadata=whole.totals,
+                    data_version=dg.DataVersion(whole.data_version()),
+                    tags=whole.tags(),
+                )
+            elif provenance.shards_of(step.run) is None:
+                raise EmbeddingAssetsError(_why_not_whole(graph, state))
+            else:  # `raw_manifest*` selects it too, and a run of some shards is no mistake.
+                step.log.warning(f"Skipped, with what follows it. {_why_not_whole(graph, state)}")
+
+    return dataset

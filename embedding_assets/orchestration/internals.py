@@ -1,0 +1,157 @@
+"""All that we use of Dagster beyond its documented interface.
+
+`tests/dagster_use/test_internals.py` holds each behaviour, and fails if a release changes one.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import dagster as dg
+from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
+
+RANGE_START = "dagster/asset_partition_range_start"
+RANGE_END = "dagster/asset_partition_range_end"
+PARTITION = "dagster/partition"
+BACKFILL = "dagster/backfill"
+DATA_VERSION = "dagster/data_version"
+CODE_VERSION = "dagster/code_version"
+
+CONSTANT_VERSION = "INITIAL"
+"""Dagster takes an asset that was never materialised to have it too. So an asset that always
+gives this data version orders its children, and never makes them unsynced."""
+
+NO_CAPTURE = {
+    "compute_logs": {
+        "module": "dagster._core.storage.noop_compute_log_manager",
+        "class": "NoOpComputeLogManager",
+    }
+}
+"""Settings under which a step's output stays on the terminal."""
+DATABASE_FOLDERS = "history", "schedules"
+"""What Dagster makes in a home when it first opens it."""
+
+
+class Record(NamedTuple):
+    """An asset's event."""
+
+    number: int
+    time: float
+    tags: Mapping[str, str]
+
+
+def provenance_tags(
+    data_version: str, code_version: str, parents: Mapping[dg.AssetKey, Record | None]
+) -> dict[str, str]:
+    """For an event that we log ourselves. Without them, staleness follows time, not content."""
+    tags = {
+        DATA_VERSION: data_version,
+        CODE_VERSION: code_version,
+        "dagster/data_version_is_user_provided": "true",
+    }
+    for key, record in parents.items():
+        version = record.tags.get(DATA_VERSION) if record else None
+        tags[pointer_tag(key)] = str(record.number) if record else "NULL"
+        tags[f"dagster/input_data_version/{key.to_user_string()}"] = version or CONSTANT_VERSION
+    return tags
+
+
+def pointer_tag(parent: dg.AssetKey) -> str:
+    return f"dagster/input_event_pointer/{parent.to_user_string()}"
+
+
+def unrecorded_result(key: dg.AssetKey) -> dg.MaterializeResult[None]:
+    """Lets downstream steps run, and adds no event.
+
+    With no result Dagster would skip them, also after a graph-backed asset, and for a plain one it
+    would record the whole range again under one data version.
+    """
+    return dg.MaterializeResult(asset_key=key, metadata={"__source_asset_observation__": True})
+
+
+def versions_by_partition(
+    instance: dg.DagsterInstance, key: dg.AssetKey, after: int
+) -> dict[str, str | None]:
+    """In one query. Partitions with no event after that number are left out."""
+    tags = instance.event_log_storage.get_latest_tags_by_partition(
+        key, dg.DagsterEventType.ASSET_MATERIALIZATION, [DATA_VERSION], after_cursor=after or None
+    )
+    return {partition: found.get(DATA_VERSION) for partition, found in tags.items()}
+
+
+def unfulfilled_run(instance: dg.DagsterInstance, key: dg.AssetKey) -> dg.DagsterRun | None:
+    """The last run that was to materialise the asset, unless it has."""
+    for record in instance.get_asset_records([key]):
+        run_id, last = record.asset_entry.last_run_id, record.asset_entry.last_materialization
+        if run_id and (last is None or last.run_id != run_id):
+            return instance.get_run_by_id(run_id)
+    return None
+
+
+def assets_of_the_run(context: dg.OpExecutionContext) -> dict[dg.AssetKey, Set[dg.AssetKey]]:
+    """Each with its parents."""
+    layer = context.job_def.asset_layer
+    return {key: layer.get(key).parent_keys for key in layer.executable_asset_keys}
+
+
+def step_key(context: dg.OpExecutionContext) -> str:
+    return context.get_step_execution_context().step.key
+
+
+def checks_run_health(instance: dg.DagsterInstance) -> bool:
+    """Whether the daemon fails each run that the instance's launcher did not start."""
+    return instance.run_monitoring_enabled and (
+        instance.run_launcher.supports_check_run_worker_health
+    )
+
+
+def write_value(instance: dg.DagsterInstance, key: str, value: str) -> None:
+    """Where every host sees it. Writing a run's tag could undo another process's change."""
+    instance.daemon_cursor_storage.set_cursor_values({key: value})
+
+
+def read_values(instance: dg.DagsterInstance, keys: Collection[str]) -> Mapping[str, str]:
+    return instance.daemon_cursor_storage.get_cursor_values(set(keys))
+
+
+def steps_under_way(instance: dg.DagsterInstance, run_id: str) -> set[str]:
+    steps = instance.get_run_step_stats(run_id)
+    return {step.step_key for step in steps if step.start_time and not step.end_time}
+
+
+class Claims(NamedTuple):
+    """The ids of the runs in a pool."""
+
+    holding: list[str]
+    waiting: list[str]
+
+
+def claims(instance: dg.DagsterInstance, pool: str) -> Claims:
+    storage, found = instance.event_log_storage, Claims([], [])
+    if storage.supports_global_concurrency_limits:
+        for step in storage.get_concurrency_info(pool).pending_steps:
+            (found.holding if step.assigned_timestamp else found.waiting).append(step.run_id)
+    return found
+
+
+def free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
+    instance.event_log_storage.free_concurrency_slots_for_run(run_id)
+
+
+def pools_limit_runs(instance: dg.DagsterInstance) -> bool:
+    """With `granularity: run`, the queue counts the runs with a pooled step, and not slots."""
+    granularity = instance.event_log_storage.get_pool_config().pool_granularity
+    return granularity is not None and granularity.value == "run"
+
+
+@contextmanager
+def slot(context: dg.OpExecutionContext, pool: str, wait: Callable[[], None]) -> Iterator[None]:
+    """Hold a slot as an executor does for a pooled step. `wait` is called until there is one."""
+    step = step_key(context)
+    with InstanceConcurrencyContext(context.instance, context.run) as slots:
+        try:
+            while not slots.claim(pool, step):
+                wait()
+            yield
+        finally:
+            slots.free_step(step)
