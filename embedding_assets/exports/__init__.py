@@ -30,8 +30,8 @@ def other_kinds_at(export: Export) -> list[Export]:
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
     del others[export.kind], others["kohya_cache"], others["caption_files"]
     return [
-        kind.model_construct(
-            kind=name, path=f"{path}/{{key}}" if issubclass(kind, PerSampleExport) else path
+        kind.model_construct(kind=name).model_copy(
+            update={"path": f"{path}/{{key}}" if issubclass(kind, PerSampleExport) else path}
         )
         for name, kind in others.items()
     ]
