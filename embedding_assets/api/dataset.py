@@ -199,7 +199,7 @@ class Dataset:
             splits="split" in names and bool(spec.splits),
             every_caption=captions == "random",
         )
-        ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column])]
+        ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column], ref)]
         parts = Samples(self._shards(), spec.splits, split).parts(request)
         try:
             return TorchDataset(refs, request, parts, ragged, self._read_image, transform)
@@ -215,7 +215,9 @@ def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _is_ragged(encoder: Encoder) -> bool:
+def _is_ragged(encoder: Encoder, ref: ArrayRef) -> bool:
+    if ref.array == "pooled":
+        return False
     return isinstance(encoder, TextEncoder) and (encoder.output, encoder.padding) == _TRIMMED
 
 

@@ -53,6 +53,14 @@ def test_two_exports_lie_beside_the_images_with_the_users_own_names(folder, mode
         assert_close(np.load(folder / f"images/{stem}.npz")["v"], vector.astype(np.float16), 1e-3)
 
 
+def test_a_vector_stored_beside_token_states_is_not_taken_for_tokens(folder):
+    folder.run()
+    dataset = folder.data().torch(["bert/caption:pooled", "bert/caption"])
+    batch = dataset.collate([dataset[0], dataset[1]])
+    lengths = [len(caption) + 2 for caption in CAPTIONS.values()]
+    assert batch["bert/caption:attention_mask"].sum(1).tolist() == lengths
+
+
 def test_a_new_format_or_kind_at_the_same_path_replaces_the_old_files(folder):
     for extension, kind in [("npz", {}), ("safetensors", {}), ("h5", {"kind": "sample_h5"})]:
         folder.configure(exports={"e": export(f"out/{{key}}.{extension}", **kind)}).run()
