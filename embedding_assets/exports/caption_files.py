@@ -83,11 +83,14 @@ class CaptionFiles(Export):
                 continue
             path, data = str(self.claim(kept.sample)), "\n".join(lines).encode()
             image, entry = _image(kept.sample).digest, scope.ledger.get(path)
-            found, mark = content_of(scope.folder / path), mark_of(data, image)
+            # A copy of the source's text is ours only at this path: the user may have its twin.
+            is_generated = _is_generated(kept, self.text)
+            mark = mark_of(data, image if is_generated else "none")
+            found = content_of(scope.folder / path)
             is_ours = found is not None and (
                 bool(entry and images_described(entry, found))
                 or written.has(path, found, partial(str, image))
-                or (found == data and not _is_from_the_source(kept, found))  # A lost ledger.
+                or (found == data and is_generated)  # A lost ledger.
             )
             if found is not None and not is_ours and _says(found, lines[0]):
                 continue
@@ -111,9 +114,11 @@ def _image(sample: Sample) -> ImageRef:
     return next(iter(sample.images.values()))
 
 
-def _is_from_the_source(kept: KeptSample, content: bytes) -> bool:
-    fields = (name for name in kept.sample.texts if kept.shard.fields[name].column is None)
-    return any(_says(content, text) for name in fields for text in kept.sample.texts[name])
+def _is_generated(kept: KeptSample, name: str) -> bool:
+    """Whether the field has a generated text that the source does not have too."""
+    fields, texts = kept.shard.fields, kept.sample.texts
+    own = {" ".join(text.split()) for n in texts if not fields[n].column for text in texts[n]}
+    return bool(fields[name].column) and " ".join(texts[name][0].split()) not in own
 
 
 def _says(content: bytes, text: str) -> bool:

@@ -82,12 +82,18 @@ class Destination:
     def check(self, partition: str) -> dict[str, bool]:
         """Read a partition's files. Those that are not what we wrote are marked for rewriting."""
         entries = read_ledger(self.ledger(partition))
-        sound = {path: self._holds(entry) for path, entry in entries.items() if entry.digest}
+        ours = (entry for entry in entries.values() if entry.digest and not self._is_theirs(entry))
+        sound = {entry.path: self._holds(entry) for entry in ours}
         if not all(sound.values()):
             for path in (path for path in sound if not sound[path]):
                 entries[path] = replace(entries[path], content="", basis="")
             self._save(partition, entries)
         return sound
+
+    def _is_theirs(self, entry: Entry) -> bool:
+        """Whether the user has made one of our files their own."""
+        path = self.folder / entry.path
+        return not self.export.may_remove(Existing(path, entry)) and path.exists()
 
     def _holds(self, entry: Entry) -> bool:
         path = self.folder / entry.path

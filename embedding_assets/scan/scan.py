@@ -175,22 +175,21 @@ class Scan:
         for name, export in spec.exports.items():
             for warning in export.review(self._claims.pop(name)):
                 self._context.warn(warning)
-        if self._blank:
+        if spec.generated_texts:
             self._warn_of_unused_captioners()
         check_named_columns(spec, map(self._spool.sample, range(len(self))), self._context.warn)
 
     def _warn_of_unused_captioners(self) -> None:
         spec = self._spec
         needed = [name for name in spec.needed_texts if name in spec.source.text_columns]
-        for generated in [*spec.generated_texts][: bool(needed)]:
-            for sample in map(self._spool.sample, self._blank):
-                for name in (n for n in needed if sample.status == "kept" and not sample.texts[n]):
-                    self._context.warn(
-                        f"Samples with no {name!r}, such as {sample.key!r}, are filtered as "
-                        f"no_text, because that field is encoded. To keep them, use {generated!r} "
-                        f"in its place, with `fallback_for: {name}`."
-                    )
-                    return
+        blank = map(self._spool.sample, self._blank if needed else ())
+        lacking = ((s.key, n) for s in blank for n in needed if not (s.reason or s.texts[n]))
+        for key, name in islice(lacking, 1):
+            self._context.warn(
+                f"Samples with no {name!r}, such as {key!r}, are filtered as no_text, because that "
+                f"field is encoded. To keep them, use {next(iter(spec.generated_texts))!r} in its "
+                f"place, with `fallback_for: {name}`."
+            )
 
     def _assign_shards(
         self, shards: np.ndarray, gone: dict[str, int], part_starts: list[int]

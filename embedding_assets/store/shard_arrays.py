@@ -134,7 +134,9 @@ class ShardArrays(ShardTables):
         ids = together.get("manifest"), together.get(f"embeddings/{name}/{column.fingerprint}")
         # A version shows that the receipt was made from this manifest, so no digest is compared.
         is_recorded = ids == (self._manifest[1].version, header.version)
-        is_recorded &= self._whole.fields[name.field].column is None
+        if is_recorded and (texts := self._whole.fields[name.field].column):
+            folder = f"embeddings/{texts}/{self._shards.column(texts).fingerprint}"
+            is_recorded = together.get(folder, "") == self._version_of(texts)
         if not is_recorded:
             receipt, reader = self._current_rows(name), self._whole.column(name)
             column, header = reader.column, reader.header

@@ -142,6 +142,11 @@ def test_versions_keep_their_texts_through_gc(album):
     first = embedding_assets.open_dataset(album.file, version="first")
     assert first.table()["auto"].tolist() == list((TEXTS | {"b": "my own"}).values())
     assert [sample["auto"] for sample in first.torch(["auto"])] == first.table()["auto"].tolist()
+    for data, wide in ((first, "wide"), (album.data(), "long")):
+        rows = [
+            bytes(map(int, s["bytes/auto"])).decode().strip() for s in data.torch(["bytes/auto"])
+        ]
+        assert rows[1:3] == ["my own", f"40 by 30 {wide}"]
     diff = album.cli("diff", "pipeline.yaml", "first").out
     assert 'new auto; generated_texts.auto.prompt: "wide" -> "long"' in diff
     assert "2 changed" in diff

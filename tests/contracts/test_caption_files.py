@@ -85,6 +85,7 @@ def test_they_stay_ours_and_follow_a_new_prompt(album, event):
 def test_an_edited_file_is_the_users_caption_and_is_never_replaced_or_removed(album):
     edited = "\ufeffmy own\r\n".encode()
     album.write("images/c.txt", edited)
+    assert album.cli("verify", "pipeline.yaml").status == 0
     result = album.run()
     assert (computed(result), result["warnings"]) == ({"auto/image": 0, "bytes/auto": 1}, [])
     assert own(album) == {"c": "my own"}
@@ -108,6 +109,11 @@ def test_a_caption_of_the_users_in_another_file_wins(album):
     album.run()
     assert own(album) == {"a": "my own"}
     assert files(album) == TEXTS | {"a": "my own"}
+
+    shutil.copy(album / "images/a.jpg", album / "images/twin.jpg")
+    album.write("images/twin.txt", "my own")
+    album.run()
+    assert own(album) == {"a": "my own", "twin": "my own"}
 
 
 def test_a_replaced_or_deleted_image_takes_its_file_along(album):
