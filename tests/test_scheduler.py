@@ -1,9 +1,18 @@
 """Every way of running a pipeline takes its steps from the one scheduler."""
 
+import json
+from pathlib import Path
+from unittest import mock
+
 import dagster as dg
 import pytest
 
+from embedding_assets.cli.progress import RunProgress
+from embedding_assets.encoders import checkpoints
+from embedding_assets.execution.observer import Outcome
 from embedding_assets.execution.scheduler import Scheduler
+from embedding_assets.stages.base import BuildStats
+from embedding_assets.store import locks
 from tests.kit.dagster import History
 
 
@@ -40,3 +49,32 @@ def test_only_what_the_scheduler_hands_out_is_built(photos, monkeypatch, way):
     with history.instance:
         WAYS[way](photos, history)
     assert sorted(path.name for path in photos.root.glob("out/*.tar")) == ["00001.tar", "00002.tar"]
+
+
+def test_a_run_that_follows_anothers_scan_still_pins_its_hub_models(photos, models, monkeypatch):
+    """As `refresh` does when the command line has just scanned."""
+    files = sorted(path.name for path in Path(models.dino).iterdir())
+    monkeypatch.setattr(checkpoints, "find_commit", lambda *_: ("c" * 40, files))
+    monkeypatch.setattr(checkpoints, "download", lambda _, name, __: Path(models.dino, name))
+    photos.configure(text_embeddings={}, image_embeddings={"dino": {"model": "a/b"}}, filters=[])
+    with photos.graph() as graph:
+        Scheduler(graph).scan()
+    with photos.graph() as graph:
+        Scheduler(graph).run(lambda step: None)
+    (pin,) = photos.root.glob("store/models/pin-*.json")
+    assert json.loads(pin.read_text())["commit"] == "c" * 40
+
+
+def test_a_wait_for_the_stores_lock_is_announced(photos, monkeypatch):
+    said, hold = [], locks.hold
+    monkeypatch.setattr(locks, "hold", lambda path, on_wait: on_wait() or hold(path))
+    with photos.graph() as graph:
+        Scheduler(graph, mock.Mock(waiting=said.append)).scan()
+    assert f"Waiting for another job that holds the `scan` lock of {photos / 'store'}." in said
+
+
+def test_a_stages_time_counts_overlapping_shards_once():
+    progress = RunProgress()
+    for start, end in (0, 4), (10, 12), (2, 5), (20, 21), (9, 22), (1, 3):
+        progress.finished(Outcome("stage", "", "", BuildStats(), end - start, {}, ended=end))
+    assert progress.seconds["stage"]["total"] == 5 + 13

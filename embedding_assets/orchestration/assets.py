@@ -31,7 +31,7 @@ def _scan_if_first(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -
         Planner(graph, context.instance, LoggingObserver(context)).scan(retry=False)
         if graph.downloads and stage is graph.downloads:
             graph.downloads.ask_for_retries(context.partition_keys)
-        if any(provenance.key_of(encoder) in selected for encoder in graph.encoders.values()):
+        if any(s.uses_model and provenance.key_of(s) in selected for s in graph.stages):
             graph.check_models()
 
 

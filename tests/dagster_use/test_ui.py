@@ -1,6 +1,7 @@
 """The Dagster UI, in a browser."""
 
 import os
+import re
 import shutil
 import sys
 import urllib.request
@@ -51,15 +52,34 @@ def test_dagster_dev_in_the_checkout_shows_the_demo_and_a_click_builds_it(tmp_pa
                 name, exact=True
             ).first.wait_for()
         screenshot(page, "before")
-        page.locator("[data-svg-viewport]").get_by_text("refresh", exact=True).click()
-        page.get_by_role("button", name="Materialize selected").click()
-        wait_for(lambda: history.records("refresh"), "the run", 420)
+        wait_for(lambda: history.instance.get_dynamic_partitions("demo_shards"), "a partition")
+        page.reload()
+        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_role("dialog").get_by_text("All", exact=True).click()
+        launch = page.get_by_role("button", name=re.compile(r"^Launch"))
+        launch.wait_for()
+        screenshot(page, "dialog")
+        launch.click()
+        wait_for(history.instance.get_runs, "the launch")
+        page.goto("about:blank")  # Drawing the graph takes the cores that the run needs.
+        wait_for(lambda: history.records("dataset"), "the run", 420)
+        runs = history.instance.get_runs
+        wait_for(lambda: all(run.is_finished for run in runs()), "its end")
+        assert all(run.is_success for run in runs())
         assert history.shards("filtered_shards") == ["00000", "00001", "00002"]
 
         page.goto(f"{url}/asset-groups")
         page.get_by_text("refresh", exact=True).first.wait_for()
         page.wait_for_timeout(3000)
         screenshot(page, "lineage")
+        page.set_viewport_size({"width": 1440, "height": 1100})
+        (failure,) = history.metadata("dataset")["failures"].records
+        for asset, total in (("dataset", "kept"), ("selection", "whole dataset: kept")):
+            page.goto(f"{url}/assets/demo/{asset}")
+            page.get_by_text(total, exact=True).first.wait_for()
+            page.get_by_text(failure.data["key"], exact=True).first.wait_for()
+            screenshot(page, f"{asset}_overview")
+        page.get_by_text("this shard: kept", exact=True).first.wait_for()
         page.goto(f"{url}/assets/demo/selection?view=partitions&partition=00002")
         page.get_by_text("filtered: caption_similarity").wait_for()
         screenshot(page, "selection")
