@@ -14,8 +14,13 @@ import dagster as dg
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names, provenance
-from embedding_assets.orchestration.dataset import Event, Whole
-from embedding_assets.orchestration.metadata import asset_metadata, model_metadata, shard_metadata
+from embedding_assets.orchestration.dataset import Whole
+from embedding_assets.orchestration.metadata import (
+    asset_description,
+    asset_metadata,
+    model_metadata,
+    shard_metadata,
+)
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.steps import LoggingObserver, begin, worker_of, working_on
 from embedding_assets.orchestration.wiring import Wiring
@@ -84,7 +89,9 @@ def materializations(
         context.log.info(str(share))
 
 
-def _news_if_whole(context: dg.OpExecutionContext, wiring: Wiring, graph: Graph) -> list[Event]:
+def _news_if_whole(
+    context: dg.OpExecutionContext, wiring: Wiring, graph: Graph
+) -> list[dg.AssetMaterialization]:
     """Of a backfill's or a tick's runs, the one that ends last records the version and totals."""
     scan, state = LastScan.of(graph.store), Freshness(graph.store)
     if (whole := Whole.found(wiring, graph, context.instance, scan, state)) is None:
@@ -105,7 +112,7 @@ def stage_asset(
     spec = dg.AssetSpec(
         key,
         deps=provenance.parents_of(pipeline, described),
-        description=described.description,
+        description=asset_description(described_graph, described),
         kinds=set(described.formats),
         group_name=names.identifier(pipeline),
         code_version=provenance.code_version(pipeline, described),

@@ -21,8 +21,6 @@ from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
 
-Event = dg.AssetMaterialization | dg.AssetObservation
-
 _CODE_VERSION = "1"
 
 
@@ -79,8 +77,9 @@ class Whole:
         graph = self._graph
         with graph.survey():
             counted = self.summary if self.summary.shards else summarise(graph, state=self._state)
-        totals = total_metadata(counted) | {"version": self.version.number}
-        return totals | (self.version.changes or {}) | failures_metadata(graph, counted)
+        first = counted.tally.counts() | failures_metadata(graph, counted)
+        version = {"version": self.version.number, **(self.version.changes or {})}
+        return first | total_metadata(counted) | version
 
     def data_version(self) -> str:
         """Of the exported files; with no export, of the decisions and the arrays."""
@@ -91,17 +90,8 @@ class Whole:
     def tags(self) -> dict[str, str]:
         return {CONTENT: digest_of(self.version.state, self.version.number, self._is_recorded)}
 
-    def observation(self) -> dg.AssetObservation:
-        """Beside the counts of its last shard, `selection` shows those of them all."""
-        shown = {
-            name if name == "failures" else f"whole dataset: {name}": value
-            for name, value in self.totals.items()
-            if name in ("samples", "kept", "filtered", "failed", "failures")
-        }
-        return dg.AssetObservation(key_of(self._graph.selection), metadata=shown)
-
-    def news(self) -> list[Event]:
-        """The events of `dataset`, unless Dagster has them. One more would start an eager child."""
+    def news(self) -> list[dg.AssetMaterialization]:
+        """The event of `dataset`, unless Dagster has it. One more would start an eager child."""
         last = provenance.latest(self._instance, self._key)
         known = last is not None and self.tags().items() <= last.tags.items()
         if not self._is_recorded or (
@@ -110,10 +100,9 @@ class Whole:
             return []
         parents = {key: provenance.latest(self._instance, key) for key in _parents(self._graph)}
         tags = internals.provenance_tags(self.data_version(), _CODE_VERSION, parents) | self.tags()
-        event = dg.AssetMaterialization(self._key, metadata=self.totals, tags=tags)
-        return [self.observation(), event]
+        return [dg.AssetMaterialization(self._key, metadata=self.totals, tags=tags)]
 
-    def news_without_refresh(self) -> list[Event]:
+    def news_without_refresh(self) -> list[dg.AssetMaterialization]:
         """When a tick or a backfill has done the work of `refresh`, that is recorded too."""
         pipeline, instance, news = self._graph.pipeline, self._instance, self.news()
         scan, refresh = (names.asset_key(pipeline, name) for name in ("source_scan", "refresh"))
@@ -172,7 +161,6 @@ def dataset_asset(wiring: Wiring, described: Graph) -> dg.AssetsDefinition:
                 Planner(graph, step.instance, LoggingObserver(step)).scan(retry=False)
             scan, state = LastScan.of(graph.store), Freshness(graph.store)
             if whole := Whole.found(wiring, graph, step.instance, scan, state):
-                yield whole.observation()
                 yield dg.MaterializeResult(
                     metadata=whole.totals,
                     data_version=dg.DataVersion(whole.data_version()),

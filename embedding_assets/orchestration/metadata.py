@@ -106,6 +106,17 @@ def model_metadata(time: ModelTime) -> dict[str, Any]:
     return {"run: model busy share": round(share.busy_share, 3), **waits}
 
 
+def asset_description(graph: Graph, stage: Stage) -> str:
+    """An overview shows the last shard's event, and nothing else that a run can set."""
+    if stage is not graph.selection:
+        return stage.description
+    name = graph.spec.name
+    return (
+        f"{stage.description}\n\nThe counts on this page are one shard's. **The totals and the "
+        f"failed samples are on [{name}/dataset](/assets/{name}/dataset).**"
+    )
+
+
 def asset_metadata(graph: Graph, stage: Stage) -> dict[str, Any]:
     """The asset's columns, and the upstream columns that each comes from."""
     columns = _columns(graph, stage)

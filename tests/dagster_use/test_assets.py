@@ -59,11 +59,9 @@ def test_each_shard_is_recorded_once_with_its_own_version_and_numbers(history, p
     ]
     assert sum(map(int, bars)) == 2
 
-    (seen,) = history.instance.fetch_observations(history.key("selection"), 9).records
-    beside = {name: entry.value for name, entry in seen.asset_observation.metadata.items()}
     totals = history.metadata("dataset")
-    assert (totals["kept"], totals["failed"], beside["whole dataset: kept"]) == (7, 1, 7)
-    for failures in (selected["this shard: failures"], beside["failures"], totals["failures"]):
+    assert (totals["kept"], totals["failed"]) == (7, 1)
+    for failures in (selected["this shard: failures"], totals["failures"]):
         (row,) = (record.data for record in failures.records)
         assert (row["key"], row["shard"]) == ("0004", "00001")
         assert row["error"].startswith("image_truncated: ")

@@ -48,7 +48,10 @@ def test_the_documented_commands_work_as_written(home, photos, program):
 
 
 @pytest.mark.slow
-def test_a_project_scaffolded_with_dg_loads_the_component_and_materialises_it(home, photos):
+def test_a_project_scaffolded_with_dg_loads_the_component_and_materialises_it(
+    home, photos, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(photos / "src"), prepend=os.pathsep)  # As if installed.
     without_models(photos).write(
         "pyproject.toml",
         '[project]\nname = "mine"\nversion = "1"\n'
