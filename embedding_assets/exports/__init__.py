@@ -29,9 +29,9 @@ def other_kinds_at(export: Export) -> list[Export]:
         return []
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
     del others[export.kind], others["kohya_cache"], others["caption_files"]
-    return [
-        kind.model_construct(kind=name).model_copy(
-            update={"path": f"{path}/{{key}}" if issubclass(kind, PerSampleExport) else path}
-        )
-        for name, kind in others.items()
-    ]
+    return [_stand_in(kind, name, path) for name, kind in others.items()]
+
+
+def _stand_in(kind: type[Export], name: str, folder: str) -> Export:
+    path = f"{folder}/{{key}}" if issubclass(kind, PerSampleExport) else folder
+    return kind.model_construct(kind=name).model_copy(update={"path": path})
