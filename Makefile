@@ -47,7 +47,7 @@ test-lowest: install
 	$(LOWEST) '.[test]'
 	.venv-lowest/bin/$(PYTEST) $(MAIN)
 	$(LOWEST) '.[test,heic,latents]'
-	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or bucket or heic or released or heif'
+	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or kohya or bucket or heic or released or heif'
 
 # Daft and img2dataset need other versions of our dependencies.
 .venv-daft:

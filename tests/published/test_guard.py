@@ -102,15 +102,6 @@ def test_nothing_but_http_is_followed_and_no_file_outside_the_table_s_folder_is_
 def test_no_spelling_of_an_address_or_a_redirect_stops_a_run(links, web):
     pieces = [*"/:@[]%#?. \\\t\0-_é\uff11😀\u200b", "xn--", "%zz", "..", "65536", "0", "a.test"]
     pieces.append("a" * 70)
-        *"/:@[]%#?. \\\t\0-_é１😀\u200b",
-        "xn--",
-        "a" * 70,
-        "%zz",
-        "..",
-        "65536",
-        "0",
-        "a.test",
-    ]
     chance = random.Random(0)
     rows = [{"id": "good", "url": web.serve("/good", jpeg(0)), "caption": ""}]
     for number in range(1500):
