@@ -40,7 +40,7 @@ class Whole:
         state: Freshness,
         summary: Summary,
     ) -> None:
-        """`summary` has the version. If it has no counts, they are made when they are needed."""
+        """`summary` has the version. Unless it counts every shard, that is done when needed."""
         assert summary.version is not None
         self._wiring, self._graph, self._instance, self._state = wiring, graph, instance, state
         self.summary, self.version = summary, summary.version
@@ -74,9 +74,10 @@ class Whole:
 
     @cached_property
     def totals(self) -> dict[str, Any]:
-        graph = self._graph
-        with graph.survey():
-            counted = self.summary if self.summary.shards else summarise(graph, state=self._state)
+        graph, counted = self._graph, self.summary
+        if counted.shards != len(graph.store.shards()):
+            with graph.survey():
+                counted = summarise(graph, state=self._state)
         first = counted.tally.counts() | failures_metadata(graph, counted)
         version = {"version": self.version.number, **(self.version.changes or {})}
         return first | total_metadata(counted) | version

@@ -111,7 +111,7 @@ class Recorder:
     ) -> None:
         self._instance, self._pipeline = instance, pipeline
         self._followed = names.FOLLOWED_TAG in run_tags
-        self._description = run_tags.get(names.RELOAD_TAG)
+        self._note = {"note": run_tags[names.RELOAD_TAG]} if names.RELOAD_TAG in run_tags else {}
         self._code_version = cache(partial(code_version, pipeline))
         self._parent = lru_cache(64)(partial(latest, instance))
         self._other_code = cache(self._last_with_other_code)
@@ -144,9 +144,8 @@ class Recorder:
                 tags[DATA_VERSION], tags[_SINCE] = last[DATA_VERSION], last.get(_SINCE, str(number))
             elif number:  # The content alone could give a version that was kept for another.
                 tags[DATA_VERSION] = digest_of(outcome.version, number)
-        return dg.AssetMaterialization(
-            key_of(stage), self._description, metadata, _shard(stage, outcome), tags
-        )
+        shown, shard = {**self._note, **metadata}, _shard(stage, outcome)
+        return dg.AssetMaterialization(key_of(stage), metadata=shown, partition=shard, tags=tags)
 
 
 def _shard(stage: Stage, outcome: Outcome) -> str | None:

@@ -117,8 +117,7 @@ class _Refresh:
         totals = total_metadata(summary)
         if summary.version is not None:
             whole = Whole(wiring, self._graph, context.instance, scheduler.freshness, summary)
-            is_everything = names.FOLLOWED_TAG in self._tags
-            if is_everything and names.asset_key(wiring.pipeline, "dataset") not in selected:
+            if names.asset_key(wiring.pipeline, "dataset") not in selected:
                 for event in whole.news():
                     context.log_event(event)
             totals = whole.totals | (summary.changes() or {})

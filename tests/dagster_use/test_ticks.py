@@ -62,7 +62,7 @@ def test_a_tick_says_to_reload_definitions_that_are_older_than_the_file(home, ph
     photos.spec["exports"]["filtered_shards"]["path"] = "elsewhere"
     photos.configure()
     assert (ticks.tick(loaded), ticks.launch()) == ([(0, 2)], [True])
-    assert home.records("filtered_shards")[-1].description.startswith(notice)
+    assert home.metadata("filtered_shards", "00001")["note"].startswith(notice)
     assert ticks.tick(loaded).startswith(notice)
     assert ticks.tick() == "All 3 shards are up to date."
 
