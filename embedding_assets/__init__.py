@@ -1,7 +1,8 @@
 """Embeddings, encoder caches and filtered shards that recompute only the rows that changed.
 
 The public Python surface is the names in `__all__`, the classes of `embedding_assets.plugins`,
-and `embedding_assets.definitions` for Dagster to load. The rest is private and may change.
+and `embedding_assets.definitions` and `.components` for Dagster to load. The rest is private and
+may change.
 """
 
 import importlib

@@ -62,8 +62,10 @@ def test_a_project_scaffolded_with_dg_loads_the_component_and_materialises_it(
     photos.write(
         "src/mine/definitions.py",
         "import pathlib, dagster as dg\n"
-        "ours = dg.load_from_defs_folder(path_within_project=pathlib.Path(__file__).parent)\n"
-        "defs = dg.Definitions.merge(ours, dg.Definitions(resources={'compute': 'our own'}))\n",
+        "defs = dg.Definitions.merge(\n"
+        "    dg.load_from_defs_folder(path_within_project=pathlib.Path(__file__).parent),\n"
+        "    dg.Definitions(resources={'compute': 'our own'}),\n"
+        ")\n",
     )
     scaffold, launch = re.search(r"^(dg scaffold .*)\n(.*)", MANUAL, re.MULTILINE).groups()
     shell(scaffold, home)
