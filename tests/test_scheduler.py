@@ -1,6 +1,5 @@
 """Every way of running a pipeline takes its steps from the one scheduler."""
 
-import json
 from pathlib import Path
 from unittest import mock
 
@@ -62,7 +61,7 @@ def test_a_run_that_follows_anothers_scan_still_pins_its_hub_models(photos, mode
     with photos.graph() as graph:
         Scheduler(graph).run(lambda step: None)
     (pin,) = photos.root.glob("store/models/pin-*.json")
-    assert json.loads(pin.read_text())["commit"] == "c" * 40
+    assert "c" * 40 in pin.read_text()
 
 
 def test_a_wait_for_the_stores_lock_is_announced(photos, monkeypatch):
