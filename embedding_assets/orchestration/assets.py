@@ -99,7 +99,7 @@ def _news_if_whole(
     if whole.summary.is_new_version:
         context.log.info(f"Recorded version {whole.version.number}: {whole.summary.changes()}.")
     selected = internals.assets_of_the_run(context)
-    if names.asset_key(wiring.pipeline, "dataset") in selected:
+    if names.dataset_key(wiring.pipeline) in selected:
         return []
     return whole.news_without_refresh()
 

@@ -44,7 +44,7 @@ class Whole:
         assert summary.version is not None
         self._wiring, self._graph, self._instance, self._state = wiring, graph, instance, state
         self.summary, self.version = summary, summary.version
-        self._key = names.asset_key(graph.pipeline, "dataset")
+        self._key = names.dataset_key(graph.pipeline)
 
     @classmethod
     def found(
@@ -127,13 +127,13 @@ def _parents(graph: Graph) -> list[dg.AssetKey]:
 
 
 def _why_not_whole(graph: Graph, state: Freshness) -> str:
-    name = graph.spec.name
+    name, whole = graph.spec.name, names.dataset_key(graph.pipeline).to_user_string()
     with graph.survey():
         for stage in graph.stages:
             if stale := [p for p in graph.partitions(stage) if not state.version(stage, p)]:
                 where = "" if stale == [WHOLE] else f" in {len(stale)} shard(s), from {stale[0]}"
                 return (
-                    f"{name}/dataset is not finished: {name}/{stage.name} is missing or stale"
+                    f"{whole} is not finished: {name}/{stage.name} is missing or stale"
                     f"{where}. Materialise {name}/refresh."
                 )
         summarise(graph, state=state).refuse_if_nothing_succeeded()
@@ -144,7 +144,7 @@ def dataset_asset(wiring: Wiring, described: Graph) -> dg.AssetsDefinition:
     pipeline = wiring.pipeline
 
     @dg.asset(
-        key=names.asset_key(pipeline, "dataset"),
+        key=names.dataset_key(pipeline),
         deps=_parents(described),
         description="The finished dataset, with its totals. Depend on this: it fails while "
         "anything is stale, and its data version changes only when the exports do.",

@@ -26,6 +26,12 @@ def asset_key(pipeline: Pipeline, stage: str) -> dg.AssetKey:
     return dg.AssetKey([pipeline.spec.name, *stage.split("/")])
 
 
+def dataset_key(pipeline: Pipeline) -> dg.AssetKey:
+    """Of the finished whole. An export named `dataset` had that key first, and keeps it."""
+    is_taken = "dataset" in pipeline.spec.exports
+    return asset_key(pipeline, "finished/dataset" if is_taken else "dataset")
+
+
 def identifier(pipeline: Pipeline, *parts: str) -> str:
     """A name for a job, op or group: unique among pipelines, and only of word characters."""
     return "_".join([pipeline.spec.name, *parts]).replace("-", "__").replace("/", "_")

@@ -117,7 +117,7 @@ class _Refresh:
         totals = total_metadata(summary)
         if summary.version is not None:
             whole = Whole(wiring, self._graph, context.instance, scheduler.freshness, summary)
-            if names.asset_key(wiring.pipeline, "dataset") not in selected:
+            if names.dataset_key(wiring.pipeline) not in selected:
                 for event in whole.news():
                     context.log_event(event)
             totals = whole.totals | (summary.changes() or {})

@@ -157,3 +157,12 @@ def test_refresh_says_whom_it_waits_for_and_holds_the_slot_until_its_model_is_go
     assert home.instance.get_run_by_id(other.run_id).is_failure
     assert holders[:5] == [[refresh.run_id]] * 5
     assert internals.claims(home.instance, "gpu") == ([], [])
+
+
+def test_an_export_named_dataset_keeps_its_key(photos):
+    exports = {"dataset": {"kind": "webdataset", "path": "shards"}}
+    photos.configure(text_embeddings={}, image_embeddings={}, filters=[], exports=exports)
+    history = History(photos)
+    assert history.materialize(["refresh", "finished/dataset"]).success
+    assert sorted(history.shards("dataset")) == ["00000", "00001", "00002"]
+    assert history.metadata("finished/dataset")["kept"] == 8
