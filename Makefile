@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := python -m pytest -n 2 --dist worksteal
 MAIN := -m 'not slow and not services'
+OUR_LOGIC := faults versions test_reruns.py test_random_edits.py test_random_pipeline_edits.py
 LOWEST := $(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable
 
 .PHONY: install demo ui test test-slow test-services services-s3 services-other test-lowest bench lint constraints
@@ -41,11 +42,11 @@ services-s3 services-other:
 		sh -c 'ip link set lo up && $(BIN)/python -m pytest -m services -k "$(HALF)" --durations 5'
 
 # `make test` on the lowest versions that pyproject.toml allows: first with no extra, then the tests
-# that need one.
+# that need one. Slow suites that test our own bookkeeping more than any library are left out.
 test-lowest: install
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(LOWEST) '.[test]'
-	.venv-lowest/bin/$(PYTEST) $(MAIN)
+	.venv-lowest/bin/$(PYTEST) $(MAIN) $(OUR_LOGIC:%=--ignore tests/%)
 	$(LOWEST) '.[test,heic,latents]'
 	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or kohya or bucket or heic or released or heif'
 

@@ -86,6 +86,20 @@ def _loader(dataset, shuffle: bool, reads: int, watch: Callable[[dict], None]) -
     return timed(lambda: [watch(batch) for batch in islice(batches, reads // BATCH)])
 
 
+def _warm(path: Path, timing: Callable[[], float]) -> Callable[[], float]:
+    """A virtual machine may take back cached pages, so each timing has its files read first."""
+
+    def run() -> float:
+        buffer = bytearray(8 << 20)
+        for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+            with file.open("rb", buffering=0) as opened:
+                while opened.readinto(buffer):
+                    pass
+        return timing()
+
+    return run
+
+
 def _require_equal(keys, found) -> None:
     if not np.array_equal(found, vectors(list(map(int, keys)), found.shape[1])):
         raise SystemExit("A vector is not that of its key.")
@@ -100,7 +114,11 @@ def loading(file: Path, samples: int, reads: int) -> list[Row]:
             _loader(*case, 20 * BATCH, lambda b: _require_equal(b["key"], b[COLUMN].numpy()))
 
     contenders = {
-        name: partial(_loader, *case, reads, lambda _: None) for name, case in sets.items()
+        name: _warm(
+            file.parent / ("groups.h5" if name == "groups" else "store"),
+            partial(_loader, *case, reads, lambda _: None),
+        )
+        for name, case in sets.items()
     }
     seconds, work = alternate(contenders, check), "Shuffled `torch()`"
     return [
@@ -141,8 +159,12 @@ def stacking(file: Path) -> Row:
         for start in range(0, len(keys), 10_000):
             _require_equal(keys[start : start + 10_000], found[start : start + 10_000])
 
-    theirs = partial(np.load, file.parent / "all.npy")
-    seconds = alternate({"ours": partial(timed, ours), "theirs": partial(timed, theirs)}, check)
+    store, one_file = file.parent / "store", file.parent / "all.npy"
+    contenders = {
+        "ours": _warm(store, partial(timed, ours)),
+        "theirs": _warm(one_file, partial(timed, partial(np.load, one_file))),
+    }
+    seconds = alternate(contenders, check)
     figures = f"{seconds['ours']:.2f} s, {seconds['theirs']:.2f} s"
     ratio = seconds["ours"] / seconds["theirs"]
     return Row("`open_dataset` and `matrix`", "`numpy.load`", figures, ratio, 3, True)

@@ -27,7 +27,7 @@ _REGIMES = {"": {}, ", no pixel cache": {"preprocess": {"cache_pixels": False}}}
 """Past 14,000 samples the cache is off by default."""
 
 
-def pipeline(folder: Path, source: Path, *, text: bool = False, **spec: object) -> Ours:
+def pipeline(folder: Path, source: Path, /, *, text: bool = False, **spec: object) -> Ours:
     transform = {"resize": [rivals.SIDE] * 2, "crop": "none"}
     image = {"model": architectures.vit_b32(folder / "vit", tiny=True), "transform": transform}
     if text:
