@@ -14,9 +14,9 @@ from embedding_assets.orchestration.dataset import Whole
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
+from embedding_assets.pipeline.automation import Automation
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.pipeline.spec import Automation
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.store.store import shard_name
 

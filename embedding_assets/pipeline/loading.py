@@ -16,6 +16,7 @@ from pydantic_core import ErrorDetails
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import LocationText
+from embedding_assets.pipeline.checks import CheckedSpec
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources.decoding import open_text
@@ -123,7 +124,7 @@ def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:
             f"{name} is not a pipeline file: it needs `name`, `source` and `store`."
         )
     try:
-        return Spec.model_validate(document, context={"base": base} if base else None)
+        return CheckedSpec.model_validate(document, context={"base": base} if base else None)
     except ValidationError as error:
         root = yaml.compose(text, _Loader)
         assert root is not None

@@ -48,6 +48,7 @@ def test_coco_gives_a_sample_for_each_image_from_its_folder_or_one_file(project,
     one = "coco/annotations/captions_val2017.json"
     assert "form: COCO captions" in project.cli("init", one, "--force").out
     assert pairs(init_and_run(project, one)) == coco_pairs(3)
+    assert "source: folder" in project.cli("init", "coco", "--recipe", "lumina", "--force").out
 
 
 def test_coco_with_no_images_at_hand_offers_to_download_them(project, web):

@@ -70,7 +70,7 @@ def draft(
     ignored = frozenset(local(base / name) for name in ("store", "shards", "dagster_home"))
     if flags.images and not flags.images.is_dir():
         raise PipelineError(f"--images: there is no folder {flags.images}.")
-    kind, source = kind_of(named, ignored)
+    kind, source = kind_of(named, ignored, as_published=recipe is None)
     if recipe is None:
         found = inspect_source(source, kind, flags, ignored)
         header = _header(named, source, kind, found, base)

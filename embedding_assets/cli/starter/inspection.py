@@ -72,13 +72,15 @@ def _kind_of_file(first: Location) -> str:
     return "webdataset" if is_tar and start else "table"
 
 
-def kind_of(source: Location, ignored: frozenset[Location]) -> tuple[str, Location]:
-    """With the part of `source` that is to be read."""
+def kind_of(
+    source: Location, ignored: frozenset[Location], *, as_published: bool
+) -> tuple[str, Location]:
+    """With the part of `source` that is to be read, which is all of it unless `as_published`."""
     if not source.is_dir():
         return _kind_of_file(_first_file(source, (), ignored)), source
     paths = (prefix + name for prefix, names in listing.walk(source, ignored) for name in names)
     names = list(islice(paths, 5000))
-    if tables := published.tables_in(source, names):
+    if as_published and (tables := published.tables_in(source, names)):
         return "table", tables
     found: Counter[str] = Counter()
     for name in names:

@@ -73,7 +73,7 @@ def _holds_images(column: pa.Array) -> bool:
 
 def tables_in(folder: Location, names: Sequence[str]) -> Location | None:
     """What to read of a folder that is a published dataset, whatever else it holds."""
-    coco = [n for n in names if re.fullmatch(r"(annotations/)?captions_\w+\.json", n)]
+    coco = [n for n in names if re.fullmatch(r"(annotations/)?captions_(train|val)[0-9]+\.json", n)]
     if coco:
         return _coco_files(folder, coco)
     tables = [name for name in names if name.endswith(".parquet")]

@@ -1,0 +1,151 @@
+"""What the sections of a pipeline file must agree on."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from embedding_assets.core.errors import unknown
+from embedding_assets.core.options import (
+    invalid,
+)
+from embedding_assets.core.references import Reference
+from embedding_assets.core.splits import split_problem
+from embedding_assets.exports.caption_files import CaptionFiles
+from embedding_assets.pipeline.spec import Spec
+
+_OWN_ASSETS = (
+    "source_scan",
+    "refresh",
+    "raw_manifest",
+    "preprocessed_hdf5",
+    "selection",
+    "dataset_selection",
+    "text_embeddings",
+    "image_embeddings",
+)
+_TABLE_COLUMNS = ("key", "shard", "status", "reason")
+
+
+class CheckedSpec(Spec):
+    """Every name is free, and every reference is sound."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_captioners()
+        self._check_names()
+        for name, encoder in self.encoders.items():
+            valid, option_path = (
+                self.field_names(encoder.modality),
+                (f"{encoder.modality}_embeddings", name),
+            )
+            if not valid:
+                raise invalid(
+                    f"the source has no {encoder.modality} field to encode.", *option_path
+                )
+            for field in encoder.fields or ():
+                if field not in valid:
+                    raise invalid(
+                        unknown(f"{encoder.modality} field", field, valid), *option_path, "fields"
+                    )
+        vectors = [name for name, e in self.columns.items() if "embedding" in e.array_names]
+        self.exports.update({name: e.completed(vectors) for name, e in self.exports.items()})
+        for owner, reference in self.references():
+            self._check_reference(reference, *owner, *reference.option_path)
+        self._check_mentions()
+        if self.download and not (self.source.names_addresses and self.source.image_fields):
+            raise invalid("it needs a table whose `images` give web addresses.", "download")
+        for name, export in self.exports.items():
+            if export.split is not None and (problem := split_problem(self.splits, export.split)):
+                raise invalid(problem, "exports", name, "split")
+            texts = self.field_names("text")
+            if isinstance(export, CaptionFiles) and export.text not in texts:
+                raise invalid(unknown("text field", export.text, texts), "exports", name, "text")
+        return self
+
+    def _check_captioners(self) -> None:
+        texts, images = self.source.text_columns, self.source.image_fields
+        for name, captioner in self.generated_texts.items():
+            path = "generated_texts", name
+            if not images:
+                raise invalid("the source has no image field to describe.", *path)
+            if name in (*texts, *images, *self.encoders, *_TABLE_COLUMNS, "split"):
+                remedy = f", and set `fallback_for: {name}`" * (name in texts)
+                raise invalid(f"the name {name!r} is taken. Choose another{remedy}.", *path)
+            if captioner.image not in (None, *images):
+                raise invalid(unknown("image field", str(captioner.image), images), *path, "image")
+            if (own := captioner.fallback_for) is not None and own not in texts:
+                raise invalid(unknown("text field", own, texts), *path, "fallback_for")
+            for quoted in self.generated_fields[name].origin.quoted:
+                if quoted in self.generated_texts:
+                    raise invalid(
+                        f"{quoted!r} is a generated text. Quote only the source.", *path, "prompt"
+                    )
+
+    def _check_mentions(self) -> None:
+        valid = {f"{modality} field": self.field_names(modality) for modality in ("text", "image")}
+        valid["score"] = []
+        for entry in self.filters_in_order:
+            option_path = "filters", self.filters.index(entry)
+            for option, what, name in entry.mentions():
+                if name is None and not valid[what]:
+                    raise invalid(f"the source has no {what}.", *option_path)
+                if name is not None and name not in valid[what]:
+                    raise invalid(unknown(what, name, valid[what]), *option_path, option)
+            valid["score"].append(entry.label)
+
+    def _check_names(self) -> None:
+        texts, own = self.field_names("text"), [*_TABLE_COLUMNS, *["split"] * bool(self.splits)]
+        for field in texts:
+            if field in (*self.source.image_fields, *own):
+                raise invalid(
+                    f"the field name {field!r} is taken. Choose another.", "source", "texts"
+                )
+        for name in self.text_embeddings.keys() & self.image_embeddings.keys():
+            raise invalid("a text encoder has this name. Choose another.", "image_embeddings", name)
+        taken = {*texts, *own}
+        for number, entry in enumerate(self.filters):
+            if entry.label in taken:
+                raise invalid(f"the name {entry.label!r} is taken. Set `name:`.", "filters", number)
+            taken.add(entry.label)
+        assets = *_OWN_ASSETS, *["generated_texts"] * bool(self.generated_texts)
+        seen: dict[tuple[object, ...], str] = {}
+        for name, export in self.exports.items():
+            if name in assets or (self.download and name == "downloaded_images"):
+                raise invalid("an asset has this name. Choose another.", "exports", name)
+            if export.folder is None and not self.source.image_fields:
+                raise invalid("it writes beside images, and the source has none.", "exports", name)
+            if export.folder is None and self.download:
+                raise invalid(
+                    "it writes beside image files, and downloads have none.", "exports", name
+                )
+            if (other := seen.setdefault(export.identity, name)) != name:
+                raise invalid(f"it writes where {other!r} does. Change its path.", "exports", name)
+
+    def _check_reference(self, reference: Reference, *option_path: str | int) -> None:
+        ref = reference.target
+        valid = {
+            column: encoder
+            for column, encoder in self.columns.items()
+            if reference.modality in (None, encoder.modality)
+        }
+        if ref.column not in valid:
+            what = f"{reference.modality or 'stored'} column"
+            raise invalid(unknown(what, str(ref.column), map(str, valid)), *option_path)
+        if option_path[0] == "filters" and valid[ref.column].only == "kept":
+            raise invalid(
+                f"{ref.column} has `only: kept`, so it is computed after the filters. Remove that "
+                "option, or filter on another column.",
+                *option_path,
+            )
+        arrays = valid[ref.column].array_names
+        if ref.array is not None and ref.array not in arrays:
+            raise invalid(unknown("array", ref.array, arrays), *option_path)
+        if not set(reference.needs) <= set(arrays):
+            raise invalid(
+                f"needs a column with {' and '.join(reference.needs)}, and {ref.column} has "
+                f"{', '.join(arrays)}. Change that encoder's `output` or `kind`.",
+                *option_path,
+            )
+        if wrong := reference.unmet_by(valid[ref.column]):
+            need = f"needs the encoder {ref.column.encoder!r} to have {wrong}."
+            raise invalid(f"{need} {reference.remedy}".strip(), *option_path)
