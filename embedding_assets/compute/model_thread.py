@@ -3,13 +3,13 @@
 import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import closing
 from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from embedding_assets.compute.threads import Lane
+from embedding_assets.compute.threads import Lane, result_of
 
 T = TypeVar("T")
 
@@ -41,12 +41,7 @@ class ModelThread:
 
     def call(self, function: Callable[[], T], meanwhile: Callable[[], None] = lambda: None) -> T:
         future = self._submit("load", function)
-        try:
-            while not wait([future], _POLL_SECONDS).done:
-                meanwhile()
-            return future.result()
-        finally:
-            future.cancel()
+        return result_of(future, meanwhile, _POLL_SECONDS)
 
     def iterate(
         self, values: Generator[T, None, None], meanwhile: Callable[[], None]

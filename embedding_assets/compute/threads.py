@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import repeat
 from queue import SimpleQueue
@@ -52,6 +52,16 @@ def in_chunks(
     with closing(in_order(function, chunks, threads, 2 * threads)) as results:
         for chunk in results:
             yield from chunk
+
+
+def result_of(future: Future[R], meanwhile: Callable[[], object], seconds: float) -> R:
+    """`meanwhile` is called that often during the wait. If it raises, the future is cancelled."""
+    try:
+        while not wait([future], seconds).done:
+            meanwhile()
+        return future.result()
+    finally:
+        future.cancel()
 
 
 class Lane:

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
+from embedding_assets.compute.threads import result_of
 from embedding_assets.download.options import DownloadOptions
 
 if TYPE_CHECKING:
@@ -50,12 +51,7 @@ class Downloader:
             return await work(client)
 
         future = asyncio.run_coroutine_threadsafe(working(), loop)
-        try:
-            while not wait([future], _TICK_SECONDS).done:
-                tick()
-            return future.result()
-        finally:
-            future.cancel()
+        return result_of(future, tick, _TICK_SECONDS)
 
     def close(self) -> None:
         with self._lock:
