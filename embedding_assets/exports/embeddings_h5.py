@@ -90,6 +90,7 @@ class EmbeddingsH5(OrderedExport):
         # Readers count the root's entries, so keys and provenance go in attributes.
         with hdf5_writer(file) as hdf5:
             for kept in scope.all_kept():
+                hdf5.check()
                 group = hdf5.create_group(str(numbers[kept.key]))
                 group.attrs["key"] = kept.key
                 for name, array in self._row_arrays(kept).items():

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -42,41 +42,80 @@ def replace(path: Location, data: bytes, temporary: Path) -> None:
     path.publish(temporary)
 
 
-class _DeferredErrors:
-    """A file that holds back its first error.
+class _DeferredErrors(io.RawIOBase):
+    """A file that holds back its first error, and from then on keeps writes in memory.
 
     HDF5 cannot unwind a failed write: it keeps the file open and may crash the process later. So
-    it is told that all went well, and the error is raised once HDF5 has returned.
+    it is told that all went well. It must also read back what it wrote, as it takes the bytes for
+    addresses and sizes.
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+        self._file, self._position, self._size = file, 0, file.seek(0, os.SEEK_END)
+        file.flush()
+        self._unwritten: list[tuple[int, bytes]] = []
         self._error: BaseException | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self._file, name)
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except BaseException as error:
+            self._error = self._error or error
 
-        def call(*arguments: Any) -> Any:
-            if self._error is None:
-                try:
-                    return method(*arguments)
-                except BaseException as error:
-                    self._error = error
-            return b"" if name == "read" else 0
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
 
-        return call
+    def write(self, data: Any) -> int:
+        def write_through() -> None:
+            self._file.seek(self._position)
+            self._file.write(data)
+            self._file.flush()
+
+        if not self._error:
+            self._attempt(write_through)
+        if self._error:
+            self._unwritten.append((self._position, bytes(data)))
+        self._position += len(data)
+        self._size = max(self._size, self._position)
+        return len(data)
+
+    def readinto(self, buffer: Any) -> int:
+        """h5py ignores the count, so what the file lacks is given as zeros."""
+        view, start = memoryview(buffer).cast("B"), self._position
+        view[:] = bytes(len(view))
+        self._attempt(lambda: os.preadv(self._file.fileno(), [view], start))
+        self._position += len(view)
+        for at, data in self._unwritten:
+            if (low := max(at, start)) < (high := min(at + len(data), self._position)):
+                view[low - start : high - start] = data[low - at : high - at]
+        return len(view)
+
+    def truncate(self, size: int | None = None) -> int:
+        self._size = self._position if size is None else size
+        if not self._error:
+            self._attempt(lambda: self._file.truncate(self._size))
+        return self._size
 
     def check(self) -> None:
-        if self._error is not None:
+        if self._error:
             raise self._error
 
 
+class Hdf5Writer(h5py.File):  # type: ignore[misc]
+    """`check` raises if a write has failed. Call it often, as later writes pile up in memory."""
+
+    def __init__(self, file: _DeferredErrors, mode: str) -> None:
+        super().__init__(file, mode)
+        self.check = file.check
+
+
 @contextmanager
-def hdf5_writer(file: BinaryIO, mode: str = "w") -> Iterator[h5py.File]:
-    """`file` as HDF5. A full disk surfaces as a plain OSError when the block ends."""
+def hdf5_writer(file: BinaryIO, mode: str = "w") -> Iterator[Hdf5Writer]:
+    """`file` as HDF5. A full disk surfaces as an OSError, at the latest when the block ends."""
     guarded = _DeferredErrors(file)
     try:
-        with h5py.File(guarded, mode) as hdf5:
+        with Hdf5Writer(guarded, mode) as hdf5:
             yield hdf5
     finally:
         guarded.check()

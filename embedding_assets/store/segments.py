@@ -94,7 +94,7 @@ class _Ragged:
 class SegmentWriter:
     """Appends items to a segment, holding only a few megabytes at a time."""
 
-    def __init__(self, file: h5py.File) -> None:
+    def __init__(self, file: files.Hdf5Writer) -> None:
         self._file = file
         self._arrays: dict[str, _Ragged] = {}
         self.rows = 0
@@ -124,6 +124,7 @@ class SegmentWriter:
             for ragged in self._arrays.values():
                 ragged.flush()
             self._buffered = 0
+            self._file.check()
         self.rows += 1
         return self.rows - 1
 
