@@ -109,9 +109,7 @@ class Samples(NamedTuple):
         splits = self.splits if request.splits or self.split is not None else None
         needs_rows = request.source_columns or (splits and splits.source_column is not None)
         fields = dict.fromkeys([*(column.field for column in request.columns), *request.texts])
-        values = [*(f"image:{f}" for f in request.images), *(f"text:{f}" for f in request.texts)]
-        values += ["row"] * bool(needs_rows)
-        shard = ShardArrays(self.shards, name, fields, values)
+        shard = ShardArrays(self.shards, name)
         if not len(shard):
             return None
         positions = shard.kept() if keys is None else _positions(shard, keys)

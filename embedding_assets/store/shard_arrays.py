@@ -1,6 +1,6 @@
 """A shard as Arrow and NumPy arrays, for readers that take a million samples at once."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import samples_table
 from embedding_assets.store.shard_tables import NotStoredError, ShardTables
-from embedding_assets.store.tables import F, Header, NoFacts
+from embedding_assets.store.tables import F, Header, LazyTable, NoFacts
 
 _KEPT = pa.scalar("kept")
 
@@ -47,25 +47,14 @@ class ShardArrays(ShardTables):
     that is behind, is left to `ShardReader`, so the two give the same answers and errors.
     """
 
-    def __init__(
-        self,
-        shards: Shards,
-        name: str,
-        fields: Collection[str] = (),
-        values: Collection[str] = (),
-    ) -> None:
-        """`fields` are those whose survivors are wanted, and `values` columns of the manifest."""
+    def __init__(self, shards: Shards, name: str) -> None:
         super().__init__(shards.dataset.store, name)
-        self._manifest_path = self._store.manifest(name)
-        if not self._store.has(self._manifest_path):
+        if not self._store.has(self._store.manifest(name)):
             raise NotStoredError(f"Shard {name} has not been built. Run the pipeline.")
         self._whole, self._shards = shards.dataset.open(name), shards
-        self._of_manifest = ["key", *values]
-        self._of_decisions = ["status", *(f"captions:{field}" for field in fields)]
 
-    def _read(self, path: Location, facts: type[F]) -> tuple[pa.Table, Header[F]]:
-        columns = self._of_manifest if path == self._manifest_path else self._of_decisions
-        return self._store.read_table(path, facts, columns)
+    def _read(self, path: Location, facts: type[F]) -> tuple[LazyTable, Header[F]]:
+        return self._store.open_table(path, facts)
 
     def __len__(self) -> int:
         return len(self._manifest[0])
@@ -76,15 +65,17 @@ class ShardArrays(ShardTables):
         if field and field.column:
             self._whole.column(field.column)  # It raises if the texts are yet to be generated.
             table = samples_table(list(self._whole.samples.values()))
-        if column not in table.column_names:
-            raise self._behind(column.rpartition(":")[2])
-        return table[column].combine_chunks()
+        try:
+            return table[column].combine_chunks()
+        except KeyError:
+            raise self._behind(column.rpartition(":")[2]) from None
 
     @cached_property
-    def _decisions(self) -> pa.Table:
-        if self._after_filters is None or len(self._after_filters) != len(self):
+    def _decisions(self) -> LazyTable:
+        decisions: LazyTable | None = self._after_filters
+        if decisions is None or len(decisions) != len(self):
             raise self._behind("selection")
-        return self._after_filters
+        return decisions
 
     def kept(self) -> Array:
         """Their positions."""
@@ -93,7 +84,7 @@ class ShardArrays(ShardTables):
         for column, _ in map(ArrayRef.parse, self._selection[1].facts.late_columns):
             with suppress(NotStoredError):
                 path = self._receipt(column, self._shards.column(column))
-                states = self._store.read_table(path, NoFacts, ["state"])[0]["state"]
+                states = self._store.open_table(path, NoFacts)[0]["state"]
                 if pc.index(states, "failed").as_py() >= 0:
                     outcomes = self._whole.decisions.values()
                     return np.flatnonzero([outcome.status == "kept" for outcome in outcomes])
@@ -104,10 +95,11 @@ class ShardArrays(ShardTables):
 
         They are its surviving captions, or only the first. Without any, it has the item 0.
         """
-        ones, column = np.ones(len(positions), np.int32), f"captions:{field}"
-        if column not in self._decisions.column_names:
+        ones, decisions = np.ones(len(positions), np.int32), self._decisions
+        try:
+            lists = decisions[f"captions:{field}"].combine_chunks()
+        except KeyError:
             return ones, ones - 1
-        lists = self._decisions[column].combine_chunks()
         if not lists.values.to_numpy().any():  # As when each sample has one caption.
             return ones, ones - 1
         offsets, numbers = lists.offsets.to_numpy(), np.append(lists.values.to_numpy(), 0)
@@ -128,8 +120,7 @@ class ShardArrays(ShardTables):
     def all_items(self, name: ColumnName, checksums: bool = True) -> tuple[Array, Items]:
         """Where each sample's items start, and every item; stored only if it is up to date."""
         path = self._receipt(name, column := self._shards.column(name))
-        columns = ["number", "state", "segment", "row", *["checksum"] * checksums]
-        receipt, header = self._store.read_table(path, ReceiptFacts, columns)
+        receipt, header = self._store.open_table(path, ReceiptFacts)
         together = self._shards.together(self.name)
         ids = together.get("manifest"), together.get(f"embeddings/{name}/{column.fingerprint}")
         # A version shows that the receipt was made from this manifest, so no digest is compared.
@@ -140,17 +131,22 @@ class ShardArrays(ShardTables):
         if not is_recorded:
             receipt, reader = self._current_rows(name), self._whole.column(name)
             column, header = reader.column, reader.header
-        starts = np.flatnonzero(receipt["number"].to_numpy() == 0)
-        places, facts = np.zeros(len(receipt), PLACE), header.facts.segments
-        done: Array | slice = slice(None)
-        if not is_recorded or header.facts.items != len(receipt):
-            receipt = receipt.take(done := np.flatnonzero(pc.equal(receipt["state"], "done")))
-            places["segment"] = -1
-        names = receipt["segment"]
-        places["segment"][done] = pc.index_in(names, pa.array(facts)) if len(facts) > 1 else 0
-        places["row"][done] = receipt["row"].to_numpy()
+        count, facts = len(receipt), header.facts.segments
+        places, starts, done = np.zeros(count, PLACE), np.arange(count), None
+        if not is_recorded or header.facts.samples != count:
+            starts = np.flatnonzero(receipt["number"].to_numpy() == 0)
+        if not is_recorded or header.facts.items != count:
+            done, places["segment"] = np.flatnonzero(pc.equal(receipt["state"], "done")), -1
+
+        def stored(column: str) -> pa.ChunkedArray:
+            return receipt[column] if done is None else receipt[column].take(done)
+
+        at = slice(None) if done is None else done
+        several = len(facts) > 1
+        places["segment"][at] = pc.index_in(stored("segment"), pa.array(facts)) if several else 0
+        places["row"][at] = stored("row").to_numpy()
         if checksums:
-            places["checksum"][done] = _from_hex(receipt["checksum"].combine_chunks())
+            places["checksum"][at] = _from_hex(stored("checksum").combine_chunks())
         segments = [ClosedSegment(column.folder / file, facts[file]) for file in facts]
         return starts, Items(places, segments)
 

@@ -52,7 +52,7 @@ class ShardTables:
             receipt = self._receipt(name, Column(home, self._store.followed(home) or ""))
         except NotStoredError:
             return None
-        return self._store.read_table(receipt, NoFacts, ["state"])[1].version
+        return self._store.open_table(receipt, NoFacts)[1].version
 
     @cached_property
     def _after_filters(self) -> pa.Table | None:

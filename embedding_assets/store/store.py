@@ -17,7 +17,7 @@ from embedding_assets.store.cache import local_job
 from embedding_assets.store.leases import Lease, sweep_leases
 from embedding_assets.store.locations import Location, surveying
 from embedding_assets.store.marker import MARKER, OtherStores, encode_marker, owner_of
-from embedding_assets.store.tables import F, Header
+from embedding_assets.store.tables import F, Header, LazyTable
 
 _FOOTERS_OF_ANY_RUN = 3
 
@@ -127,14 +127,18 @@ class Store:
         """Readers go through this and the next two, so that a version can stand in for a store."""
         return table.exists()
 
-    def read_table(
-        self, path: Location, facts: type[F], columns: list[str] | None = None
-    ) -> tuple[pa.Table, Header[F]]:
-        return tables.read_table(path, facts, columns)
+    def open_table(self, path: Location, facts: type[F]) -> tuple[LazyTable, Header[F]]:
+        return tables.open_table(path, facts)
 
     def followed(self, home: Location) -> str | None:
         """The fingerprint under which a column is read."""
         return cast(str | None, tables.read_json(home / "current.json"))
+
+    def read_table(
+        self, path: Location, facts: type[F], columns: list[str] | None = None
+    ) -> tuple[pa.Table, Header[F]]:
+        table, header = self.open_table(path, facts)
+        return table.read(columns), header
 
     def table_id(self, path: Location, header: Header[Any]) -> str:
         """Tables with one id read alike. A selection's header also says what it goes with."""

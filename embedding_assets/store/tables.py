@@ -120,14 +120,44 @@ def version_of(path: Location, inputs: str | None = None) -> str | None:
     return header.version if header and inputs in (None, header.inputs) else None
 
 
-def read_table(
-    path: Location, facts: type[F], columns: list[str] | None = None
-) -> tuple[pa.Table, Header[F]]:
+class LazyTable:
+    """Decodes a column when it is first asked for, as a reader of many tables needs few of them."""
+
+    def __init__(self, data: bytes) -> None:
+        self._file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+        self._decoded: dict[str, pa.ChunkedArray] = {}
+
+    def __len__(self) -> int:
+        return int(self._file.metadata.num_rows)
+
+    def __getitem__(self, name: str) -> pa.ChunkedArray:
+        if name not in self._decoded:
+            self._decoded[name] = self._file.read([name], use_threads=False)[name]
+        return self._decoded[name]
+
+    def __setitem__(self, name: str, values: pa.ChunkedArray) -> None:
+        self._decoded[name] = values
+
+    def read(self, columns: list[str] | None = None) -> pa.Table:
+        table = self._file.read(columns, use_threads=False)
+        for name, values in self._decoded.items():
+            if (position := table.schema.get_field_index(name)) >= 0:
+                table = table.set_column(position, name, values)
+        return table
+
+
+def open_table(path: Location, facts: type[F]) -> tuple[LazyTable, Header[F]]:
     """The table, after checking every byte of its file."""
     if (header := header_in(data := checked_bytes(path), facts)) is None:
         raise DamagedFileError(path)
-    file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
-    return file.read(columns, use_threads=False), header
+    return LazyTable(data), header
+
+
+def read_table(
+    path: Location, facts: type[F], columns: list[str] | None = None
+) -> tuple[pa.Table, Header[F]]:
+    table, header = open_table(path, facts)
+    return table.read(columns), header
 
 
 def encode_json(value: object) -> bytes:

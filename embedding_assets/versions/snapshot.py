@@ -14,7 +14,7 @@ from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
 from embedding_assets.store.locations import Location
 from embedding_assets.store.store import Store, earlier_copies, shard_name
-from embedding_assets.store.tables import F, Header
+from embedding_assets.store.tables import F, Header, LazyTable
 from embedding_assets.versions.history import Version
 
 PAGE_SHARDS = 32
@@ -97,26 +97,22 @@ class Snapshot(Store):
     def _earlier(self, table: Location) -> Location:
         return earlier_copies(table) / f"{self.id_of(table)}.parquet"
 
-    def read_table(
-        self, path: Location, facts: type[F], columns: list[str] | None = None
-    ) -> tuple[pa.Table, Header[F]]:
+    def open_table(self, path: Location, facts: type[F]) -> tuple[LazyTable, Header[F]]:
         """A run makes the earlier copy before it replaces a table, so one of the two is there."""
-        masked = bool(self._erased) and path.is_inside(self.selections)
         for candidate in (path, self._earlier(path)):
             with suppress(DamagedFileError):
-                table, header = tables.read_table(candidate, facts, None if masked else columns)
+                table, header = tables.open_table(candidate, facts)
                 if self.table_id(path, header) == self.id_of(path):
-                    return self._without_erased(table, columns) if masked else table, header
+                    if self._erased and path.is_inside(self.selections):
+                        self._filter_erased(table)
+                    return table, header
         raise LostVersionError(self.version, self._earlier(path))
 
-    def _without_erased(self, decisions: pa.Table, columns: list[str] | None) -> pa.Table:
+    def _filter_erased(self, decisions: LazyTable) -> None:
         found = [self._erased.get(key) for key in decisions["key"].to_pylist()]
         reasons = pa.array([r and f"{r} (erased since)" for r in found], pa.string())
         for name, value in (("status", "filtered"), ("reason", reasons)):
-            values = pc.if_else(reasons.is_valid(), value, decisions[name])
-            decisions = decisions.set_column(decisions.schema.get_field_index(name), name, values)
-        names = decisions.column_names
-        return decisions.select([name for name in columns or names if name in names])
+            decisions[name] = pc.if_else(reasons.is_valid(), value, decisions[name])
 
     def _find(self, table: Location) -> tuple[Location, Header[ReceiptFacts] | None]:
         header = tables.read_header(table, ReceiptFacts)

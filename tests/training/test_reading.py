@@ -189,7 +189,7 @@ def test_random_access_reads_no_table_again_and_holds_no_file_open(built, monkey
     dataset, files = data.torch(["dino/image", "tokens/caption"]), psutil.Process().num_fds()
     monkeypatch.setattr("embedding_assets.store.reader._MOST_OPEN_SHARDS", 1)
     first = [(data.get(element["key"], "dino/image"), element) for element in dataset]
-    monkeypatch.setattr(tables, "read_table", None)
+    monkeypatch.setattr(tables, "open_table", None)
     monkeypatch.setattr(segments.Layout, "of", None)
     for index in np.random.default_rng(0).permutation(len(dataset)):
         vector, element = first[index]
