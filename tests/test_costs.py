@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from embedding_assets.execution.plan import Plan
-from embedding_assets.exports.destination import Destination
+from embedding_assets.exports.counts import Counts
 from embedding_assets.sources import tabular
 from embedding_assets.sources.table import _Table
 from embedding_assets.sources.tar_reader import QuickMember
@@ -45,8 +45,8 @@ def test_with_a_dataset_filter_an_edit_records_only_the_shards_that_it_changes(p
 
 
 def test_a_large_index_is_written_in_steps_and_ends_whole(project, monkeypatch):
-    write, calls = Destination._write_index, []
-    monkeypatch.setattr(Destination, "_write_index", lambda *a: calls.append(1) or write(*a))
+    write, calls = Counts.write, []
+    monkeypatch.setattr(Counts, "write", lambda *a: calls.append(1) or write(*a))
     texts(project, map(str, range(101))).run()
     assert len(calls) < 50
     sizes = json.loads((project / "out/sizes.json").read_text())

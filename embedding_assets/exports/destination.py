@@ -4,19 +4,16 @@ A path is claimed in the ledger before its file is written, so a crash never lea
 that looks like someone else's. Files are written under temporary names and renamed together.
 """
 
-import json
 import os
-import threading
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.exports.base import Existing, Export, Output
+from embedding_assets.exports.counts import Counts
 from embedding_assets.store import files, tables
 from embedding_assets.store.ledger import Entry, LedgerFacts, ledger_table, read_ledger
 from embedding_assets.store.locations import Location, local
@@ -25,7 +22,6 @@ from embedding_assets.store.tables import Header
 
 _STAGED_BYTES = 4 << 30
 """Past this, finished files are renamed, so that a long export can be resumed."""
-_INDEX_STEPS = 20
 
 
 class Destination:
@@ -36,9 +32,9 @@ class Destination:
         self._ledgers = store.ledgers / f"{export.kind}-{digest_of(export.identity)[:16]}"
         self._claims: dict[str, dict[str, Entry]] | None = None
         self._has_ledgers = False
-        self._index: tuple[str, dict[str, Any] | None] = "", None
-        self._unindexed: dict[str, int] = {}
-        self._indexing = threading.RLock()
+        self._index: Counts | None = None
+        if export.index:
+            self._index = Counts(folder / export.index, store, self._temporary, self._counts)
 
     def _temporary(self, path: Location) -> Path:
         """Hidden, on the same file system, and the same each time so that a rerun clears it."""
@@ -69,10 +65,7 @@ class Destination:
         entries = read_ledger(self.ledger(partition)).values()
         whole = len(entries) == header.facts.files and all(map(self._is_untouched, entries))
         whole = whole and not any(self.export.is_shadowed(self.folder / e.path) for e in entries)
-        if whole and self.export.index:
-            with self._indexing:
-                counts = ChainMap(self._unindexed.copy(), self._read_index() or {})
-            whole = all(counts.get(entry.path) == entry.samples for entry in entries)
+        whole = whole and (self._index is None or self._index.has(entries))
         return header.version if whole else None
 
     def _is_untouched(self, entry: Entry) -> bool:
@@ -145,8 +138,8 @@ class Destination:
             progress(done, len(changed))
         for path in gone:
             self._remove(partition, entries.pop(path))
-        if self.export.index and gone:
-            self._write_index({name: entry.samples for name, entry in entries.items()}, gone)
+        if self._index and gone:
+            self._index.write({name: entry.samples for name, entry in entries.items()}, gone)
         self._leave([*theirs, *(path for path in wanted if path not in entries)], entries, warn)
         self._save(partition, entries, inputs)
         return len(changed) + len(gone)
@@ -177,8 +170,8 @@ class Destination:
         """Remove all of the export's files, and then its ledgers."""
         partitions = self.partitions()
         removed = sum(map(self.retire, partitions))
-        if partitions and self.export.index:
-            (self.folder / self.export.index).unlink()
+        if partitions and self._index:
+            self._index.path.unlink()
         for partition in partitions:
             self.ledger(partition).unlink()
         return removed
@@ -226,13 +219,12 @@ class Destination:
             basis = output.basis if entry and entry.basis == output.basis else ""
             parts = self.export.claimed(entry.parts if entry else (), output.parts)
             entries[output.path] = Entry(output.path, basis=basis, parts=parts)
-        index = self.export.index
-        if index and not self.has_ledgers() and (self.folder / index).exists():
-            counts = self._read_index() or {}
+        if (index := self._index) and not self.has_ledgers() and index.path.exists():
+            counts = index.read()
             if not adopted or any(counts.get(path) != count for path, count in adopted.items()):
-                self._refuse(self.folder / index)
+                self._refuse(index.path)
             if not adopted:
-                (self.folder / index).unlink()
+                index.path.unlink()
 
     def _recognise(self, partition: str, path: str, by_digest: dict[str, Entry]) -> Entry | None:
         """Our entry for a file that another shard wrote, or that moved with its folder."""
@@ -325,54 +317,22 @@ class Destination:
         if self._claims is not None:
             self._claims[partition] = dict(entries)
 
-    def _read_index(self) -> dict[str, Any] | None:
-        path = self.folder / str(self.export.index)
-        try:
-            if (stamp := path.stat().stamp) != self._index[0]:
-                counts = json.loads(path.read_bytes())
-                self._index = stamp, counts if isinstance(counts, dict) else None
-        except (FileNotFoundError, ValueError):
-            return None
-        return self._index[1]
-
-    def add_to_index(self, partition: str) -> None:
-        """After `update`. A large index is written for several shards at once, or its cost would
-        grow with the square of their number. Those wait for `write_index`."""
-        if self.export.index:
-            entries = read_ledger(self.ledger(partition))
-            with self._indexing:
-                self._unindexed |= {name: entry.samples for name, entry in entries.items()}
-                if _INDEX_STEPS * len(self._unindexed) >= len(self._read_index() or ()):
-                    self.write_index()
-
-    def write_index(self) -> None:
-        with self._indexing:
-            if self._unindexed:
-                self._write_index(self._unindexed, [])
-                self._unindexed = {}
-
-    def _write_index(self, new: dict[str, int], gone: list[str]) -> None:
-        path = self.folder / str(self.export.index)
-        with self._indexing, self._store.lock("index"):
-            self._index = "", None
-            before = self._read_index()
-            known = self._counts_from_ledgers() if before is None else before
-            counts = {name: count for name, count in known.items() if name not in gone}
-            counts |= new
-            if counts != before:
-                data = json.dumps(dict(sorted(counts.items())), indent=1).encode() + b"\n"
-                files.replace(path, data, self._temporary(path))
-            self._index = "", None
-
-    def _counts_from_ledgers(self) -> dict[str, int]:
+    def _counts(self) -> dict[str, int]:
         ledgers = (read_ledger(self.ledger(partition)).values() for partition in self.partitions())
         return {entry.path: entry.samples for ledger in ledgers for entry in ledger if entry.digest}
 
+    def add_to_index(self, partition: str) -> None:
+        """After `update`. It may wait for `write_index`."""
+        if self._index:
+            self._index.add(read_ledger(self.ledger(partition)).values())
+
+    def write_index(self) -> None:
+        if self._index:
+            self._index.flush()
+
     def damaged_index(self) -> bool:
         """Remove an index that does not say what the ledgers do, so that a run writes it again."""
-        if not self.export.index or not self.partitions():
+        if not self._index or not self.partitions() or self._index.read() == self._counts():
             return False
-        if (self._read_index() or {}) == self._counts_from_ledgers():
-            return False
-        (self.folder / self.export.index).unlink()
+        self._index.path.unlink()
         return True
