@@ -153,6 +153,7 @@ def _why_lines(found: dict[str, Any]) -> list[str]:
     else:
         first = f"{outcome} in {where}"
     rows = [["row", json_module.dumps(found["row"], ensure_ascii=False)]]
+    rows += [["split", found["split"]]] if found["split"] else []
     for field, texts in found["texts"].items():
         marks = found["status"] == "kept"
         rows += [[field, repr(t["text"]) + " (dropped)" * (marks and not t["kept"])] for t in texts]

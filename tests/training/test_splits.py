@@ -1,5 +1,6 @@
 """`splits:`, as the table and the exports show it."""
 
+import re
 from collections import Counter
 
 import pyarrow.parquet as pq
@@ -76,6 +77,8 @@ def test_a_column_names_the_splits_and_a_blank_is_in_none(labelled):
     assert list(read_tars(labelled / "tars")) == [f"00{number}" for number in range(25, 30)]
     assert sorted(stamps(labelled / "tars")) == ["00005.tar", "sizes.json"]
     assert pq.read_table(labelled / "table")["split"][:2].to_pylist() == [None, "train"]
+    blank, test = (labelled.cli("why", "pipeline.yaml", key).out for key in ("0000", "0025"))
+    assert re.findall(r"(?m)^ *split +(\w+)$", blank + test) == ["test"]
     with pytest.raises(PipelineError, match=r"'tset'\. Did you mean 'test'"):
         labelled.data().torch([], split="tset")
 
