@@ -26,6 +26,7 @@ from embedding_assets.exports.base import (
     array_references,
 )
 from embedding_assets.exports.per_sample import PerSampleExport
+from embedding_assets.store.fields import fallbacks
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
@@ -55,7 +56,9 @@ class SampleH5(PerSampleExport):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         for kept in scope.kept():
-            texts = [text for field in kept.sample.texts for text in kept.captions(field)]
+            replaced = fallbacks(kept.shard.fields.values())
+            fields = (field for field in kept.sample.texts if field not in replaced)
+            texts = [text for field in fields for text in kept.captions(field)]
             names = [
                 f"{name}_{i}"
                 for name, ref in self.arrays.items()

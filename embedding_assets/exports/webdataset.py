@@ -20,7 +20,7 @@ from embedding_assets.exports.base import (
 from embedding_assets.exports.gathering import Gatherer
 from embedding_assets.exports.ordering import OrderedExport, Packing
 from embedding_assets.exports.tar import npy_bytes, write_tar
-from embedding_assets.store.fields import GeneratedField
+from embedding_assets.store.fields import fallbacks
 from embedding_assets.store.reader import KeptSample
 
 
@@ -136,7 +136,6 @@ def _write(samples: Iterator[list[tuple[str, bytes]]], file: BinaryIO) -> None:
 
 def _captions(kept: KeptSample, field: str) -> list[str]:
     """Trainers read `txt` whatever the fields are, so a sample with no text gets its fallback."""
-    for other in () if kept.sample.texts[field] else kept.shard.fields.values():
-        if isinstance(other, GeneratedField) and other.fallback_for == field:
-            return kept.captions(other.name)
+    if not kept.sample.texts[field]:
+        field = fallbacks(kept.shard.fields.values()).get(field, [field])[0]
     return kept.captions(field)

@@ -7,7 +7,7 @@ import pyarrow as pa
 from embedding_assets.filters.base import Gate
 from embedding_assets.filters.where import Where
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.fields import Field
+from embedding_assets.store.fields import Field, fallbacks
 from embedding_assets.store.reader import ImageHeader, ShardReader
 from embedding_assets.store.samples import samples_of
 
@@ -50,9 +50,11 @@ def apply_gates(
         whole = reader.column.whole_segments(reader.header.facts)
         stored = (item for item, *_ in reader.items.values() if item.segment in whole)
         known |= {item.digest: ImageHeader.of(reader.read(item)) for item in stored}
+    shared = fallbacks(shard.fields.values())
     for key, decision in decisions.items() if gates else ():
         sample = shard.samples[key]
         sizes = {f: known[ref.digest] for f, ref in sample.images.items() if ref.digest in known}
         for gate in gates:
             if decision.status == "kept":
                 gate.admit(sample, sizes, decision)
+                decision.share_survivors(shared, sample)

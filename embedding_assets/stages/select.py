@@ -16,6 +16,7 @@ from embedding_assets.stages.gates import apply_gates, check_columns, gates_with
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Decision, SelectionFacts, Tally, decisions_table
 from embedding_assets.store.erasure import Erased
+from embedding_assets.store.fields import fallbacks
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.tables import Header
 
@@ -94,11 +95,13 @@ class SelectStage(Stage):
                 decisions[key].reject("filtered", "erased: it is excluded")
             self._spare_unwanted_rows(shard, decisions)
             usable -= self._apply_gates(shard, decisions)
+            shared = fallbacks(shard.fields.values())
             for entry in self._spec.sample_filters:
                 decide = entry.decider(shard, self.context)
-                for decision in decisions.values():
+                for key, decision in decisions.items():
                     if decision.status == "kept":
                         decide(decision)
+                        decision.share_survivors(shared, shard.samples[key])
         rows, stats.done = list(decisions.values()), len(decisions)
         manifest = tables.version_of(self.store.manifest(partition))
         facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())

@@ -1,7 +1,7 @@
 """What became of each sample, as `selection` stores it."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self, get_args
 
 import msgspec
@@ -32,6 +32,14 @@ class Decision(msgspec.Struct, gc=False):
         """The first reason given is kept."""
         if self.status == "kept":
             self.status, self.reason = status, reason
+
+    def share_survivors(self, fallbacks: Mapping[str, Sequence[str]], sample: Sample) -> None:
+        """A sample's own texts are also those of their fallbacks, so a filter drops from all."""
+        for own, others in fallbacks.items():
+            if sample.texts[own]:
+                alike = [own, *(name for name in others if sample.texts.get(name))]
+                left = [n for n in self.captions[own] if all(n in self.captions[f] for f in alike)]
+                self.captions.update((name, left.copy()) for name in alike)
 
     def keeps(self, field: str, number: int) -> bool:
         """Whether the sample is kept so far, and this item of the field with it."""

@@ -125,3 +125,12 @@ class GeneratedField(TextField):
     def fill(self, sample: Sample, items: list[Arrays]) -> None:
         super().fill(sample, items)
         sample.texts[self.name] = self.own_texts(sample).copy() or sample.texts[self.name]
+
+
+def fallbacks(fields: Iterable[Field]) -> dict[str, list[str]]:
+    """By a text field of the source, the generated fields that are a fallback for it."""
+    found: dict[str, list[str]] = {}
+    for field in fields:
+        if isinstance(field, GeneratedField) and field.fallback_for:
+            found.setdefault(field.fallback_for, []).append(field.name)
+    return found

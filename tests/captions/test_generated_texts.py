@@ -3,8 +3,10 @@
 import shutil
 
 import h5py
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from safetensors.numpy import save_file
 
 import embedding_assets
 from embedding_assets.core.errors import EmbeddingAssetsError
@@ -203,6 +205,34 @@ def test_a_tars_txt_is_the_caption_or_its_fallback(album):
     album.configure(exports={"tars": {"kind": "webdataset", "path": "tars"}}).run()
     found = {key[0]: (s["txt"], s["auto.txt"]) for key, s in read_tars(album / "tars").items()}
     assert found == {k: (t.encode(),) * 2 for k, t in (TEXTS | {"b": "my own"}).items()}
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"kind": "text_length", "min": 3},
+        {"kind": "text_length", "min": 3, "field": "auto"},
+        {"kind": "linear_head", "column": "bytes/auto", "path": "h.safetensors", "threshold": 33},
+    ],
+)
+def test_a_filter_drops_an_own_caption_from_the_field_and_from_its_fallback(album, entry):
+    album.write("images/b.txt", "no\nmy own")
+    album.write("images/c.txt", "no")
+    fourth_letter = {"weight": np.eye(32)[[3]], "bias": np.zeros(1)}
+    save_file(fourth_letter, album / "h.safetensors")
+    album.spec["source"]["caption_lines"] = "each"
+    album.spec["exports"] |= {
+        "tars": {"kind": "webdataset", "path": "tars"},
+        "each": {"kind": "sample_h5", "path": "each/{key}.h5", "arrays": {"v": "bytes/auto"}},
+    }
+    album.configure(filters=[entry]).run()
+    assert (exported(album)["b"], album.outcomes()["c.jpg"][0]) == ("my own", "filtered")
+    [sample] = (s for key, s in read_tars(album / "tars").items() if key[0] == "b")
+    assert sample["txt"] == sample["auto.txt"] == b"my own"
+    with h5py.File(album / "each/b.jpg.h5") as file:
+        assert list(filter(None, file["text"])) == [b"my own"]
+        assert set(file) == {"text", "v_0"}
+        assert bytes(map(int, file["v_0"][0])).strip() == b"my own"
 
 
 def test_it_is_an_asset_that_dagster_builds(album):
