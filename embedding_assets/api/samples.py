@@ -147,11 +147,15 @@ class MissingColumnError(NotStoredError):
 def _add_field(
     part: Part, shard: ShardArrays, name: str, positions: Array, request: Request
 ) -> None:
-    part.counts[name], numbers = shard.survivors(name, positions, every=request.every_caption)
+    stored = {c: shard.all_items(c, request.checksums) for c in request.columns if c.field == name}
+    if any(len(items.places) == len(shard) for _, items in stored.values()):  # One for each sample.
+        part.counts[name], numbers = np.ones(len(positions), np.int32), np.zeros_like(positions)
+    else:
+        part.counts[name], numbers = shard.survivors(name, positions, every=request.every_caption)
     owners = np.repeat(positions, part.counts[name]) if request.every_caption else positions
-    for column in request.columns:
-        if column.field == name:
-            part.items[column] = shard.items(column, owners, numbers, request.checksums)
+    for column, (starts, items) in stored.items():
+        part.items[column] = items.take(starts[owners] + numbers)
+        shard.require_stored(column, part.items[column], owners, numbers)
     if name in request.texts:
         starts, texts = shard.texts(name)
         part.values[name] = texts.take(starts[owners] + numbers)

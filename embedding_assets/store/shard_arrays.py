@@ -100,8 +100,6 @@ class ShardArrays(ShardTables):
             lists = decisions[f"captions:{field}"].combine_chunks()
         except KeyError:
             return ones, ones - 1
-        if not lists.values.to_numpy().any():  # As when each sample has one caption.
-            return ones, ones - 1
         offsets, numbers = lists.offsets.to_numpy(), np.append(lists.values.to_numpy(), 0)
         lengths = np.diff(offsets)[positions]
         starts = np.where(lengths > 0, offsets[positions], len(numbers) - 1)
@@ -162,15 +160,14 @@ class ShardArrays(ShardTables):
                     rows[-1] = whole.item(key, name, number)._asdict()
         return pa.Table.from_pylist(rows, whole.column(name).items.table.schema)
 
-    def items(self, name: ColumnName, positions: Array, numbers: Array, checksums: bool) -> Items:
-        """Item `numbers[i]` of the sample at `positions[i]`, each of which must be stored."""
-        starts, items = self.all_items(name, checksums)
-        items = items.take(starts[positions] + numbers)
+    def require_stored(
+        self, name: ColumnName, items: Items, positions: Array, numbers: Array
+    ) -> None:
+        """`items[i]` is item `numbers[i]` of the sample at `positions[i]`."""
         for lacking in np.flatnonzero(items.places["segment"] < 0)[:1]:
             key = self.values("key")[positions[lacking]].as_py()
             self._whole.item(key, name, int(numbers[lacking]))  # It says why.
             raise self._behind(name)
-        return items
 
 
 def starts_of(counts: Array) -> Array:
