@@ -1,7 +1,7 @@
 """Reading 1,000,000 vectors in 1,000 shards for training: `python -m benchmarks.reading`.
 
 The vectors come from a table, as a model's speed plays no part. At full size it needs 10 GB of
-disk, and as much free memory, so that every contender reads from the page cache.
+disk and 16 GB of free memory, so that every contender reads from the page cache.
 """
 
 import argparse
@@ -160,9 +160,15 @@ def stacking(file: Path) -> Row:
             _require_equal(keys[start : start + 10_000], found[start : start + 10_000])
 
     store, one_file = file.parent / "store", file.parent / "all.npy"
+
+    def in_used_memory(work: Callable[[], object]) -> float:
+        """A virtual machine may hand free memory back, and its first use then costs seconds."""
+        np.ones(2 * one_file.stat().st_size, np.uint8)
+        return timed(work)
+
     contenders = {
-        "ours": _warm(store, partial(timed, ours)),
-        "theirs": _warm(one_file, partial(timed, partial(np.load, one_file))),
+        "ours": _warm(store, partial(in_used_memory, ours)),
+        "theirs": _warm(one_file, partial(in_used_memory, partial(np.load, one_file))),
     }
     seconds = alternate(contenders, check)
     figures = f"{seconds['ours']:.2f} s, {seconds['theirs']:.2f} s"
