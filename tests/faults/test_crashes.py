@@ -24,8 +24,9 @@ STAGES = [
     "text_embeddings/bert",
     "image_embeddings/dino",
     "selection",
-    *("tars", "vectors", "each", "kohya", "repacked", "one"),
+    *("tars", "vectors", "each", "kohya", "repacked", "one", "shuffled", "hub"),
 ]
+MIXED = {"shuffle": True, "repack": 4}
 
 
 class Scenario(NamedTuple):
@@ -51,9 +52,12 @@ def scenario_from(start, root, to_compute):
 @pytest.fixture(scope="module")
 def scenarios(tmp_path_factory, models):
     root = tmp_path_factory.mktemp("crashes")
-    first, built = scenario_from(
-        Everything(root / "a", models), root / "b", {"00000": 3, "00001": 3}
-    )
+    start = Everything(root / "a", models)
+    start.spec["exports"] |= {
+        "shuffled": {"kind": "webdataset", "path": "out/shuffled", **MIXED},
+        "hub": {"kind": "huggingface", "path": "out/hub", "arrays": {"v": "dino/image"}, **MIXED},
+    }
+    first, built = scenario_from(start.configure(), root / "b", {"00000": 3, "00001": 3})
     built.edit()
     return {"first": first, "update": scenario_from(built, root / "c", {"00000": 1, "00002": 2})[0]}
 
@@ -157,6 +161,8 @@ WRITES = {
     "version": r"store/versions/\d+\.json",
     "tar": r"out/tars/.*\.tar",
     "repacked tar": r"out/repacked/.*\.tar",
+    "shuffled tar": r"out/shuffled/.*\.tar",
+    "huggingface": r"out/hub/.*",
     "sizes": r".*/sizes\.json",
     "parquet": r"out/vectors/.*",
     "sample_h5": r"out/each/.*",
