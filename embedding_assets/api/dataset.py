@@ -23,6 +23,7 @@ from embedding_assets.scan.signature import LastScan
 from embedding_assets.store.reader import DatasetReader, NotStoredError
 from embedding_assets.store.shard_arrays import Shards
 from embedding_assets.versions.history import History
+from embedding_assets.versions.images import VersionImages
 from embedding_assets.versions.replay import Replay
 from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
 from embedding_assets.versions.snapshot import LostVersionError, Snapshot
@@ -45,8 +46,8 @@ class Dataset:
     ) -> None:
         history = self._history = History(load_pipeline(pipeline_file))
         self._pipeline, self._store, self._version = history.pipeline, history.store, None
-        if version is not None:
-            replay = Replay(history, history.find(version))
+        self._replay = None if version is None else Replay(history, history.find(version))
+        if replay := self._replay:
             self._pipeline, self._store = replay.pipeline, replay.store
             self._version = replay.store.version.number
         self._spec = self._pipeline.spec
@@ -61,7 +62,9 @@ class Dataset:
         return type(self), (self._history.pipeline.file, self._version)
 
     def _new_reader(self) -> DatasetReader:
-        return DatasetReader(self._store, self._spec.fields, self._pipeline.images().read)
+        replay = self._replay
+        images = VersionImages(self._history, replay) if replay else self._pipeline.images()
+        return DatasetReader(self._store, self._spec.fields, images.read)
 
     @property
     def _reader(self) -> DatasetReader:

@@ -44,6 +44,15 @@ class SourceChangedError(EmbeddingAssetsError):
         )
 
 
+class GoneImageError(SourceChangedError):
+    def __init__(self, path: object, version: int) -> None:
+        EmbeddingAssetsError.__init__(
+            self,
+            f"Version {version} had an image at {path}, which has changed or gone, and the last "
+            "run found its bytes nowhere else. Put it back in the source.",
+        )
+
+
 class LostImageError(SourceChangedError, DamagedFileError):
     """An image that the store kept is no longer there. Readers take it as they do a changed one."""
 

@@ -2,21 +2,19 @@
 
 import posixpath
 import tempfile
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from embedding_assets.core.errors import PipelineError, SourceChangedError
-from embedding_assets.core.sample import ImageRef
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.exports.base import Output
 from embedding_assets.exports.destination import Destination
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan.signature import source_signature
 from embedding_assets.store.locations import Location, local
-from embedding_assets.store.samples import samples_if_any
 from embedding_assets.store.store import Store
 from embedding_assets.versions.history import History, Version
+from embedding_assets.versions.images import VersionImages
 from embedding_assets.versions.replay import Replay
 
 
@@ -27,45 +25,6 @@ class Exported:
     left_out: dict[str, Location | str] = field(default_factory=dict)
     """By key, the image whose bytes are no longer in the source."""
     warnings: list[str] = field(default_factory=list)
-
-
-class _Images:
-    """A version's images: where they were, or else wherever the source now has the same bytes."""
-
-    def __init__(self, history: History, replay: Replay) -> None:
-        self._then, self._now = replay.pipeline.images(), history.pipeline.images()
-        self._replay, self._store = replay, history.store
-        self._moved: dict[str, ImageRef] = {}
-
-    def read(self, ref: ImageRef) -> bytes:
-        moved = self._moved.get(ref.digest)
-        return self._now.read(moved) if moved else self._then.read(ref)
-
-    def find_all(self) -> dict[str, Location | str]:
-        """Returns the kept samples that lack one."""
-        with self._replay.reader(self.read) as dataset:
-            refs = (
-                (kept.key, ref) for kept in dataset.kept() for ref in kept.sample.images.values()
-            )
-            lost = [(key, ref) for key, ref in refs if not _can(self._then.read, ref)]
-        wanted = {ref.digest for _, ref in lost}
-        for shard in self._store.shards() if lost else ():
-            for sample in samples_if_any(self._store.manifest(shard)):
-                for ref in sample.images.values():
-                    if ref.digest in wanted and _can(self._now.read, ref):
-                        wanted.remove(ref.digest)
-                        self._moved[ref.digest] = ref
-        return {key: self._then.file_of(ref) for key, ref in lost if ref.digest in wanted}
-
-    def close(self) -> None:
-        self._then.close()
-        self._now.close()
-
-
-def _can(read: Callable[[ImageRef], bytes], ref: ImageRef) -> bool:
-    with suppress(SourceChangedError, PipelineError):  # Such as a broken HDF5 file.
-        return bool(read(ref))
-    return False
 
 
 def export_version(history: History, version: Version, to: Location) -> Exported:
@@ -86,13 +45,13 @@ def export_version(history: History, version: Version, to: Location) -> Exported
             )
     listed = _listed_around(history.pipeline, to)
     with (
-        closing(_Images(history, replay)) as images,
+        closing(VersionImages(history, replay)) as images,
         tempfile.TemporaryDirectory() as scratch,
         closing(Store(local(Path(scratch)), history.store.pipeline)) as ledgers,
     ):
         ledgers.open()
         if any(export.holds_images for export in exports.values()):
-            result.left_out = images.find_all()
+            result.left_out = images.lacking()
         for name, export in exports.items():
             absent = result.left_out if export.holds_images else {}
             dataset = replay.reader(images.read, lambda key, absent=absent: key not in absent)  # type: ignore[misc]

@@ -165,6 +165,20 @@ def test_an_export_names_the_images_that_are_no_longer_there(photos):
     assert (photos / "again/filtered_shards/00001.tar").read_bytes() == before["00001.tar"]
 
 
+def test_a_versions_images_are_read_from_where_they_are_now(project):
+    for name in "ab":
+        project.write(f"images/{name}.jpg", jpeg(ord(name)))
+    project.configure(source={"kind": "folder", "path": "images"}).run()
+    expected = project.data().torch(["image"])[0]["image"]
+    (project / "images/a.jpg").rename(project / "images/moved.jpg")
+    project.write("images/b.jpg", jpeg(1))
+    project.run()
+    dataset = embedding_assets.open_dataset(project.file, 1).torch(["image"])
+    assert dataset[0]["image"].equal(expected)
+    with pytest.raises(embedding_assets.EmbeddingAssetsError, match=r"Version 1 .*b\.jpg.*Put it"):
+        dataset[1]
+
+
 def test_an_open_version_stays_as_it_is_while_runs_go_on(photos):
     photos.run()
     expected, data = everything_in(photos.data()), embedding_assets.open_dataset(photos.file, 1)
