@@ -56,9 +56,7 @@ class SampleH5(PerSampleExport):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         for kept in scope.kept():
-            replaced = fallbacks(kept.shard.fields.values())
-            fields = (field for field in kept.sample.texts if field not in replaced)
-            texts = [text for field in fields for text in kept.captions(field)]
+            texts = [text for field in _text_fields(kept) for text in kept.captions(field)]
             names = [
                 f"{name}_{i}"
                 for name, ref in self.arrays.items()
@@ -152,6 +150,14 @@ class SampleH5(PerSampleExport):
                 if any(theirs):
                     _write_slots(hdf5, name, theirs, 0)
             yield hdf5
+
+
+def _text_fields(kept: KeptSample) -> list[str]:
+    """A sample's own texts come once, from their first fallback, which is the field encoded."""
+    texts, repeats = kept.sample.texts, set[str]()
+    for own, others in fallbacks(kept.shard.fields.values()).items():
+        repeats.update([own, *others[1:]] if texts[own] else ())
+    return [field for field in texts if field not in repeats]
 
 
 @contextmanager

@@ -173,9 +173,16 @@ def _receipt(snapshot: Snapshot, column: ColumnName, shard: str) -> str | None:
 
 
 def _edits(before: ShardReader, after: ShardReader, key: str) -> list[str]:
+    """An image or a generated text that a gate held back is unknown, which is written `[""]`."""
     if (then := before.samples[key]) == (now := after.samples[key]):
         return []
     old, new = (s.texts | {f: [r.digest] for f, r in s.images.items()} for s in (then, now))
+    for shard, values in ((before, old), (after, new)):
+        decision = shard.decisions[key]
+        if decision.status == "filtered" and reason_code(decision.reason) != "no_text":
+            values |= {
+                name: [""] for name, f in shard.fields.items() if f.column and not values[name]
+            }
     edits = [
         f"new {field}" if field in new else f"no {field} any more"
         for field in old | new

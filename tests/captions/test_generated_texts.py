@@ -221,6 +221,7 @@ def test_a_filter_drops_an_own_caption_from_the_field_and_from_its_fallback(albu
     fourth_letter = {"weight": np.eye(32)[[3]], "bias": np.zeros(1)}
     save_file(fourth_letter, album / "h.safetensors")
     album.spec["source"]["caption_lines"] = "each"
+    album.spec["generated_texts"]["second"] = dict(album.spec["generated_texts"]["auto"])
     album.spec["exports"] |= {
         "tars": {"kind": "webdataset", "path": "tars"},
         "each": {"kind": "sample_h5", "path": "each/{key}.h5", "arrays": {"v": "bytes/auto"}},
@@ -233,6 +234,15 @@ def test_a_filter_drops_an_own_caption_from_the_field_and_from_its_fallback(albu
         assert list(filter(None, file["text"])) == [b"my own"]
         assert set(file) == {"text", "v_0"}
         assert bytes(map(int, file["v_0"][0])).strip() == b"my own"
+
+
+def test_a_diff_calls_no_text_new_that_a_gate_only_held_back(album):
+    album.run()
+    for filters, kind in (([{"kind": "image_size", "min_side": 21}], "removed"), ([], "added")):
+        album.configure(filters=filters).run()
+        diff = album.cli("diff", "pipeline.yaml", "--json").json()
+        assert diff[kind] == ["a.jpg"]
+        assert "new auto" not in diff["why"]["a.jpg"]
 
 
 def test_it_is_an_asset_that_dagster_builds(album):
