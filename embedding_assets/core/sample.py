@@ -24,7 +24,8 @@ class ImageRef(msgspec.Struct, frozen=True, gc=False):
     """The file that is, or holds, the image, from the source's root. Or its web address."""
     size: int = 0
     stamp: str = ""
-    """Changes whenever the file may have. Empty when `digest` comes from the scan."""
+    """Changes whenever the file may have. Empty when `digest` comes from the scan. Of a download
+    that is stored shrunk, it is the digest of the bytes that were served."""
     offset: int = -1
     """Where the bytes start in a tar, or their row in a Parquet file; -1 otherwise."""
     member: str = ""
@@ -36,6 +37,11 @@ class ImageRef(msgspec.Struct, frozen=True, gc=False):
     @property
     def is_packed(self) -> bool:
         return self.path.startswith(PACKED)
+
+    @property
+    def original(self) -> str:
+        """The digest of what it was shrunk from, if it was."""
+        return self.stamp if self.is_packed else ""
 
     @property
     def address(self) -> str:

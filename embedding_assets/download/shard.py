@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
 from embedding_assets.download import content
 from embedding_assets.download.downloader import Downloader, for_each
@@ -38,7 +39,7 @@ class ShardDownload:
             if item.request == request:
                 self.update.add(item)
                 return True
-            if not item.shrunk and (data := packs.read(item.ref)) is not None:
+            if not item.original and (data := packs.read(item.ref)) is not None:
                 try:
                     smaller = self._accepted(request, data)
                 except SampleError:
@@ -46,7 +47,9 @@ class ShardDownload:
                 if smaller is None:
                     self.update.add(msgspec.structs.replace(item, **request._asdict()))
                 else:
-                    self.update.add_bytes(request, smaller, shrunk=True, opt_out=item.opt_out)
+                    self.update.add_bytes(
+                        request, smaller, original=item.digest, opt_out=item.opt_out
+                    )
                 return True
         return False
 
@@ -68,8 +71,8 @@ class ShardDownload:
         async def keep(body: "Body") -> None:
             accept = partial(self._accepted, request, body.data)
             smaller = await client.on_a_core(accept) if request.max_side else accept()
-            data = smaller or body.data
-            self.update.add_bytes(request, data, shrunk=bool(smaller), opt_out=body.opt_out)
+            data, original = (smaller, digest_bytes(body.data)) if smaller else (body.data, "")
+            self.update.add_bytes(request, data, original=original, opt_out=body.opt_out)
 
         try:
             await client.fetch(request.url, keep)

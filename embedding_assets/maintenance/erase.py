@@ -18,7 +18,7 @@ from embedding_assets.stages.exclusion_lists import folder_digests_file
 from embedding_assets.stages.exclusion_match import Exclusion, first_match
 from embedding_assets.stages.reference_vectors import SHARD
 from embedding_assets.store.columns import Column, ColumnReader, Item
-from embedding_assets.store.erasure import Erased, content_marks, is_image
+from embedding_assets.store.erasure import NOTHING_ERASED, Erased, content_marks
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import samples_if_any
@@ -31,8 +31,8 @@ _Users = dict[Location, list[dict[str, str]]]
 
 @dataclass
 class Erasure:
-    digests: set[str] = field(default_factory=set)
-    """Of all the images that are erased after it."""
+    erased: Erased = NOTHING_ERASED
+    """All that is erased after it."""
     samples: set[str] = field(default_factory=set)
     """The keys that lost arrays this time."""
     versions: dict[int, int] = field(default_factory=dict)
@@ -80,10 +80,9 @@ class _Eraser:
         store, memory = self._store, self._graph.exclusions
         exclusions = self._with_near_copies(snapshots)
         marks = memory.marks_of(exclusions)
-        self.result.digests = set(filter(is_image, marks))
         if not self._dry_run:
             store.write_json(memory.erased_file, marks)
-        erased = Erased(lambda: marks)
+        erased = self.result.erased = Erased(lambda: marks)
         if not erased:
             return
         found = [self._leave_out(history, s, erased, exclusions) for s in snapshots]

@@ -64,7 +64,7 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         order = tables.read_header(store.order, ScanFacts)
         needed |= {store.parts / name for name in (order.facts.parts if order else ())}
         snapshots = (Snapshot(store, version) for version in kept)
-        packs = collect_packs(store, snapshots, erasure.digests, dry_run=dry_run)
+        packs = collect_packs(store, snapshots, erasure.erased, dry_run=dry_run)
         result.cleared = packs.cleared
         result.freed_bytes += packs.freed_bytes
         for path in _unneeded(store, needed - erasure.replaced, erasure.spare | packs.spare):

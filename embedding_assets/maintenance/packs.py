@@ -3,7 +3,7 @@ neither lets go of sound bytes that a current sample or a kept version has."""
 
 from array import array
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
@@ -19,6 +19,7 @@ from embedding_assets.store.downloads import (
     read_downloads,
     write_downloads,
 )
+from embedding_assets.store.erasure import Erased
 from embedding_assets.store.locations import Location
 from embedding_assets.store.packs import PackReader, keep_only, pack_of, spare_bytes
 from embedding_assets.store.reader import DatasetReader
@@ -43,7 +44,7 @@ def _refs(store: Store, table: Location) -> Iterator[ImageRef]:
 
 
 def collect_packs(
-    store: Store, versions: Iterable[Snapshot], erased: Container[str], *, dry_run: bool
+    store: Store, versions: Iterable[Snapshot], erased: Erased, *, dry_run: bool
 ) -> PackCollection:
     result, packs = PackCollection(), [p for p in store.own_files() if p.is_inside(store.packs)]
     if not packs:
@@ -58,7 +59,7 @@ def collect_packs(
 
     for state, shard in ((s, name) for s in (store, *versions) for name in s.shards()):
         refs = list(_refs(state, state.manifest(shard)))
-        keep(ref for ref in refs if ref.digest not in erased)
+        keep(ref for ref in refs if not erased.mark_of(ref))
         if state is store:  # What a source still gives is no more erased than its files are.
             keep(listed := list(_refs(store, store.listing(shard))))
             refs += listed
@@ -88,8 +89,8 @@ def collect_packs(
     return result
 
 
-def _erased(item: Download, erased: Container[str]) -> Download:
-    return msgspec.structs.replace(item, erased=True) if item.digest in erased else item
+def _erased(item: Download, erased: Erased) -> Download:
+    return msgspec.structs.replace(item, erased=erased.mark_of(item.ref) or item.erased)
 
 
 def verify_packs(store: Store) -> dict[Location, bool]:

@@ -133,7 +133,7 @@ class DownloadStage(Stage):
 
     def _valid(self, items: Iterable[Download]) -> list[Download]:
         """An erased image is fetched again once it is no longer excluded."""
-        return [item for item in items if not item.erased or item.digest in self._erased]
+        return [item for item in items if not item.erased or item.erased in self._erased]
 
     def _elsewhere(self, requests: Collection[Request]) -> dict[str, list[Download]]:
         found = self._stored.find({request.url for request in requests}) if requests else {}
@@ -143,12 +143,11 @@ class DownloadStage(Stage):
         """The manifest stands in for a lost receipt, as an address may be dead by now."""
         with suppress(DamagedFileError):
             return self._valid(still_stored(self.store, read_downloads(self.store, shard).values()))
-        shrunk = self._options.max_side is not None
         items = [
-            Download.of(request, sample.images[field], shrunk, "")
+            Download.of(request, ref, ref.original, "")
             for sample in samples_if_any(self.store.manifest(shard))
             for field, request in self._requests(sample)
-            if sample.images[field].digest
+            if (ref := sample.images[field]).digest
         ]
         return still_stored(self.store, items)
 
@@ -228,7 +227,7 @@ class DownloadStage(Stage):
             others = stored.get(request.url, [])
             same = next((item for item in others if item.request == request), None)
             items[request] = same or Download(*request, digest=digest_of(request))
-            lacking += [request] * (not same and all(item.shrunk for item in others))
+            lacking += [request] * (not same and all(item.original for item in others))
         self._fill(samples, items)
         return lacking
 

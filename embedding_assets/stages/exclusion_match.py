@@ -9,7 +9,7 @@ from embedding_assets.filters.exclude import Exclude
 from embedding_assets.stages.reference_vectors import NearCopy, References
 from embedding_assets.store.columns import ColumnReader, Item
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.erasure import content_marks, is_image
+from embedding_assets.store.erasure import is_image, matching_marks
 
 
 class Match(NamedTuple):
@@ -35,7 +35,7 @@ class Exclusion:
     near: dict[str, NearCopy]
 
     def match(self, sample: Sample) -> Match | None:
-        label, marks = self.entry.label, content_marks(sample)
+        label, marks = self.entry.label, matching_marks(sample)
         if sample.key.strip() in self.keys:
             return Match(label, f"{label}: listed in {self.entry.keys}", 1.0)
         for mark in (mark for mark in marks if mark in self.names):
@@ -68,7 +68,8 @@ def doubts(
     if empty := [key for key in exclusion.keys - strays if not remembered[key]]:
         yield (
             f"{len(empty):,} listed sample(s) have no content that could be read, such as "
-            f"{min(empty)!r}, so their copies are not known. {remedy}"
+            f"{min(empty)!r}, so their copies are not known. A web address is not fetched for a "
+            f"row that a gate drops. {remedy}"
         )
     if references and (lacking := {*filter(is_image, exclusion.names)} - {*references.digests}):
         yield (

@@ -122,7 +122,7 @@ class ManifestStage(Stage):
         samples, header = read_samples(self.store.manifest(shard), ManifestFacts)
         for sample in samples:
             sample.images = {
-                f: msgspec.structs.replace(r, stamp="") for f, r in sample.images.items()
+                f: msgspec.structs.replace(r, stamp=r.original) for f, r in sample.images.items()
             }
         stale = Header("", header.version, header.facts)
         self.store.write_table(self.store.manifest(shard), samples_table(samples), stale)

@@ -38,11 +38,12 @@ class Download(msgspec.Struct, frozen=True, gc=False):
     offset: int = -1
     size: int = 0
     digest: str = ""
-    shrunk: bool = False
+    original: str = ""
+    """The digest of the bytes that were served, if those that are stored are shrunk."""
     opt_out: str = ""
     """What the host said, though the pipeline file did not respect it."""
-    erased: bool = False
-    """It was excluded, and `gc` has removed its bytes."""
+    erased: str = ""
+    """The mark by which it was excluded, once `gc` has removed its bytes."""
 
     reason: str = ""
     """Why it failed. The rest are about that."""
@@ -54,8 +55,8 @@ class Download(msgspec.Struct, frozen=True, gc=False):
     """The end of a pause that its host asked for, in seconds since 1970."""
 
     @classmethod
-    def of(cls, request: Request, ref: ImageRef, shrunk: bool, opt_out: str) -> Self:
-        return cls(*request, ref.path, ref.offset, ref.size, ref.digest, shrunk, opt_out)
+    def of(cls, request: Request, ref: ImageRef, original: str, opt_out: str) -> Self:
+        return cls(*request, ref.path, ref.offset, ref.size, ref.digest, original, opt_out)
 
     @property
     def request(self) -> Request:
@@ -69,10 +70,10 @@ class Download(msgspec.Struct, frozen=True, gc=False):
     def ref(self) -> ImageRef:
         if self.reason:
             return ImageRef(self.url, problem=self.reason)
-        return ImageRef(self.path, self.size, "", self.offset, self.url, self.digest)
+        return ImageRef(self.path, self.size, self.original, self.offset, self.url, self.digest)
 
 
-_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_TYPES = {str: pa.string(), int: pa.int64()}
 _SCHEMA = pa.schema((f.name, _TYPES[f.type]) for f in msgspec.structs.fields(Download))
 
 
@@ -87,7 +88,7 @@ class DownloadFacts(msgspec.Struct):
     packs: dict[str, int] = {}
     """The least size of each that it points into."""
     erased: list[str] = []
-    """The digests of the images that it lacks for as long as they are excluded."""
+    """The marks of the images that it lacks for as long as they are excluded."""
 
 
 class Round(msgspec.Struct):
@@ -141,7 +142,7 @@ def write_downloads(
 ) -> None:
     columns = zip(*map(msgspec.structs.astuple, items), strict=True)
     table = pa.table([*map(list, columns)] or [[]] * len(_SCHEMA), schema=_SCHEMA)
-    erased = [item.digest for item in items if item.erased]
+    erased = [item.erased for item in items if item.erased]
     facts = msgspec.structs.replace(header.facts, packs=pack_ends(items), erased=erased)
     store.write_table(store.downloads(shard), table, Header(header.inputs, header.version, facts))
 
@@ -165,10 +166,10 @@ class DownloadUpdate:
         with self._lock:
             self._waiting.append(item)
 
-    def add_bytes(self, request: Request, data: bytes, *, shrunk: bool, opt_out: str) -> None:
+    def add_bytes(self, request: Request, data: bytes, *, original: str, opt_out: str) -> None:
         with self._lock:
             self._pack = self._pack or PackWriter(self._store)
-            self._waiting.append(Download.of(request, self._pack.add(data), shrunk, opt_out))
+            self._waiting.append(Download.of(request, self._pack.add(data), original, opt_out))
 
     def _settle(self) -> bool:
         """A pack is in place before any receipt names it. Returns whether anything was new."""

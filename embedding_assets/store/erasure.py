@@ -1,15 +1,15 @@
 """What `gc` has erased of the excluded samples, as the stages see it.
 
-A mark stands for something that can be excluded: it is an image's digest, or it names a key or the
-texts of a sample that has no image. A table lists the marks for which it lacks arrays, and is stale
-once one of them is no longer excluded.
+A mark stands for something that can be excluded: it is an image's digest, or it names a key, the
+original of a shrunk image, or the texts of a sample that has no image. A table lists the marks for
+which it lacks arrays, and is stale once one of them is no longer excluded.
 """
 
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.sample import Sample
+from embedding_assets.core.sample import ImageRef, Sample
 
 
 def key_mark(key: str) -> str:
@@ -21,10 +21,24 @@ def is_image(mark: str) -> bool:
 
 
 def content_marks(sample: Sample) -> list[str]:
-    """Those that its exact copies share."""
-    if sample.images:
-        return [ref.digest for ref in sample.images.values() if ref.digest]
+    """Those by which its exact copies are known."""
+    if refs := sample.images.values():
+        originals = (f"original:{ref.original}" for ref in refs if ref.original)
+        return [*(ref.digest for ref in refs if ref.digest), *originals]
     return [f"texts:{digest_of(sorted(sample.texts.values()))}"] * any(sample.texts.values())
+
+
+def image_marks(ref: ImageRef) -> list[str]:
+    """Those that exclude it, whether or not it or its copy is stored shrunk."""
+    marks = ref.digest, ref.original, f"original:{ref.original or ref.digest}"
+    return list(filter(None, marks)) if ref.digest else []
+
+
+def matching_marks(sample: Sample) -> list[str]:
+    """Those that make it an exact copy."""
+    if refs := sample.images.values():
+        return [mark for ref in refs for mark in image_marks(ref)]
+    return content_marks(sample)
 
 
 class Erased:
@@ -46,12 +60,16 @@ class Erased:
     def covers(self, marks: Iterable[str]) -> bool:
         return all(mark in self for mark in marks)
 
+    def mark_of(self, ref: ImageRef) -> str:
+        """Why its bytes may not be stored, if so."""
+        return next((mark for mark in image_marks(ref) if mark in self), "") if self else ""
+
     def among(self, samples: Iterable[Sample]) -> dict[str, str]:
         """By key, a mark of each sample for which nothing may be stored."""
         return {
             sample.key: mark
             for sample in (samples if self else ())
-            for mark in (key_mark(sample.key), *content_marks(sample))
+            for mark in (key_mark(sample.key), *matching_marks(sample))
             if mark in self
         }
 

@@ -95,8 +95,9 @@ def test_the_excluded_go_from_every_file_and_a_tagged_version_says_so(photos):
 def test_no_later_run_reads_or_stores_them_until_the_exclusion_is_lifted(photos):
     dropped = photos.dropped()
     with photos.graph() as graph:
-        erased = collect(graph, dry_run=False).erasure.digests
-    assert erased == set(map(digest_bytes, (jpeg(1), near_copy(1), near_copy(1, 80))))
+        erased = collect(graph, dry_run=False).erasure.erased
+    images = jpeg(0), jpeg(1), near_copy(1), near_copy(1, 80)
+    assert [digest_bytes(image) in erased for image in images] == [False, True, True, True]
     read = SourceImages.read
 
     def guarded(images, ref):

@@ -98,6 +98,36 @@ def test_an_excluded_image_is_erased_for_good_until_it_is_no_longer_excluded(lin
     assert web.taken() == {"/1.jpg": 1, "/copy.jpg": 1}
 
 
+@pytest.mark.parametrize("listed", [{"keys": "takedowns.txt"}, {"images": "takedowns"}])
+@pytest.mark.parametrize(("first", "then"), [(20, None), (None, 20), (20, 24)])
+def test_an_excluded_image_is_known_at_any_max_side(links, web, listed, first, then):
+    links.add_photos(0, 1)
+    links.add("copy", web.serve("/copy.jpg", jpeg(1)))
+    links.options(max_side=first).run()
+    command(links, "tag", "v1")
+    stored = links.images()["1"]
+    assert (stored == jpeg(1)) == (first is None)
+    links.write("takedowns.txt", "1\n")
+    links.write("takedowns/a.jpg", jpeg(1))
+    assert links.configure(filters=[{"kind": "exclude", **listed}]).run()["warnings"] == []
+    assert list(links.images()) == ["0"]
+    command(links, "gc")
+    assert stored not in links.packed()
+    web.taken()
+    del links.rows["1"]
+    links.save()
+    links.run()
+    assert not web.taken()
+
+    links.options(max_side=then).run()
+    assert (list(links.images()), links.codes()["copy"]) == (["0"], "exclude")
+    command(links, "gc")
+    command(links, "export", "--version", "v1", "--to", "old")
+    assert list(links.images("old/tars")) == ["0"]
+    links.configure(filters=[]).options(max_side=first).run()
+    assert links.images()["copy"] == stored
+
+
 def test_a_damaged_pack_costs_only_its_damaged_images(links, web):
     links.add_photos(0, 1, 2)
     links.run()
