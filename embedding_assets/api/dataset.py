@@ -45,11 +45,10 @@ class Dataset:
         self, pipeline_file: str | os.PathLike[str], version: int | str | None = None
     ) -> None:
         history = self._history = History(load_pipeline(pipeline_file))
-        self._pipeline, self._store, self._version = history.pipeline, history.store, None
+        self._pipeline, self._store = history.pipeline, history.store
         self._replay = None if version is None else Replay(history, history.find(version))
         if replay := self._replay:
             self._pipeline, self._store = replay.pipeline, replay.store
-            self._version = replay.store.version.number
         self._spec = self._pipeline.spec
         if not self._store.has(self._store.order):
             raise EmbeddingAssetsError(
@@ -59,7 +58,8 @@ class Dataset:
         self._opened: tuple[int, DatasetReader] | None = None
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        return type(self), (self._history.pipeline.file, self._version)
+        version = self._replay.store.version.number if self._replay else None
+        return type(self), (self._history.pipeline.file, version)
 
     def _new_reader(self) -> DatasetReader:
         replay = self._replay

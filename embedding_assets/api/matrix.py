@@ -49,7 +49,7 @@ def read_matrix(
     if samples.keys is not None:
         parts = [_in_the_order_of(samples.keys, list(parts), ref)]
     store = samples.shards.dataset.store
-    most = store.read_table(store.order, ScanFacts, [])[1].facts.samples
+    most = store.open_table(store.order, ScanFacts)[1].facts.samples
     # Memory that is never written costs nothing, but more than there is may be refused.
     if isinstance(parts, list) or most * first.nbytes > psutil.virtual_memory().available:
         parts = list(parts)

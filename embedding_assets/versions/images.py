@@ -36,9 +36,8 @@ class VersionImages:
         keys, order, refs = self._present
         [key] = prefixes([ref.digest])
         for position in order[keys.searchsorted(key) : keys.searchsorted(key, "right")].tolist():
-            if (
-                found := ImageRef(*msgspec.json.decode(refs[position].as_py()))
-            ).digest == ref.digest:
+            found = ImageRef(*msgspec.json.decode(refs[position].as_py()))
+            if found.digest == ref.digest:
                 yield found
 
     @cached_property

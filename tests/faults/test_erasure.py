@@ -11,6 +11,7 @@ import embedding_assets
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.maintenance.gc import collect
 from embedding_assets.sources.source_images import SourceImages
+from embedding_assets.store.erasure import is_image
 from embedding_assets.store.store import Store
 from tests.curation.takedowns import Takedowns, near_copy
 from tests.faults.outputs import contents
@@ -95,9 +96,9 @@ def test_the_excluded_go_from_every_file_and_a_tagged_version_says_so(photos):
 def test_no_later_run_reads_or_stores_them_until_the_exclusion_is_lifted(photos):
     dropped = photos.dropped()
     with photos.graph() as graph:
-        erased = collect(graph, dry_run=False).erasure.erased
-    images = jpeg(0), jpeg(1), near_copy(1), near_copy(1, 80)
-    assert [digest_bytes(image) in erased for image in images] == [False, True, True, True]
+        collect(graph, dry_run=False)
+        erased = set(filter(is_image, graph.exclusions.still_erased()))
+    assert erased == set(map(digest_bytes, (jpeg(1), near_copy(1), near_copy(1, 80))))
     read = SourceImages.read
 
     def guarded(images, ref):
