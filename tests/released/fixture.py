@@ -20,6 +20,8 @@ needs_the_extras = pytest.mark.skipif(
 def copy_of_the_release(tmp_path, monkeypatch):
     shutil.copytree(HERE / "format1", tmp_path / "release")
     shutil.copytree(HERE / "format1_wrong", tmp_path / "release/wrong")
+    shutil.copytree(HERE / "format1_tagged", tmp_path / "release/tagged")
+    (tmp_path / "release/tagged/models").symlink_to("../models")
     hub = str(add_weights(tmp_path / "release"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
