@@ -61,6 +61,7 @@ test-lowest: install
 
 # The count of S3 requests needs SeaweedFS (`weed`).
 bench: install .venv-daft .venv-img2dataset
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check py-spy
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scan
 	$(BIN)/python -m benchmarks.versions

@@ -4,14 +4,19 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import encoders, generation, published, reruns, stream
+from benchmarks import encoders, generation, processes, published, reruns, stream
 from benchmarks.harness import HEADER
 
 CASES = {
     case.__name__: case
     for case in (
         stream.busy,
+        stream.devices,
         stream.free,
+        stream.short_texts,
+        processes.gil,
+        processes.workers,
+        processes.cpu_model,
         published.download,
         published.parquet,
         encoders.images,

@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks import baselines, data, ray_data
 from benchmarks.harness import Ours, Row, alternate, faster, require_close, timed
 from embedding_assets import open_dataset
-from embedding_assets.execution.local_engine import LocalEngine
+from embedding_assets.execution.engine import Engine
 from embedding_assets.execution.observer import Observer
 from embedding_assets.scan.scan import scan_source
 from embedding_assets.store.columns import ColumnReader
@@ -255,10 +255,9 @@ def preprocessing(folder: Path, count: int = 400) -> Iterator[Row]:
         ours.clear()
         with ours.graph() as graph:
             scan_source(graph.pipeline, graph.store)
-            LocalEngine(graph).update_one(graph.manifest, "00000", Observer())
-            seconds = timed(
-                lambda: LocalEngine(graph).update_one(graph.preprocess, "00000", Observer())
-            )
+            update = partial(Engine(graph).update, partitions=["00000"], observer=Observer())
+            list(update([graph.manifest]))
+            seconds = timed(lambda: list(update([graph.preprocess])))
             (column,) = graph.preprocess.layout()[graph.dataset.fields["image"]].pixels
             reader = ColumnReader(column, column.receipt("00000"))
             ours_pixels[:] = [reader.read(reader.items[path.stem][0])["pixels"] for path in paths]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -102,7 +103,7 @@ class Ours:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.file = folder, folder / "pipeline.yaml"
         self.file.write_text(yaml.safe_dump({"name": "bench", "store": "store", **spec}))
-        self._models = self.share = None
+        self._servers = self.share = None
 
     def clear(self) -> None:
         """Forget every result, but not the models' pins."""
@@ -116,11 +117,14 @@ class Ours:
 
     def graph(self) -> Graph:
         """With its models loaded already, as the baselines' are."""
-        graph = Graph(load_pipeline(self.file))
-        if self._models is None:
+        graph = Graph(load_pipeline(self.file), servers=self._servers)
+        if self._servers is None:
+            self._servers = servers = graph.models.servers
             graph.store.open()
-            self._models = {name: graph.models.load(name) for name in graph.spec.models}
-        graph.models._loaded |= self._models
+            for name in graph.spec.models:
+                graph.models.load(name)
+            weakref.finalize(self, type(servers).close, servers)
+            servers.close = servers.unload = lambda *_: None
         return graph
 
     def rerun(self) -> float:
@@ -134,13 +138,15 @@ class Ours:
         self.clear()
         return self.rerun()
 
-    def command(self, name: str = "run", simulated_rate: float | None = None) -> "Usage":
-        module = (
-            ["benchmarks.simulated", str(simulated_rate)]
-            if simulated_rate
-            else ["embedding_assets"]
-        )
-        return process([sys.executable, "-m", *module, name, str(self.file), "--json"])
+    def arguments(
+        self, name: str = "run", rate: float | None = None, devices: int = 1
+    ) -> list[str]:
+        """With a `rate`, the command runs on simulated accelerators."""
+        module = ["benchmarks.simulated", str(rate), str(devices)] if rate else ["embedding_assets"]
+        return [sys.executable, "-m", *module, name, str(self.file), "--json"]
+
+    def command(self, name: str = "run", rate: float | None = None, devices: int = 1) -> "Usage":
+        return process(self.arguments(name, rate, devices))
 
     def arrays(self, column: str) -> list[np.ndarray]:
         data = open_dataset(self.file)

@@ -167,7 +167,7 @@ def startup(folder: Path) -> Iterator[Row]:
         "importing torch and loading DINOv2-small",
         f"{seconds['ours']:.1f} s, {seconds['script']:.1f} s",
         seconds["ours"] / seconds["script"],
-        1.4,
+        1.3,
         True,
     )
 

@@ -1,19 +1,29 @@
-"""The command line on a simulated accelerator: `python -m benchmarks.simulated RATE run FILE`.
+"""The command line on simulated accelerators: `python -m benchmarks.simulated RATE COUNT run FILE`.
 
 Models are loaded as usual, but their forward pass is replaced. It uses next to no CPU, and takes
 1/RATE seconds an image and a tenth of that a text. As on CUDA, a call returns at once unless a
 batch is queued already, and events tell when the work has ended. A rate of `inf` costs nothing.
-Its last line gives the CPU seconds of the two threads that every sample must pass.
+At its end, each of the COUNT accelerators prints a line with the seconds for which it worked.
 """
 
-import json
+import atexit
 import os
 import sys
 import time
 
+from embedding_assets.compute import child_process
+from embedding_assets.serving.server import ModelServer
+
 GRID = 32
 """An image's vector is its pixels at this spacing: 147 values for 224 pixels."""
 TEXT_SPEED = 10
+REPORT = "simulated accelerator:"
+
+
+def in_child_processes(statement: str, patch=setattr) -> None:
+    """Have every worker and model server run a statement as it starts."""
+    main = child_process._MAIN.replace("; _main()", f"; {statement}; _main()")
+    patch(child_process, "_MAIN", main)
 
 
 def _sleep_until(moment: float) -> None:
@@ -24,9 +34,6 @@ class Event:
     def __init__(self, moment: float) -> None:
         self.moment = moment
 
-    def query(self) -> bool:
-        return time.perf_counter() >= self.moment
-
     def synchronize(self) -> None:
         _sleep_until(self.moment)
 
@@ -35,15 +42,15 @@ class Event:
 
 
 class Accelerator:
-    def __init__(self, rate: float) -> None:
-        self.rate, self._last_start, self._free = rate, 0.0, 0.0
-        self.thread_times: list[float] = []
+    def __init__(self, rate: float, count: int = 1) -> None:
+        self.rate, self._count, self._last_start, self._free = rate, count, 0.0, 0.0
+        self.worked = 0.0
 
     def launch(self, images: float) -> None:
-        self.thread_times.append(time.thread_time())
         _sleep_until(self._last_start)
         self._last_start = max(time.perf_counter(), self._free)
         self._free = self._last_start + images / self.rate
+        self.worked += images / self.rate
 
     def mark(self) -> Event:
         return Event(max(time.perf_counter(), self._free))
@@ -51,39 +58,41 @@ class Accelerator:
     def install(self, patch=setattr) -> None:
         import torch
 
-        from embedding_assets.compute.device import Device
-        from embedding_assets.encoders.models.text import TextModel
-        from embedding_assets.encoders.models.vision import VisionModel
+        from embedding_assets.compute import device
+        from embedding_assets.compute.inference import Model
 
-        def see(_, batch):
-            self.launch(len(batch["pixels"]))
-            return {"embedding": batch["pixels"][:, ::GRID, ::GRID].flatten(1).float()}
-
-        def read(_, batch):
+        def call(_, batch):
+            if "pixels" in batch:
+                self.launch(len(batch["pixels"]))
+                return {"embedding": batch["pixels"][:, ::GRID, ::GRID].flatten(1).float()}
             self.launch(len(batch["input_ids"]) / TEXT_SPEED)
             total = (batch["input_ids"] * batch["attention_mask"]).sum(1, keepdim=True)
             return {"embedding": (total * torch.arange(1, 148) % 251).float()}
 
-        patch(VisionModel, "forward", see)
-        patch(TextModel, "forward", read)
-        patch(Device, "mark", lambda _: self.mark())
-        patch(Device, "batch_tokens", 65536)  # As on a large GPU.
+        patch(Model, "__call__", call)
+        patch(device.Device, "mark", lambda _: self.mark())
+        patch(device.Device, "batch_tokens", 65536)  # As on a large GPU.
+        patch(device, "device_names", lambda _: ["cpu"] * self._count)
+
+
+def simulate(rate: str, count: str) -> None:
+    """Replace the device when a model is first loaded, so that torch is imported as usual."""
+    accelerator, load = Accelerator(float(rate), int(count)), ModelServer._load
+
+    def first_load(server, name):
+        ModelServer._load = load
+        accelerator.install()
+        atexit.register(lambda: print(REPORT, server._number, accelerator.worked, flush=True))
+        return load(server, name)
+
+    ModelServer._load = first_load
 
 
 if __name__ == "__main__":
     from embedding_assets.cli import main
-    from embedding_assets.encoders.base import Encoder
 
-    accelerator, load = Accelerator(float(sys.argv.pop(1))), Encoder.load
-    os.environ["OMP_NUM_THREADS"] = (
-        "1"  # A GPU's work would leave none of torch's threads spinning.
-    )
-    # Not before a model is loaded, so that torch is imported when it would be.
-    Encoder.load = lambda *arguments: accelerator.install() or load(*arguments)
-    try:
-        main()
-    finally:
-        times = accelerator.thread_times or [0]
-        print(
-            json.dumps({"main thread": time.thread_time(), "model's thread": times[-1] - times[0]})
-        )
+    settings = sys.argv.pop(1), sys.argv.pop(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # A GPU's work leaves none of torch's threads spinning.
+    simulate(*settings)
+    in_child_processes(f"from benchmarks.simulated import simulate; simulate{settings}")
+    main()

@@ -11,14 +11,16 @@ import statistics
 import sys
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from benchmarks import architectures, data, rivals, simulated
-from benchmarks.encoders import tars_of
+from benchmarks import architectures, data, rivals, simulated, text_loop
+from benchmarks.encoders import MINILM, tars_of
 from benchmarks.harness import Ours, Row, alternate, faster, process, require_close
 
 RATE = 150
@@ -68,25 +70,35 @@ def check_tars(out: Path, source: Path, tolerance: float = 0.01) -> None:
     require_close([np.load(io.BytesIO(written[key]["v.npy"])) for key in keys], expected, tolerance)
 
 
+def report_of(output: str) -> tuple[dict, dict[int, float]]:
+    """A simulated run's JSON report, and the seconds that each accelerator worked."""
+    lines = output.splitlines()
+    own = [line.split()[-2:] for line in lines if line.startswith(simulated.REPORT)]
+    report = "\n".join(line for line in lines if not line.startswith(simulated.REPORT))
+    return json.loads(report), {int(number): float(seconds) for number, seconds in own}
+
+
 class Pair:
     """One pipeline on a smaller and a larger dataset."""
 
-    def __init__(self, folder: Path, sources: dict[int, Path], rate: float, **spec: object) -> None:
-        self.sources, self._rate = sources, rate
+    def __init__(
+        self, folder: Path, sources: dict[int, Path], rate: float, devices: int = 1, **spec: object
+    ) -> None:
+        self.sources, self._device = sources, (rate, devices)
         self.runs = {n: pipeline(folder / str(n), source, **spec) for n, source in sources.items()}
         self.added = max(sources) - min(sources)
-        self.reports, self.megabytes, self.threads = {}, {}, defaultdict(list)
+        self.reports, self.megabytes, self.least_busy = {}, {}, []
 
     def seconds(self) -> float:
-        taken, cpu = {}, {}
+        taken, worked = {}, {}
         for count, ours in self.runs.items():
             ours.clear()
-            taken[count], self.megabytes[count], output = ours.command("run", self._rate)
-            report, _, threads = output.rpartition("\n")
-            self.reports[count], cpu[count] = json.loads(report), json.loads(threads)
-        for name, seconds in cpu[max(cpu)].items():
-            self.threads[name].append(seconds - cpu[min(cpu)][name])
-        return taken[max(taken)] - taken[min(taken)]
+            taken[count], self.megabytes[count], output = ours.command("run", *self._device)
+            self.reports[count], worked[count] = report_of(output)
+        small, large = sorted(taken)
+        added = (worked[large].get(n, 0) - worked[small].get(n, 0) for n in range(self._device[1]))
+        self.least_busy.append(min(added) / (taken[large] - taken[small]))
+        return taken[large] - taken[small]
 
     def check(self) -> None:
         count = min(self.runs)
@@ -95,12 +107,12 @@ class Pair:
             raise SystemExit("Samples went missing.")
 
 
-def _sources(folder: Path, *counts: int) -> dict[int, Path]:
+def tar_sources(folder: Path, *counts: int) -> dict[int, Path]:
     return {count: data.tars(folder / f"in{count}", count) for count in counts}
 
 
 def busy(folder: Path) -> Iterator[Row]:
-    sources = _sources(folder, 3000, 12_000)
+    sources = tar_sources(folder, 1000, 9000)
     kinds = {"one image encoder": {}, "with a text encoder and a filter": {"text": True}}
     kinds["the same, no pixel cache"] = {"text": True, **_REGIMES[", no pixel cache"]}
     for number, (name, spec) in enumerate(kinds.items()):
@@ -108,19 +120,61 @@ def busy(folder: Path) -> Iterator[Row]:
         seconds = alternate({name: pair.seconds}, pair.check)[name]
         working = pair.added / RATE * (1 + ("text" in spec) / simulated.TEXT_SPEED)
         work = f"Simulated accelerator of {RATE} images/s, {name}"
-        yield Row(
-            work,
-            "share of the time busy",
-            f"{working:.1f} s of {seconds:.1f} s",
-            working / seconds,
-            0.95,
+        figures = f"{working:.1f} s of {seconds:.1f} s"
+        yield Row(work, "share of the time busy", figures, working / seconds, 0.95)
+
+
+def devices(folder: Path, count: int = 4, rate: int = 60) -> Iterator[Row]:
+    """The smaller run is long enough for every server to have started."""
+    pair = Pair(folder, tar_sources(folder, 5000, 14_000), rate, count)
+    seconds = alternate({"devices": pair.seconds}, pair.check)["devices"]
+    work = f"{count} simulated accelerators of {rate} images/s, with no option set"
+    figures, least = f"{pair.added / seconds:.0f} images/s", statistics.median(pair.least_busy)
+    yield Row(work, "share of the time that the idlest was busy", figures, least, 0.9)
+
+
+def short_texts(folder: Path, counts: tuple[int, int] = (40_000, 240_000)) -> Iterator[Row]:
+    texts, runs = data.texts(max(counts), 12), {}
+    for count in counts:
+        runs[count] = ours = Ours(
+            folder / str(count),
+            source={"kind": "table", "path": "in.parquet", "key": "id", "texts": {"text": "text"}},
+            text_embeddings={"minilm": {"model": MINILM}},
+            exports={"out": {"kind": "parquet", "path": "shards", "arrays": {"v": "minilm/text"}}},
         )
-        idle = 1000 * (seconds - working) / pair.added
-        yield Row(work, "idle time for each sample", "ms", idle, 0.15, True)
+        rows = {"id": [f"{n:09d}" for n in range(count)], "text": texts[:count]}
+        pq.write_table(pa.table(rows), ours.folder / "in.parquet")
+
+    def with_ours(ours: Ours) -> float:
+        ours.clear()
+        return ours.command("run", math.inf).seconds
+
+    def with_the_loop(ours: Ours) -> float:
+        files = (str(ours.folder / name) for name in ("in.parquet", "loop.parquet"))
+        return process([sys.executable, text_loop.__file__, MINILM, *files]).seconds
+
+    def difference(run: Callable[[Ours], float]) -> float:
+        return run(runs[max(counts)]) - run(runs[min(counts)])
+
+    def check() -> None:
+        ours, theirs = (
+            pq.read_table(runs[max(counts)].folder / n) for n in ("shards", "loop.parquet")
+        )
+        for mine, other in ("key", "id"), ("text", "text"), ("v", "v"):
+            if not ours[mine].equals(theirs[other]):
+                raise SystemExit(f"The column {mine} differs from the loop's.")
+
+    contenders = {
+        "ours": partial(difference, with_ours),
+        "loop": partial(difference, with_the_loop),
+    }
+    seconds, added = alternate(contenders, check), max(counts) - min(counts)
+    work = f"{added:,} short texts, Parquet to Parquet, a model that costs nothing"
+    yield faster(work, "a tokenizer and pyarrow loop", added, seconds["ours"], seconds["loop"], 1)
 
 
 def free(folder: Path) -> Iterator[Row]:
-    sources = _sources(folder, 3000, 13_000)
+    sources = tar_sources(folder, 3000, 13_000)
     pairs = {
         name: Pair(folder / str(number), sources, math.inf, **spec)
         for number, (name, spec) in enumerate(_REGIMES.items())
@@ -135,7 +189,7 @@ def free(folder: Path) -> Iterator[Row]:
             )
         return taken[1] - taken[0]
 
-    targets = {"loop": 1.5, "ray_data": 1.2, "daft": 1.2}
+    targets = {"loop": 2, "ray_data": 1.2, "daft": 1.2}
     if not _DAFT.exists():
         print(
             f"Daft is left out: `make bench` installs it in {_DAFT.parent.parent}.", file=sys.stderr
@@ -154,6 +208,3 @@ def free(folder: Path) -> Iterator[Row]:
         for name, target in targets.items():
             work = f"A model that costs nothing{regime}"
             yield faster(work, name, pair.added, seconds[regime], seconds[name], target)
-        for thread, found in pair.threads.items():
-            each = 1000 * statistics.median(found) / pair.added
-            yield Row(work, f"CPU time of the {thread} for each sample", "ms", each, 0.15, True)

@@ -40,11 +40,11 @@ class Describe(Stage):
     def version(self, partition, inputs):
         return self.column.version(partition, inputs)
 
-    def build(self, partition, inputs, stats):
-        shard = self.dataset.open(partition)
+    def build(self, built, inputs, stats):
+        shard = built.open(self.dataset)
         images = shard.fields["image"]
         requests = images.requests(shard.samples.values())
-        with ColumnUpdate(self.store, self.column, partition, requests) as update:
+        with ColumnUpdate(self.store, self.column, shard.name, requests) as update:
             for digest, request in update.missing.items():
                 text = described(shard.value(request.key, images))
                 update.add(digest, {"text": np.frombuffer(text.encode(), np.uint8)})

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from embedding_assets.cli.starter.draft import shard_size_for
 from embedding_assets.compute.options import Compute
 from embedding_assets.compute.ray_pool import share_out
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.scan import scan
+from embedding_assets.scan.sharding import shard_size_for
 from tests.kit.dagster import History
 from tests.kit.data import read_tars
 from tests.kit.project import Photos, computed
@@ -105,15 +105,28 @@ def test_a_gpu_as_the_device_of_workers_that_get_none_is_refused():
         share_out(Compute(gpus_per_worker=0, device="cuda"), [GPU_HOST])
 
 
-def test_the_local_engine_says_when_it_leaves_gpus_unused(photos, monkeypatch):
-    monkeypatch.setattr("embedding_assets.compute.device.Device.other_gpus", 7)
-    assert set(photos.run()["warnings"]) == {
-        "7 other GPU(s) stay unused. `compute: {engine: ray}` uses them all."
-    }
+def test_a_new_stores_shards_are_sized_by_their_work_and_their_number(photos, models):
+    def sizes():
+        return [shard_size_for(photos.graph().spec, n) for n in (20, 3_000_000, 200_000_000)]
+
+    assert sizes() == [1000, 1000, 50_000]
+    source = {"kind": "table", "path": "photos.csv", "texts": {"caption": "caption"}}
+    photos.configure(source=source, image_embeddings={}, filters=[], exports={})
+    assert sizes() == [20_000, 20_000, 50_000]
+    photos.configure(text_embeddings={"states": {"model": models.clip, "output": "tokens"}})
+    assert sizes() == [1000, 1000, 50_000]
 
 
-def test_init_picks_a_shard_size_and_plan_warns_past_ten_thousand_partitions(project):
-    assert list(map(shard_size_for, (20, 3_000_000, 50_000_000))) == [1000, 1000, 10_000]
+def test_a_store_keeps_the_shard_size_that_it_began_with(project, models):
+    project.write("texts.csv", "text\n" + "\n".join(f"row {number}" for number in range(1500)))
+    project.configure(source={"kind": "table", "path": "texts.csv", "texts": {"text": "text"}})
+    assert project.run()["shards"] == 1
+    project.write("texts.csv", "text\n" + "\n".join(f"row {number}" for number in range(2500)))
+    project.configure(text_embeddings={"states": {"model": models.clip, "output": "tokens"}})
+    assert project.plan()["stale_shards"] == ["00000"]
+
+
+def test_plan_warns_past_ten_thousand_partitions(project):
     project.write("texts.csv", "text\n" + "\n".join(f"row {number}" for number in range(10_001)))
     project.configure(
         source={"kind": "table", "path": "texts.csv", "texts": {"text": "text"}}, shard_size=1

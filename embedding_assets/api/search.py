@@ -13,7 +13,7 @@ from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import unit_length
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.stages.models import Models
+from embedding_assets.serving.models import Models
 from embedding_assets.stages.queries import Queries
 from embedding_assets.store.reader import DatasetReader, NotStoredError, ShardReader
 from embedding_assets.versions.snapshot import Snapshot
@@ -33,7 +33,7 @@ class Search:
 
     def __init__(self, pipeline: Pipeline, dataset: DatasetReader) -> None:
         spec, self._pipeline, self._dataset = pipeline.spec, pipeline, dataset
-        self._models = Models(spec.encoders, pipeline.base, dataset.store, spec.compute)
+        self._models = Models(pipeline, dataset.store, spec.compute)
         self._queries = Queries(spec, self._models)
         self._vectors = {n: e for n, e in spec.columns.items() if "embedding" in e.array_names}
         self._image_encoders: dict[str, Encoder] = {}
@@ -41,8 +41,8 @@ class Search:
     def by_text(self, text: str, count: int, wanted: str | None) -> list[Hit]:
         if not text.strip():
             raise PipelineError("The query is empty. Give a text to search for.")
-        fitting = [name for name in self._vectors if self._queries.text_encoder(name)]
-        images = [name for name in fitting if self._vectors[name].modality == "image"]
+        fitting = [name for name in self._vectors if self._queries.text_model(name)]
+        images = [name for name in fitting if self._vectors[name].modality != "text"]
         column = self._choose(wanted, fitting, images or fitting, "a text")
         return self._nearest(
             column, self._queries.text_vectors(column, [text], searching=True)[0], count
@@ -51,7 +51,7 @@ class Search:
     def by_image(self, image: Input, count: int, wanted: str | None) -> list[Hit]:
         if isinstance(image, str | Path) and not Path(image).is_file():
             raise PipelineError(f"There is no file {image}. Give the path of an image.")
-        fitting = [name for name, encoder in self._vectors.items() if encoder.modality == "image"]
+        fitting = [name for name, encoder in self._vectors.items() if encoder.modality != "text"]
         column = self._choose(wanted, fitting, fitting, "an image")
         if (name := column.encoder) not in self._image_encoders:
             self._image_encoders[name] = Encoder(self._pipeline, name, None, "cpu")

@@ -132,9 +132,11 @@ def plan(file: File, json: Json = False) -> None:
 def run(
     file: File,
     shards: Annotated[str | None, typer.Option(help="Only these shards, as 3 or 0...9.")] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="auto, cpu, cuda, mps, or GPUs: cuda:0,cuda:2.")
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(help="Items per batch.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Cores to decode on; on Ray, actors.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Worker processes; on Ray, actors.")] = None,
     job_offset: Annotated[
         int | None, typer.Option(help="This job's number in an array, from 0.")
     ] = None,

@@ -32,6 +32,7 @@ def bring_up_to_date(
 ) -> None:
     with Graph(pipeline, compute) as graph:
         scheduler = Scheduler(graph, observer, share)
+        graph.expect_new_models()
         if retry_failed:
             scheduler.retry_failed()
         # Starting Dagster takes longer than seeing that 100,000 samples are as they were.
@@ -41,9 +42,8 @@ def bring_up_to_date(
             if share.is_array_job or home.is_recorded(graph, scheduler.freshness):
                 scheduler.run()
                 return
-    from embedding_assets.orchestration.launch import refresh
+        from embedding_assets.orchestration.launch import refresh
 
-    refresh(pipeline, compute, share.shards, observer, scanned)
-    if share == EVERYTHING:
-        with Graph(pipeline, compute) as graph:
+        refresh(graph, share.shards, observer, scanned)
+        if share == EVERYTHING:
             home.mark_as_recorded(graph)

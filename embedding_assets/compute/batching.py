@@ -1,8 +1,11 @@
 """Batches filled by token count."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+from embedding_assets.compute.failures import Failure
+from embedding_assets.core.sample import Arrays
 
 _MOST_OUTPUT_BYTES = 256 << 20
 _FIRST_TOKENS = 8192
@@ -24,6 +27,18 @@ class Prepared(NamedTuple):
     remark: str = ""
 
 
+class Encoded(NamedTuple):
+    """What a model gave for one batch."""
+
+    positions: list[int]
+    """Of `items`, among the inputs of their request."""
+    items: Sequence[Arrays]
+    remarks: list[str]
+    failures: list[Failure]
+    seconds: Mapping[str, float]
+    """The time that it took, by activity."""
+
+
 class BatchLimit:
     """How large a batch may be. It shrinks for good when the device runs out of memory."""
 
@@ -38,6 +53,10 @@ class BatchLimit:
 
     def allows(self, items: int, longest: int) -> bool:
         return items <= self._items and items * longest <= min(self._tokens, self._tokens_by_output)
+
+    def full_batch(self, tokens: int) -> int:
+        """How many inputs of this many tokens fill a batch."""
+        return max(1, int(min(self._items, self._tokens / tokens)))
 
     def saw_output(self, tokens: int, size: int) -> None:
         """A few batches' outputs wait in the host's memory at a time, on CUDA pinned."""

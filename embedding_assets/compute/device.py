@@ -1,25 +1,57 @@
 """Choosing the device and the precision, and telling when its memory has run out."""
 
 import re
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from embedding_assets.core.errors import NoRoomError, PipelineError
 
 
+class Event(Protocol):
+    """A point in a device's queue of work, as `torch.cuda.Event` is."""
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end: Any, /) -> float: ...
+
+
+class _Now:
+    """The event of a device whose calls end only when their work has."""
+
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end: "_Now") -> float:
+        return 1000 * (end._time - self._time)
+
+
+def device_names(choice: str) -> list[str]:
+    """The devices that `compute.device` stands for. `auto` is every visible GPU, or the CPU."""
+    if choice != "auto":
+        return choice.split(",")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [f"cuda:{number}" for number in range(count)] or ["cpu"]
+
+
 @dataclass(frozen=True)
 class Device:
+    """The device that a model runs on, and the precision that it computes in."""
+
     target: torch.device
     dtype: torch.dtype
 
     @classmethod
-    def choose(cls, name: str, precision: str) -> "Device":
-        if name == "auto":
-            name = "cuda" if torch.cuda.is_available() else "cpu"
+    def choose(cls, choice: str, precision: str) -> "Device":
+        """Return the first of the devices that `choice` stands for."""
+        name = device_names(choice)[0]
         target = torch.device(name)
         if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
             raise PipelineError(
@@ -43,10 +75,6 @@ class Device:
         return self.is_cuda
 
     @property
-    def other_gpus(self) -> int:
-        return torch.cuda.device_count() - 1 if self.is_cuda else 0
-
-    @property
     def batch_tokens(self) -> int:
         """On a CPU, small batches stay in the cache and are faster. A GPU wants to be full."""
         if not self.is_cuda:
@@ -54,10 +82,19 @@ class Device:
         gibibytes = torch.cuda.get_device_properties(self.target).total_memory >> 30
         return 65536 if gibibytes >= 38 else 16384
 
-    def mark(self) -> Any:
-        """An event after the work queued so far; None where a call ends only when its work has."""
+    def selected(self) -> AbstractContextManager[object]:
+        """Make it the thread's current GPU, so that nothing opens a context on the first GPU."""
+        return torch.cuda.device(self.target) if self.is_cuda else nullcontext()
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor in memory from which this device can copy while it computes."""
+        with self.selected():
+            return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
+
+    def mark(self) -> Event:
+        """Return an event after the work that is queued so far."""
         if not self.is_cuda:
-            return None
+            return _Now()
         # Waiting for an event that is not `blocking` spins a core.
         event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self.target))
@@ -68,7 +105,7 @@ class Device:
         """No TF32 and no autocast, whatever torch's defaults or a trainer say; then as before."""
         backends: Any = torch.backends
         cudnn, onednn = backends.cudnn, backends.mkldnn
-        with ExitStack() as stack:
+        with self.selected(), ExitStack() as stack:
             for flags in (backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv):
                 if flags.fp32_precision not in ("ieee", "none"):
                     stack.callback(_restore, flags, flags.fp32_precision)

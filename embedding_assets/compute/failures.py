@@ -1,10 +1,10 @@
 """A model's errors: which may come from one input, and what is said when they do not."""
 
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from typing import NamedTuple
 
-from embedding_assets.compute.batching import Prepared
 from embedding_assets.core.errors import EmbeddingAssetsError, SampleError, is_transient
 
 MOST_FAILURES = 20
@@ -12,37 +12,37 @@ MOST_FAILURES = 20
 
 
 class Failure(NamedTuple):
-    """An input on which the model raised, when given it alone."""
+    """An input for which the model gave no arrays."""
 
-    label: Any
-    prepared: Prepared
-    error: Exception
+    position: int
+    """Among the inputs of its request."""
+    reason: SampleError
+    place: str = ""
+    """The file and line at which the model raised, if it did."""
 
-    def __str__(self) -> str:
-        return f"{type(self.error).__name__}: {' '.join(str(self.error).split())[:200]}"
-
-    def reason(self) -> SampleError:
-        reason = SampleError("encoder_error", str(self))
-        reason.__cause__ = self.error
-        return reason
+    @classmethod
+    def raised(cls, position: int, error: Exception) -> "Failure":
+        words = " ".join(str(error).split())[:200]
+        reason = SampleError("encoder_error", f"{type(error).__name__}: {words}")
+        reason.__cause__, frame = error, traceback.extract_tb(error.__traceback__)[-1]
+        return cls(position, reason, f"{frame.filename}, line {frame.lineno}")
 
 
 def may_come_from_an_input(error: Exception) -> bool:
     if isinstance(error, OSError):
         return not (error.errno or is_transient(error))
-    stops = EmbeddingAssetsError | ImportError
+    stops = EmbeddingAssetsError | ImportError | CancelledError
     return isinstance(error, SampleError) or not isinstance(error, stops)
 
 
 def encoder_at_fault(
-    model: str, inputs: str, failures: Sequence[Failure], name: Callable[[Any], str]
+    model: str, inputs: str, failure: Failure, names: Sequence[str]
 ) -> EmbeddingAssetsError:
-    frame = traceback.extract_tb(failures[0].error.__traceback__)[-1]
-    names = ", ".join(name(failure.label) for failure in failures[:3])
+    """The error for a model that raises too often. `names` are those of the failed inputs."""
     error = EmbeddingAssetsError(
-        f"The encoder {model!r} raises on {inputs}, such as {names}: {failures[0]} "
-        f"({frame.filename}, line {frame.lineno}). Fix the encoder or its options, or leave those "
-        "inputs out, and run again."
+        f"The encoder {model!r} raises on {inputs}, such as {', '.join(names[:3])}: "
+        f"{str(failure.reason).partition(': ')[2]} ({failure.place}). Fix the encoder or its "
+        "options, or leave those inputs out, and run again."
     )
-    error.__cause__ = failures[0].error
+    error.__cause__ = failure.reason.__cause__
     return error

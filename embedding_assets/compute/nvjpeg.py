@@ -1,75 +1,37 @@
-"""Decoding JPEGs in batches on the GPU, and resizing them there. The CPU takes what is refused."""
+"""Decodes JPEGs in batches on the GPU, and resizes them there. The pixels stay on the device."""
 
-import threading
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from embedding_assets.core.errors import PipelineError, SampleError, install_hint
-from embedding_assets.core.sample import Arrays
-from embedding_assets.images.decode import Picture
-from embedding_assets.images.preparation import Original
+from embedding_assets.compute.device import Device
+from embedding_assets.core.errors import PipelineError, install_hint
+from embedding_assets.images.plain_jpeg import PlainJpeg
 from embedding_assets.images.simd import passes
-from embedding_assets.images.transform import Box, SimdTransform
-
-_Step = tuple[tuple[int, int], Box, str]
-"""A size to resize to, a box to cut out of that, and the interpolation."""
+from embedding_assets.images.transform import Box
 
 
-class GpuDecoder:
-    def __init__(self, device: torch.device, max_pixels: int) -> None:
-        try:
-            from torchvision.io import ImageReadMode, decode_jpeg
-        except ImportError:
-            raise PipelineError(
-                f"`compute.nvjpeg` needs torchvision; {install_hint('nvjpeg')}."
-            ) from None
-        self._decode = partial(decode_jpeg, mode=ImageReadMode.RGB, device=device)
-        self._max_pixels, self._lock = max_pixels, threading.Lock()
-        # On the model's stream, each copy back would wait for the batches that are queued there.
-        cuda: Any = torch.cuda
-        self._stream = cuda.Stream(device) if device.type == "cuda" else None
-
-    def _steps(self, original: Original) -> list[_Step] | None:
-        """None unless it is an upright, closed JPEG, and each transform a resize and a crop."""
-        try:
-            picture = Picture(original.data, self._max_pixels)
-        except SampleError:
-            return None
-        if not picture.is_plain_jpeg():
-            return None
-        steps: list[_Step] = []
-        for made in original.preparations:
-            if not isinstance(made, SimdTransform) or made.draft:
-                return None
-            kind, geometry = made.interpolation, made.geometry(picture.width, picture.height)
-            if geometry is None or kind not in ("bilinear", "bicubic"):
-                return None
-            steps.append((*geometry, kind))
-        return steps
-
-    def prepare(self, originals: Sequence[Original]) -> list[list[Arrays | str] | None]:
-        """None for each image that is left to the CPU. It is called on many threads."""
-        results: list[list[Arrays | str] | None] = [None] * len(originals)
-        plans = {
-            n: steps for n, original in enumerate(originals) if (steps := self._steps(original))
-        }
-        files = [torch.from_numpy(np.frombuffer(originals[n].data, np.uint8).copy()) for n in plans]
-        stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
-        # One bad file, or no room on the device, fails the whole call.
-        with self._lock, stream, torch.inference_mode(), suppress(RuntimeError):
-            images = self._decode(files) if files else []
-            resized = {
-                n: [_resized(image, *step) for step in steps]
-                for (n, steps), image in zip(plans.items(), images, strict=True)
-            }
-            for number, found in resized.items():
-                results[number] = [{"pixels": pixels.cpu().numpy()} for pixels in found]
-        return results
+@torch.inference_mode()
+def decode_on_gpu(jpegs: Sequence[PlainJpeg], device: Device) -> list[dict[str, Any]] | None:
+    """Return each image's pixels. One bad file, or a full device, gives None for all of them."""
+    try:
+        from torchvision.io import ImageReadMode, decode_jpeg
+    except ImportError:
+        raise PipelineError(
+            f"`compute.nvjpeg` needs torchvision; {install_hint('nvjpeg')}."
+        ) from None
+    files = [torch.from_numpy(np.frombuffer(jpeg.original.data, np.uint8).copy()) for jpeg in jpegs]
+    try:
+        with device.selected():
+            images = decode_jpeg(files, mode=ImageReadMode.RGB, device=device.target)
+            return [
+                {"pixels": _resized(image, jpeg.size, jpeg.box, jpeg.interpolation)}
+                for image, jpeg in zip(images, jpegs, strict=True)
+            ]
+    except RuntimeError:
+        return None
 
 
 def _resized(image: torch.Tensor, size: tuple[int, int], box: Box, kind: str) -> torch.Tensor:

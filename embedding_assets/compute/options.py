@@ -2,9 +2,16 @@
 
 import os
 import re
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import Options, invalid
@@ -12,11 +19,12 @@ from embedding_assets.core.options import Options, invalid
 
 class Compute(Options):
     device: str = "auto"
+    """One device, or several GPUs joined by commas. `auto` is every visible GPU, or the CPU."""
     batch_size: PositiveInt | None = None
     """Items per batch. Unset, batches are filled to a number of tokens that suits the device."""
     workers: PositiveInt | None = None
-    """Cores to read and decode on; unset, one per core. On Ray, actors; unset, one for each GPU,
-    or for each node where there is none."""
+    """Worker processes, which read and decode; unset, one per core. On Ray, actors; unset, one
+    for each GPU, or for each node where there is none."""
     nvjpeg: bool = False
     """On CUDA, decode JPEGs on the GPU for encoders with `precision: auto`."""
     engine: Literal["local", "ray"] = "local"
@@ -25,18 +33,27 @@ class Compute(Options):
     gpus_per_worker: float | None = Field(None, ge=0, le=1)
     cpus_per_worker: PositiveInt | None = None
     cache_gb: PositiveFloat = 20
-    """Local disk that each process may use for files from object storage."""
+    """Local disk that a run may use, on each host, for files from object storage."""
     shards_per_run: PositiveInt = 100
     """The most shards that one Dagster run covers."""
 
-    @field_validator("device")
+    @field_validator("device", mode="before")
     @classmethod
-    def _check_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+    def _check_device(cls, device: object) -> str:
+        listed = device if isinstance(device, list) else str(device).split(",")
+        names = [re.sub(r"^(?=\d+$)", "cuda:", str(name).strip()) for name in listed]
+        if not re.fullmatch(r"auto|cpu|mps|cuda|cuda:\d+(,cuda:\d+)*", ",".join(names)):
             raise invalid(
-                f"unknown device {device!r}. Valid choices: auto, cpu, cuda, cuda:N, mps."
+                f"unknown device {device!r}. Valid choices: auto, cpu, cuda, cuda:N, mps, or a "
+                "list of GPUs such as [cuda:0, cuda:2]."
             )
-        return device
+        return ",".join(dict.fromkeys(names))
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.engine == "ray" and "," in self.device:
+            raise invalid("Ray chooses each worker's GPU. Set it to `auto` or `cuda`.", "device")
+        return self
 
     def overridden(self, **choices: object) -> "Compute":
         """These options, but for the `choices` that are not None."""
@@ -45,7 +62,7 @@ class Compute(Options):
             return Compute.model_validate(self.settings() | given)
         except ValidationError as error:
             first = error.errors()[0]
-            raise PipelineError(f"{first['loc'][0]}: {first['msg']}") from None
+            raise PipelineError(f"{(*first['loc'], 'device')[0]}: {first['msg']}") from None
 
     @property
     def threads(self) -> int:

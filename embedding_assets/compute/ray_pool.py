@@ -13,14 +13,18 @@ from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, in
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
 _GRACE_SECONDS = 10
-_SLOTS = 4
-"""The tasks that one worker may have, so that its model need not wait between them."""
+_FEWEST_SLOTS = 4
 
 
 class Share(NamedTuple):
     workers: int
     cpus: float
     gpus: float
+
+    @property
+    def slots(self) -> int:
+        """The tasks that one actor may have: one for each core, and enough to keep its GPU busy."""
+        return max(_FEWEST_SLOTS, int(self.cpus))
 
 
 def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
@@ -127,18 +131,13 @@ class RayPool:
             num_cpus=share.cpus,
             num_gpus=share.gpus,
             scheduling_strategy="SPREAD",
-            max_concurrency=_SLOTS,
+            max_concurrency=share.slots,
             # Ray shows every GPU of the node to a worker that was given none.
             runtime_env=None if share.gpus else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}},
         )
         actor = kind(_Actor).remote(self._make, max(1, int(share.cpus)))
         # It gets work only once it is up, so that a worker that finds no room holds up nothing.
         self._starting[actor.ready.remote()] = actor
-
-    @property
-    def capacity(self) -> int:
-        """How many waiting tasks keep every worker's slots filled."""
-        return 2 * _SLOTS * self.share.workers
 
     def submit(self, task: Any) -> None:
         self._waiting.append(task)
@@ -162,7 +161,7 @@ class RayPool:
             if tasks := self._tasks_of(actor):
                 spare = len(self._waiting) > len(tasks) * (self.share.workers - 1)
                 alone = any(self._deaths[task] for task in (*tasks, self._waiting[0]))
-                if len(tasks) >= _SLOTS or not spare or alone or not self._settled:
+                if len(tasks) >= self.share.slots or not spare or alone or not self._settled:
                     return
             task = self._waiting.popleft()
             self._busy[actor.run.remote(task)] = actor, task

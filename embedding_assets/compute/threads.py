@@ -1,17 +1,18 @@
 """Overlap with bounded buffers. Pillow, tokenizers, hashing and torch all release the GIL."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from itertools import repeat
-from queue import SimpleQueue
-from threading import Thread
+from queue import Empty, SimpleQueue
+from threading import Event, Lock, Semaphore, Thread
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+POLL_SECONDS = 0.1
+"""How often a waiting thread wakes, to see whether the run is to stop."""
 
 
 def in_order(
@@ -32,15 +33,6 @@ def in_order(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def read_ahead(values: Iterator[T], ahead: int) -> Generator[T, None, None]:
-    """Advance `values`, none of which is None, on another thread."""
-    with closing(in_order(lambda _: next(values, None), repeat(None), 1, ahead)) as results:
-        for value in results:
-            if value is None:
-                return
-            yield value
 
 
 def in_chunks(
@@ -64,40 +56,64 @@ def result_of(future: Future[R], meanwhile: Callable[[], object], seconds: float
         future.cancel()
 
 
-class Lane:
-    """Threads that take calls in the order given. Unlike an executor's, they do not keep the
-    process from ending, so a call that hangs cannot defeat Ctrl-C."""
+def settle(future: Future[R], function: Callable[[], R]) -> None:
+    """Give `future` the result of `function`, or the error that it raises."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
 
-    def __init__(self, name: str, width: int = 1) -> None:
-        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._threads = [
-            Thread(target=self._work, name=f"embedding-assets {name}", daemon=True)
-            for _ in range(width)
-        ]
-        for thread in self._threads:
-            thread.start()
 
-    def _work(self) -> None:
-        while (call := self._calls.get()) is not None:
-            call()
-            del call  # It may be all that holds a model in memory.
+def in_background(function: Callable[[], R]) -> Future[R]:
+    """Call `function` on a new thread that does not keep the process from ending."""
+    future: Future[R] = Future()
+    Thread(target=settle, args=(future, function), name="embedding-assets", daemon=True).start()
+    return future
 
-    def submit(self, function: Callable[[], R]) -> Future[R]:
-        future: Future[R] = Future()
 
-        def call() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except BaseException as error:
-                    future.set_exception(error)
+def interleaved(
+    generators: Generator[Generator[R, None, None], None, None],
+    at_once: int,
+    meanwhile: Callable[[], None],
+) -> Generator[R, None, None]:
+    """Advance `at_once` of the generators on threads, and yield their values as they come.
 
-        self._calls.put(call)
-        return future
+    `meanwhile` is called while no value is ready, and may raise to stop the wait.
+    """
+    ready: SimpleQueue[Future[None] | tuple[R]] = SimpleQueue()
+    taking, room, stop = Lock(), Semaphore(at_once), Event()
 
-    def close(self, deadline: float) -> None:
-        """Wait for the calls so far, until `time.monotonic` reaches `deadline`."""
-        for _ in self._threads:
-            self._calls.put(None)
-        for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
+    def take() -> Generator[R, None, None] | None:
+        with taking:
+            return next(generators, None)
+
+    def work() -> None:
+        while not stop.is_set() and (values := take()) is not None:
+            with closing(values):
+                for value in values:
+                    room.acquire()
+                    if stop.is_set():
+                        return
+                    ready.put((value,))
+
+    for _ in range(working := at_once):
+        in_background(work).add_done_callback(ready.put)
+    try:
+        while working:
+            try:
+                arrived = ready.get(timeout=POLL_SECONDS)
+            except Empty:
+                meanwhile()
+                continue
+            if isinstance(arrived, Future):
+                arrived.result()
+                working -= 1
+            else:
+                room.release()
+                yield arrived[0]
+    finally:
+        stop.set()
+        room.release(at_once)
+        with taking:
+            generators.close()

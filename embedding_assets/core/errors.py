@@ -21,6 +21,14 @@ class NoRoomError(EmbeddingAssetsError):
     """The device's memory does not hold a model and one input."""
 
 
+class DeviceError(EmbeddingAssetsError):
+    """A device has failed, and cannot be used again by the same process."""
+
+
+class ProcessEndedError(EmbeddingAssetsError):
+    """A worker or a model server has died."""
+
+
 class PipelineError(EmbeddingAssetsError):
     """The call or the pipeline file is wrong, so trying again cannot help."""
 

@@ -12,7 +12,7 @@ _M_ARENA_MAX = -8
 
 def limit_arenas() -> None:
     """glibc gives threads up to eight arenas a core, and each keeps tens of megabytes of freed
-    pixels. A stream has enough threads to fill them all."""
+    pixels. A run has enough threads to fill them all."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, max(2, os.cpu_count() or 1))
 

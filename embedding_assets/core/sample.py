@@ -1,6 +1,7 @@
 """A sample as every layer sees it."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -9,6 +10,20 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 """An item's named arrays. The first is its main array."""
+
+
+class Stacked(Sequence[Arrays]):
+    """Items of one shape, held as one array for each name with the items along its first axis."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, row: Any) -> Any:
+        return {name: array[row] for name, array in self.arrays.items()}
+
 
 Status: TypeAlias = Literal["kept", "filtered", "failed"]
 

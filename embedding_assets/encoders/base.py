@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from embedding_assets.compute.options import Compute
-from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of, raised
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders import checkpoints
@@ -25,6 +24,12 @@ class Encoder(ModelOptions):
     modality: ClassVar[Literal["text", "image"]]
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the values."""
+    slow_imports: ClassVar[tuple[str, ...]] = (
+        "transformers.modeling_utils",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.processing_auto",
+    )
+    """The modules that loading it needs. A server imports them while the source is scanned."""
 
     @property
     def skips_empty_text(self) -> bool:
@@ -66,10 +71,6 @@ class Encoder(ModelOptions):
     def _pixels_version(self) -> int:
         """The code version of what prepares its images."""
         return 1
-
-    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
-        """Those that can apply to this model, told from its settings files without torch."""
-        return []
 
     def search_prefix(self, checkpoint: Checkpoint) -> str | None:
         """What to give `Model.prepare` for a search query. None is the stored texts' own prefix."""

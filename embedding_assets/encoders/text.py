@@ -2,11 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from embedding_assets.core.corrections import Correction
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.base import Encoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.corrections import text_corrections
 from embedding_assets.encoders.options import TextOptions
 from embedding_assets.encoders.traits import other_library, traits_of
 
@@ -34,9 +32,6 @@ class TextEncoder(Encoder, TextOptions):
         longest = self.max_length or int(settings.get("max_position_embeddings", 512))
         tokens = (characters + len(self.prefix or "")) // 4 + 2
         return width_of(settings) * (longest if self.padding == "keep" else min(tokens, longest))
-
-    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
-        return list(text_corrections(self, traits_of(self, checkpoint)))
 
     def search_prefix(self, checkpoint: Checkpoint) -> str | None:
         if self.query_prefix is not None:

@@ -4,13 +4,10 @@ import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from embedding_assets.core.corrections import Correction
 from embedding_assets.core.errors import PipelineError, install_hint
 from embedding_assets.core.options import locate
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint, single_file
-from embedding_assets.encoders.corrections import image_corrections, vae_corrections
-from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.buckets import Bucketing, Buckets
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Reading
@@ -55,9 +52,6 @@ class VaeEncoder(ImageEncoder):
 
     def _pixels_version(self) -> int:
         return Buckets.code_version
-
-    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
-        return [*image_corrections(self, traits_of(self, checkpoint)), *vae_corrections(self)]
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.vae import VaeModel

@@ -1,16 +1,14 @@
 """Images through a transformers, timm or OpenCLIP model."""
 
+import threading
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from embedding_assets.core.corrections import Correction
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.base import ImageEncoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.corrections import image_corrections
 from embedding_assets.encoders.options import Output
-from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import Transform, ready_tensor
@@ -18,6 +16,10 @@ from embedding_assets.images.transform import Transform, ready_tensor
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
     from embedding_assets.compute.inference import Model
+
+
+_IMPORTING = threading.Lock()
+"""The lazy imports of transformers break if two threads run them at once."""
 
 
 class VisionEncoder(ImageEncoder, Output):
@@ -61,9 +63,6 @@ class VisionEncoder(ImageEncoder, Output):
     def _pixels_version(self) -> int:
         return Transform.code_version
 
-    def corrections(self, checkpoint: Checkpoint) -> list[Correction]:
-        return list(image_corrections(self, traits_of(self, checkpoint)))
-
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.vision import VisionModel
 
@@ -81,8 +80,13 @@ class _OwnProcessor:
     def __init__(self, encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
         self._encoder, self._checkpoint = encoder, checkpoint
 
-    @cached_property
+    @property
     def processor(self) -> Any:
+        with _IMPORTING:
+            return self._processor
+
+    @cached_property
+    def _processor(self) -> Any:
         from embedding_assets.encoders.models.processors import load_processor
 
         return load_processor(self._encoder, self._checkpoint, self._encoder.transform)

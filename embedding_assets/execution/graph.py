@@ -8,6 +8,8 @@ from typing import Self
 from embedding_assets.compute.options import Compute
 from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.serving.models import Models
+from embedding_assets.serving.pool import ServerPool
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.embed import EmbedStage
@@ -15,29 +17,34 @@ from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.stages.manifest import ManifestStage
-from embedding_assets.stages.models import Models
-from embedding_assets.stages.pixels import Pixels
 from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.queries import Queries
 from embedding_assets.stages.reference_vectors import ReferenceVectors
 from embedding_assets.stages.select import SelectStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
 from embedding_assets.store.reader import DatasetReader
-from embedding_assets.store.reuse import Reuse
+from embedding_assets.store.reuse_index import ReuseIndex
 
 
 class Graph:
     """Making one touches no file. Leaving its `with` block closes what its stages have opened."""
 
-    def __init__(self, pipeline: Pipeline, compute: Compute | None = None) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        compute: Compute | None = None,
+        servers: ServerPool | None = None,
+        index: ReuseIndex | None = None,
+    ) -> None:
+        """A worker's process is given the `servers` and the `index` of the driver's graph."""
         spec = self.spec = pipeline.spec
         self.pipeline, self.compute = pipeline, compute or spec.compute
         self.store, self.images = pipeline.store(), pipeline.images()
         dataset = self.dataset = DatasetReader(self.store, spec.fields, self.images.read)
-        models = self.models = Models(spec.models, pipeline.base, self.store, self.compute)
+        models = self.models = Models(pipeline, self.store, self.compute, servers)
+        self.index = index or ReuseIndex(self.store)
 
-        pixels = self._pixels = Pixels(spec, models)
-        vectors = ReferenceVectors(self.store, models, pixels, self._reuse_of)
+        vectors = ReferenceVectors(dataset, models, self.index, self.compute.threads)
         self.exclusions = Exclusions(pipeline, dataset, vectors)
         erased = self.erased = self.exclusions.erased
 
@@ -45,10 +52,9 @@ class Graph:
         self.downloads = (
             DownloadStage(spec, dataset, queries, erased, threads) if spec.download else None
         )
-        self.manifest = ManifestStage(spec.source, dataset, self.images, threads, self.downloads)
-        self.preprocess = PreprocessStage(spec, dataset, pixels, erased)
-        self._reuses: dict[str, Reuse] = {}
-        shared = spec, dataset, models, pixels, self.preprocess.pixel_cache, self._reuse_of, erased
+        self.manifest = ManifestStage(spec.source, dataset, self.images, self.downloads)
+        self.preprocess = PreprocessStage(spec, dataset, models, erased)
+        shared = spec, dataset, models, self.preprocess.pixel_cache, self.index, erased
         self.captioners = {name: GenerateStage(name, *shared) for name in spec.generated_texts}
         self.encoders = self.captioners | {n: EmbedStage(n, *shared) for n in spec.encoders}
         """Every stage that runs a model."""
@@ -70,21 +76,13 @@ class Graph:
         first = *downloads, self.manifest, self.preprocess, *self.encoders.values()
         return [*first, self.selection, self.last_filter, *self.exports]
 
-    def _reuse_of(self, fingerprint: str) -> Reuse:
-        return self._reuses.setdefault(fingerprint, Reuse(self.store, fingerprint))
-
-    def save_reuse(self) -> None:
-        for reuse in self._reuses.values():
-            reuse.save()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.downloads:
             self.downloads.close()
-        self.models.close()
-        self._pixels.close()
+        self.models.servers.close()
         self.images.close()
         self.store.close()
 
@@ -113,6 +111,12 @@ class Graph:
         heads = (entry for entry in self.spec.filters if isinstance(entry, LinearHead))
         commits = ((head.label, head.commit(self.selection.context)) for head in heads)
         return {f"filters.{name}.commit": commit for name, commit in commits if commit}
+
+    def expect_new_models(self) -> None:
+        """If an encoder has never run, have its server start now, while the source is scanned."""
+        homes = map(self.store.embeddings, self.spec.stored_columns)
+        if self.compute.engine == "local" and not all(map(self.store.followed, homes)):
+            self.models.servers.import_libraries()
 
     def check_models(self) -> None:
         """Find every model, and fetch those that are new, so that a bad name costs no work. The

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from embedding_assets.execution.observer import Outcome
@@ -13,7 +12,6 @@ _LOOK_SECONDS = 0.02
 _WORDS = {
     "load": "loading",
     "decode": "reading and decoding",
-    "write": "storing its arrays",
     "scan": "the scan",
     "other": "start-up and bookkeeping",
 }
@@ -34,8 +32,7 @@ class IdleWatch:
         last = time.perf_counter()
         while not self._closed.wait(_LOOK_SECONDS):
             before, last = last, time.perf_counter()
-            # A device that has failed raises here too. The stage that uses it reports that.
-            with suppress(RuntimeError), self._lock:
+            with self._lock:
                 if cause := why_idle():
                     self._seconds[cause] += last - before
 
@@ -53,7 +50,7 @@ class IdleWatch:
 class ModelShare(NamedTuple):
     run_seconds: float
     busy_seconds: float
-    """With several workers, this and the waits are a worker's mean."""
+    """With several devices, this is their mean."""
     waited_for: dict[str, float]
     """The longest first. `other` is start-up, planning and Dagster's own work."""
 
@@ -73,20 +70,22 @@ class ModelTime:
     def __init__(self) -> None:
         self._start, self._busy, self.scan_seconds = time.perf_counter(), 0.0, 0.0
         self._waits: Counter[str] = Counter()
-        self._workers: set[str] = set()
+        self._devices: set[tuple[str, int]] = set()
+        """The servers that have run a model, each by its Ray actor and its number."""
 
     def add(self, outcome: Outcome) -> None:
         self._waits.update(outcome.waits)
-        if outcome.stats is not None and "model" in outcome.stats.clock.seconds:
-            self._busy += outcome.stats.clock.seconds["model"]
-            self._workers.add(outcome.worker)
+        if outcome.stats is not None:
+            self._busy += outcome.stats.clock.seconds.get("model", 0)
+            self._devices.update((outcome.worker, server) for server in outcome.stats.servers)
 
     def share(self) -> ModelShare | None:
         """So far. None if no model has run."""
-        if not self._workers:
+        if not self._devices:
             return None
-        seconds, busy = time.perf_counter() - self._start, self._busy / len(self._workers)
-        waits = {cause: spent / len(self._workers) for cause, spent in self._waits.items()}
+        seconds, busy = time.perf_counter() - self._start, self._busy / len(self._devices)
+        hosts = len({host for host, _ in self._devices})
+        waits = {cause: spent / hosts for cause, spent in self._waits.items()}
         waits["scan"] = self.scan_seconds
         waits["other"] = seconds - busy - sum(waits.values())
         longest_first = sorted(waits.items(), key=lambda entry: -entry[1])

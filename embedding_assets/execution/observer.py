@@ -1,9 +1,7 @@
-"""Following a run."""
+"""What workers report, and the observer that follows a run."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from embedding_assets.execution.summary import Summary
 from embedding_assets.stages.base import BuildStats
@@ -24,6 +22,38 @@ class Outcome(NamedTuple):
     """The Ray worker that built it."""
     ended: float = 0
     """When its `seconds` ended, by the calendar's clock."""
+    previews: Mapping[str, str] = {}
+    """Markdown for Dagster to show, by title."""
+
+
+class Started(NamedTuple):
+    """A worker holds a shard's lock, and begins on this stage."""
+
+    stage: str
+
+
+class Progress(NamedTuple):
+    stage: str
+    partition: str
+    done: int
+    total: int
+
+
+class Notice(NamedTuple):
+    """A warning, or word that a worker waits for another job."""
+
+    message: str
+    is_wait: bool = False
+
+
+class Ended(NamedTuple):
+    """A task is over."""
+
+    error: BaseException | None
+
+
+Event: TypeAlias = Outcome | Started | Progress | Notice | Ended
+Report: TypeAlias = Callable[[Event], None]
 
 
 class Observer:
@@ -43,31 +73,11 @@ class Observer:
 
     def summarised(self, summary: Summary) -> None: ...
 
-
-class Inbox(Observer):
-    """Keeps what a stream's threads report, for the thread that drives the run."""
-
-    def __init__(self) -> None:
-        self._news: SimpleQueue[Callable[[Observer], None]] = SimpleQueue()
-
-    def progress(self, stage: str, partition: str, done: int, total: int) -> None:
-        self._news.put(lambda observer: observer.progress(stage, partition, done, total))
-
-    def waiting(self, message: str) -> None:
-        self._news.put(lambda observer: observer.waiting(message))
-
-    def warning(self, message: str) -> None:
-        self._news.put(lambda observer: observer.warning(message))
-
-    def finished(self, outcome: Outcome) -> None:
-        self._news.put(lambda observer: observer.finished(outcome))
-
-    def wake(self) -> None:
-        self._news.put(lambda _: None)
-
-    def pass_on(self, observer: Observer, *, wait: bool) -> None:
-        with suppress(Empty):
-            # A signal that reaches another thread is handled only when this one wakes.
-            self._news.get(wait, 0.2)(observer)
-        while not self._news.empty():
-            self._news.get()(observer)
+    def hear(self, event: Event) -> None:
+        """Call the method that a worker's event is for."""
+        if isinstance(event, Outcome):
+            self.finished(event)
+        elif isinstance(event, Progress):
+            self.progress(*event)
+        elif isinstance(event, Notice):
+            (self.waiting if event.is_wait else self.warning)(event.message)

@@ -24,6 +24,7 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.gates import check_columns
 from embedding_assets.stages.generate import GenerateStage
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
@@ -141,10 +142,11 @@ class Plan:
         listed = samples_of(table)
         if graph.downloads:
             self.to_download += len(graph.downloads.fill_for_a_plan(name, listed))
+        whole = Shard(name, graph.dataset, graph.compute.threads)
         hashed = graph.manifest.hashed if self._exact else _as_if_changed
-        graph.manifest.add_digests(name, listed, BuildStats(), hashed)
+        graph.manifest.add_digests(whole, listed, BuildStats(), hashed)
         with _PlannedShard(graph, name, listed, self._exact) as shard:
-            for entry in (entry for entry in shard.layout.items() if entry[0].modality == "image"):
+            for entry in (entry for entry in shard.layout.items() if entry[0].is_media):
                 headers, pixels = graph.preprocess.updates(shard, *entry)
                 shard.corrected |= headers.corrected
                 for update, make in pixels.items():

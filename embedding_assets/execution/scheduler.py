@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from embedding_assets.compute.threads import in_order
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.execution.engine import Engine
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.local_engine import LocalEngine
 from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.ray_engine import RayEngine
 from embedding_assets.execution.recording import record_version
@@ -43,8 +43,8 @@ class Step(NamedTuple):
     partitions: list[str]
 
 
-def engine_for(graph: Graph) -> LocalEngine:
-    return (RayEngine if graph.compute.engine == "ray" else LocalEngine)(graph)
+def engine_for(graph: Graph, *, previews: bool = False) -> Engine:
+    return (RayEngine if graph.compute.engine == "ray" else Engine)(graph, previews=previews)
 
 
 class Scheduler:
@@ -149,7 +149,7 @@ class Scheduler:
                     if others := [stage for stage in step.stages if stage not in graph.exports]:
                         build(step._replace(stages=others))
                     build(step)
-        graph.save_reuse()
+        graph.index.save()
         with graph.survey():
             summary = summarise(graph, shards, self.freshness)
             # Other jobs of an array have built their shares meanwhile.
@@ -165,6 +165,5 @@ class Scheduler:
             summary.refuse_if_nothing_succeeded()
         return summary
 
-    def _build(self, engine: LocalEngine, step: Step) -> None:
-        engine.expect(step.partitions)
+    def _build(self, engine: Engine, step: Step) -> None:
         deque(engine.update(step.stages, step.partitions, self._observer), maxlen=0)

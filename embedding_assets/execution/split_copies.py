@@ -121,7 +121,7 @@ def _near_column(spec: Spec) -> tuple[ColumnName | None, str]:
     for entry in spec.filters:
         if isinstance(entry, Duplicates) and entry.column:
             return None, f"Near copies are dropped by the filter {entry.label}."
-    modality = "image" if spec.field_names("image") else "text"
+    modality = next((field.modality for field in spec.fields if field.is_media), "text")
     for name, encoder in spec.columns.items():
         if encoder.modality == modality and "embedding" in encoder.array_names:
             return name, ""

@@ -170,10 +170,6 @@ class Export(Options):
         """The parts that may be ours while a file is being replaced."""
         return list(dict.fromkeys([*before, *now]))
 
-    def upgraded(self, path: Location, entry: Entry) -> Entry:
-        """An entry of the first release, which has no stamp, as it would be written now."""
-        return entry
-
     def clashes(self, existing: Existing, output: Output) -> bool:
         """Whether writing would destroy something that we did not write."""
         return existing.entry is None

@@ -5,7 +5,9 @@ that looks like someone else's. Files are written under temporary names and rena
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,6 +22,7 @@ from embedding_assets.store.locations import Location, local
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
+_LEDGER = re.compile(r"\w+\.parquet")
 _STAGED_BYTES = 4 << 30
 """Past this, finished files are renamed, so that a long export can be resumed."""
 
@@ -27,10 +30,19 @@ _STAGED_BYTES = 4 << 30
 class Destination:
     """One export's folder, and its ledgers: one for each shard, or one for all."""
 
-    def __init__(self, export: Export, folder: Location, store: Store) -> None:
+    def __init__(
+        self,
+        export: Export,
+        folder: Location,
+        store: Store,
+        upgraded: Callable[[Export, Location, Entry], Entry] = lambda export, path, entry: entry,
+    ) -> None:
+        """`upgraded` turns a ledger's entry from an earlier release into today's."""
+        self._upgraded = upgraded
         self.export, self.folder, self._store = export, folder, store
         self._ledgers = store.ledgers / f"{export.kind}-{digest_of(export.identity)[:16]}"
-        self._claims: dict[str, dict[str, Entry]] | None = None
+        self._claims: dict[str, tuple[str, dict[str, Entry]]] = {}
+        """Each ledger as it was last read, with its stamp."""
         self._has_ledgers = False
         self._index: Counts | None = None
         if export.index:
@@ -103,8 +115,8 @@ class Destination:
         """Write the outputs that changed and remove the files that have gone. Returns how many."""
         entries = read_ledger(self.ledger(partition))
         for entry in entries.values():
-            if entry.digest and not entry.stamp:
-                entries[entry.path] = self.export.upgraded(self.folder / entry.path, entry)
+            if not entry.stamp:
+                entries[entry.path] = self._upgraded(self.export, self.folder / entry.path, entry)
             if not entry.content:
                 self._temporary(self.folder / entry.path).unlink(missing_ok=True)
         wanted = {output.path: output for output in outputs}
@@ -124,6 +136,34 @@ class Destination:
                 break
         shadowed = (o for o in wanted.values() if self.export.is_shadowed(self.folder / o.path))
         changed = list({output.path: output for output in (*changed, *shadowed)}.values())
+        files_may_move = any(path not in wanted for path in entries) or any(
+            output.rivals or (output.path not in entries and (self.folder / output.path).exists())
+            for output in changed
+        )
+        with self._other_ledgers() if files_may_move else nullcontext():
+            return self._apply(partition, wanted, changed, theirs, entries, inputs, progress, warn)
+
+    @contextmanager
+    def _other_ledgers(self) -> Iterator[None]:
+        """A file can pass from one shard to another. So shards that remove files, or find one in
+        their way, take turns, and each sees what the others have claimed until then."""
+        with self._store.lock("claims"):
+            for name, stamp in self._ledgers.stamps_below(_LEDGER).items():
+                if self._claims.get(other := name.removesuffix(".parquet"), ("",))[0] != stamp:
+                    self._claims[other] = stamp, read_ledger(self.ledger(other))
+            yield
+
+    def _apply(
+        self,
+        partition: str,
+        wanted: dict[str, Output],
+        changed: list[Output],
+        theirs: list[str],
+        entries: dict[str, Entry],
+        inputs: str,
+        progress: Callable[[int, int], None],
+        warn: Callable[[str], None],
+    ) -> int:
         self._expect(changed)  # A claim may write a file on trial.
         self._claim(partition, changed, entries)
         self._expect(changed)
@@ -219,7 +259,7 @@ class Destination:
             basis = output.basis if entry and entry.basis == output.basis else ""
             parts = self.export.claimed(entry.parts if entry else (), output.parts)
             entries[output.path] = Entry(output.path, basis=basis, parts=parts)
-        if (index := self._index) and not self.has_ledgers() and index.path.exists():
+        if (index := self._index) and index.path.exists() and not self.has_ledgers():
             counts = index.read()
             if not adopted or any(counts.get(path) != count for path, count in adopted.items()):
                 self._refuse(index.path)
@@ -234,9 +274,7 @@ class Destination:
         return by_digest.get(file.digest()) if by_digest and file.is_file() else None
 
     def _claimed_elsewhere(self, partition: str, path: str) -> Entry | None:
-        if self._claims is None:
-            self._claims = {other: read_ledger(self.ledger(other)) for other in self.partitions()}
-        others = (claims for other, claims in self._claims.items() if other != partition)
+        others = (claims for other, (_, claims) in self._claims.items() if other != partition)
         return next((claims[path] for claims in others if path in claims), None)
 
     def _would_be_the_same(self, path: Location, output: Output) -> bool:
@@ -314,8 +352,6 @@ class Destination:
         version = digest_of([(entry.path, entry.content) for entry in ordered])
         header = Header(inputs, version, facts)
         self._store.write_table(self.ledger(partition), ledger_table(ordered), header)
-        if self._claims is not None:
-            self._claims[partition] = dict(entries)
 
     def _counts(self) -> dict[str, int]:
         ledgers = (read_ledger(self.ledger(partition)).values() for partition in self.partitions())

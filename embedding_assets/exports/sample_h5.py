@@ -5,13 +5,12 @@ Our parts of a file are datasets, and single slots of its dataset of texts, name
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, BinaryIO
 
 import h5py
 import numpy as np
-from msgspec.structs import replace
 from pydantic import Field, PositiveInt
 
 from embedding_assets.core.digests import digest_of
@@ -28,12 +27,11 @@ from embedding_assets.exports.base import (
 from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.store.fields import fallbacks
 from embedding_assets.store.files import hdf5_writer
-from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import KeptSample
 from embedding_assets.store.segments import checksum
 
-_UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError)
+UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError)
 
 
 class SampleH5(PerSampleExport):
@@ -76,14 +74,14 @@ class SampleH5(PerSampleExport):
                 for index, number in enumerate(kept.numbers(ref)):
                     array = kept.shard.array(kept.key, ref, number)
                     hdf5[f"{name}_{index}"] = self._cast(array, kept.key)[None]
-            others = _slots(hdf5.pop(self.texts_dataset, None)) or []
+            others = slots_of(hdf5.pop(self.texts_dataset, None)) or []
             _write_slots(hdf5, self.texts_dataset, [*texts, *others[len(texts) :]], self.text_slots)
 
     def digest(self, path: Location, parts: Sequence[str]) -> str:
         try:
-            with _opened(path) as hdf5:
-                return digest_of([(name, _digest_part(hdf5, name)) for name in parts])
-        except _UNREADABLE as error:
+            with opened(path) as hdf5:
+                return digest_of([(name, digest_part(hdf5, name)) for name in parts])
+        except UNREADABLE as error:
             _raise_if_transient(error)
             return "unreadable"
 
@@ -91,28 +89,15 @@ class SampleH5(PerSampleExport):
         """The file's parts, with its attributes as `@name`; None if it is unreadable."""
         shared = {self.texts_dataset, *(part.split("/")[0] for part in self._ours(existing))}
         try:
-            with _opened(existing.path) as hdf5:
+            with opened(existing.path) as hdf5:
                 found = {*hdf5, *(f"@{name}" for name in hdf5.attrs)}
                 for name in shared & found:
-                    if (slots := _slots(hdf5[name])) is not None:
+                    if (slots := slots_of(hdf5[name])) is not None:
                         found ^= {name, *(f"{name}/{n}" for n, text in enumerate(slots) if text)}
                 return found
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             _raise_if_transient(error)
             return None
-
-    def upgraded(self, path: Location, entry: Entry) -> Entry:
-        """The first release claimed all of the texts. Its digest shows how many slots it filled."""
-        with suppress(*_UNREADABLE), _opened(path) as hdf5:
-            *arrays, texts = entry.parts
-            ours = [(name, _digest_part(hdf5, name)) for name in arrays]
-            slots = _slots(hdf5[texts]) or []
-            for count in range(len(slots) + 1):
-                written = slots[:count] + [b""] * (len(slots) - count)
-                if digest_of([*ours, (texts, written)]) == entry.digest:
-                    parts = [*arrays, *(f"{texts}/{slot}" for slot in range(count))]
-                    return replace(entry, parts=parts, digest=self.digest(path, parts))
-        return entry
 
     def _ours(self, existing: Existing) -> set[str]:
         return set(existing.entry.parts if existing.entry else ())
@@ -145,7 +130,7 @@ class SampleH5(PerSampleExport):
             shutil.copyfileobj(original, file)
         with hdf5_writer(file, "r+") as hdf5:
             for name in {part.split("/")[0] for part in self._ours(existing)} & {*hdf5}:
-                slots = _slots(hdf5.pop(name)) or []
+                slots = slots_of(hdf5.pop(name)) or []
                 theirs = [text if f"{name}/{n}" in others else b"" for n, text in enumerate(slots)]
                 if any(theirs):
                     _write_slots(hdf5, name, theirs, 0)
@@ -161,12 +146,12 @@ def _text_fields(kept: KeptSample) -> list[str]:
 
 
 @contextmanager
-def _opened(path: Location) -> Iterator[h5py.File]:
+def opened(path: Location) -> Iterator[h5py.File]:
     with path.on_disk() as file, h5py.File(file, "r", locking="best-effort") as hdf5:
         yield hdf5
 
 
-def _slots(dataset: object) -> list[bytes] | None:
+def slots_of(dataset: object) -> list[bytes] | None:
     """None unless it is a row of texts."""
     if isinstance(dataset, h5py.Dataset) and dataset.ndim == 1:
         return list(dataset[()]) if h5py.check_string_dtype(dataset.dtype) else None
@@ -178,7 +163,7 @@ def _write_slots(hdf5: h5py.File, name: str, texts: Sequence[str | bytes], least
     hdf5.create_dataset(name, data=slots + [b""] * (least - len(slots)), dtype=h5py.string_dtype())
 
 
-def _digest_part(hdf5: h5py.File, part: str) -> object:
+def digest_part(hdf5: h5py.File, part: str) -> object:
     name, _, slot = part.partition("/")
     if slot:
         return bytes(hdf5[name][int(slot)])

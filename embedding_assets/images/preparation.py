@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.images.decode import Picture
+
+_CHUNK_BYTES = 2 << 20
 
 
 class Preparation(Protocol):
@@ -25,25 +26,14 @@ class Preparation(Protocol):
     def __call__(self, picture: Picture, digest: str) -> Arrays: ...
 
 
+def chunk_size(preparation: Preparation) -> int:
+    """How many images to hand to a decoding thread at once."""
+    return max(1, min(16, _CHUNK_BYTES // (preparation.nbytes or _CHUNK_BYTES)))
+
+
 class Original(NamedTuple):
     """An image's bytes, and what is to be made of them."""
 
     data: bytes
     digest: str
     preparations: Sequence[Preparation]
-
-
-def prepare_images(
-    originals: Sequence[Original], max_pixels: int, *_: object
-) -> list[list[Arrays | str]]:
-    """Each image is decoded once. Its results end with the reason of the first that fails."""
-    results: list[list[Arrays | str]] = []
-    for data, digest, preparations in originals:
-        results.append([])
-        try:
-            picture = Picture(data, max_pixels)
-            for preparation in preparations:
-                results[-1].append(preparation(picture, digest))
-        except SampleError as error:
-            results[-1].append(str(error))
-    return results

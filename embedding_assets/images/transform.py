@@ -130,6 +130,11 @@ class SimdTransform(Transform):
         return simd.resize(image, size, resample)
 
 
+def resize_info(preparation: object) -> dict[str, str]:
+    """What a segment records of the resize that its pixels went through."""
+    return {"resize": "simd"} if isinstance(preparation, SimdTransform) else {}
+
+
 def ready_tensor(tensor: Array) -> Arrays:
     if len(tensor) != 3:
         raise SampleError("image_is_tensor", f"it has {len(tensor)} channel; store it with 3")

@@ -1,7 +1,7 @@
 """The stages as assets.
 
 A run covers a range of shards, so a model loads once. Steps run one after another, and stages must
-not, so one step streams the shards through all the run's stages and the others find nothing to do.
+not, so one step takes the shards through all the run's stages and the others find nothing to do.
 Each stage's shard is recorded as it commits, under its own data version.
 """
 
@@ -99,14 +99,12 @@ def _news_if_whole(
     if whole.summary.is_new_version:
         context.log.info(f"Recorded version {whole.version.number}: {whole.summary.changes()}.")
     selected = internals.assets_of_the_run(context)
-    if names.dataset_key(wiring.pipeline) in selected:
+    if names.asset_key(wiring.pipeline, "dataset") in selected:
         return []
     return whole.news_without_refresh()
 
 
-def stage_asset(
-    wiring: Wiring, described_graph: Graph, described: Stage, *, pooled: bool = True
-) -> dg.AssetsDefinition:
+def stage_asset(wiring: Wiring, described_graph: Graph, described: Stage) -> dg.AssetsDefinition:
     """The arguments give only the asset's shape. A run works on a graph of its own."""
     pipeline, key = wiring.pipeline, provenance.key_of(described)
     spec = dg.AssetSpec(
@@ -125,23 +123,21 @@ def stage_asset(
         specs=[spec],
         backfill_policy=None if described.spans_shards else dg.BackfillPolicy.single_run(),
         required_resource_keys=wiring.resource_keys,
-        pool=names.GPU_POOL if pooled and described.uses_model else None,
+        pool=names.GPU_POOL if described.uses_model else None,
     )
     def materialise(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        step, is_alone = context.op_execution_context, names.REFRESH_TAG not in context.run.tags
+        step = context.op_execution_context
         with working_on(step, pipeline) as graph, ExitStack() as ending:
             stage = graph.stage(described.name)
-            if is_alone:  # Otherwise that refresh keeps watch, and holds the slot.
-                begin(step)
-                if stage.uses_model:
-                    ending.callback(worker_of(step).release, graph)
+            begin(step)
+            if stage.uses_model:
+                ending.callback(worker_of(step).release, graph)
             _scan_if_first(step, graph, stage)
             if stages := _stages_of_the_step(step, graph, stage):
                 partitions = [WHOLE] if stage.spans_shards else context.partition_keys
                 recorder = provenance.Recorder(step.instance, pipeline, step.run.tags)
                 yield from materializations(step, graph, stages, partitions, recorder)
-                if is_alone:
-                    yield from _news_if_whole(step, wiring, graph)
+                yield from _news_if_whole(step, wiring, graph)
         yield internals.unrecorded_result(key)
 
     return materialise

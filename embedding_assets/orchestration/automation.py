@@ -1,12 +1,12 @@
 """The schedule and the sensor. A tick scans, and requests the stale ranges that nobody is on."""
 
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from typing import Any
 
 import dagster as dg
 
+from embedding_assets.compute.threads import in_background
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names, provenance, recovery
@@ -69,7 +69,8 @@ class _Tick:
                 return dg.SkipReason(f"Waiting for {name}, which run {run.run_id} is writing.")
         stop = threading.Event()
         try:
-            return _on_a_thread(lambda: self._plan(stop)).result(self._options.scan_seconds)
+            # A scan that hangs on a dead mount must not keep the process from ending.
+            return in_background(lambda: self._plan(stop)).result(self._options.scan_seconds)
         except TimeoutError:
             stop.set()
             return self._by_refresh()
@@ -94,8 +95,8 @@ class _Tick:
             ranges, busy, given_up = self._planner.select(step.partitions, self._options.attempts)
             if not ranges:
                 return dg.SkipReason(self._why_not(busy, given_up))
-            # Only `refresh` can make one run follow the others, and keep one stream through them.
-            if len(graph.phases()) > 1 or self._is_one_long_stream(ranges):
+            # Only `refresh` can make one run follow the others, and keep the models loaded.
+            if len(graph.phases()) > 1 or self._is_one_long_job(ranges):
                 return self._by_refresh()
             keys = [key_of(stage) for stage in step.stages]
             return [
@@ -103,7 +104,7 @@ class _Tick:
                 for partitions in ranges[: self._options.max_runs]
             ]
 
-    def _is_one_long_stream(self, ranges: list[list[str]]) -> bool:
+    def _is_one_long_job(self, ranges: list[list[str]]) -> bool:
         """Who sets how work is cut into runs means them to be runs of their own."""
         compute = self._graph.compute
         chosen = {"shards_per_run", "max_runs"} & {*compute.settings(), *self._options.settings()}
@@ -198,17 +199,3 @@ def upkeep(pipeline: Pipeline) -> dg.SensorDefinition:
 
 def _shape(graph: Graph) -> list[tuple[str, bool]]:
     return [(f"{graph.spec.name}/{s.name}", s.spans_shards) for s in graph.stages]
-
-
-def _on_a_thread(work: Callable[[], Answer]) -> Future[Answer]:
-    """A daemon thread, since a scan that hangs on a dead mount cannot be joined."""
-    future: Future[Answer] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="embedding-assets-tick", daemon=True).start()
-    return future

@@ -74,7 +74,7 @@ def _definitions(wiring: Wiring) -> dg.Definitions:
     return dg.Definitions(
         assets=[
             source_scan_asset(wiring),
-            refresh_asset(stages),
+            refresh_asset(wiring),
             *stages.assets,
             dataset_asset(wiring, stages.graph),
         ],

@@ -44,7 +44,7 @@ class Whole:
         assert summary.version is not None
         self._wiring, self._graph, self._instance, self._state = wiring, graph, instance, state
         self.summary, self.version = summary, summary.version
-        self._key = names.dataset_key(graph.pipeline)
+        self._key = names.asset_key(graph.pipeline, "dataset")
 
     @classmethod
     def found(
@@ -127,7 +127,7 @@ def _parents(graph: Graph) -> list[dg.AssetKey]:
 
 
 def _why_not_whole(graph: Graph, state: Freshness) -> str:
-    name, whole = graph.spec.name, names.dataset_key(graph.pipeline).to_user_string()
+    name, whole = graph.spec.name, names.asset_key(graph.pipeline, "dataset").to_user_string()
     with graph.survey():
         for stage in graph.stages:
             if stale := [p for p in graph.partitions(stage) if not state.version(stage, p)]:
@@ -144,7 +144,7 @@ def dataset_asset(wiring: Wiring, described: Graph) -> dg.AssetsDefinition:
     pipeline = wiring.pipeline
 
     @dg.asset(
-        key=names.dataset_key(pipeline),
+        key=names.asset_key(pipeline, "dataset"),
         deps=_parents(described),
         description="The finished dataset, with its totals. Depend on this: it fails while "
         "anything is stale, and its data version changes only when the exports do.",

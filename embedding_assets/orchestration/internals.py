@@ -13,7 +13,6 @@ from dagster._core.execution.plan.instance_concurrency_context import InstanceCo
 RANGE_START = "dagster/asset_partition_range_start"
 RANGE_END = "dagster/asset_partition_range_end"
 PARTITION = "dagster/partition"
-BACKFILL = "dagster/backfill"
 DATA_VERSION = "dagster/data_version"
 CODE_VERSION = "dagster/code_version"
 
@@ -98,13 +97,6 @@ def step_key(context: dg.OpExecutionContext) -> str:
     return context.get_step_execution_context().step.key
 
 
-def checks_run_health(instance: dg.DagsterInstance) -> bool:
-    """Whether the daemon fails each run that the instance's launcher did not start."""
-    return instance.run_monitoring_enabled and (
-        instance.run_launcher.supports_check_run_worker_health
-    )
-
-
 def write_value(instance: dg.DagsterInstance, key: str, value: str) -> None:
     """Where every host sees it. Writing a run's tag could undo another process's change."""
     instance.daemon_cursor_storage.set_cursor_values({key: value})
@@ -136,12 +128,6 @@ def claims(instance: dg.DagsterInstance, pool: str) -> Claims:
 
 def free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
     instance.event_log_storage.free_concurrency_slots_for_run(run_id)
-
-
-def pools_limit_runs(instance: dg.DagsterInstance) -> bool:
-    """With `granularity: run`, the queue counts the runs with a pooled step, and not slots."""
-    granularity = instance.event_log_storage.get_pool_config().pool_granularity
-    return granularity is not None and granularity.value == "run"
 
 
 @contextmanager

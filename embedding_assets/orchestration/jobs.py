@@ -36,32 +36,18 @@ class StageJobs:
         return [stage_asset(self.wiring, self.graph, stage) for stage in self.graph.stages]
 
     @cached_property
-    def _unpooled_assets(self) -> list[dg.AssetsDefinition]:
-        return [stage_asset(self.wiring, self.graph, s, pooled=False) for s in self.graph.stages]
-
-    @cached_property
     def checks(self) -> list[dg.AssetChecksDefinition]:
         return dataset_checks(self.wiring, self.graph)
 
-    def phase_job(self, number: int, *, with_checks: bool = True) -> Any:
+    def phase_job(self, number: int) -> Any:
         phase = self.graph.phases()[number]
         selection = dg.AssetSelection.assets(*map(key_of, phase))
         # The first phase is the whole graph unless a step spans shards.
         name = f"from_{phase[0].name}" if number else "shards"
         about = ", ".join(stage.name for stage in phase)
         about += "." if phase[0].spans_shards else ", over a range of shards."
-        return asset_job(
-            self.pipeline, name, selection if with_checks else selection.without_checks(), about
-        )
+        return asset_job(self.pipeline, name, selection, about)
 
     def checks_job(self) -> Any:
         selection = dg.AssetSelection.checks(*self.checks)
         return asset_job(self.pipeline, "checks", selection, "The checks over the whole dataset.")
-
-    def resolved(self, job: Any, resources: dict[str, Any], *, pooled: bool) -> dg.JobDefinition:
-        """One of these jobs, ready to execute in this process."""
-        assets = self.assets if pooled else self._unpooled_assets
-        definitions = dg.Definitions(
-            assets, asset_checks=self.checks, jobs=[job], resources=resources
-        )
-        return definitions.resolve_job_def(job.name)

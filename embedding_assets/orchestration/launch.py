@@ -7,17 +7,15 @@ from pathlib import Path
 
 import dagster as dg
 
-from embedding_assets.compute.options import Compute
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.observer import Observer
 from embedding_assets.orchestration import internals, names, recovery
 from embedding_assets.orchestration.build import refresh_job
 from embedding_assets.orchestration.home import prepare_home
-from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.refresh import refresh_asset
 from embedding_assets.orchestration.resources import COMPUTE, WORKER, ComputeResource, Worker
 from embedding_assets.orchestration.wiring import Wiring
-from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.store import locks
 
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
@@ -42,16 +40,15 @@ def _instance(home: Path, observer: Observer) -> dg.DagsterInstance:
     return instance
 
 
-def refresh(
-    pipeline: Pipeline, compute: Compute, shards: str | None, observer: Observer, scanned: bool
-) -> None:
+def refresh(graph: Graph, shards: str | None, observer: Observer, scanned: bool) -> None:
     """Bring the pipeline up to date. What ends the run is raised as the core raised it."""
+    pipeline, compute = graph.pipeline, graph.compute
     with (
         _instance(prepare_home(pipeline), observer) as instance,
-        closing(Worker(observer, scanned)) as worker,
+        closing(Worker(observer, scanned, graph)) as worker,
     ):
         chosen = ComputeResource(**compute.model_dump(include=set(ComputeResource.model_fields)))
-        asset, job = refresh_asset(StageJobs(Wiring(pipeline))), refresh_job(pipeline)
+        asset, job = refresh_asset(Wiring(pipeline)), refresh_job(pipeline)
         resources = {COMPUTE: chosen, WORKER: worker}
         definitions = dg.Definitions([asset], jobs=[job], resources=resources)
         result = definitions.resolve_job_def(job.name).execute_in_process(

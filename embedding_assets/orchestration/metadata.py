@@ -10,7 +10,6 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import ModelTime
 from embedding_assets.execution.observer import Outcome
 from embedding_assets.execution.summary import Summary
-from embedding_assets.orchestration import previews
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.stages.base import Stage
 from embedding_assets.stages.embed import EmbedStage
@@ -50,8 +49,7 @@ def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, An
             name = f"this shard: {name}"
         metadata[name] = dg.MetadataValue.path(value) if name == "path" else value
     if isinstance(stage, SelectStage):
-        found = previews.of_selection(graph, outcome.partition, thumbnails=not outcome.worker)
-        metadata |= {name: dg.MetadataValue.md(text) for name, text in found.items()}
+        metadata |= {name: dg.MetadataValue.md(text) for name, text in outcome.previews.items()}
         if failed:
             metadata["this shard: failures"] = _failures(graph, [outcome.partition], failed, False)
     return metadata

@@ -13,7 +13,7 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.execution.share import EVERYTHING, Share
-from embedding_assets.orchestration import internals, names, provenance
+from embedding_assets.orchestration import names, provenance
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
 from embedding_assets.store.samples import ScanFacts
@@ -103,12 +103,9 @@ class Planner:
         )
 
     def refresh_tags(self, attempts: int) -> dict[str, str] | None:
-        """For a refresh that a tick asks for. None if that many in a row have failed on today's
-        inputs, and could not launch the runs by which each shard's failures are counted."""
-        tags = {names.AUTOMATIC_TAG: str(attempts)}
-        if not internals.checks_run_health(self._instance):
-            return tags
-        tags[names.WORK_TAG] = self._work([WHOLE])
+        """The tags of a refresh that a tick asks for. None if that many in a row have failed on
+        today's inputs."""
+        tags = {names.AUTOMATIC_TAG: str(attempts), names.WORK_TAG: self._work([WHOLE])}
         last = self._instance.get_runs(dg.RunsFilter(tags=tags), limit=attempts)
         return None if sum(run.is_failure for run in last) == attempts else tags
 

@@ -107,10 +107,15 @@ class Recorder:
     """Makes one step's events, a shard's one after another."""
 
     def __init__(
-        self, instance: dg.DagsterInstance, pipeline: Pipeline, run_tags: Mapping[str, str]
+        self,
+        instance: dg.DagsterInstance,
+        pipeline: Pipeline,
+        run_tags: Mapping[str, str],
+        followed: bool = False,
     ) -> None:
+        """With `followed`, the caller goes on to build every shard that its work makes stale."""
         self._instance, self._pipeline = instance, pipeline
-        self._followed = names.FOLLOWED_TAG in run_tags
+        self._followed = followed
         self._note = {"note": run_tags[names.RELOAD_TAG]} if names.RELOAD_TAG in run_tags else {}
         self._code_version = cache(partial(code_version, pipeline))
         self._parent = lru_cache(64)(partial(latest, instance))

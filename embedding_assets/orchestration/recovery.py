@@ -15,7 +15,7 @@ import dagster as dg
 import psutil
 
 from embedding_assets.orchestration import internals
-from embedding_assets.orchestration.names import GPU_POOL, PROCESS_TAG, REFRESH_TAG
+from embedding_assets.orchestration.names import GPU_POOL, PROCESS_TAG
 from embedding_assets.store.leases import this_host
 
 _WATCH_SECONDS = 10.0
@@ -80,11 +80,7 @@ def _cause_of_death(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str | N
     host, pid, age = json.loads(run.tags.get(PROCESS_TAG, "[null, 0, 0]"))
     if host == this_host():
         return "The run's process was killed." if _has_gone(pid, age) else None
-    if REFRESH_TAG in run.tags:  # It ran in the process of that run.
-        refresh = instance.get_run_by_id(run.tags[REFRESH_TAG])
-        if refresh is None or refresh.is_finished or _cause_of_death(instance, refresh):
-            return "The refresh that started this run has died."
-    elif _has_fallen_silent(instance, run):
+    if _has_fallen_silent(instance, run):
         return "The run's heartbeat has stopped, so its process or its host has died."
     return None
 

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.memory import limit_arenas, rare_collections
+from embedding_assets.execution.engine import Engine
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.local_engine import LocalEngine
 from embedding_assets.execution.model_time import ModelTime
 from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import engine_for
@@ -23,26 +23,29 @@ COMPUTE = "compute"
 class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     """Where and how fast the work runs. What is unset comes from the pipeline file's `compute`."""
 
-    device: str | None = Field(None, description="auto, cpu, cuda, cuda:N or mps.")
+    device: str | None = Field(None, description="auto, cpu, cuda, mps, or GPUs: cuda:0,cuda:2.")
     batch_size: int | None = Field(None, description="Items per batch. Unset, fit to the device.")
-    workers: int | None = Field(None, description="Cores to decode on; on Ray, actors.")
+    workers: int | None = Field(None, description="Worker processes; on Ray, actors.")
     engine: str | None = Field(None, description="local or ray.")
     address: str | None = Field(None, description="Of a Ray cluster. Unset, Ray starts here.")
     gpus_per_worker: float | None = Field(None, description="On Ray: 1, a fraction, or 0.")
 
 
 class Worker:
-    """The loaded models, which last from op to op and across the runs that a `refresh` starts."""
+    """A run's graphs and engines, which last from op to op."""
 
-    def __init__(self, observer: Observer | None = None, scanned: bool = False) -> None:
+    def __init__(
+        self, observer: Observer | None = None, scanned: bool = False, graph: Graph | None = None
+    ) -> None:
+        """The command line gives its own `graph`, whose model server may be starting already."""
         self.scanned = scanned
         """This process has just scanned the source, so `refresh` need not."""
         self.observer = observer or Observer()
         self.model_time = ModelTime()
         self.error: Exception | None = None
         """What ended the last op that failed, as it was raised."""
-        self._graphs: dict[str, Graph] = {}
-        self._engines: dict[Graph, LocalEngine] = {}
+        self._graphs: dict[str, Graph] = {graph.spec.name: graph} if graph else {}
+        self._engines: dict[Graph, Engine] = {}
         self._open = ExitStack()
         self.watch: recovery.Watch | None = None
 
@@ -53,18 +56,15 @@ class Worker:
             self._graphs[pipeline.spec.name] = graph
         return self._graphs[pipeline.spec.name]
 
-    def engine(self, graph: Graph) -> LocalEngine:
+    def engine(self, graph: Graph) -> Engine:
         if graph not in self._engines:
-            self._engines[graph] = engine_for(graph)
+            self._engines[graph] = engine_for(graph, previews=True)
         return self._engines[graph]
 
     def release(self, graph: Graph) -> None:
         """Give back the GPU's memory, here and on Ray's workers."""
-        try:
-            if graph in self._engines:
-                self._engines.pop(graph).close()
-        finally:
-            graph.models.close()
+        if graph in self._engines:
+            self._engines.pop(graph).close()
 
     def keep_watch(
         self,

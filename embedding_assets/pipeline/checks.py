@@ -16,6 +16,7 @@ from embedding_assets.pipeline.spec import Spec
 _OWN_ASSETS = (
     "source_scan",
     "refresh",
+    "dataset",
     "raw_manifest",
     "preprocessed_hdf5",
     "selection",

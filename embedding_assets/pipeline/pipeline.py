@@ -22,6 +22,8 @@ class Pipeline:
     """Of the file's content."""
     text: str
     parse_again: Callable[[], "Pipeline"]
+    cache_share: float = 1
+    """This process's share of `compute.cache_gb`."""
 
     def __reduce__(self) -> tuple[object, ...]:
         """It travels as its text: a worker needs no copy of the file, and imports its plugins."""
@@ -43,7 +45,7 @@ class Pipeline:
 
     @cached_property
     def locate(self) -> Locator:
-        return Locator(self.base, self.spec.compute.cache_gb, hf=self.hub)
+        return Locator(self.base, self.spec.compute.cache_gb * self.cache_share, hf=self.hub)
 
     def store(self) -> Store:
         others = map(self.locate, self.spec.reuse or ())

@@ -162,11 +162,6 @@ class Spec(Options):
         paths = (column for export in self.exports.values() for column in export.path_columns)
         return *paths, *hashes
 
-    @property
-    def has_plugins(self) -> bool:
-        parts = self.source, *self.models.values(), *self.filters, *self.exports.values()
-        return any(isinstance(part, Adapter) for part in parts)
-
     @cached_property
     def columns(self) -> dict[ColumnName, Encoder]:
         """The encoders'. A field that has a fallback is part of that, and not encoded unasked."""

@@ -29,7 +29,7 @@ from embedding_assets.exports.base import (
 from embedding_assets.filters.base import Decider, FilterContext
 from embedding_assets.filters.scoring import ThresholdFilter
 from embedding_assets.images.preparation import Preparation
-from embedding_assets.plugins._instance import Instance, declared, instantiate
+from embedding_assets.plugins._instance import Instance, instantiate
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import Found, ScanContext, Source
 from embedding_assets.sources.captions import Captions
@@ -49,16 +49,13 @@ class Adapter(Options):
     """The public class that the user's must extend."""
     withheld: ClassVar[tuple[str, ...]] = ()
     """Options of the built-in kinds that mean nothing here, and are free for the user's class."""
-    later: ClassVar[tuple[str, ...]] = ()
-    """Options that a class of an earlier release may have declared. They then stay its own."""
 
     _instance: Instance[Any] = PrivateAttr()
 
     @classmethod
     def around(cls, data: Mapping[str, Any], base: Path) -> Self:
         shared = [name for name in cls.model_fields if name not in cls.withheld]
-        instance = instantiate(cls.parent, data, shared, base, cls.later)
-        shared = [name for name in shared if name not in declared(type(instance.plugin))]
+        instance = instantiate(cls.parent, data, shared, base)
         given = {key: data[key] for key in data if key in shared}
         adapter = cls.model_validate(cls._completed(given))
         adapter._instance = instance
@@ -154,6 +151,7 @@ class _Code(Checkpoint):
 
 
 class _PluginModel(Adapter, Encoder):
+    slow_imports = ()
     withheld = "model", "revision", "subfolder", "precision", "trust_remote_code"
 
     @classmethod
@@ -271,7 +269,6 @@ class PluginExport(Adapter, Export):
     parent = plugins.Export
     summary = "A file for each shard, written by a class of your own."
     file_format = "python"
-    later = ("split",)
 
     path: LocationText
     arrays: dict[str, ArrayRef] = {}

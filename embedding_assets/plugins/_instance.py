@@ -79,7 +79,7 @@ def _digest_at(file: Path, stamp: str) -> str:
     return digest_file(file)
 
 
-def declared(kind: type[BaseModel]) -> set[str]:
+def _declared(kind: type[BaseModel]) -> set[str]:
     return {key for name, field in kind.model_fields.items() for key in (name, field.alias or name)}
 
 
@@ -88,12 +88,8 @@ def instantiate(
     data: Mapping[str, Any],
     shared: Collection[str],
     base: Path,
-    later: Collection[str] = (),
 ) -> Instance[P]:
-    """The class that `data` names, with its options but for the `shared` ones, which are ours.
-
-    It may declare those that are `later` for itself.
-    """
+    """The class that `data` names, with its options but for the `shared` ones, which are ours."""
     kind = data["kind"]
     found, code = import_class(kind, base)
     if not (isinstance(found, type) and issubclass(found, parent)):
@@ -103,8 +99,7 @@ def instantiate(
             "kind",
         )
     keys = {name: field.alias or name for name, field in found.model_fields.items()}
-    shared = [name for name in shared if name not in later or name not in declared(found)]
-    for name in sorted(declared(found) & set(shared)):
+    for name in sorted(_declared(found) & set(shared)):
         raise invalid(f"{kind} declares `{name}`, an option of every such kind. Rename it.", "kind")
     for name in keys:
         if callable(getattr(parent, name, None)) and not hasattr(BaseModel, name):

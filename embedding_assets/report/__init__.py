@@ -44,7 +44,7 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
         cards = Cards([entry.label for entry in pipeline.spec.exclusions])
         copies = split_copies(graph, shards, thorough=True) if pipeline.spec.splits else None
         data = {"splitCopies": copies and across_splits(copies, cards)} | sections(findings, cards)
-        cards.fill(graph.dataset, pipeline.spec.limits.max_image_pixels)
+        cards.fill(graph.dataset, pipeline.spec.limits)
         warnings = [
             f"{count:,} {problem}. Run the pipeline, then report again."
             for count, problem in (

@@ -7,8 +7,10 @@ from collections.abc import Collection
 from typing import Any
 
 from embedding_assets.core.errors import SampleError, SourceChangedError, reason_code
+from embedding_assets.core.options import Limits
 from embedding_assets.filters.base import Filter
-from embedding_assets.images.decode import Picture
+from embedding_assets.images.pillow import Image
+from embedding_assets.media import MEDIA
 from embedding_assets.report.findings import SampleRef, deciding_item
 from embedding_assets.store.reader import DatasetReader, ShardReader
 
@@ -38,24 +40,25 @@ class Cards:
         self.cards.append({})
         return len(self.cards) - 1
 
-    def fill(self, dataset: DatasetReader, max_pixels: int) -> None:
+    def fill(self, dataset: DatasetReader, limits: Limits) -> None:
         for name, wanted in self._wanted.items():
             with dataset.open(name) as shard:
                 keys = dict.fromkeys(key for _, key, _ in wanted)
                 shown = (
                     k for k in keys if reason_code(shard.decisions[k].reason) not in self._hidden
                 )
-                images = {key: self._image(shard, key, max_pixels) for key in shown}
+                images = {key: self._image(shard, key, limits) for key in shown}
                 for number, key, entry in wanted:
                     rest = {"image": images[key]} if key in images else {"image": None, "text": ""}
                     self.cards[number] = _card(shard, key, entry) | rest
 
-    def _image(self, shard: ShardReader, key: str, max_pixels: int) -> int | None:
-        ref = next(iter(shard.samples[key].images.values()), None)
+    def _image(self, shard: ShardReader, key: str, limits: Limits) -> int | None:
+        field, ref = next(iter(shard.samples[key].images.items()), ("", None))
         if ref is None or not ref.digest or ref.problem:
             return None
         try:
-            data = _thumbnail(shard.read_image(ref), max_pixels)
+            media = MEDIA[shard.fields[field].modality]
+            data = _small_jpeg(media.preview(shard.read_image(ref), limits, _ATTEMPTS[0][0]))
         except SampleError:  # It has failed, or is a ready tensor.
             return None
         except (SourceChangedError, OSError):
@@ -76,9 +79,7 @@ def _card(shard: ShardReader, key: str, entry: Filter | None) -> dict[str, Any]:
     return {n: t[:_CHARACTERS] + "…" * (len(t) > _CHARACTERS) for n, t in shown.items()}
 
 
-def _thumbnail(data: bytes, max_pixels: int) -> bytes:
-    image = Picture(data, max_pixels).pixels("apply", "white", _ATTEMPTS[0][0])
-    image.info.clear()  # Pillow would carry a comment of any length over.
+def _small_jpeg(image: Image.Image) -> bytes:
     for side, quality in _ATTEMPTS:
         image.thumbnail((side, side))
         file = io.BytesIO()

@@ -206,11 +206,14 @@ class Scan:
                     [f"The source {source} holds no samples. Check `source:`.", *self.warnings]
                 )
             )
+        before = tables.read_header(self._store.order, ScanFacts)
+        self._default_size = (
+            before.facts.shard_size if before else sharding.shard_size_for(self._spec, len(shards))
+        )
         if part_starts and self._spec.shard_size is None:
             sharding.fill_by_part(shards, existing, part_starts)
         else:
-            size = self._spec.shard_size or sharding.DEFAULT_SHARD_SIZE
-            sharding.fill_in_order(shards, existing, size)
+            sharding.fill_in_order(shards, existing, self._spec.shard_size or self._default_size)
         self._shard_of = shards
         counts = np.bincount(shards, minlength=existing)
         members = np.split(np.argsort(shards, kind="stable"), counts.cumsum()[:-1])
@@ -275,7 +278,7 @@ class Scan:
             for shard, data in listings:
                 store.write(store.listing(shard), data)
         version = self.order_version()
-        summary = ScanFacts(len(self), self.warnings, self._context.parts_used)
+        summary = ScanFacts(len(self), self.warnings, self._context.parts_used, self._default_size)
         before = tables.read_header(store.order, ScanFacts)
         if before is None or (before.version, before.facts) != (version, summary):
             keys = pa.array(iter(self._positions), pa.large_string(), size=len(self))

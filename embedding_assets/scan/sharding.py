@@ -8,14 +8,28 @@ import numpy as np
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Sample
+from embedding_assets.pipeline.spec import Spec
 from embedding_assets.scan.spool import Spool
 from embedding_assets.sources.base import ImageReader
 from embedding_assets.store import tables
 from embedding_assets.store.samples import samples_if_any
 from embedding_assets.store.store import Store, shard_name
 
-DEFAULT_SHARD_SIZE = 1000
 UNASSIGNED = -1
+_SIZES = (1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+_TEXTS_IN_A_SHARD = 20_000
+"""About as much work as 1,000 images. A shard's fixed cost is then about a twentieth."""
+_MOST_SHARDS = 5000
+"""Dagster gets slow with many more partitions."""
+
+
+def shard_size_for(spec: Spec, samples: int) -> int:
+    """Choose a new store's shard size, by the work in each sample and by their number."""
+    is_light = not spec.source.image_fields and all(
+        encoder.array_names == ("embedding",) for encoder in spec.encoders.values()
+    )
+    least = max(_TEXTS_IN_A_SHARD * is_light, samples / _MOST_SHARDS)
+    return next((size for size in _SIZES if size >= least), _SIZES[-1])
 
 
 def earlier_shards(store: Store) -> dict[str, int]:

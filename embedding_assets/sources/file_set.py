@@ -1,12 +1,13 @@
 """What the sources share whose `path` names a set of files: tables, tars and HDF5 files."""
 
+import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from embedding_assets.compute import helpers
+from embedding_assets.compute.child_process import ChildProcess
 from embedding_assets.compute.threads import in_order
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import Limits
@@ -23,7 +24,7 @@ Part = tuple[list[Sample], list[str]]
 """What one file holds, and the warnings about it."""
 Read = Callable[[Location, str, Limits], Part]
 
-_BYTES_WORTH_HELPERS = 128 << 20
+_BYTES_WORTH_PROCESSES = 128 << 20
 _MOST_AT_ONCE = 8
 
 
@@ -60,23 +61,29 @@ class FileSetSource(Source, Ignoring):
         caches = {n: PartCache(self, scan, n, found.stamp) for n, (_, found) in files.items()}
         is_local = all(path.is_local for path, _ in files.values())
         new = [files[n][1].size for n in files if is_local and not caches[n].seems_valid()]
-        worth_helpers = len(new) > 1 and sum(new) > _BYTES_WORTH_HELPERS and scan.threads > 1
-        apart = helpers.AVAILABLE and worth_helpers
+        apart = len(new) > 1 and sum(new) > _BYTES_WORTH_PROCESSES and scan.threads > 1
         threads = min(scan.threads, _MOST_AT_ONCE) if apart or not is_local else 1
+
+        own = threading.local()
 
         def part_of(name: str) -> Part:
             path, cache = files[name][0], caches[name]
             if (known := cache.read()) is not None:
                 return samples_of(known[0]), known[1]
+            part: Part
             if apart:
-                part = pool.call(partial(_read_apart, read, Path(path), name, scan.limits))
+                if not hasattr(own, "process"):
+                    make = partial(partial, _read_apart, read, scan.limits)
+                    own.process = ChildProcess(make, "A process that scans the source")
+                    processes.enter_context(closing(own.process))
+                part = own.process.remote.__call__(Path(path), name)
             else:
                 part = read(path, name, scan.limits)
             cache.add(part[0])
             cache.commit(part[1])
             return part
 
-        with closing(helpers.Helpers(threads)) as pool:
+        with ExitStack() as processes:
             parts = (
                 in_order(part_of, files, threads, threads)
                 if threads > 1
@@ -90,5 +97,5 @@ class FileSetSource(Source, Ignoring):
                     yield name, samples
 
 
-def _read_apart(read: Read, path: Path, name: str, limits: Limits, _: object) -> Part:
+def _read_apart(read: Read, limits: Limits, path: Path, name: str) -> Part:
     return read(local(path), name, limits)

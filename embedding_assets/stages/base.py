@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from embedding_assets.compute.clock import Clock
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.references import ColumnName
-from embedding_assets.stages.pixel_spool import PixelSpool
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store.column_update import Rows
 from embedding_assets.store.reader import DatasetReader
 
@@ -44,23 +44,20 @@ class BuildStats:
     check: Callable[[], None] = _ignore
     upcoming: Sequence["Stage"] = ()
     """The stages that this process will take the shard through next."""
-    spool: PixelSpool | None = None
     clock: Clock = field(default_factory=Clock)
     rows: dict[ColumnName, Rows] = field(default_factory=dict)
     done: int = 0
     """Images hashed or decoded, samples decided, or files written and removed."""
+    servers: set[int] = field(default_factory=set)
+    """The numbers of the model servers that worked on it."""
 
     def figures(self) -> "BuildStats":
         """What is kept after the build, and may pass to another process."""
-        return BuildStats(clock=self.clock, rows=self.rows, done=self.done)
+        return BuildStats(clock=self.clock, rows=self.rows, done=self.done, servers=self.servers)
 
 
 class Stage(ABC):
     uses_model = False
-    builds_apart = True
-    """Whether a helper process may build it."""
-    at_once = 1
-    """How many shards one process builds together, if it does not build apart."""
     description: str
     formats: tuple[str, ...]
     """What it stores or runs on, as Dagster's kinds."""
@@ -102,7 +99,8 @@ class Stage(ABC):
         return None
 
     @abstractmethod
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None: ...
+    def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        """Write the shard's output, and record in it that it was made from `inputs`."""
 
     @abstractmethod
     def metadata(self, partition: str) -> dict[str, Any]:

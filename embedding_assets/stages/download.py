@@ -19,6 +19,7 @@ from embedding_assets.filters.base import FilterContext
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.gates import gates_without
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.downloads import (
@@ -42,9 +43,6 @@ _SHARDS_ASKED, _ADDRESSES_ASKED = 8, 4
 class DownloadStage(Stage):
     code_version = 1
     formats = ("file",)
-    builds_apart = False
-    at_once = 16
-    """A shard's slowest address takes a minute, in which other shards use the connections."""
     description = (
         "One row for each web address of the shard: where the store keeps its bytes, or why there "
         "are none. Each is fetched once. Later runs try a transient failure again."
@@ -61,7 +59,7 @@ class DownloadStage(Stage):
         super().__init__("downloaded_images", dataset, [], [Table.DOWNLOADS])
         options = self._options = spec.download or DownloadOptions()
         self._spec, self._context, self._erased = spec, context, erased
-        later = [f.name for f in spec.fields if f.modality == "image" or f.column]
+        later = [f.name for f in spec.fields if f.is_media or f.column]
         self._gates = gates_without(spec.gates, spec.fields, later)
         self._needed_texts = [name for name in spec.needed_texts if name not in later]
         self._downloader, self._stored = Downloader(options, threads), StoredDownloads(self.store)
@@ -159,7 +157,8 @@ class DownloadStage(Stage):
         may_pass = 0 < item.transient_runs < self._options.runs
         return may_pass and item.round < round.number and time.time() >= item.not_before
 
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+    def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        partition = shard.name
         needed = self._needed(read_samples(self.store.listing(partition), ShardFacts)[0])
         update = DownloadUpdate(self.store, partition, self._known(partition))
         round, max_pixels = Round.of(self.store, partition), self._spec.limits.max_image_pixels

@@ -1,37 +1,37 @@
 """text_embeddings/<name> and image_embeddings/<name>: one encoder, on each of its fields."""
 
-import threading
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from embedding_assets.compute.threads import POLL_SECONDS
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of, digest_text, unsorted
-from embedding_assets.core.errors import SampleError
 from embedding_assets.core.references import ColumnName
-from embedding_assets.core.sample import Arrays
 from embedding_assets.filters.base import Gate
 from embedding_assets.filters.where import Where
-from embedding_assets.images.corrections import IMAGE_CORRECTIONS
 from embedding_assets.images.preparation import Preparation
+from embedding_assets.images.transform import resize_info
+from embedding_assets.legacy.encoders import corrections_of
+from embedding_assets.legacy.images import corrections_of_media
 from embedding_assets.pipeline.spec import Spec
-from embedding_assets.stages import feed
+from embedding_assets.serving.models import Models
 from embedding_assets.stages.base import BuildStats, Stage, Table
+from embedding_assets.stages.encoding import encode_into, while_waiting
+from embedding_assets.stages.feed import MediaFeed, text_inputs
 from embedding_assets.stages.gates import apply_gates, gated_fields
-from embedding_assets.stages.models import Models
-from embedding_assets.stages.pixels import Pixels
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.erasure import Erased
 from embedding_assets.store.fields import Field, ItemRequest
 from embedding_assets.store.reader import DatasetReader, ShardReader
-from embedding_assets.store.reuse import Claim, Reuse
+from embedding_assets.store.reuse import Reuse
+from embedding_assets.store.reuse_index import ReuseIndex
 
 _EMPTY_TEXT = digest_text("")
-_WAIT_SECONDS = 0.2
 
 
 class Role(NamedTuple):
@@ -45,7 +45,7 @@ class Role(NamedTuple):
 
 
 class EmbedStage(Stage):
-    uses_model, builds_apart = True, False
+    uses_model = True
     formats = ("pytorch", "hdf5")
 
     def __init__(
@@ -54,17 +54,16 @@ class EmbedStage(Stage):
         spec: Spec,
         dataset: DatasetReader,
         models: Models,
-        pixels: Pixels,
         pixel_cache: Callable[[str, Preparation], Column | None],
-        reuse_of: Callable[[str], Reuse],
+        index: ReuseIndex,
         erased: Erased,
     ) -> None:
-        self._reuse_of, self._claiming, self._erased = reuse_of, threading.Lock(), erased
+        self._index, self._erased = index, erased
         self.encoder, self.options = encoder, spec.models[encoder]
         role = self._role(spec)
         self.columns, self._gates, self.description = role.columns, role.gates, role.description
         self._text_fields = spec.field_names("text")
-        self._models, self._pixels, self._pixel_cache = models, pixels, pixel_cache
+        self._models, self._pixel_cache = models, pixel_cache
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
         reads_rows = role.reads_rows or any(isinstance(gate, Where) for gate in spec.gates)
@@ -78,7 +77,7 @@ class EmbedStage(Stage):
 
     def _role(self, spec: Spec) -> Role:
         columns = [name for name in spec.columns if name.encoder == self.encoder]
-        each = "candidate text" if self.options.modality == "text" else "image"
+        each = "candidate text" if self.options.modality == "text" else self.options.modality
         return Role(
             f"{self.options.modality}_embeddings/{self.encoder}",
             f"`{self.options.model}` on {', '.join(f'`{name.field}`' for name in columns)}. One "
@@ -99,8 +98,8 @@ class EmbedStage(Stage):
 
     @cached_property
     def _corrections(self) -> list[Correction]:
-        own = self.options.corrections(self._models.checkpoint(self.encoder))
-        return [*own, *IMAGE_CORRECTIONS] if self.options.modality == "image" else own
+        own = corrections_of(self.options, self._models.checkpoint(self.encoder))
+        return [*own, *corrections_of_media(self.options.modality)]
 
     def column(self, name: ColumnName) -> Column:
         fingerprint = self._models.fingerprint(self.encoder)
@@ -108,7 +107,7 @@ class EmbedStage(Stage):
 
     @property
     def reuse(self) -> Reuse:
-        return self._reuse_of(self._models.fingerprint(self.encoder))
+        return Reuse(self.store, self._index, self._models.fingerprint(self.encoder))
 
     def version(self, partition: str, inputs: str) -> str | None:
         versions = {n.field: self.column(n).version(partition, inputs) for n in self.columns}
@@ -132,7 +131,7 @@ class EmbedStage(Stage):
         self, shard: ShardReader, field: Field, decisions: Mapping[str, Decision] | None
     ) -> Iterator[ItemRequest]:
         unusable = {_EMPTY_TEXT} if self.options.skips_empty_text else set()
-        if field.modality == "image":
+        if field.is_media:
             unusable = shard.undecodable(field.name)
         for request in field.requests(shard.samples.values()):
             wanted = not decisions or decisions[request.key].keeps(field.name, request.number)
@@ -147,107 +146,83 @@ class EmbedStage(Stage):
         read, erased = shard.inputs_of(field), self._erased.among(shard.samples.values())
         return ColumnUpdate(self.store, self.column(name), shard.name, requests, read, erased)
 
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
-        with self.dataset.open(partition) as shard, ExitStack() as claims:
-            with self._claiming:  # So that what two shards share falls to the first.
-                decisions = self._decisions(shard)
-                updates = {name: self.update(shard, name, decisions) for name in self.columns}
-                own = [claims.enter_context(self.reuse.claim(u.missing)) for u in updates.values()]
-            for (name, update), claim in zip(updates.items(), own, strict=True):
-                with update:
+    def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        with shard.open(self.dataset) as reader:
+            decisions = self._decisions(reader)
+            for name in self.columns:
+                update = self.update(reader, name, decisions)
+                with self.reuse.claim(update) as claim, update:
                     with update.kept_if_interrupted():
-                        self._fill(shard, name, update, claim, stats)
+                        fill = partial(self._fill, shard, reader, name, update, stats)
+                        fill(claim.own)
+                        if claim.rivals:  # Those shards are computing the rest, to be copied.
+                            while not self._index.wait_for(claim.rivals, POLL_SECONDS):
+                                while_waiting(update, stats)
+                            fill(list(update.missing))
                     with stats.clock.timing("write"):
                         update.commit(inputs)
-                self.reuse.add(update)
-                claim.ended.set()
+                    self.reuse.add(update)
                 self.column(name).make_current(self.store)
                 stats.rows[name] = update.rows()
 
     def _fill(
         self,
-        shard: ShardReader,
+        shard: Shard,
+        reader: ShardReader,
         name: ColumnName,
         update: ColumnUpdate,
-        claim: Claim,
         stats: BuildStats,
+        digests: list[str],
     ) -> None:
-        """Copy what is stored, and compute the rest; but leave to a shard ahead what it claimed."""
-        meanwhile = partial(_meanwhile, update, stats)
+        """Copy the missing items that are stored elsewhere, and compute the rest of `digests`."""
+        with stats.clock.timing("read"):
+            self.reuse.supply(update, partial(while_waiting, update, stats))
+        if requests := [update.missing[digest] for digest in digests if update.lacks(digest)]:
+            if (field := self._field(reader, name)).is_media:
+                inputs = self._media_feed(shard, reader, name, update, stats).inputs(requests)
+            else:
+                inputs = text_inputs(reader, field, requests)
+            encode_into(update, self._models, self.encoder, inputs, len(requests), shard, stats)
 
-        def fill(digests: Container[str]) -> None:
-            with stats.clock.timing("read"):
-                self.reuse.supply(update, meanwhile)
-            if requests := [
-                r for d, r in update.missing.items() if d in digests and update.lacks(d)
-            ]:
-                self._compute(shard, name, update, requests, stats)
-
-        if update.missing:
-            fill(claim.own)
-        for ended in claim.awaited:
-            while not ended.wait(_WAIT_SECONDS):
-                meanwhile()
-        if claim.awaited:
-            fill(update.missing)
-
-    def _images(self, missing: feed.Feed, name: ColumnName, stats: BuildStats) -> feed.Inputs:
-        preparation, needs = self._preparation(name), feed.LaterNeeds(stats.spool)
-        if (cache := self._pixel_cache(name.field, preparation)) is None:
-            for stage in stats.upcoming:
-                if isinstance(stage, EmbedStage) and stage.is_late == self.is_late:
-                    stage._tell_needs(missing.shard.name, name.field, needs)
-        return missing.images(self._pixels, preparation, cache, needs)
+    def _media_feed(
+        self,
+        shard: Shard,
+        reader: ShardReader,
+        name: ColumnName,
+        update: ColumnUpdate,
+        stats: BuildStats,
+    ) -> MediaFeed:
+        with stats.clock.timing("load"):
+            loaded = self._models.load(self.encoder, stats.check)
+        preparation = self._preparation(name)
+        cached = self._pixel_cache(name.field, preparation)
+        gpu_decodes = loaded.decodes_jpeg and not cached and bool(resize_info(preparation))
+        update.info.update(resize_info(preparation), **{"decoder": "nvjpeg"} if gpu_decodes else {})
+        later = [
+            needs
+            for stage in (() if cached else stats.upcoming)
+            if isinstance(stage, EmbedStage) and stage.is_late == self.is_late
+            for needs in stage._pixels_needed(shard, name.field)
+        ]
+        field, cache = self._field(reader, name), reader.reader(cached) if cached else None
+        limits = self._models.spec.limits
+        return MediaFeed(
+            shard, reader, field, preparation, cache, limits, stats.clock, gpu_decodes, later
+        )
 
     def _preparation(self, name: ColumnName) -> Preparation:
-        preparation = self._pixels.preparation(name)
+        preparation = self._models.preparation(name)
         assert preparation is not None
         return preparation
 
-    def _tell_needs(self, partition: str, field: str, needs: feed.LaterNeeds) -> None:
+    def _pixels_needed(
+        self, shard: Shard, field: str
+    ) -> Iterator[tuple[Preparation, Collection[str]]]:
+        """What this encoder will need of a field's images: a preparation, and the digests."""
         for name in (name for name in self.columns if name.field == field):
             if (preparation := self._preparation(name)).nbytes:
-                with self.dataset.open(partition) as shard:
-                    needs.add(preparation, self.update(shard, name, self._decisions(shard)).missing)
-
-    def _compute(
-        self,
-        shard: ShardReader,
-        name: ColumnName,
-        update: ColumnUpdate,
-        requests: list[ItemRequest],
-        stats: BuildStats,
-    ) -> None:
-        models = self._models
-        with stats.clock.timing("load"):
-            inference = models.load(self.encoder, stats.check)
-        if models.compute.device == "auto" and (idle := inference.model.device.other_gpus):
-            stats.warn(
-                f"{idle} other GPU(s) stay unused. `compute: {{engine: ray}}` uses them all."
-            )
-        update.info.update(inference.model.info)
-        missing = feed.Feed(
-            shard, self._field(shard, name), update, requests, inference, stats.clock
-        )
-        is_text = self.options.modality == "text"
-        inputs = missing.texts() if is_text else self._images(missing, name, stats)
-
-        def deliver(digest: str, result: Arrays | SampleError, remark: str) -> None:
-            if isinstance(result, SampleError):
-                update.fail(digest, str(result))
-            else:
-                update.add(digest, result, remark)
-
-        def key_of(digest: str) -> str:
-            return update.missing[digest].key
-
-        hand_over = partial(models.thread.iterate, meanwhile=partial(_meanwhile, update, stats))
-        done, batches = 0, inference.run(inputs, deliver, stats.clock, key_of, hand_over)
-        with closing(batches):
-            for size in batches:
-                done += size
-                update.checkpoint()
-                stats.progress(done, len(requests))
+                with shard.open(self.dataset) as reader:
+                    yield preparation, self.update(reader, name, self._decisions(reader)).missing
 
     def metadata(self, partition: str) -> dict[str, Any]:
         counts: Counter[str] = Counter(bytes=0, samples=0)
@@ -261,8 +236,3 @@ class EmbedStage(Stage):
         commit = self._models.checkpoint(self.encoder).identity
         path = self.store.embeddings(self.columns[0]).parent
         return {**counts, **shown, "model": self.options.model, "commit": commit, "path": path}
-
-
-def _meanwhile(update: ColumnUpdate, stats: BuildStats) -> None:
-    stats.check()
-    update.checkpoint()

@@ -8,8 +8,10 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.exports import other_kinds_at
 from embedding_assets.exports.base import Export, Origin, Scope
 from embedding_assets.exports.destination import Destination
+from embedding_assets.legacy.ledgers import upgraded_entry
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.ledger import LedgerFacts, read_ledger
 from embedding_assets.store.locations import Location
@@ -41,7 +43,7 @@ class ExportStage(Stage):
 
     @cached_property
     def destination(self) -> Destination:
-        return Destination(self.export, self._folder_of(self.export), self.store)
+        return Destination(self.export, self._folder_of(self.export), self.store, upgraded_entry)
 
     def settings(self) -> object:
         splits = self._spec.splits if self.export.follows_splits else None
@@ -68,7 +70,7 @@ class ExportStage(Stage):
         """What exports of other kinds wrote at this path, unless the pipeline still has them."""
         current = {export.identity for export in self._spec.exports.values()}
         return [
-            Destination(other, self._folder_of(other), self.store)
+            Destination(other, self._folder_of(other), self.store, upgraded_entry)
             for other in other_kinds_at(self.export)
             if other.identity not in current
         ]
@@ -81,8 +83,8 @@ class ExportStage(Stage):
         whole = own.partitions() if self.spans_shards else own.ledger(WHOLE).exists()
         return bool(whole) or any(earlier.partitions() for earlier in self._replaced())
 
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
-        destination = self.destination
+    def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        destination, partition = self.destination, shard.name
         # Switching `repack` on or off leaves the other layout's files, which go first.
         for other in destination.partitions() if self.spans_shards else [WHOLE]:
             if other != partition and destination.ledger(other).exists():
@@ -92,12 +94,15 @@ class ExportStage(Stage):
             with self.store.lock("retire"):
                 stats.done += sum(earlier.remove() for earlier in self._replaced())
         with self.dataset, stats.clock.timing("write"):
+            if not self.spans_shards:
+                self.dataset.hold(shard.open(self.dataset))
             ledger = read_ledger(destination.ledger(partition))
             about = self._origin(), self.export.split, self._memo, stats.check
             outputs = self.export.outputs(
                 Scope(self.dataset, partition, destination.folder, ledger, *about)
             )
             stats.done += destination.update(partition, outputs, inputs, stats.progress, stats.warn)
+        destination.add_to_index(partition)
 
     def metadata(self, partition: str) -> dict[str, Any]:
         facts = tables.facts_of(self.destination.ledger(partition), LedgerFacts)

@@ -1,144 +1,107 @@
-"""The items that one column and shard lack, read and put in an order that batches well."""
+"""Turns the items that a column lacks into a model's inputs, in an order that batches well."""
 
+import pickle
 from collections.abc import Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
-from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.clock import Clock
 from embedding_assets.compute.threads import in_chunks
-from embedding_assets.core.errors import SampleError
+from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Arrays
-from embedding_assets.images.preparation import Original, Preparation
-from embedding_assets.images.transform import Transform
-from embedding_assets.stages.pixel_spool import PixelSpool
-from embedding_assets.stages.pixels import Pixels, chunk_size, resize_info
-from embedding_assets.store.column_update import ColumnUpdate
-from embedding_assets.store.columns import Column
+from embedding_assets.images.plain_jpeg import PlainJpeg
+from embedding_assets.images.preparation import Original, Preparation, chunk_size
+from embedding_assets.images.transform import Transform, resize_info
+from embedding_assets.media import MEDIA
+from embedding_assets.stages.encoding import Inputs
+from embedding_assets.stages.shard import Shard
+from embedding_assets.store.columns import ColumnReader
 from embedding_assets.store.fields import Field, ItemRequest, PromptedImage
 from embedding_assets.store.reader import ShardReader
 
-if TYPE_CHECKING:
-    from embedding_assets.compute.inference import Inference
 
-_TEXTS_SORTED_AT_ONCE = 2048
-_GPU_CHUNK = 64
+def _kind(preparation: Preparation) -> object:
+    """Equal for preparations that give the very same pixels."""
+    return type(preparation), preparation.fingerprint
 
-Inputs = Generator[tuple[str, Prepared], None, None]
-"""What the model is fed: each input under its digest."""
+
+def text_inputs(reader: ShardReader, field: Field, requests: list[ItemRequest]) -> Inputs:
+    return ((request, reader.value(request.key, field, request.number)) for request in requests)
 
 
 @dataclass
-class Feed:
-    shard: ShardReader
+class MediaFeed:
+    """Gives one field's pixels: from the pixel cache, from an earlier encoder, or by decoding."""
+
+    shard: Shard
+    reader: ShardReader
     field: Field
-    update: ColumnUpdate
-    requests: list[ItemRequest]
-    inference: "Inference"
+    preparation: Preparation
+    cache: ColumnReader | None
+    limits: Limits
     clock: Clock
+    gpu_decodes: bool
+    later: list[tuple[Preparation, Collection[str]]]
+    """The preparations of the encoders that come next, each with the digests that it lacks."""
 
-    def texts(self) -> Inputs:
-        for start in range(0, len(self.requests), _TEXTS_SORTED_AT_ONCE):
-            window = self.requests[start : start + _TEXTS_SORTED_AT_ONCE]
-            with self.clock.timing("read"):
-                texts = [self.shard.value(key, self.field, number) for key, number, *_ in window]
-            with self.clock.timing("decode"):
-                prepared = zip(
-                    (r.digest for r in window), self.inference.prepare(texts), strict=True
-                )
-            yield from sorted(prepared, key=lambda entry: -entry[1].tokens)
+    def inputs(self, requests: list[ItemRequest]) -> Inputs:
+        ordered, size = self._in_batch_order(requests), chunk_size(self.preparation)
+        images: Generator[Any, None, None] = in_chunks(
+            self._made, ordered, self.shard.threads, size
+        )
+        with closing(images):
+            for request, image in zip(ordered, images, strict=True):
+                if isinstance(self.field, PromptedImage) and not isinstance(image, str):
+                    image = image, self.field.prompt_for(self.reader.samples[request.key])
+                yield request, image
 
-    def images(
-        self, pixels: Pixels, preparation: Preparation, cached: Column | None, needs: "LaterNeeds"
-    ) -> Inputs:
-        cache = cached and self.shard.reader(cached)
-        kind, exact = PixelSpool.kind(preparation), not resize_info(preparation)
+    def _made(self, requests: Sequence[ItemRequest]) -> list[object]:
+        with self.clock.timing("read"):
+            found = [self._ready(request) or self._original(request) for request in requests]
+        with self.clock.timing("decode"):
+            return [self._decoded(i) if isinstance(i, Original) else i for i in found]
 
-        gpu = None if cache else pixels.gpu_decoder(preparation, self.inference.model.device)
-        self.update.info.update(resize_info(preparation), **{"decoder": "nvjpeg"} if gpu else {})
+    def _ready(self, request: ItemRequest) -> Arrays | str | None:
+        """The pixels, or the reason why there are none, if that needs no decoding."""
+        if (cache := self.cache) and (item := cache.items[request.key][0]).state != "skipped":
+            if item.state == "failed":
+                return item.detail
+            if resize_info(self.preparation) or "resize" not in cache.info(item):
+                return cache.read(item)
+        spooled = self.shard.pixels.get((_kind(self.preparation), request.digest))
+        return pickle.loads(spooled) if spooled else None
 
-        def ready(request: ItemRequest) -> Arrays | str | None:
-            """The model's input or the reason why there is none, if that needs no decoding."""
-            if cache and (item := cache.items[request.key][0]).state != "skipped":
-                if item.state == "failed":
-                    return item.detail
-                if not (exact and "resize" in cache.info(item)):
-                    return cache.read(item)
-            return needs.spool.get(kind, request.digest) if needs.spool else None
+    def _wanted_later(self, digest: str) -> dict[object, Preparation]:
+        later = () if self.shard.pixels.is_full else self.later
+        return {_kind(made): made for made, digests in later if digest in digests}
 
-        def made(requests: Sequence[ItemRequest]) -> list[Prepared | Arrays | str]:
-            with self.clock.timing("read"):
-                found = {request.digest: ready(request) for request in requests}
-                lacking = [r for r in requests if found[r.digest] is None]
-                later = [needs.wanted(request.digest) for request in lacking]
-                originals = [
-                    Original(
-                        self.shard.value(key, self.field),
-                        digest,
-                        [preparation, *(made for k, made in others.items() if k != kind)],
-                    )
-                    for (key, _, digest, _), others in zip(lacking, later, strict=True)
-                ]
-            with self.clock.timing("decode"):
-                results = pixels.prepare(originals, gpu)
-            for request, others, (own, *rest) in zip(lacking, later, results, strict=True):
-                found[request.digest] = own
-                kinds = [kind, *(other for other in others if other != kind)]
-                for other, arrays in zip(kinds, (own, *rest), strict=False):
-                    if needs.spool and other in others and not isinstance(arrays, str):
-                        needs.spool.put(other, request.digest, arrays)
-            arrays_or_reasons = cast(list[Arrays | str], list(found.values()))
-            return list(map(self._with_prompt, requests, arrays_or_reasons))
+    def _original(self, request: ItemRequest) -> Original:
+        wanted = {_kind(self.preparation): self.preparation} | self._wanted_later(request.digest)
+        return Original(
+            self.reader.value(request.key, self.field), request.digest, [*wanted.values()]
+        )
 
-        requests = self._in_batch_order(preparation)
-        size = _GPU_CHUNK if gpu else chunk_size(preparation)
-        with closing(in_chunks(made, requests, pixels.threads, size)) as results:
-            for request, result in zip(requests, results, strict=True):
-                if isinstance(result, str):
-                    self.update.fail(request.digest, result)
-                elif isinstance(result, Prepared):
-                    yield request.digest, result
-                else:
-                    yield request.digest, self.inference.model.prepare([result])[0]
+    def _decoded(self, original: Original) -> Arrays | PlainJpeg | str:
+        if self.gpu_decodes and (jpeg := PlainJpeg.of(original, self.limits.max_image_pixels)):
+            return jpeg
+        results = list(MEDIA[self.field.modality].prepare(original, self.limits))
+        wanted = self._wanted_later(original.digest)
+        for made, arrays in zip(original.preparations, results, strict=False):
+            if _kind(made) in wanted and not isinstance(arrays, str):
+                self.shard.pixels.put((_kind(made), original.digest), pickle.dumps(arrays, 5))
+        return results[0]
 
-    def _with_prompt(self, request: ItemRequest, image: Arrays | str) -> Prepared | Arrays | str:
-        """A captioner's processor does the resizing, so it runs on the threads that decode."""
-        if isinstance(image, str) or not isinstance(self.field, PromptedImage):
-            return image
-        prompt = self.field.prompt_for(self.shard.samples[request.key])
-        try:
-            with self.clock.timing("decode"):
-                return self.inference.model.prepare([(image, prompt)])[0]
-        except SampleError as error:
-            return str(error)
-
-    def _in_batch_order(self, preparation: Preparation) -> list[ItemRequest]:
+    def _in_batch_order(self, requests: list[ItemRequest]) -> list[ItemRequest]:
         """Images that come out at one size together, and otherwise as they lie on the disk."""
-        shard, name = self.shard, self.field.name
+        reader, name, preparation = self.reader, self.field.name, self.preparation
         one_size = isinstance(preparation, Transform) and not preparation.batch_order(1, 1, 1)
 
         def order(request: ItemRequest) -> tuple[object, ...]:
-            ref = shard.samples[request.key].images[name]
+            ref = reader.samples[request.key].images[name]
             if one_size:
                 return ref.path, ref.offset
-            header = shard.image_header(request.key, name)
+            header = reader.image_header(request.key, name)
             return preparation.batch_order(*header[:3]), ref.path, ref.offset
 
-        return sorted(self.requests, key=order)
-
-
-class LaterNeeds:
-    """What the encoders that come next will need of one field's images."""
-
-    def __init__(self, spool: PixelSpool | None) -> None:
-        self.spool = spool
-        self._needs: list[tuple[object, Preparation, Collection[str]]] = []
-
-    def add(self, preparation: Preparation, digests: Collection[str]) -> None:
-        self._needs.append((PixelSpool.kind(preparation), preparation, digests))
-
-    def wanted(self, digest: str) -> dict[object, Preparation]:
-        if self.spool is None or self.spool.is_full:
-            return {}
-        return {kind: made for kind, made, digests in self._needs if digest in digests}
+        return sorted(requests, key=order)

@@ -45,7 +45,7 @@ def apply_gates(
 ) -> None:
     """An image whose header is not stored passes: it has failed, or this is a plan."""
     known: dict[str, ImageHeader] = {}
-    for field in gated_fields(gates, (f for f in shard.fields.values() if f.modality == "image")):
+    for field in gated_fields(gates, (f for f in shard.fields.values() if f.is_media)):
         reader = shard.headers(field)
         whole = reader.column.whole_segments(reader.header.facts)
         stored = (item for item, *_ in reader.items.values() if item.segment in whole)

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from embedding_assets.compute.threads import in_chunks
-from embedding_assets.core.digests import digest_of, unsorted
+from embedding_assets.core.digests import digest_bytes, digest_of, unsorted
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources.base import Source
 from embedding_assets.sources.listing import LASTING
 from embedding_assets.sources.source_images import SourceImages
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.download import DownloadStage
+from embedding_assets.stages.shard import Shard
+from embedding_assets.stages.spool import Spool
 from embedding_assets.store import tables
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import (
@@ -38,13 +41,12 @@ class ManifestStage(Stage):
         source: Source,
         dataset: DatasetReader,
         images: SourceImages,
-        threads: int,
         downloads: DownloadStage | None,
     ) -> None:
         reads = downloads.writes if downloads else []
         super().__init__("raw_manifest", dataset, reads, [Table.MANIFEST])
         self._downloads = downloads
-        self._source, self._images, self._threads = source, images, threads
+        self._source, self._images = source, images
 
     def settings(self) -> object:
         return self._source.settings("path", "image_root")
@@ -61,12 +63,13 @@ class ManifestStage(Stage):
         retried = (self.hashed(ImageRef(path)) for path in header.facts.unreadable)
         return None if any(ref.digest for ref in retried) else header.version
 
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+    def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        partition = shard.name
         samples, listing = read_samples(self.store.listing(partition), ShardFacts)
         with stats.clock.timing("read"):
             if self._downloads:
                 self._downloads.fill(partition, samples)
-            self.add_digests(partition, samples, stats, self.hashed)
+            self.add_digests(shard, samples, stats, partial(self.hashed, spool=shard.images))
         refs = (ref for sample in samples for ref in sample.images.values() if ref.stamp)
         unreadable = [ref.path for ref in refs if ref.problem.startswith("image_unreadable")]
         facts = ManifestFacts(len(samples), unreadable)
@@ -75,16 +78,19 @@ class ManifestStage(Stage):
         )
         with stats.clock.timing("write"):
             self.store.supersede(self.store.manifest(partition), samples_table(samples), header)
+        shard.samples = {sample.key: sample for sample in samples}
 
     def add_digests(
         self,
-        shard: str,
+        shard: Shard,
         samples: list[Sample],
         stats: BuildStats,
         hashed: Callable[[ImageRef], ImageRef],
     ) -> None:
         """Give each image a digest: the last manifest's, unless its stamp has changed."""
-        before = samples_if_any(self.store.manifest(shard)) if self._source.image_fields else []
+        before = (
+            samples_if_any(self.store.manifest(shard.name)) if self._source.image_fields else []
+        )
         known = {
             (ref.path, ref.stamp): ref
             for sample in before
@@ -99,7 +105,7 @@ class ManifestStage(Stage):
             if not (ref.digest or ref.problem or ref.address)
         ]
         new = list(dict.fromkeys(ref for *_, ref in lacking if (ref.path, ref.stamp) not in known))
-        with closing(in_chunks(lambda some: [*map(hashed, some)], new, self._threads)) as results:
+        with closing(in_chunks(lambda some: [*map(hashed, some)], new, shard.threads)) as results:
             for ref in results:
                 known[ref.path, ref.stamp] = ref
                 stats.done += 1
@@ -107,9 +113,13 @@ class ManifestStage(Stage):
         for sample, field, ref in lacking:
             sample.images[field] = known[ref.path, ref.stamp]
 
-    def hashed(self, ref: ImageRef) -> ImageRef:
+    def hashed(self, ref: ImageRef, spool: Spool | None = None) -> ImageRef:
+        """Return the reference with its digest. `spool` keeps the bytes for the later stages."""
         try:
-            return msgspec.structs.replace(ref, digest=self._images.reader.digest(ref))
+            digest = digest_bytes(data := self._images.reader.read(ref))
+            if spool is not None:
+                spool.put(digest, data)
+            return msgspec.structs.replace(ref, digest=digest)
         except FileNotFoundError:
             return msgspec.structs.replace(ref, problem=f"image_missing: {ref.path}")
         except OSError as error:

@@ -13,12 +13,16 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, ImageRef
 from embedding_assets.encoders.base import ImageEncoder
-from embedding_assets.images.corrections import IMAGE_CORRECTIONS
-from embedding_assets.images.decode import DecodeError, Picture, reads_heic
-from embedding_assets.images.preparation import Preparation
+from embedding_assets.images.decode import DecodeError
+from embedding_assets.images.preparation import Preparation, chunk_size
+from embedding_assets.images.transform import resize_info
+from embedding_assets.legacy.images import corrections_of_media
+from embedding_assets.media import MEDIA
+from embedding_assets.media.base import Media
 from embedding_assets.pipeline.spec import Spec
+from embedding_assets.serving.models import Models
 from embedding_assets.stages.base import BuildStats, Stage, Table
-from embedding_assets.stages.pixels import Pixels, chunk_size, resize_info
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column
@@ -46,9 +50,9 @@ class PreprocessStage(Stage):
         "decode error. While the dataset is small, also uint8 pixels for each distinct transform."
     )
 
-    def __init__(self, spec: Spec, dataset: DatasetReader, pixels: Pixels, erased: Erased) -> None:
+    def __init__(self, spec: Spec, dataset: DatasetReader, models: Models, erased: Erased) -> None:
         super().__init__("preprocessed_hdf5", dataset, [Table.MANIFEST], [Table.PREPROCESSED])
-        self._spec, self._pixels, self._erased = spec, pixels, erased
+        self._spec, self._models, self._erased = spec, models, erased
         self._layouts: dict[int, dict[Field, FieldColumns]] = {}
 
     @cached_property
@@ -75,21 +79,24 @@ class PreprocessStage(Stage):
         spec, layout = self._spec, {}
         encoded = {name.field for name in spec.columns if name not in spec.late_columns}
         for name, field in self.dataset.fields.items():
-            if field.modality == "text":
+            if not field.is_media:
                 texts = Column(self.store.texts(name), f"v{self.code_version}", (), self._erased)
                 layout[field] = FieldColumns(texts, {}, False)
                 continue
             decodes = bool(wanted.get(name)) or name not in encoded
-            rules = self.code_version, decodes, spec.limits.max_image_pixels, reads_heic()
+            rules = self.code_version, decodes, *MEDIA[field.modality].rules(spec.limits)
             home = self.store.headers(name)
-            headers = Column(home, digest_of(rules)[:16], IMAGE_CORRECTIONS, self._erased)
+            headers = Column(
+                home, digest_of(rules)[:16], corrections_of_media(field.modality), self._erased
+            )
             pixels = {self._pixel_column(name, entry): entry for entry in wanted.get(name, ())}
             layout[field] = FieldColumns(headers, pixels, decodes)
         return layout
 
     def _pixel_column(self, field: str, preparation: Preparation) -> Column:
         home = self.store.preprocessed / "pixels" / field
-        return Column(home, preparation.fingerprint[:16], IMAGE_CORRECTIONS, self._erased)
+        corrections = corrections_of_media(self.dataset.fields[field].modality)
+        return Column(home, preparation.fingerprint[:16], corrections, self._erased)
 
     def pixel_cache(self, field: str, preparation: Preparation) -> Column | None:
         column = self._pixel_column(field, preparation)
@@ -102,7 +109,7 @@ class PreprocessStage(Stage):
         for name, encoder in self._spec.columns.items() if mode else ():
             # Most pixels of an `only: kept` encoder might never be used.
             if isinstance(encoder, ImageEncoder) and encoder.only == "all":
-                made = self._pixels.preparation(name, may_import=may_import)
+                made = self._models.preparation(name, may_import=may_import)
                 if made is None:
                     return None
                 if made.nbytes:
@@ -130,22 +137,24 @@ class PreprocessStage(Stage):
             for column, preparation in columns.pixels.items()
         }
 
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
-        shard = self.dataset.open(partition)
+    def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        reader = shard.open(self.dataset)
         for field, columns in self.layout().items():
-            main, pixels = self.updates(shard, field, columns)
+            main, pixels = self.updates(reader, field, columns)
             with ExitStack() as stack:
                 updates = [stack.enter_context(update) for update in (main, *pixels)]
-                if field.modality == "text":
-                    for key, number, digest, _ in main.missing.values():
-                        text = shard.value(key, field, number).encode()
-                        main.add(digest, {"text": np.frombuffer(text, np.uint8)})
+                if not field.is_media:
+                    texts = (reader.value(r.key, field, r.number) for r in main.missing.values())
+                    items = [{"text": np.frombuffer(text.encode(), np.uint8)} for text in texts]
+                    main.extend(list(main.missing), items, [""] * len(items), {})
                 else:
                     missing = {d: r for update in updates for d, r in update.missing.items()}
-                    refs = [shard.samples[r.key].images[field.name] for r in missing.values()]
+                    refs = [reader.samples[r.key].images[field.name] for r in missing.values()]
                     for update, preparation in pixels.items():
                         update.info.update(resize_info(preparation))
-                    self._decode(refs, main, pixels, columns.decodes, stats)
+                    self._decode(
+                        shard, MEDIA[field.modality], refs, main, pixels, columns.decodes, stats
+                    )
                 with stats.clock.timing("write"):
                     for update in updates:
                         update.commit(inputs)
@@ -153,6 +162,8 @@ class PreprocessStage(Stage):
 
     def _decode(
         self,
+        shard: Shard,
+        media: Media,
         refs: list[ImageRef],
         headers: ColumnUpdate,
         pixels: dict[ColumnUpdate, Preparation],
@@ -161,27 +172,29 @@ class PreprocessStage(Stage):
     ) -> None:
         """Each image is read and decoded once, for all the columns that lack it."""
 
-        def process(ref: ImageRef) -> dict[ColumnUpdate, Arrays | SampleError | None]:
+        def process(ref: ImageRef) -> tuple[dict[ColumnUpdate, Arrays | SampleError | None], str]:
+            """What each column gets of one file, and the remark on its header."""
             with stats.clock.timing("read"):
-                data = self.dataset.read_image(ref)
+                data = shard.read_image(ref)
             lacking = {u: make for u, make in pixels.items() if ref.digest in u.missing}
             with stats.clock.timing("decode"):
                 try:
-                    picture = Picture(data, self._spec.limits.max_image_pixels)
-                    if decodes and not lacking and picture.tensor is None:
-                        picture.load()
-                    made = {u: _prepared(make, picture, ref.digest) for u, make in lacking.items()}
-                    return {headers: picture.header(), **made}
+                    opened = media.open(data, self._spec.limits)
+                    made = {u: _prepared(make, opened, ref.digest) for u, make in lacking.items()}
+                    header, remark = media.probe(opened, decode=decodes and not lacking)
+                    return {headers: header, **made}, remark
                 except DecodeError as error:
-                    return {headers: error, **dict.fromkeys(lacking)}
+                    return {headers: error, **dict.fromkeys(lacking)}, ""
 
         refs.sort(key=lambda ref: (ref.path, ref.offset))
         size = min(map(chunk_size, pixels.values()), default=16)
-        results = in_chunks(lambda some: list(map(process, some)), refs, self._pixels.threads, size)
+        results = in_chunks(lambda some: list(map(process, some)), refs, shard.threads, size)
         with closing(results), ExitStack() as stack:
             for update in (headers, *pixels):
                 stack.enter_context(update.kept_if_interrupted())
-            for done, (ref, result) in enumerate(zip(refs, results, strict=True), start=1):
+            for done, (ref, (result, remark)) in enumerate(
+                zip(refs, results, strict=True), start=1
+            ):
                 with stats.clock.timing("write"):
                     for update, value in result.items():
                         if value is None:
@@ -189,8 +202,7 @@ class PreprocessStage(Stage):
                         elif isinstance(value, SampleError):
                             update.fail(ref.digest, str(value))
                         elif ref.digest in update.missing:
-                            rotated = update is headers and value["geometry"][2] != 1
-                            update.add(ref.digest, value, "rotated" if rotated else "")
+                            update.add(ref.digest, value, remark if update is headers else "")
                     for update in (headers, *pixels):
                         update.checkpoint()
                 stats.progress(done, len(refs))
@@ -204,9 +216,9 @@ class PreprocessStage(Stage):
         return {**counts, "path": self.store.preprocessed}
 
 
-def _prepared(make: Preparation, picture: Picture, digest: str) -> Arrays | SampleError:
+def _prepared(make: Preparation, opened: Any, digest: str) -> Arrays | SampleError:
     try:
-        return make(picture, digest)
+        return make(opened, digest)
     except DecodeError:
         raise
     except SampleError as error:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from embedding_assets.core.errors import PipelineError, SampleError, unknown
 from embedding_assets.core.hub import download
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
-from embedding_assets.encoders.base import Encoder
-from embedding_assets.encoders.checkpoints import Checkpoint, pinned
-from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.checkpoints import pinned
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
+from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.pipeline.spec import Spec
-from embedding_assets.stages.models import Models
+from embedding_assets.serving.models import Models
 
 
 class Queries:
@@ -43,20 +41,20 @@ class Queries:
     def hub_file(self, model: str, commit: str, name: str) -> Path:
         return download(model, name, commit)
 
-    def text_encoder(self, column: ColumnName) -> tuple[Encoder, Checkpoint] | None:
-        """The column's own encoder, the one a filter pairs it with, or its model's other tower."""
+    def text_model(self, column: ColumnName) -> str | None:
+        """Name the encoder whose model turns texts into vectors that compare with a column's: the
+        column's own, the one that a filter pairs it with, or one with a text tower."""
         spec = self._spec
         pairs = (entry for entry in spec.filters if isinstance(entry, CaptionSimilarity))
         for name in (column, *(e.text.column for e in pairs if e.image == ArrayRef(column))):
-            if (encoder := spec.columns[name]).modality == "text":
-                return encoder, self._models.checkpoint(name.encoder)
+            if spec.columns[name].modality == "text":
+                return name.encoder
         image, checkpoint = spec.columns[column], self._models.checkpoint(column.encoder)
         config = checkpoint.read_json(checkpoint.backbone(image.subfolder), "config.json")
         has_text_tower = "text_config" in config or checkpoint.is_open_clip
-        if not has_text_tower or not getattr(image, "wants_own_vector", False):
-            return None
-        shared = {"model", "revision", "subfolder", "trust_remote_code", "library"}
-        return TextEncoder(kind="transformers", **image.model_dump(include=shared)), checkpoint
+        return (
+            column.encoder if has_text_tower and getattr(image, "wants_own_vector", False) else None
+        )
 
     def corrections(self, column: ColumnName, text: str) -> list[str]:
         """Each shard's freshness asks, and the answer may take reading the model's settings."""
@@ -65,35 +63,30 @@ class Queries:
         return self._corrections[column, text]
 
     def _find_corrections(self, column: ColumnName, text: str) -> list[str]:
-        if (found := self.text_encoder(column)) is None:
+        if (name := self.text_model(column)) is None:
             return []
-        encoder, checkpoint = found
+        encoder, checkpoint = self._models.text_encoder(name), self._models.checkpoint(name)
         precision = encoder.precision.replace("auto", "float32")
         old = OldItem(lambda: text, "", {"device": "cpu", "precision": precision})
-        return [entry.name for entry in encoder.corrections(checkpoint) if entry.affects(old)]
+        return [entry.name for entry in corrections_of(encoder, checkpoint) if entry.affects(old)]
 
     def text_vectors(
         self, column: ColumnName, texts: Sequence[str], *, searching: bool = False
     ) -> Array:
         """Each is kept in the store, so that a new threshold loads no model."""
-        found = self.text_encoder(column)
-        if found is None:
+        if (name := self.text_model(column)) is None:
             raise PipelineError(
                 f"{column} cannot be compared with text, because its model has no text tower. Use "
                 "a column of a model such as SigLIP or CLIP."
             )
-        encoder, checkpoint = found
+        models = self._models
+        encoder, checkpoint = models.text_encoder(name), models.checkpoint(name)
         fingerprint = encoder.fingerprint(checkpoint)
         prefix = encoder.search_prefix(checkpoint) if searching else None
 
         def encode(text: str) -> list[float]:
-            inference = self._models.load_on_cpu(encoder, checkpoint)
-            model: Any = inference.model
             try:
-                (arrays,) = self._models.thread.call(
-                    lambda: inference.encode(model.prepare([text], prefix))
-                )
-                return list(arrays["embedding"].tolist())
+                return models.servers.first().encode_query(models.id_of(name), text, prefix)
             except SampleError as error:
                 raise PipelineError(f"The text {text!r} could not be encoded: {error}") from None
 

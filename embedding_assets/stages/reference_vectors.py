@@ -1,27 +1,29 @@
 """The vectors of excluded images, and the stored vectors that are near them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.threads import in_chunks
-from embedding_assets.core.errors import SampleError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.filters.base import unit_length
-from embedding_assets.images.preparation import Original
+from embedding_assets.images.preparation import Original, chunk_size
+from embedding_assets.images.transform import resize_info
+from embedding_assets.media import MEDIA
+from embedding_assets.serving.models import Models
 from embedding_assets.stages.base import BuildStats
-from embedding_assets.stages.models import Models
-from embedding_assets.stages.pixels import Pixels, chunk_size, resize_info
+from embedding_assets.stages.encoding import encode_into
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.fields import ItemRequest
+from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.reuse import Reuse
-from embedding_assets.store.store import Store, shard_name
+from embedding_assets.store.reuse_index import ReuseIndex
+from embedding_assets.store.store import shard_name
 
 SHARD = shard_name(0)
 """A column of references has this one."""
@@ -77,9 +79,13 @@ class ReferenceVectors:
     """A column of their own, which outlives the samples and the erasure of their arrays."""
 
     def __init__(
-        self, store: Store, models: Models, pixels: Pixels, reuse_of: Callable[[str], Reuse]
+        self, dataset: DatasetReader, models: Models, index: ReuseIndex, threads: int
     ) -> None:
-        self._store, self._models, self._pixels, self._reuse_of = store, models, pixels, reuse_of
+        self._dataset, self._store, self._models = dataset, dataset.store, models
+        self._index, self._threads = index, threads
+
+    def _reuse(self, name: ColumnName) -> Reuse:
+        return Reuse(self._store, self._index, self.column(name).fingerprint)
 
     def column(self, name: ColumnName) -> Column:
         return Column(self._store.exclusions / "vectors", self._models.fingerprint(name.encoder))
@@ -105,7 +111,7 @@ class ReferenceVectors:
     def count_lacking(self, name: ColumnName, digests: Iterable[str]) -> int:
         """Those of which the store holds no vector anywhere."""
         update = self._begin(name, digests)
-        self._reuse_of(self.column(name).fingerprint).supply(update, None)
+        self._reuse(name).supply(update, None)
         return len(update.missing)
 
     def update(
@@ -116,10 +122,10 @@ class ReferenceVectors:
             if not update.missing:
                 return
             with update.kept_if_interrupted():
-                self._reuse_of(self.column(name).fingerprint).supply(update, update.checkpoint)
+                self._reuse(name).supply(update, update.checkpoint)
                 if stats is not None:
                     self._compute(name, update, read, stats)
-                    self._models.unload(name.encoder)
+                    self._models.servers.unload(name.encoder)
             update.commit("")
 
     def _compute(
@@ -128,34 +134,15 @@ class ReferenceVectors:
         lacking = list(filter(update.lacks, update.missing))
         if not any(map(read, lacking)):
             return
-        models, preparation = self._models, self._pixels.preparation(name)
+        models, preparation = self._models, self._models.preparation(name)
         assert preparation is not None
-        inference = models.load(name.encoder, stats.check)
-        update.info.update(inference.model.info, **resize_info(preparation))
+        media, limits = MEDIA[models.spec.columns[name].modality], models.spec.limits
+        update.info.update(resize_info(preparation))
 
-        def made(digests: Sequence[str]) -> list[tuple[str, Arrays | str]]:
+        def made(digests: Sequence[str]) -> list[tuple[ItemRequest, Arrays | str]]:
             originals = [Original(data, d, [preparation]) for d in digests if (data := read(d))]
-            results = self._pixels.prepare(originals)
-            return [(o.digest, result) for o, (result,) in zip(originals, results, strict=True)]
+            return [(update.missing[o.digest], next(media.prepare(o, limits))) for o in originals]
 
-        def inputs() -> Iterator[tuple[str, Prepared]]:
-            chunks = in_chunks(made, lacking, self._pixels.threads, chunk_size(preparation))
-            with closing(chunks):
-                for digest, result in chunks:
-                    if isinstance(result, str):
-                        update.fail(digest, result)
-                    else:
-                        yield digest, inference.model.prepare([result])[0]
-
-        def deliver(digest: str, result: Arrays | SampleError, remark: str) -> None:
-            if isinstance(result, SampleError):
-                update.fail(digest, str(result))
-            else:
-                update.add(digest, result, remark)
-
-        hand_over = partial(models.thread.iterate, meanwhile=stats.check)
-        done, batches = 0, inference.run(inputs(), deliver, stats.clock, str, hand_over)
-        with closing(batches):
-            for size in batches:
-                update.checkpoint()
-                stats.progress(done := done + size, len(lacking))
+        inputs = in_chunks(made, lacking, self._threads, chunk_size(preparation))
+        shard = Shard(SHARD, self._dataset)
+        encode_into(update, models, name.encoder, inputs, len(lacking), shard, stats)

@@ -8,11 +8,11 @@ import pyarrow as pa
 from embedding_assets.core.digests import digest_of, several
 from embedding_assets.filters.base import Filter, FilterContext
 from embedding_assets.filters.linear_head import LinearHead
-from embedding_assets.filters.prompts import Prompts
 from embedding_assets.filters.where import Where
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import BuildStats, Product, Stage, Table
 from embedding_assets.stages.gates import apply_gates, check_columns, gates_without
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Decision, SelectionFacts, Tally, decisions_table
 from embedding_assets.store.erasure import Erased
@@ -35,8 +35,6 @@ class SelectStage(Stage):
         self._spec, self.context, self._erased = spec, context, erased
         self._checked = False
         self.filters: list[Filter] = [*spec.gates, *spec.sample_filters]
-        # A prompt may have to be encoded, which is for the process that has the models.
-        self.builds_apart = not any(isinstance(entry, Prompts) for entry in self.filters)
         self._columns = [name for name in spec.columns if name not in spec.late_columns]
         reads: list[Product] = [Table.MANIFEST, Table.PREPROCESSED, *self._columns]
         writes = [Table.SELECTION, *[Table.FILTERED] * (not spec.dataset_filters)]
@@ -81,9 +79,10 @@ class SelectStage(Stage):
     def tally(self, shard: str) -> Tally:
         return tables.facts_of(self.store.selection(shard), Tally)
 
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+    def build(self, built: Shard, inputs: str, stats: BuildStats) -> None:
+        partition = built.name
         self.check()
-        with self.dataset.open(partition) as shard, stats.clock.timing("read"):
+        with built.open(self.dataset) as shard, stats.clock.timing("read"):
             texts = {
                 str(field.column): shard.column(field.column).header.version
                 for field in shard.fields.values()

@@ -12,6 +12,7 @@ from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
 from embedding_assets.stages.exclusion_match import Exclusion, first_match
 from embedding_assets.stages.exclusions import Exclusions
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Tally, decisions_table
 from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
@@ -34,9 +35,7 @@ class DatasetSelectStage(Stage):
 
     def __init__(self, spec: Spec, dataset: DatasetReader, exclusions: Exclusions) -> None:
         self._filters, self._exclusions = spec.dataset_filters, exclusions
-        # An excluded image may have to be encoded, which is for the process that has the models.
         self.uses_model = any(entry.column for entry in spec.exclusions)
-        self.builds_apart = not self.uses_model
         reads: list[Product] = [
             Table.MANIFEST,
             Table.PREPROCESSED,
@@ -82,7 +81,7 @@ class DatasetSelectStage(Stage):
                             decide(decision)
                 yield shard
 
-    def build(self, partition: str, inputs: str, stats: BuildStats) -> None:
+    def build(self, whole: Shard, inputs: str, stats: BuildStats) -> None:
         deciders: list[Decider] = []
         store, shards, versions = self.store, self.store.shards(), []
         exclusions = self._exclusions.find(stats) if self._exclusions.entries else []
@@ -110,8 +109,8 @@ class DatasetSelectStage(Stage):
                     store.supersede(path, decisions_table(decisions), header)
                 stats.done += len(decisions)
             table = pa.table({"shard": shards, "version": versions})
-            whole = Header(inputs, digest_of(versions), self._facts())
-            store.write_table(store.dataset_selection(WHOLE), table, whole)
+            overall = Header(inputs, digest_of(versions), self._facts())
+            store.write_table(store.dataset_selection(WHOLE), table, overall)
 
     def metadata(self, partition: str) -> dict[str, Any]:
         total = Tally()

@@ -6,17 +6,18 @@ the receipt. Items copied from elsewhere get a segment for each device and preci
 
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from embedding_assets.core.corrections import Correction, OldItem
 from embedding_assets.core.digests import digest_file
+from embedding_assets.core.errors import DeviceError, ProcessEndedError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFacts
 from embedding_assets.store.fields import ItemRequest
-from embedding_assets.store.segments import SegmentWriter, block_of, checksum
+from embedding_assets.store.segments import SegmentWriter, block_of, checksums
 from embedding_assets.store.store import Store
 
 _CHECKPOINT_SECONDS = 20
@@ -122,7 +123,7 @@ class ColumnUpdate(ExitStack):
         if item.state == "failed":
             self.fail(digest, item.detail)
         elif copy:
-            self._write(digest, reader.read(item), item.detail, reader.info(item))
+            self.extend([digest], [reader.read(item)], [item.detail], reader.info(item))
         del self.missing[digest]
 
     def has_failed(self, digest: str) -> bool:
@@ -135,15 +136,21 @@ class ColumnUpdate(ExitStack):
         return Rows(len(computed), len({request.key for request in live} - computed))
 
     def add(self, digest: str, arrays: Arrays, remark: str = "") -> None:
-        self._write(digest, arrays, remark, self.info)
+        self.extend([digest], [arrays], [remark], self.info)
 
-    def _write(self, digest: str, arrays: Arrays, remark: str, info: dict[str, Any]) -> None:
+    def extend(
+        self, digests: list[str], items: Sequence[Arrays], remarks: list[str], info: dict[str, Any]
+    ) -> None:
+        """Add items that were made in one way, which `info` records."""
+        if not digests:
+            return
         if not (segment := next((s for s in self._unpublished if s.info == info), None)):
             name = segment_name(self._shard)
             writer = self.enter_context(SegmentWriter.create(self._store.scratch / name, info))
             self._unpublished.append(segment := _Unpublished(name, info, writer))
-        place = segment.name, segment.writer.add(arrays)
-        self._known[digest] = Item("", 0, digest, "done", remark, *place, checksum(arrays))
+        rows = zip(digests, remarks, segment.writer.extend(items), checksums(items), strict=True)
+        for digest, remark, row, checksum in rows:
+            self._known[digest] = Item("", 0, digest, "done", remark, segment.name, row, checksum)
 
     def fail(self, digest: str, reason: str) -> None:
         self._known[digest] = Item("", 0, digest, "failed", reason)
@@ -183,11 +190,13 @@ class ColumnUpdate(ExitStack):
 
     @contextmanager
     def kept_if_interrupted(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM, also as Dagster and a stream raise them, commit the finished rows."""
+        """Commit the finished rows on Ctrl-C or SIGTERM, or if a device or its server dies."""
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, Exception):
+            if isinstance(error, DeviceError | ProcessEndedError) or not isinstance(
+                error, Exception
+            ):
                 self.checkpoint(now=True)
             raise
 

@@ -33,6 +33,11 @@ class Field(ABC):
     column: ColumnName | None = None
     """The column that backs it. Unset, the manifest does."""
 
+    @property
+    def is_media(self) -> bool:
+        """Whether its values are files to decode, which `MEDIA[modality]` does."""
+        return self.modality != "text"
+
     @abstractmethod
     def digests(self, sample: Sample) -> list[str]:
         """One for each of the sample's items. Empty text for an item that cannot be read."""

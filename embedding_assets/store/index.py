@@ -5,7 +5,6 @@ read when the index is opened.
 """
 
 import re
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -42,6 +41,9 @@ class Index:
                 self.save()
         else:
             self._read(lacking)
+
+    def __bool__(self) -> bool:
+        return bool(self._map)
 
     def may_hold(self, keys: Array) -> bool:
         return bool(self._map.holds(keys).any())
@@ -82,13 +84,10 @@ class Index:
             for start in range(0, len(paths), _RECEIPTS_WORTH_SAVING):
                 some = paths[start : start + _RECEIPTS_WORTH_SAVING]
                 for path, keys in zip(some, pool.map(keys_of, some), strict=True):
-                    self._add(path, receipts[path], keys)
+                    self.add(path, receipts[path], keys)
 
-    def add(self, receipt: Location, digests: Collection[str]) -> None:
-        """Of a receipt that this job has just written."""
-        self._add(receipt.relative_to(self.folder), receipt.stat().stamp, prefixes(digests))
-
-    def _add(self, path: str, stamp: str, keys: Array) -> None:
+    def add(self, path: str, stamp: str, keys: Array) -> None:
+        """Take in the keys of the receipt at `path`, which starts below `embeddings/`."""
         self._map.add(keys, self._receipt.sub(r"\1\2", path))
         self._covered[path] = stamp
         self._unsaved += 1
@@ -110,10 +109,9 @@ class Index:
                 replaced.unlink()
             self._replaced, self._unsaved = [path], 0
 
-    def places(self, digests: list[str]) -> dict[str, list[str]]:
-        """Under `encoder/field/fingerprint/shard`, those of `digests` that it may hold."""
-        found = self._map.places(prefixes(digests)) if self._map else {}
-        return {place: [digests[n] for n in positions] for place, positions in found.items()}
+    def places(self, keys: Array) -> dict[str, list[int]]:
+        """Under `encoder/field/fingerprint/shard`, the positions of the keys that it may hold."""
+        return self._map.places(keys) if self._map else {}
 
 
 def _read_page(path: Location, stamp: str) -> tuple[Page | None, dict[str, str]]:

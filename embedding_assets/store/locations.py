@@ -260,7 +260,7 @@ class Location:
 
     def open(self, known_stamp: str = "") -> BinaryIO:
         with self.on_disk(known_stamp) as file:
-            return file.open("rb")
+            return open(file, "rb")
 
     def digest(self, known_stamp: str = "") -> str:
         with self.on_disk(known_stamp) as file:

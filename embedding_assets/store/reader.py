@@ -259,6 +259,10 @@ class DatasetReader:
         """The shard as it is now, for a `with` block of its own."""
         return ShardReader(self, name)
 
+    def hold(self, shard: ShardReader) -> None:
+        """Have `shard` give this reader, for the rest of the `with` block."""
+        self._open[shard.name] = shard
+
     def shard(self, name: str) -> ShardReader:
         if name not in self._open:
             if not self.store.has(self.store.manifest(name)):

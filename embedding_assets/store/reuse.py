@@ -1,73 +1,48 @@
 """Reuse by content: an item is computed once, whichever shard, column or store it was made for."""
 
-import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import compress
 from typing import NamedTuple
 
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader
-from embedding_assets.store.index import Index
+from embedding_assets.store.digest_map import prefixes
 from embedding_assets.store.locations import Location
+from embedding_assets.store.reuse_index import ReuseIndex
 from embedding_assets.store.store import Store, earlier_copies
 
 
 class Claim(NamedTuple):
-    """The digests that one update of this process is to compute."""
+    """The digests that one update is to compute, and the earlier claims that hold its others."""
 
-    own: set[str]
-    ended: threading.Event
-    awaited: list[threading.Event]
-    """The earlier claims that have the rest of what it lacks."""
+    own: list[str]
+    rivals: set[int]
 
 
 class Reuse:
-    """For all the columns with one fingerprint. It is called on many threads."""
+    """Finds the items that are stored under one fingerprint, and copies them into an update."""
 
-    def __init__(self, store: Store, fingerprint: str) -> None:
-        self._store, self._fingerprint = store, fingerprint
-        self._indexes: list[Index] = []
-        """Our store's, then those under `reuse:`. They are opened when an item is first missed."""
-        self._lock, self._claiming = threading.Lock(), threading.Lock()
-        self._claims: dict[threading.Event, set[str]] = {}
+    def __init__(self, store: Store, index: ReuseIndex, fingerprint: str) -> None:
+        self._store, self._index, self._fingerprint = store, index, fingerprint
 
     @contextmanager
-    def claim(self, digests: Collection[str]) -> Iterator[Claim]:
-        """A claim waits only for earlier ones, so none waits for itself."""
-        own, ended = set(digests), threading.Event()
-        with self._claiming:
-            rivals = {end: held for end, held in self._claims.items() if not own.isdisjoint(held)}
-            own.difference_update(*rivals.values())
-            self._claims[ended] = own
-        try:
-            yield Claim(own, ended, list(rivals))
-        finally:
-            ended.set()
-            with self._claiming:
-                del self._claims[ended]
+    def claim(self, update: ColumnUpdate) -> Iterator[Claim]:
+        """Keep other shards from computing what this update lacks, for the `with` block."""
+        with closing(self._index.claim(self._fingerprint, prefixes(update.missing))) as held:
+            taken, rivals = next(held)
+            yield Claim(list(compress(update.missing, (~taken).tolist())), rivals)
 
-    def _opened(self) -> list[Index]:
-        if not self._indexes:
-            roots = self._store.root, *self._store.others.usable
-            self._indexes = [Index(root, self._fingerprint, self._store) for root in roots]
-        return self._indexes
-
-    def may_hold(self, prefixes: Array) -> bool:
-        with self._lock:
-            return any(index.may_hold(prefixes) for index in self._opened())
+    def may_hold(self, keys: Array) -> bool:
+        return self._index.may_hold(self._fingerprint, keys)
 
     def add(self, update: ColumnUpdate) -> None:
-        """After its last commit."""
-        with self._lock:
-            if self._indexes:
-                self._indexes[0].add(update.receipt, update.digests())
-
-    def save(self) -> None:
-        with self._lock:
-            for index in self._indexes:
-                index.save()
+        """Make an update's items known, after its last commit."""
+        path = update.receipt.relative_to(self._store.root / "embeddings")
+        stamp, keys = update.receipt.stat().stamp, prefixes(update.digests())
+        self._index.add(self._fingerprint, path, stamp, keys)
 
     def supply(
         self,
@@ -80,16 +55,16 @@ class Reuse:
         `arrays` is given theirs, by digest.
         """
         lacking = list(filter(update.lacks, update.missing))
-        with self._lock:
-            indexes = self._opened() if lacking else []
-            found = [index.places(lacking) for index in indexes]
-        for index, places in zip(indexes, found, strict=True):
-            for place, digests in sorted(places.items(), key=lambda e: (-len(e[1]), e[0])):
+        found = self._index.places(self._fingerprint, prefixes(lacking)) if lacking else []
+        roots = (self._store.root, *self._store.others.usable) if any(found) else ()
+        for root, places in zip(roots, found, strict=False):
+            for place, positions in sorted(places.items(), key=lambda e: (-len(e[1]), e[0])):
                 home, fingerprint, shard = place.rsplit("/", 2)
-                column = Column(index.folder / home, fingerprint)
+                column = Column(root / "embeddings" / home, fingerprint)
+                digests = [lacking[position] for position in positions]
                 for receipt in _receipts(column, shard, digests, update):
                     with closing(ColumnReader(column, receipt, missing_ok=True)) as reader:
-                        _take(reader, digests, update, meanwhile, arrays, ours=index is indexes[0])
+                        _take(reader, digests, update, meanwhile, arrays, ours=root is roots[0])
 
 
 def _receipts(

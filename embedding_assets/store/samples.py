@@ -42,6 +42,8 @@ class ScanFacts(msgspec.Struct):
     warnings: list[str] = []
     parts: list[str] = []
     """The cached listings of tars and HDF5 files that are in use."""
+    shard_size: int = 1000
+    """The default that the store began with, which it keeps. Early stores do not record it."""
 
 
 def samples_table(samples: Sequence[Sample]) -> pa.Table:

@@ -22,7 +22,7 @@ import numpy as np
 import xxhash
 
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.core.sample import Array, Arrays, Stacked
 from embedding_assets.store import files
 from embedding_assets.store.locations import Location, local
 
@@ -49,20 +49,29 @@ def checksum(arrays: Arrays) -> str:
     return hasher.hexdigest()
 
 
+def checksums(items: Sequence[Arrays]) -> list[str]:
+    """Return `checksum` of each item. Rows of one stacked array take a third of the time."""
+    if not isinstance(items, Stacked) or len(items.arrays) > 1:
+        return list(map(checksum, items))
+    ((name, array),) = items.arrays.items()
+    start, rows = _description(name, array.dtype, array.shape[1:]), array.reshape(len(array), -1)
+    return [xxhash.xxh3_64_hexdigest(start + row.tobytes()) for row in rows]
+
+
 class _Ragged:
     """One array name, across the rows of a segment that is being written."""
 
-    def __init__(self, group: h5py.Group, first: Array) -> None:
-        self._group = group
-        self._kind = first.dtype, first.ndim
+    def __init__(self, group: h5py.Group, kind: tuple[np.dtype[Any], int]) -> None:
+        self._group, self._kind = group, kind
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._pending: list[Array] = []
 
-    def add(self, row: int, array: Array) -> None:
-        if (array.dtype, array.ndim) != self._kind:
+    def add(self, rows: range, shape: tuple[int, ...], values: Array) -> None:
+        """Append rows that all have this shape."""
+        if (values.dtype, len(shape)) != self._kind:
             raise ValueError(f"{self._group.name} changed its dtype or rank within a segment.")
-        self._shapes[row] = array.shape
-        self._pending.append(array.reshape(-1))
+        self._shapes.update(dict.fromkeys(rows, shape))
+        self._pending.append(values.reshape(-1))
 
     def flush(self) -> None:
         if not self._pending:
@@ -115,18 +124,30 @@ class SegmentWriter:
 
     def add(self, arrays: Arrays) -> int:
         """Append one item, and return its row."""
+        self._append(arrays, 1, 0)
+        return self.rows - 1
+
+    def extend(self, items: Sequence[Arrays]) -> Sequence[int]:
+        """Append items, and return their rows."""
+        if not isinstance(items, Stacked):
+            return list(map(self.add, items))
+        self._append(items.arrays, len(items), 1)
+        return range(self.rows - len(items), self.rows)
+
+    def _append(self, arrays: Arrays, count: int, batch_axes: int) -> None:
         for name, array in arrays.items():
+            shape = array.shape[batch_axes:]
             if name not in self._arrays:
-                self._arrays[name] = _Ragged(self._file.create_group(name), array)
-            self._arrays[name].add(self.rows, array)
+                group = self._file.create_group(name)
+                self._arrays[name] = _Ragged(group, (array.dtype, len(shape)))
+            self._arrays[name].add(range(self.rows, self.rows + count), shape, array)
             self._buffered += array.nbytes
         if self._buffered >= _BUFFER_BYTES:
             for ragged in self._arrays.values():
                 ragged.flush()
             self._buffered = 0
             self._file.check()
-        self.rows += 1
-        return self.rows - 1
+        self.rows += count
 
 
 UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError, OverflowError)

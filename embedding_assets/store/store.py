@@ -166,8 +166,8 @@ class Store:
         return self._job is not None or self._scratch is not None
 
     def join(self, scratch: Path) -> None:
-        """Write as a part of the job that has this folder, as its helper process does."""
-        self._scratch = scratch
+        """Write as a part of the job that has this folder, as its child processes do."""
+        self._scratch = None if self._job else scratch
 
     def open(self) -> None:
         """Start a job, making the store if need be and clearing up after dead jobs."""

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 import embedding_assets
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.stages.base import BuildStats
+from embedding_assets.stages.shard import Shard
 from tests.captions.album import TEXTS, ask, texts
 from tests.kit.data import csv_text, jpeg, read_tars
 from tests.kit.project import computed
@@ -173,7 +174,7 @@ def test_texts_ahead_of_the_filters_are_not_read_as_kept(album):
     with ask(album, prompt="broad").graph() as graph:
         stage = graph.captioners["auto"]
         graph.store.open()
-        stage.build("00000", "some inputs", BuildStats())
+        stage.build(Shard("00000", graph.dataset), "some inputs", BuildStats())
     assert set(album.data().table()["status"]) == {"pending"}
     with pytest.raises(EmbeddingAssetsError, match="not up to date"):
         album.data().torch(["auto"])

@@ -100,9 +100,10 @@ def test_a_sample_that_fails_in_an_only_kept_encoder_is_failed_and_not_exported(
 ):
     from embedding_assets.encoders.models.vision import VisionModel
 
-    def finish(self, prepared, outputs):
-        black = not prepared.inputs["pixels"].any()
-        return {"embedding": outputs["embedding"] * (np.nan if black else 1)}
+    def finish(self, batch, outputs):
+        for prepared, vector in zip(batch, outputs.arrays["embedding"], strict=True):
+            vector *= 1 if prepared.inputs["pixels"].any() else np.nan
+        return outputs
 
     from PIL import Image
 

@@ -148,8 +148,8 @@ def fail_on(monkeypatch, shard, errors):
 
     def failing(self, unit, *rest):
         if self.encoder == "dino":
-            tried.append(unit)
-            if unit == shard and errors:
+            tried.append(unit.name)
+            if unit.name == shard and errors:
                 raise errors.pop(0)
         build(self, unit, *rest)
 

@@ -91,11 +91,3 @@ def test_a_steps_heartbeat_counts_only_while_that_step_is_under_way(instance):
 
     result = both.execute_in_process(instance=instance)
     assert result.output_for_node("second") == [True, True, True, False]
-
-
-@pytest.mark.parametrize("granularity", ["op", "run"])
-def test_the_instances_settings_are_read(granularity):
-    pools = {"concurrency": {"pools": {"default_limit": 1, "granularity": granularity}}}
-    with dg.DagsterInstance.ephemeral(settings=pools) as instance:
-        assert internals.pools_limit_runs(instance) == (granularity == "run")
-        assert not internals.checks_run_health(instance)

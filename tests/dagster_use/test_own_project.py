@@ -4,10 +4,10 @@ import dagster as dg
 import pytest
 
 from embedding_assets import PipelineError
-from embedding_assets.execution.local_engine import LocalEngine
+from embedding_assets.execution.engine import Engine
 from embedding_assets.orchestration import internals, recovery
+from embedding_assets.serving.server import ModelServer
 from embedding_assets.stages.embed import EmbedStage
-from embedding_assets.stages.models import Models
 from tests.dagster_use.conftest import SHARDS, WHOLES, without_models
 from tests.dagster_use.test_ticks import Ticks
 from tests.kit.dagster import History, failure_of
@@ -79,9 +79,9 @@ def test_ticks_wait_for_the_upstream_asset_and_keep_the_whole_current(home, phot
 
 def test_a_project_keeps_its_own_compute_resource(history, photos, monkeypatch):
     without_models(photos)
-    used, update = set(), LocalEngine.update
+    used, update = set(), Engine.update
     monkeypatch.setattr(
-        LocalEngine, "update", lambda e, *a: used.add(e._graph.compute.workers) or update(e, *a)
+        Engine, "update", lambda e, *a: used.add(e._graph.compute.workers) or update(e, *a)
     )
 
     @dg.asset(deps=[history.key("dataset")], required_resource_keys={"compute"})
@@ -119,7 +119,7 @@ def test_under_a_launcher_with_health_checks_refresh_starts_no_run(photos, tmp_p
         assert len(read_tars(photos / "shards")) == 8
 
         photos.spec["exports"]["filtered_shards"]["repack"] = 5
-        monkeypatch.setattr(LocalEngine, "update", lambda *_: 1 / 0)
+        monkeypatch.setattr(Engine, "update", lambda *_: 1 / 0)
         ticks = Ticks(home, "sensor", attempts=1)
         assert (ticks.tick(), ticks.launch()) == (["refresh"], [False])
         assert ticks.tick().startswith("The refresh failed 1 times.")
@@ -149,8 +149,8 @@ def test_refresh_says_whom_it_waits_for_and_holds_the_slot_until_its_model_is_go
 
     monkeypatch.setattr(recovery.Watch, "look", looking)
     monkeypatch.setattr(EmbedStage, "build", noting(EmbedStage.build))
-    monkeypatch.setattr(LocalEngine, "close", noting(LocalEngine.close))
-    monkeypatch.setattr(Models, "close", noting(Models.close))
+    monkeypatch.setattr(Engine, "close", noting(Engine.close))
+    monkeypatch.setattr(ModelServer, "close", noting(ModelServer.close))
     refresh = home.refresh()
     said = [entry.user_message for entry in home.instance.all_logs(refresh.run_id)]
     assert sum(f"pool `gpu`, held by run {other.run_id}" in line for line in said) == 1
@@ -159,10 +159,11 @@ def test_refresh_says_whom_it_waits_for_and_holds_the_slot_until_its_model_is_go
     assert internals.claims(home.instance, "gpu") == ([], [])
 
 
-def test_an_export_named_dataset_keeps_its_key(photos):
-    exports = {"dataset": {"kind": "webdataset", "path": "shards"}}
-    photos.configure(text_embeddings={}, image_embeddings={}, filters=[], exports=exports)
-    history = History(photos)
-    assert history.materialize(["refresh", "finished/dataset"]).success
-    assert sorted(history.shards("dataset")) == ["00000", "00001", "00002"]
-    assert history.metadata("finished/dataset")["kept"] == 8
+def test_an_export_named_dataset_is_refused_and_keeps_its_files_when_it_is_renamed(photos):
+    without_models(photos).run()
+    before = {path: path.stat().st_mtime_ns for path in (photos / "shards").iterdir()}
+    export = photos.spec["exports"]["filtered_shards"]
+    refused = photos.configure(exports={"dataset": export}).cli("run", "pipeline.yaml")
+    assert (refused.status, "Choose another" in refused.err) == (2, True)
+    photos.configure(exports={"tars": export}).run()
+    assert {path: path.stat().st_mtime_ns for path in (photos / "shards").iterdir()} == before

@@ -13,6 +13,7 @@ import pytest
 
 from embedding_assets import load_encoder
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.pipeline.loading import load_pipeline
 from tests.encoders.plain import assert_close
 from tests.encoders.stored import store_texts
@@ -201,4 +202,4 @@ def test_corrections_are_told_with_neither_the_hub_nor_its_cache(texts, project,
     shutil.rmtree(hub.cache)
     pipeline = load_pipeline(project.file)
     encoder = pipeline.spec.encoders["it"]
-    assert encoder.corrections(encoder.resolve(project.root, pipeline.store())) == []
+    assert corrections_of(encoder, encoder.resolve(project.root, pipeline.store())) == []

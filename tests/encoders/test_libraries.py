@@ -49,7 +49,7 @@ def open_clip_vectors(folder, texts=TEXTS, images=IMAGES):
 
 def is_on_the_fast_path(project):
     with project.graph() as graph:
-        return isinstance(graph.models.preparation("it"), Transform)
+        return isinstance(graph.models.own_preparation("it", may_import=True), Transform)
 
 
 def test_the_real_resnet_matches_timm_by_either_name(project):

@@ -8,6 +8,7 @@ import pytest
 from embedding_assets.core.corrections import OldItem
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.encoders.vision import VisionEncoder
+from embedding_assets.legacy.encoders import corrections_of
 from tests.encoders.tiny import write_json
 
 CPU = {"device": "cpu", "precision": "float32"}
@@ -38,7 +39,7 @@ def resolved(folder, files, kind=TextEncoder, **options):
 
 def corrections(folder, files, kind=TextEncoder, **options):
     encoder, checkpoint = resolved(folder, files, kind, **options)
-    return {correction.name: correction for correction in encoder.corrections(checkpoint)}
+    return {correction.name: correction for correction in corrections_of(encoder, checkpoint)}
 
 
 def item(text="A Cat", info=CPU, failure=""):
@@ -113,7 +114,8 @@ import pathlib, sys
 from embedding_assets.encoders.text import TextEncoder
 encoder = TextEncoder(kind="transformers", model="model")
 checkpoint = encoder.resolve(pathlib.Path(sys.argv[1]), None)
-print(len(encoder.corrections(checkpoint)), "torch" in sys.modules)
+from embedding_assets.legacy.encoders import corrections_of
+print(len(corrections_of(encoder, checkpoint)), "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path]) == b"1 False\n"
 

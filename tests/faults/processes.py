@@ -12,7 +12,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from embedding_assets.core.errors import EmbeddingAssetsError, explain
-from embedding_assets.execution.builder import Builder
+from embedding_assets.execution import build_shard
 from embedding_assets.store import files
 from embedding_assets.store.columns import Column
 from tests.kit.project import Project
@@ -62,12 +62,12 @@ class _Saboteur:
     def __init__(self, root, fault, at):
         self.steps, self._root, self._fault, self._at = [], str(root), fault, at
         self._thread, self._counts, self._struck = threading.local(), Counter(), False
-        build, write, replace, unlink = Builder._build, files._Sink.write, os.replace, os.unlink
+        build, write, replace, unlink = build_shard._build, files._Sink.write, os.replace, os.unlink
         make_current, one_at_a_time = Column.make_current, threading.Lock()
 
-        def building(engine, stage, unit, *rest):
-            self._thread.place = stage.name, unit
-            return build(engine, stage, unit, *rest)
+        def building(graph, stage, shard, *rest):
+            self._thread.place = stage.name, shard.name
+            return build(graph, stage, shard, *rest)
 
         def making_current(column, store):
             """Whichever shard ends first does it, so it is a step of none."""
@@ -96,7 +96,11 @@ class _Saboteur:
             unlink(path, **options)
             self._step("remove", path)
 
-        Builder._build, files._Sink.write, Column.make_current = building, writing, making_current
+        build_shard._build, files._Sink.write, Column.make_current = (
+            building,
+            writing,
+            making_current,
+        )
         os.replace, os.unlink, os.remove = replacing, unlinking, unlinking
 
     @staticmethod

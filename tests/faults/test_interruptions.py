@@ -23,21 +23,22 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 class Stopped(TextEncoder):
     def encode(self, model, texts):
         if "text 30" in texts and (stop := Path(__file__).with_name("stop")).exists():
-            number = int(stop.read_text())
+            number, victim = stop.read_text().split()
             stop.unlink()
-            os.kill(os.getpid(), number)
+            os.kill(os.getpid() if victim == "server" else os.getppid(), int(number))
             time.sleep(60)
         return [[float(text.split()[1])] for text in texts]
 """
 # With no wait between checkpoints, a kill loses only the batches in flight.
 EAGER = "from embedding_assets.store import column_update\ncolumn_update._CHECKPOINT_SECONDS = 0\n"
-BATCH, IN_FLIGHT = 2, 3
+BATCH, IN_FLIGHT = 2, 5
 
 
 @pytest.mark.parametrize(
     ("fault", "how"),
     [
         (signal.SIGKILL, "array"),
+        (signal.SIGKILL, "server"),
         (signal.SIGTERM, "array"),
         (signal.SIGINT, "array"),
         pytest.param(signal.SIGTERM, "dagster", marks=pytest.mark.slow),
@@ -45,17 +46,18 @@ BATCH, IN_FLIGHT = 2, 3
 )
 def test_only_the_batches_in_flight_are_lost(project, monkeypatch, fault, how):
     project.write("t.csv", csv_text([{"id": n, "text": f"text {n}"} for n in range(10, 50)]))
-    project.write("stopped.py", EAGER * (fault == signal.SIGKILL) + ENCODER)
-    project.write("stop", str(int(fault)))
+    project.write("stopped.py", EAGER * ((fault, how) == (signal.SIGKILL, "array")) + ENCODER)
+    project.write("stop", f"{int(fault)} {how}")
     project.configure(
         source={"kind": "table", "path": "t.csv", "key": "id", "texts": {"caption": "text"}},
         text_embeddings={"it": {"kind": "stopped:Stopped"}},
         compute={"batch_size": BATCH},
     )
-    flags = ["--job-offset=0", "--job-count=1"] * (how == "array")
+    flags = ["--job-offset=0", "--job-count=1"] * (how != "dagster")
     call = project.command("run", "pipeline.yaml", *flags)
     assert call.status != 0
     assert "Traceback" not in call.err
+    assert ("A model server's process ended unexpectedly" in call.err) == (how == "server")
 
     # Loading the plugin here may set the constant, which must not outlast this test.
     monkeypatch.setattr("embedding_assets.store.column_update._CHECKPOINT_SECONDS", 20)

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from embedding_assets.core.corrections import OldItem
-from embedding_assets.images.corrections import IMAGE_CORRECTIONS
 from embedding_assets.images.decode import DecodeError, Picture
+from embedding_assets.legacy.images import corrections_of_media
 from tests.inputs.scanning import run_source
 from tests.kit.data import encoded, picture
 
@@ -31,7 +31,11 @@ def pillows(data):
 
 
 def corrections(data, failure=""):
-    return [c.name for c in IMAGE_CORRECTIONS if c.affects(OldItem(lambda: data, failure, {}))]
+    return [
+        c.name
+        for c in corrections_of_media("image")
+        if c.affects(OldItem(lambda: data, failure, {}))
+    ]
 
 
 def tiff(values, dtype, *, photometric=1, bits=None, deflate=False, planar=False):
@@ -239,7 +243,7 @@ def test_no_correction_touches_what_is_as_broken_as_before(failure):
 
 def test_a_failure_that_no_correction_concerns_costs_no_read():
     old = OldItem(pytest.fail, "image_too_large: 9x9", {})
-    assert not any(correction.affects(old) for correction in IMAGE_CORRECTIONS)
+    assert not any(correction.affects(old) for correction in corrections_of_media("image"))
 
 
 def test_a_run_gives_each_its_outcome(project):

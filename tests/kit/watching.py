@@ -3,30 +3,24 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from embedding_assets.compute.inference import Inference
-from embedding_assets.stages.models import Models
+from embedding_assets.serving.models import Models
 from tests.kit.project import computed
 
 
 @contextmanager
 def model_inputs():
     """A list that gains a fingerprint and a digest for each input that reaches a model."""
-    seen, load, run = [], Models.load, Inference.run
+    seen, encode = [], Models.encode
 
-    def labelled(models, name, *rest):
-        inference = load(models, name, *rest)
-        inference.fingerprint = models.fingerprint(name)
-        return inference
-
-    def watched(inference, inputs, *rest):
+    def watched(models, name, requests, *rest):
         def noted():
-            for digest, prepared in inputs:
-                seen.append((inference.fingerprint, digest))
-                yield digest, prepared
+            for request in requests:
+                seen.extend((models.fingerprint(name), item.digest) for item, _ in request)
+                yield request
 
-        return run(inference, noted(), *rest)
+        return encode(models, name, noted(), *rest)
 
-    with mock.patch.object(Models, "load", labelled), mock.patch.object(Inference, "run", watched):
+    with mock.patch.object(Models, "encode", watched):
         yield seen
 
 

@@ -146,7 +146,7 @@ def test_a_misspelt_split_of_a_column_is_warned_of(labelled):
     assert labelled.cli("verify", "pipeline.yaml").status == 0
 
 
-def test_a_plugin_export_takes_a_split_unless_it_has_that_option_itself(labelled):
+def test_a_plugin_export_takes_a_split_and_may_not_declare_that_option(labelled):
     labelled.write(
         "keys_export.py",
         "from embedding_assets.plugins import Export\n"
@@ -156,11 +156,9 @@ def test_a_plugin_export_takes_a_split_unless_it_has_that_option_itself(labelled
         "class Own(Keys):\n"
         "    split: int\n",
     )
-    exports = {
-        "ours": {"kind": "keys_export:Keys", "path": "ours", "split": "val"},
-        "own": {"kind": "keys_export:Own", "path": "own", "split": 3},
-    }
+    exports = {"ours": {"kind": "keys_export:Keys", "path": "ours", "split": "val"}}
     labelled.configure(exports=exports).run()
-    for name, expected in ("ours", labelled.keys_in("val")), ("own", list(labelled.kept)):
-        files = sorted((labelled / name).iterdir())
-        assert "".join(file.read_text() for file in files).split() == expected
+    files = sorted((labelled / "ours").iterdir())
+    assert "".join(file.read_text() for file in files).split() == labelled.keys_in("val")
+    with pytest.raises(PipelineError, match=r"declares `split`.*Rename it"):
+        labelled.configure(exports={"own": {"kind": "keys_export:Own", "path": "own"}}).run()

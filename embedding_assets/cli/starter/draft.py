@@ -26,6 +26,7 @@ from embedding_assets.core.sample import Sample
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import parse_spec
 from embedding_assets.pipeline.spec import Spec
+from embedding_assets.scan.sharding import shard_size_for
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import ScanContext
 from embedding_assets.sources.hub_datasets import HubDatasets
@@ -33,8 +34,6 @@ from embedding_assets.store.locations import Location, Locator, local
 
 _SIGLIP = "google/siglip-base-patch16-224"
 _SAMPLES_TRIED = 200
-_SHARD_SIZES = (1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
-_MOST_SHARDS = 5000
 _CAPTIONS_FOUND = "caption: each image's text file or metadata (--text)"
 _NO_CAPTIONS = "caption: none (--text). If a table holds the captions, run `init` on that table."
 _OWN_COLUMN = re.compile(r'(?m)".*"  # Or (".*")$')
@@ -45,11 +44,6 @@ _TRAINER_FLAGS = re.compile(r"(?m)^# Trainer flags:(.*\n(?:#   .*\n)*)")
 class Draft:
     text: str
     messages: list[str]
-
-
-def shard_size_for(samples: int) -> int:
-    """The smallest usual size that keeps the partitions few enough for Dagster to be quick."""
-    return next((s for s in _SHARD_SIZES if samples <= s * _MOST_SHARDS), _SHARD_SIZES[-1])
 
 
 def _found(place: str, locate: Locator, hub: HubDatasets) -> Location:
@@ -102,9 +96,8 @@ def draft(
         text = with_captioner(text, _written(model, base))
     elif kind == "folder":
         messages += captioner_hints(trial)
-    size = shard_size_for(estimate_samples(source, kind, ignored))
+    size = shard_size_for(parse_spec(text, file.name), estimate_samples(source, kind, ignored))
     text = re.sub(r"(?m)^shard_size: (\d+)", lambda m: f"shard_size: {max(size, int(m[1]))}", text)
-    parse_spec(text, file.name)
     return Draft(text, [f"source: {kind}", *messages, *_doubts(trial)])
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.inference import Model
-from embedding_assets.core.sample import Arrays
+from embedding_assets.core.sample import Arrays, Stacked
 
 _WHOLE, _CUT = 0xFF, 0xFE
 """UTF-8 has neither byte, so they can fill a row and tell how its text ended."""
@@ -40,11 +40,11 @@ class CaptionModel(Model):
         values = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8)
         return {"text": values.reshape(len(written), width)}
 
-    def finish(self, prepared: Prepared, outputs: Arrays) -> Arrays:
-        return {"text": outputs["text"][outputs["text"] < _CUT]}
+    def finish(self, batch: Sequence[Prepared], outputs: Stacked) -> Sequence[Arrays]:
+        return [{"text": row[row < _CUT]} for row in outputs.arrays["text"]]
 
-    def remark(self, prepared: Prepared, outputs: Arrays) -> str:
-        return "truncated" if outputs["text"][-1] == _CUT else ""
+    def remarks(self, batch: Sequence[Prepared], outputs: Stacked) -> list[str]:
+        return ["truncated" if row[-1] == _CUT else "" for row in outputs.arrays["text"]]
 
 
 def gradient(kind: str) -> Arrays:

@@ -10,7 +10,7 @@ from embedding_assets.compute.batching import Prepared
 from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.sample import Arrays
+from embedding_assets.core.sample import Arrays, Stacked
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.models.loading import load_tower
 from embedding_assets.encoders.models.outputs import Readout, WholePass
@@ -111,9 +111,12 @@ class TextModel(Model):
         output = self._readout(self._inputs(batch), batch["attention_mask"])
         return {self._readout.array_name: output}
 
-    def finish(self, prepared: Prepared, outputs: Arrays) -> Arrays:
+    def finish(self, batch: Sequence[Prepared], outputs: Stacked) -> Sequence[Arrays]:
         if self._options.output == "pooled":
             return outputs
+        return list(map(self._with_tokens, batch, outputs))
+
+    def _with_tokens(self, prepared: Prepared, outputs: Arrays) -> Arrays:
         length = self._max_length if self._options.padding == "keep" else len(prepared.inputs)
         tokens = {name: array[0] for name, array in self._padded([prepared], length).items()}
         # A copy, or the row would keep its whole batch in memory while it waits to be written.

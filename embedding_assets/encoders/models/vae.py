@@ -14,7 +14,7 @@ from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.hub import quiet
-from embedding_assets.core.sample import Arrays
+from embedding_assets.core.sample import Arrays, Stacked
 from embedding_assets.encoders.checkpoints import Checkpoint, variant_in
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.vae_file import load_vae_file
@@ -92,5 +92,8 @@ class VaeModel(Model):
             outputs |= {f"mean{suffix}": latent.mean.float(), f"std{suffix}": latent.std.float()}
         return outputs
 
-    def finish(self, prepared: Prepared, outputs: Arrays) -> Arrays:
-        return outputs | {name: a for name, a in prepared.inputs.items() if name != "pixels"}
+    def finish(self, batch: Sequence[Prepared], outputs: Stacked) -> Sequence[Arrays]:
+        return [
+            latents | {name: a for name, a in prepared.inputs.items() if name != "pixels"}
+            for prepared, latents in zip(batch, outputs, strict=True)
+        ]

@@ -2,8 +2,10 @@
 
 import inspect
 import io
+import math
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
@@ -85,17 +87,21 @@ class VisionModel(Model):
         return [
             Prepared(
                 arrays,
-                max(1, max(array.size for array in arrays.values()) // (3 * self._patch_area)),
-                tuple((name, array.shape) for name, array in arrays.items()),
+                max(1, max(math.prod(a.shape) for a in arrays.values()) // (3 * self._patch_area)),
+                tuple((name, *array.shape) for name, array in arrays.items()),
             )
             for arrays in inputs
         ]
 
     def collate(self, batch: Sequence[Prepared]) -> Tensors:
-        return {
-            name: torch.from_numpy(np.stack([prepared.inputs[name] for prepared in batch]))
-            for name in batch[0].inputs
-        }
+        return {name: self._stacked([p.inputs[name] for p in batch]) for name in batch[0].inputs}
+
+    def _stacked(self, arrays: list[Any]) -> torch.Tensor:
+        """Pixels that nvJPEG decoded are on the device already, and the others then join them."""
+        if all(isinstance(array, np.ndarray) for array in arrays):
+            return torch.from_numpy(np.stack(arrays))
+        tensors = (torch.tensor(a) if isinstance(a, np.ndarray) else a for a in arrays)
+        return torch.stack([tensor.to(self.device.target) for tensor in tensors])
 
     def _inputs(self, batch: Tensors) -> Tensors:
         if "pixels" in batch:

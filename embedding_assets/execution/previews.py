@@ -7,9 +7,11 @@ import re
 import numpy as np
 
 from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.core.options import Limits
 from embedding_assets.execution.graph import Graph
 from embedding_assets.filters.base import Filter
-from embedding_assets.images.decode import Picture
+from embedding_assets.media import MEDIA
+from embedding_assets.stages.shard import Shard
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ShardReader
 
@@ -19,14 +21,12 @@ _BINS = 10
 _BAR = 24
 
 
-def of_selection(graph: Graph, name: str, *, thumbnails: bool) -> dict[str, str]:
-    """Without `thumbnails` no image is read, as befits the driver of a cluster."""
+def of_selection(graph: Graph, built: Shard) -> dict[str, str]:
+    """Return the Markdown for a shard, by title."""
     previews = {}
     # What is excluded is not known yet, and Dagster's history would keep it.
-    max_pixels = (
-        graph.spec.limits.max_image_pixels if thumbnails and not graph.spec.exclusions else 0
-    )
-    with graph.dataset.open(name) as shard:
+    limits = None if graph.spec.exclusions else graph.spec.limits
+    with built.open(graph.dataset) as shard:
         decisions = list(shard.selected.values())
         for entry in graph.selection.filters:
             best = (decision.best_scores().get(entry.label) for decision in decisions)
@@ -38,7 +38,7 @@ def of_selection(graph: Graph, name: str, *, thumbnails: bool) -> dict[str, str]
         dropped = [decision for decision in reversed(decisions) if decision.status != "kept"]
         for title, some in (("examples: kept", kept), ("examples: dropped", dropped)):
             if some:
-                rows = [_row(shard, d, max_pixels) for d in some[:_EXAMPLES]]
+                rows = [_row(shard, d, limits) for d in some[:_EXAMPLES]]
                 previews[title] = "\n".join(
                     ["| image | key | text | outcome |", "|-|-|-|-|", *rows]
                 )
@@ -71,17 +71,18 @@ def _literal(text: str) -> str:
     return line and f"{fence} {line.replace('|', '¦')} {fence}"
 
 
-def _row(shard: ShardReader, decision: Decision, max_pixels: int) -> str:
+def _row(shard: ShardReader, decision: Decision, limits: Limits | None) -> str:
     sample = shard.samples[decision.key]
     image = ""
-    for ref in (
-        list(sample.images.values())[:1] if max_pixels and decision.status != "failed" else ()
-    ):
+    for name, ref in list(sample.images.items())[:1]:
+        if limits is None or decision.status == "failed":
+            break
         try:
-            pixels = Picture(shard.read_image(ref), max_pixels).pixels("apply", "white", _THUMBNAIL)
+            pixels = MEDIA[shard.fields[name].modality].preview(
+                shard.read_image(ref), limits, _THUMBNAIL
+            )
         except (EmbeddingAssetsError, OSError):  # A preview is not worth a failed run.
             break
-        pixels.thumbnail((_THUMBNAIL, _THUMBNAIL))
         file = io.BytesIO()
         pixels.save(file, "JPEG", quality=70)
         image = f"![](data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()})"

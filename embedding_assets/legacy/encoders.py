@@ -4,8 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 
 from embedding_assets.core.corrections import Correction, OldItem
+from embedding_assets.encoders.base import Encoder
+from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.options import ModelOptions, TextOptions
-from embedding_assets.encoders.traits import Traits
+from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.traits import Traits, traits_of
+from embedding_assets.encoders.vae import VaeEncoder
+from embedding_assets.encoders.vision import VisionEncoder
 
 _DISTURBED_BY_ANY_PADDING = (
     *("canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"),
@@ -24,7 +29,17 @@ def _correction(
     )
 
 
-def text_corrections(options: TextOptions, traits: Traits) -> Iterator[Correction]:
+def corrections_of(encoder: Encoder, checkpoint: Checkpoint) -> list[Correction]:
+    """The corrections that can apply to a model, told from its settings files without torch."""
+    if isinstance(encoder, TextEncoder):
+        return list(_of_texts(encoder, traits_of(encoder, checkpoint)))
+    if not isinstance(encoder, VisionEncoder | VaeEncoder):
+        return []
+    own = _of_latents(encoder) if isinstance(encoder, VaeEncoder) else ()
+    return [*_of_images(encoder, traits_of(encoder, checkpoint)), *own]
+
+
+def _of_texts(options: TextOptions, traits: Traits) -> Iterator[Correction]:
     ran_own_modules = traits.is_sentence_model and options.wants_own_vector
     prefix = traits.prefix(options)
     # sentence-transformers lower-cases where its own settings ask for it, but not for SigLIP 2.
@@ -50,7 +65,7 @@ def text_corrections(options: TextOptions, traits: Traits) -> Iterator[Correctio
         yield _correction("batch_padding", "with a vector that depended on its batch's padding")
 
 
-def vae_corrections(options: ModelOptions) -> Iterator[Correction]:
+def _of_latents(options: ModelOptions) -> Iterator[Correction]:
     if options.precision == "float16":
         yield Correction(
             "force_upcast",
@@ -59,7 +74,7 @@ def vae_corrections(options: ModelOptions) -> Iterator[Correction]:
         )
 
 
-def image_corrections(options: ModelOptions, traits: Traits) -> Iterator[Correction]:
+def _of_images(options: ModelOptions, traits: Traits) -> Iterator[Correction]:
     if traits.model_type == "vit_mae":
         yield _correction("mae_patches", "encoded from shuffled, randomly masked patches")
     if options.precision == "float32":  # `auto` gives bfloat16 on every GPU that has TF32.

@@ -1,34 +1,23 @@
 """Stages overlap, models take turns, and one shard's failure is its own."""
 
 import gc
-import os
-import signal
-import sys
-import threading
 import weakref
-from collections import Counter
 
-import psutil
 import pytest
 import torch
 
 from benchmarks.simulated import Accelerator
-from embedding_assets.compute import helpers
 from embedding_assets.compute.batching import BatchLimit
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.models.vision import VisionModel
 from embedding_assets.encoders.vision import VisionEncoder
-from embedding_assets.execution import stage_helpers
-from embedding_assets.execution.builder import Builder
 from embedding_assets.images.decode import Picture
-from embedding_assets.sources import file_set
-from embedding_assets.stages import pixel_spool, pixels
+from embedding_assets.stages import spool
 from embedding_assets.store import column_update
 from tests.dagster_use.test_assets import fail_on
-from tests.kit import errands
-from tests.kit.dagster import CHECKOUT, History, started, wait_for
-from tests.kit.data import jpeg, tar_bytes
+from tests.kit.dagster import History, wait_for
+from tests.kit.data import jpeg
 from tests.kit.project import computed
 
 ARRAY = "run", "pipeline.yaml", "--job-offset=0", "--job-count=1"
@@ -67,50 +56,6 @@ def after_loading(monkeypatch, change):
         return inference
 
     monkeypatch.setattr(Encoder, "load", loading)
-
-
-def by_hand(photos):
-    history = History(photos)
-    history.materialize(["source_scan"])
-    return history.materialize(ONE_ENCODER, ("00000", "00002")).success
-
-
-WAYS = {
-    "a job array": lambda photos: photos.cli(*ARRAY).status == 0,
-    "a Dagster run for each shard": lambda photos: History(photos).refresh().success,
-    "a backfill": by_hand,
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
-def test_other_shards_come_and_go_while_the_model_is_on_one(photos, monkeypatch, way):
-    """A forward pass waits for work on other shards, which would not come if they took turns."""
-    only_dino(photos, compute={"shards_per_run": 1})
-    seen, change, build = Counter(), threading.Condition(), Builder._build
-    first = {"preprocessed_hdf5": 3, "collate": 2}
-    needs, met = [first, {}, {"filtered_shards": 2}], []
-
-    def note(what):
-        with change:
-            seen[what] += 1
-            change.notify_all()
-
-    def watch(model):
-        collate, forward = model.collate, model.forward
-
-        def waiting(batch):
-            with change:
-                met.append(change.wait_for(lambda n=Counter(needs.pop(0)): n <= seen, 60))  # noqa: B008
-            return forward(batch)
-
-        model.collate, model.forward = lambda b: (collate(b), note("collate"))[0], waiting
-
-    monkeypatch.setattr(
-        Builder, "_build", lambda s, stage, *a: (build(s, stage, *a), note(stage.name))
-    )
-    after_loading(monkeypatch, watch)
-    assert WAYS[way](photos)
-    assert met == [True] * 3
 
 
 def test_the_summary_and_dagster_say_how_busy_the_model_was(photos, monkeypatch):
@@ -160,7 +105,7 @@ def test_an_image_is_decoded_once_for_all_encoders(photos, monkeypatch, room, de
     photos.configure(preprocess={"cache_pixels": False}).write("img/0003.jpg", jpeg(3)[:-200])
     decode, calls = Picture._decode, []
     with monkeypatch.context() as patch:
-        patch.setattr(pixel_spool, "_MOST_BYTES", room)
+        patch.setattr(spool, "_MOST_BYTES", room)
         patch.setattr(Picture, "_decode", lambda *a: calls.append(a[0].extension) or decode(*a))
         assert photos.run()["reasons"] == {"image_truncated": 1}
     assert calls.count("jpg") == decodes + bool(room)  # Each encoder finds the cut for itself.
@@ -235,47 +180,3 @@ def test_finished_rows_are_committed_while_a_batch_takes_long(photos, monkeypatc
     after_loading(monkeypatch, watch)
     assert photos.run()["kept"] == 8
     assert len(calls) == 2
-
-
-@pytest.mark.parametrize("cache_pixels", [True, False])
-def test_helper_processes_give_the_same_files_and_errors(photos, monkeypatch, cache_pixels):
-    for number in range(3):
-        members = {
-            f"{number}{n}.jpg": jpeg(3 * number + n)[: -200 if n == 1 else None] for n in range(3)
-        }
-        photos.write(
-            f"in/{number}.tar", tar_bytes(members | {f"{number}{n}.txt": "a" for n in range(3)})
-        )
-    source = {"kind": "webdataset", "path": "in"}
-    photos.configure(
-        source=source, compute={"workers": 2}, preprocess={"cache_pixels": cache_pixels}
-    )
-    photos.write("shards/00002.tar", "someone else's")
-    call, used = helpers.Helpers.call, set()
-    with monkeypatch.context() as patch:
-        patch.setattr(stage_helpers, "_SAMPLES_WORTH_HELPERS", 0)
-        patch.setattr(file_set, "_BYTES_WORTH_HELPERS", 0)
-        patch.setattr(pixels, "_IMAGES_BEFORE_HELPERS", 0)
-        patch.setattr(
-            helpers.Helpers, "call", lambda s, f, *a: used.add(f.func.__name__) or call(s, f, *a)
-        )
-        before = set(psutil.Process().children())
-        refused = photos.cli(*ARRAY)
-        assert set(psutil.Process().children()) <= before
-    assert used == {"_read_apart", "_build", *["prepare_images"] * (not cache_pixels)}
-    assert (refused.status, "00002.tar is in the way" in refused.err) == (2, True)
-    (photos / "shards/00002.tar").unlink()
-    result = photos.run()
-    assert (result["reasons"], set(computed(result).values())) == ({"image_truncated": 3}, {0})
-    assert tars(photos) == tars_of_a_clean_build(photos)
-
-
-def test_a_helper_that_dies_is_named_and_one_whose_parent_dies_ends(tmp_path):
-    with pytest.raises(EmbeddingAssetsError, match="A helper process ended with status 3"):
-        helpers.Helpers(1).call(errands.die)
-    command = [sys.executable, "-m", errands.__name__, tmp_path / "begun"]
-    with started(command, tmp_path / "log", cwd=CHECKOUT) as parent:
-        wait_for((tmp_path / "begun").exists, "the helper")
-        (child,) = psutil.Process(parent.pid).children()
-        os.kill(parent.pid, signal.SIGKILL)
-        wait_for(lambda: not child.is_running() or child.status() == "zombie", "its end", 60)

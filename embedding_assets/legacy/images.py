@@ -73,8 +73,13 @@ def _once(name: str, why: str, affects: Callable[[OldItem], bool]) -> Correction
     return Correction(name, why, remembering)
 
 
-IMAGE_CORRECTIONS = [
+_CORRECTIONS = [
     _once("deep-images", "with a deep image that was scaled wrongly", _was_scaled_wrongly),
     _once("cut-images", "with an image whose missing part was filled in", _was_filled_in),
     _once("whole-pixels", "with a whole image that was refused", _was_refused_wrongly),
 ]
+
+
+def corrections_of_media(modality: str) -> list[Correction]:
+    """The corrections of everything that was made from a field of this modality."""
+    return _CORRECTIONS if modality == "image" else []

@@ -1,0 +1,50 @@
+"""One shard on its way through the stages, and what they hand on to each other."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from embedding_assets.core.sample import ImageRef, Sample
+from embedding_assets.stages.spool import Spool
+from embedding_assets.store.reader import DatasetReader, ShardReader
+
+
+@dataclass
+class Shard:
+    """Its manifest is turned into samples once, and each image is read and checked once."""
+
+    name: str
+    """For a stage that spans shards, it is `WHOLE`."""
+    dataset: DatasetReader
+    threads: int = 1
+    """The cores that it may read and decode on."""
+    neighbours: int = 1
+    """How many shards this host builds at once, with this one."""
+    images: Spool = field(default_factory=Spool)
+    """The bytes of the images that were read, by digest."""
+    pixels: Spool = field(default_factory=Spool)
+    """The pixels that one encoder's decode made for the encoders after it."""
+    samples: Mapping[str, Sample] | None = None
+    began: float = field(default_factory=time.time)
+
+    def open(self, view: DatasetReader) -> ShardReader:
+        """Return a reader of what is stored now, with the fields that a stage may see."""
+        reader = view.open(self.name)
+        reader.read_image = self.read_image
+        if not any(seen.column for seen in view.fields.values()):  # Generated texts come later.
+            if self.samples is None:
+                self.samples = dict(reader.samples.items())
+            reader.samples = self.samples
+        return reader
+
+    def read_image(self, ref: ImageRef) -> bytes:
+        if (data := self.images.get(ref.digest)) is None:
+            self.images.put(ref.digest, data := self.dataset.read_image(ref))
+        return data
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.images.close()
+        self.pixels.close()
