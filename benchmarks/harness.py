@@ -142,7 +142,8 @@ class Ours:
         self, name: str = "run", rate: float | None = None, devices: int = 1
     ) -> list[str]:
         """With a `rate`, the command runs on simulated accelerators."""
-        module = ["benchmarks.simulated", str(rate), str(devices)] if rate else ["embedding_assets"]
+        setting = f"{rate}x{devices}".removesuffix("x1")
+        module = ["benchmarks.simulated", setting] if rate else ["embedding_assets"]
         return [sys.executable, "-m", *module, name, str(self.file), "--json"]
 
     def command(self, name: str = "run", rate: float | None = None, devices: int = 1) -> "Usage":

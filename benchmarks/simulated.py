@@ -1,9 +1,9 @@
-"""The command line on simulated accelerators: `python -m benchmarks.simulated RATE COUNT run FILE`.
+"""The command line on simulated accelerators: `python -m benchmarks.simulated RATE run FILE`.
 
 Models are loaded as usual, but their forward pass is replaced. It uses next to no CPU, and takes
 1/RATE seconds an image and a tenth of that a text. As on CUDA, a call returns at once unless a
 batch is queued already, and events tell when the work has ended. A rate of `inf` costs nothing.
-At its end, each of the COUNT accelerators prints a line with the seconds for which it worked.
+A rate of `60x4` gives four accelerators. Each prints the seconds for which it worked, at its end.
 """
 
 import atexit
@@ -75,9 +75,10 @@ class Accelerator:
         patch(device, "device_names", lambda _: ["cpu"] * self._count)
 
 
-def simulate(rate: str, count: str) -> None:
+def simulate(setting: str) -> None:
     """Replace the device when a model is first loaded, so that torch is imported as usual."""
-    accelerator, load = Accelerator(float(rate), int(count)), ModelServer._load
+    rate, _, count = setting.partition("x")
+    accelerator, load = Accelerator(float(rate), int(count or 1)), ModelServer._load
 
     def first_load(server, name):
         ModelServer._load = load
@@ -91,8 +92,8 @@ def simulate(rate: str, count: str) -> None:
 if __name__ == "__main__":
     from embedding_assets.cli import main
 
-    settings = sys.argv.pop(1), sys.argv.pop(1)
+    setting = sys.argv.pop(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # A GPU's work leaves none of torch's threads spinning.
-    simulate(*settings)
-    in_child_processes(f"from benchmarks.simulated import simulate; simulate{settings}")
+    simulate(setting)
+    in_child_processes(f"from benchmarks.simulated import simulate; simulate({setting!r})")
     main()

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import random
+import re
 import tempfile
 from functools import partial
 from itertools import count
@@ -39,8 +40,10 @@ def compare(folder: Path, rows: int) -> list[Row]:
     def run(name: str) -> float:
         pq.write_table(pa.table({"id": keys, "text": captions}), runs[name].folder / source["path"])
         with contextlib.chdir(code[name]):
-            seconds, _, output = runs[name].command(simulated_rate=_FREE)
-        computed[name] = json.loads(output.splitlines()[0])["columns"]["text/text"]["computed"]
+            seconds, _, output = runs[name].command(rate=_FREE)
+        computed[name] = json.loads(re.search("(?m)^{.*", output)[0])["columns"]["text/text"][
+            "computed"
+        ]
         return seconds
 
     def first(name: str) -> float:

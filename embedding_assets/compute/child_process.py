@@ -26,13 +26,13 @@ T = TypeVar("T")
 
 _GRACE_SECONDS = 5
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _main; _main()"
-_ONE_THREAD = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    # Or glibc gives each image's memory back, and the next must fault it in again.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_KEEP_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
 }
+"""Or the allocators give each batch's memory back, and the next batch must fault it in again."""
 
 
 class ChildProcess(Generic[T]):
@@ -47,7 +47,7 @@ class ChildProcess(Generic[T]):
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent, which then stops its children.
-                env=os.environ | ({} if runs_models else _ONE_THREAD),
+                env=_KEEP_MEMORY | os.environ | ({} if runs_models else _ONE_THREAD),
             )
         assert self._process.stdin is not None
         self._input = self._process.stdin

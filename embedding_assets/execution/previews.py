@@ -33,7 +33,10 @@ def of_selection(graph: Graph, built: Shard) -> dict[str, str]:
             if scores := [score for score in best if score is not None]:
                 previews[f"histogram: {entry.label}"] = _histogram(scores, entry)
         # Those nearest the threshold say most about it.
-        decisions.sort(key=lambda decision: min(decision.best_scores().values(), default=-np.inf))
+        if previews:
+            decisions.sort(
+                key=lambda decision: min(decision.best_scores().values(), default=-np.inf)
+            )
         kept = [decision for decision in decisions if decision.status == "kept"]
         dropped = [decision for decision in reversed(decisions) if decision.status != "kept"]
         for title, some in (("examples: kept", kept), ("examples: dropped", dropped)):

@@ -1,6 +1,6 @@
 """preprocessed_hdf5: texts, image sizes and decode errors, and pixels while they are small."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -11,7 +11,7 @@ import numpy as np
 from embedding_assets.compute.threads import in_chunks
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
-from embedding_assets.core.sample import Arrays, ImageRef
+from embedding_assets.core.sample import Arrays, ImageRef, Stacked
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import DecodeError
 from embedding_assets.images.preparation import Preparation, chunk_size
@@ -144,9 +144,7 @@ class PreprocessStage(Stage):
             with ExitStack() as stack:
                 updates = [stack.enter_context(update) for update in (main, *pixels)]
                 if not field.is_media:
-                    texts = (reader.value(r.key, field, r.number) for r in main.missing.values())
-                    items = [{"text": np.frombuffer(text.encode(), np.uint8)} for text in texts]
-                    main.extend(list(main.missing), items, [""] * len(items), {})
+                    _add_texts(main, reader, field)
                 else:
                     missing = {d: r for update in updates for d, r in update.missing.items()}
                     refs = [reader.samples[r.key].images[field.name] for r in missing.values()]
@@ -214,6 +212,17 @@ class PreprocessStage(Stage):
             for facts in (column.facts(partition) for column in (main, *pixels)):
                 counts.update(facts.remarks, bytes=facts.bytes)
         return {**counts, "path": self.store.preprocessed}
+
+
+def _add_texts(update: ColumnUpdate, reader: ShardReader, field: Field) -> None:
+    """Store the missing texts as UTF-8. Those of one length go in as one array."""
+    by_length = defaultdict[int, dict[str, bytes]](dict)
+    for key, number, digest, _ in update.missing.values():
+        text = reader.value(key, field, number).encode()
+        by_length[len(text)][digest] = text
+    for length, texts in by_length.items():
+        rows = np.frombuffer(b"".join(texts.values()), np.uint8).reshape(len(texts), length)
+        update.extend(list(texts), Stacked({"text": rows}), [""] * len(texts), {})
 
 
 def _prepared(make: Preparation, opened: Any, digest: str) -> Arrays | SampleError:

@@ -30,7 +30,7 @@ class Shard:
     def open(self, view: DatasetReader) -> ShardReader:
         """Return a reader of what is stored now, with the fields that a stage may see."""
         reader = view.open(self.name)
-        reader.read_image = self.read_image
+        reader.read_image, reader.in_bulk = self.read_image, True
         if not any(seen.column for seen in view.fields.values()):  # Generated texts come later.
             if self.samples is None:
                 self.samples = dict(reader.samples.items())

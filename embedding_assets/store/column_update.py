@@ -165,7 +165,7 @@ class ColumnUpdate(ExitStack):
             return Item(key, number, digest, "skipped")
         known = self._known[digest] if complete and not skip else self._known.get(digest)
         if known is not None and not skip:
-            return Item(key, number, *known[2:])
+            return tuple.__new__(Item, (key, number, *known[2:]))
         kept = known[4:] if known is not None and known.segment else ()
         return Item(key, number, digest, "skipped", *kept)
 

@@ -161,7 +161,7 @@ def _receipt(
 def _items_of(rows: pa.Table) -> dict[str, list[Item]]:
     items: dict[str, list[Item]] = {}
     for row in zip(*(column.to_pylist() for column in rows.columns), strict=True):
-        items.setdefault(row[0], []).append(Item(*row))
+        items.setdefault(row[0], []).append(tuple.__new__(Item, row))
     return items
 
 
@@ -178,6 +178,7 @@ class ColumnReader:
     ) -> None:
         self.column, self._opening = column, threading.Lock()
         self._segments: dict[str, Segment] = {}
+        self.in_bulk = False
         try:
             table, self.header = read_table(receipt, ReceiptFacts)
         except DamagedFileError:
@@ -198,9 +199,13 @@ class ColumnReader:
         return {i.digest for items in self.items.where("state", "failed").values() for i in items}
 
     def read(self, item: Item) -> Arrays:
-        with self._opening:
-            if item.segment not in self._segments:
-                self._segments[item.segment] = Segment(self.column.folder / item.segment)
+        if item.segment not in self._segments:
+            with self._opening:
+                if item.segment not in self._segments:
+                    digest = self.header.facts.segments[item.segment].digest if self.in_bulk else ""
+                    self._segments[item.segment] = Segment(
+                        self.column.folder / item.segment, digest
+                    )
         return self._segments[item.segment].read(item.row, item.checksum)
 
     def info(self, item: Item) -> dict[str, Any]:

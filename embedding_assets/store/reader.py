@@ -55,8 +55,11 @@ class ShardReader(ShardTables):
     def __init__(self, dataset: "DatasetReader", name: str) -> None:
         super().__init__(dataset.store, name)
         self.fields, self.read_image = dataset.fields, dataset.read_image
+        self.in_bulk = False
+        """Set by a stage, which reads most rows. Small vectors are then read a file at a time."""
         self._current: dict[object, ColumnReader] = {}
         self._columns: dict[Column, ColumnReader] = {}
+        self._firsts: dict[ColumnName, dict[str, Item]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -102,6 +105,7 @@ class ShardReader(ShardTables):
         if column not in self._columns:
             receipt, read = column.receipt(self.name), self._store.read_table
             self._columns[column] = ColumnReader(column, receipt, read, missing_ok=missing_ok)
+            self._columns[column].in_bulk = self.in_bulk
         return self._columns[column]
 
     def _followed(self, name: object, home: Location) -> ColumnReader:
@@ -131,8 +135,23 @@ class ShardReader(ShardTables):
             if item.state == "failed"
         }
 
+    def _first_items(self, column: ColumnName) -> dict[str, Item]:
+        """Each sample's first item, if it is done and was computed from the sample's input."""
+        if column not in self._firsts:
+            digests, samples = self.fields[column.field].digests, self.samples
+            self._firsts[column] = {
+                key: first
+                for key, (first, *_) in self.column(column).items.items()
+                if first.state == "done"
+                and key in samples
+                and [first.digest] == digests(samples[key])[:1]
+            }
+        return self._firsts[column]
+
     def item(self, key: str, column: ColumnName, number: int = 0) -> Item:
         """An item that is done."""
+        if self.in_bulk and not number and (item := self._first_items(column).get(key)):
+            return item
         items = self.column(column).items.get(key, [])
         if not 0 <= number < len(items) or items[number].state != "done":
             decision = self.decisions.get(key)
@@ -191,7 +210,8 @@ class ShardReader(ShardTables):
         """In the order of their keys."""
         if len(self.decisions) != len(self.samples):
             raise self._behind("selection")
-        return [self.kept_sample(key) for key, d in self.decisions.items() if d.status == "kept"]
+        samples, kept = self.samples, (d for d in self.decisions.values() if d.status == "kept")
+        return [KeptSample(self, samples[decision.key], decision) for decision in kept]
 
 
 class KeptSample(NamedTuple):

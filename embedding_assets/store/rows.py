@@ -1,7 +1,7 @@
 """An Arrow table that reads as a mapping by key."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from typing import TypeVar
 
 import pyarrow as pa
@@ -27,6 +27,7 @@ class KeyedRows(Mapping[str, T]):
         self._first_keys = [keys[start].as_py() for start in starts]
         self._bounds = [*starts, len(keys)]
         self._blocks: dict[int, dict[str, T]] = {-1: {}}
+        self._whole: dict[str, T] | None = None
 
     def _block(self, number: int) -> dict[str, T]:
         if number not in self._blocks:
@@ -34,11 +35,25 @@ class KeyedRows(Mapping[str, T]):
             self._blocks.setdefault(number, self._convert(self.table[start:stop]))
         return self._blocks[number]
 
+    def whole(self) -> dict[str, T]:
+        """Return every row, for a reader that will want most of them."""
+        if self._whole is None:
+            self._whole = self._convert(self.table)
+            for block in self._blocks.values():  # A caller may have changed those objects.
+                self._whole |= block
+        return self._whole
+
     def __getitem__(self, key: str) -> T:
-        return self._block(bisect_right(self._first_keys, key) - 1)[key]
+        return (self._whole or self._block(bisect_right(self._first_keys, key) - 1))[key]
 
     def __iter__(self) -> Iterator[str]:
-        return (key for number in range(len(self._first_keys)) for key in self._block(number))
+        return iter(self.whole())
+
+    def items(self) -> ItemsView[str, T]:
+        return self.whole().items()
+
+    def values(self) -> ValuesView[T]:
+        return self.whole().values()
 
     def __len__(self) -> int:
         return self._count

@@ -21,6 +21,7 @@ import h5py
 import numpy as np
 import xxhash
 
+from embedding_assets.core.digests import digest_file
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays, Stacked
 from embedding_assets.store import files
@@ -30,6 +31,7 @@ _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 18
 _BLOCK_CHUNKS = 16
+_WHOLE_BYTES, _VECTOR_WIDTH = 64 << 20, 4096
 
 _ReadAt: TypeAlias = Callable[[Sequence[Any], int], int]
 """As `os.preadv` on an open file."""
@@ -54,8 +56,9 @@ def checksums(items: Sequence[Arrays]) -> list[str]:
     if not isinstance(items, Stacked) or len(items.arrays) > 1:
         return list(map(checksum, items))
     ((name, array),) = items.arrays.items()
-    start, rows = _description(name, array.dtype, array.shape[1:]), array.reshape(len(array), -1)
-    return [xxhash.xxh3_64_hexdigest(start + row.tobytes()) for row in rows]
+    start, size = _description(name, array.dtype, array.shape[1:]), array[0].nbytes
+    data, digest = array.tobytes(), xxhash.xxh3_64_hexdigest
+    return [digest(start + data[row * size : (row + 1) * size]) for row in range(len(array))]
 
 
 class _Ragged:
@@ -244,6 +247,13 @@ class Layout(NamedTuple):
             arrays = {name: _Stored.of(hdf5, name) for name in json.loads(hdf5.attrs["arrays"])}
         return cls(path, file.stat().st_size, arrays)
 
+    def holds_small_vectors(self) -> bool:
+        """Whether all rows have one shape, and are too small to be worth a read each."""
+        return self.size <= _WHOLE_BYTES and all(
+            isinstance(stored.shapes, tuple) and math.prod(stored.shapes) <= _VECTOR_WIDTH
+            for stored in self.arrays.values()
+        )
+
     def read(self, row: int, expected_checksum: str, read_at: _ReadAt) -> Arrays:
         arrays = {}
         for name, stored in self.arrays.items():
@@ -270,14 +280,19 @@ def block_of(file: Path) -> Block | None:
 class Segment:
     """An open segment. Every item read is checked against its checksum."""
 
-    def __init__(self, path: Location) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, path: Location, digest: str = "") -> None:
+        """Given its file's `digest`, a segment of small vectors is read and checked as a whole."""
+        self._lock, self._vectors = threading.Lock(), dict[str, Array]()
         try:
             with path.on_disk() as file:
-                self._layout = Layout.of(path, file)
+                layout = self._layout = Layout.of(path, file)
                 # Each system call lets other threads take the GIL, and a small row is not worth it.
-                small = self._layout.size <= _SMALL_BYTES
+                small = layout.size <= _SMALL_BYTES
                 self._file = io.BytesIO(file.read_bytes()) if small else io.FileIO(file)
+                if digest and layout.holds_small_vectors() and digest_file(file) == digest:
+                    for name, stored in layout.arrays.items():
+                        rows = np.empty((len(stored.offsets) - 1, *stored.shapes), stored.dtype)
+                        self._vectors[name] = stored.fill(rows, 0, self._read_at)
         except UNREADABLE as error:
             fail(path, error)
 
@@ -287,6 +302,8 @@ class Segment:
             return self._file.readinto(buffers[0]) or 0
 
     def read(self, row: int, expected_checksum: str) -> Arrays:
+        if self._vectors:
+            return {name: rows[row].copy() for name, rows in self._vectors.items()}
         try:
             return self._layout.read(row, expected_checksum, self._read_at)
         except UNREADABLE as error:

@@ -1,8 +1,10 @@
 """A sentence-transformers model, run through its own modules."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 
@@ -20,10 +22,13 @@ from embedding_assets.encoders.models.tokenizing import (
     allow_sentencepiece,
     longest_input,
     lower_case,
+    padded,
     tokenize,
 )
 from embedding_assets.encoders.options import TextOptions
 from embedding_assets.encoders.traits import traits_of
+
+_AWKWARD_TEXTS = "", " Two  Spaces\tÉ 字\n", "a very long text " * 4000, "https://example.com/a.jpg"
 
 
 class SentenceModel(Model):
@@ -58,6 +63,29 @@ class SentenceModel(Model):
                 model.tokenizer.padding_side = "right"  # On the left it would shift the positions.
         own_prompt = model.prompts.get(model.default_prompt_name, "")
         self._prefix = own_prompt if options.prefix is None else options.prefix
+        self._besides_ids: Tensors | None = None
+        if self._transformer is not None:
+            self._try_our_own_ids()
+
+    def _try_our_own_ids(self) -> None:
+        """The modules would tokenize each text a second time. If they make exactly our ids of
+        awkward texts, and add only constants, batches with the usual prefix are made from ours."""
+        with suppress(Exception):
+            batch = self.prepare([*PROBE_TEXTS, *_AWKWARD_TEXTS])
+            theirs, one = self.collate(batch), self.collate(batch[-1:])
+            besides = {n: v for n, v in one.items() if n not in ("input_ids", "attention_mask")}
+            ours = self._from_ids(batch, besides)
+            if ours.keys() == theirs.keys() and all(
+                np.array_equal(ours[n], theirs[n]) for n in ours
+            ):
+                self._besides_ids = besides
+
+    def _from_ids(self, batch: Sequence[Prepared], besides: Tensors) -> Tensors:
+        rows, length = [entry.inputs[1] for entry in batch], max(entry.tokens for entry in batch)
+        arrays = padded(rows, length, self._model.tokenizer.pad_token_id)
+        if "token_type_ids" in besides:
+            arrays["token_type_ids"] = np.zeros_like(arrays["input_ids"])
+        return besides | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _check_weights(self, options: TextOptions, checkpoint: Checkpoint) -> None:
         """sentence-transformers keeps no loading report, so the weights are mapped once more."""
@@ -83,17 +111,19 @@ class SentenceModel(Model):
     def prepare(self, inputs: Sequence[str], prefix: str | None = None) -> list[Prepared]:
         prefix = self._prefix if prefix is None else prefix
         if self._transformer is None:  # Static embeddings have no length limit and no padding.
-            return [Prepared(text, len(text) // 4 + 1, prefix) for text in inputs]
+            return [Prepared((text, None), len(text) // 4 + 1, prefix) for text in inputs]
         texts = [prefix + text for text in inputs]
         counted = tokenize(self._model.tokenizer, texts, self._model.max_seq_length)
         return [
-            prepared._replace(inputs=text, shape=prefix)
-            for text, prepared in zip(inputs, counted, strict=True)
+            Prepared((text, ids), tokens, prefix, remark)
+            for text, (ids, tokens, _, remark) in zip(inputs, counted, strict=True)
         ]
 
     def collate(self, batch: Sequence[Prepared]) -> Tensors:
         # The prefix stands as the shape. Passed as the prompt, it can be left out of the pooling.
-        texts = [prepared.inputs for prepared in batch]
+        if self._besides_ids is not None and batch[0].shape == self._prefix:
+            return self._from_ids(batch, self._besides_ids)
+        texts = [prepared.inputs[0] for prepared in batch]
         return dict(self._model.preprocess(texts, prompt=batch[0].shape or None))
 
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:

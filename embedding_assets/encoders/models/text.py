@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from embedding_assets.compute.batching import Prepared
@@ -19,6 +18,7 @@ from embedding_assets.encoders.models.tokenizing import (
     load_tokenizer,
     longest_input,
     lower_case,
+    padded,
     tokenize,
 )
 from embedding_assets.encoders.options import TextOptions
@@ -89,18 +89,11 @@ class TextModel(Model):
         ]
 
     def _padded(self, batch: Sequence[Prepared], length: int) -> Arrays:
-        ids = np.full((len(batch), length), self._pad_id, np.int64)
-        mask = np.zeros_like(ids)
-        for row, prepared in enumerate(batch):
-            if isinstance(prepared.inputs, Exception):
-                raise prepared.inputs
-            ids[row, : len(prepared.inputs)] = prepared.inputs
-            mask[row, : len(prepared.inputs)] = 1
-        return {"input_ids": ids, "attention_mask": mask}
+        return padded([prepared.inputs for prepared in batch], length, self._pad_id)
 
     def collate(self, batch: Sequence[Prepared]) -> Tensors:
-        padded = self._padded(batch, max(prepared.tokens for prepared in batch))
-        return {name: torch.from_numpy(array) for name, array in padded.items()}
+        arrays = self._padded(batch, max(prepared.tokens for prepared in batch))
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _inputs(self, batch: Tensors) -> Tensors:
         return batch if self._masked else {"input_ids": batch["input_ids"]}

@@ -1,14 +1,18 @@
 """Loading a tokenizer, and turning texts into ids that are never padded."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
+import numpy as np
 import transformers
 from tokenizers import normalizers
 
 from embedding_assets.compute.batching import Prepared
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.options import TextOptions
 from embedding_assets.encoders.traits import tokenizer_folder
@@ -52,28 +56,49 @@ def lower_case(tokenizer: Any) -> None:
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
 
+def _ids(tokenizer: Any, texts: list[str], limit: int) -> list[list[int]]:
+    """Each text's ids, cut to `limit`.
+
+    Where transformers only wraps the Rust tokenizer, we call it for the first text, which sets
+    that tokenizer's truncation. The rest then skip the wrapper and the offsets that it computes.
+    """
+    methods = (getattr(type(tokenizer), name, None) for name in ("__call__", "_encode_plus"))
+    only_wraps = all(m and m.__module__.startswith("transformers.tokenization_") for m in methods)
+    backend = getattr(tokenizer, "backend_tokenizer", None) if only_wraps else None
+    encoded = tokenizer(
+        texts if backend is None else texts[:1],
+        truncation=True,
+        max_length=limit,
+        return_attention_mask=False,
+        return_token_type_ids=False,
+    )
+    rest = [] if backend is None else backend.encode_batch_fast(texts[1:])
+    return [*encoded["input_ids"], *(encoding.ids for encoding in rest)]
+
+
+def padded(rows: Sequence[list[int] | Exception], length: int, pad_id: int) -> Arrays:
+    """Return `input_ids` and `attention_mask`, padded on the right. A row's error is raised."""
+    for row in rows:
+        if isinstance(row, Exception):
+            raise row
+    lists = cast(Sequence[list[int]], rows)
+    mask = np.arange(length) < np.fromiter(map(len, lists), int)[:, None]
+    ids = np.full(mask.shape, pad_id, np.int64)
+    ids[mask] = np.fromiter(chain.from_iterable(lists), np.int64)
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+
+
 def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[Prepared]:
     """Each text's ids, cut to `max_length` with its end token; or the error that it caused."""
-
-    def ids_within(some: list[str], limit: int) -> list[list[int]]:
-        encoded = tokenizer(
-            some,
-            truncation=True,
-            max_length=limit,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-        )
-        return list(encoded["input_ids"])
-
     try:
-        results = [Prepared(ids, len(ids)) for ids in ids_within(texts, max_length + 1)]
+        results = [Prepared(ids, len(ids)) for ids in _ids(tokenizer, texts, max_length + 1)]
     except Exception as error:
         if len(texts) == 1:
             return [Prepared(error, 1)]
         return [tokenize(tokenizer, [text], max_length)[0] for text in texts]
     long = [index for index, prepared in enumerate(results) if prepared.tokens > max_length]
     if long:
-        cut = ids_within([texts[index] for index in long], max_length)
+        cut = _ids(tokenizer, [texts[index] for index in long], max_length)
         for index, ids in zip(long, cut, strict=True):
             results[index] = Prepared(ids, len(ids), remark="truncated")
     return results
