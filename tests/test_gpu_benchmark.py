@@ -29,10 +29,15 @@ def test_it_runs_with_no_dagster_and_no_hub():
     assert [row[0].split()[1] for row in rows] == [
         "DINOv2-large",
         "DINOv2-large",
+        "`torch.compile`",
         "ViT-B/32,",
         "Stream",
         "Stream",
+        "Every",
+        "BERT-base",
         "Gemma-2-2B",
+        "SDXL's",
+        "LLaVA",
         "Least",
     ]
     assert float(rows[-1][2]) > 0.99

@@ -47,7 +47,7 @@ class ChildProcess(Generic[T]):
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent, which then stops its children.
-                env=_KEEP_MEMORY | os.environ | ({} if runs_models else _ONE_THREAD),
+                env={**_KEEP_MEMORY, **os.environ, **({} if runs_models else _ONE_THREAD)},
             )
         assert self._process.stdin is not None
         self._input = self._process.stdin

@@ -1,10 +1,5 @@
-"""The GPU benchmark and correctness checks: `python -m benchmarks.gpu`.
+"""Image encoders on a GPU: rates, precision, and running out of memory."""
 
-It needs neither Dagster nor a network. Weights are random, but for `--dino-small`.
-"""
-
-import argparse
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -15,12 +10,8 @@ import torch
 
 from benchmarks import architectures, baselines, data
 from benchmarks.encoders import best_batch, tars_of
-from benchmarks.harness import HEADER, Ours, Row, alternate, faster, require_close, timed
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-"""What `precision: auto` gives, on a GPU that has bfloat16."""
-TOLERANCE = 5e-2 if DEVICE == "cuda" else 1e-4
+from benchmarks.gpu import DEVICE, HALF, TOLERANCE
+from benchmarks.harness import Ours, Row, alternate, faster, require_close, timed
 
 
 def _against_a_loop(
@@ -31,6 +22,7 @@ def _against_a_loop(
         source=source,
         image_embeddings={"model": {"model": name}},
         exports=tars_of("model/image"),
+        compute={"device": DEVICE},
     )
     processor, theirs = baselines.image_processor(name), []
 
@@ -59,6 +51,24 @@ def large_model(folder: Path, source: dict, paths: list[Path], tiny: bool) -> It
     )
     yield row(f"the bare forward pass, batch {batch}", theirs=seconds["bare"], target=0.9)
     yield row("the float32 loop", theirs=seconds["loop"], target=6)
+    yield _compiled(half, pixels[: len(pixels) // batch * batch], batch, tiny)
+
+
+def _compiled(model, pixels: torch.Tensor, batch: int, tiny: bool) -> Row:
+    """What `torch.compile` would gain. The pipeline does not use it."""
+    compiled = torch.compile(model, backend="eager" if tiny else "inductor")
+    forward = partial(baselines.bare_forward, pixels=pixels, batch=batch)
+    compiling = timed(partial(baselines.bare_forward, compiled, pixels[:batch], batch))
+
+    @torch.inference_mode()
+    def check() -> None:
+        vectors = (m(pixels[:batch]).pooler_output.float().cpu().numpy() for m in (compiled, model))
+        require_close(*vectors, TOLERANCE)
+
+    ways = {"compiled": compiled, "eager": model}
+    seconds = alternate({n: partial(timed, partial(forward, m)) for n, m in ways.items()}, check)
+    work = f"`torch.compile` on the bare DINOv2-large, after {compiling:.0f} s of compiling"
+    return faster(work, "no compiling", len(pixels), *seconds.values(), 1)
 
 
 def small_model(folder: Path, source: dict, paths: list[Path], tiny: bool) -> Iterator[Row]:
@@ -91,7 +101,7 @@ def stream(folder: Path, count: int, tiny: bool) -> Iterator[Row]:
             image_embeddings={"model": {"model": str(folder / model)}},
             exports=tars_of("model/image"),
             preprocess={"cache_pixels": False},
-            compute={"nvjpeg": nvjpeg},
+            compute={"nvjpeg": nvjpeg, "device": DEVICE},
         )
         seconds, vectors = ours.first_run(), ours.arrays("model/image")
         if len(vectors) != count:
@@ -107,38 +117,26 @@ def stream(folder: Path, count: int, tiny: bool) -> Iterator[Row]:
         )
 
 
-def decoder(folder: Path, tiny: bool) -> Iterator[Row]:
-    from transformers import AutoTokenizer
-
-    name, texts, counts = (
-        architectures.gemma(folder / "gemma", tiny=tiny),
-        data.texts(8 if tiny else 2000, 40),
-        [],
-    )
-    encoder = {"model": name, "output": "tokens", "max_length": 256, "layer": -2}
-    ours = Ours(
-        folder / "decoder",
-        source=data.text_source(folder, texts),
-        text_embeddings={"gemma": encoder},
-    )
-    tokenizer, model = AutoTokenizer.from_pretrained(name), baselines.load(name, HALF, DEVICE)
-
-    def loop() -> None:
-        counts[:] = baselines.padded_states(folder / "loop.h5", texts, tokenizer, model, 256, -2)
-
+def several_gpus(folder: Path) -> Iterator[Row]:
+    """All visible GPUs against the first, on the tars and the model that `stream` used."""
+    runs = {
+        device: Ours(
+            folder / f"on {device}",
+            source={"kind": "webdataset", "path": f"{folder}/tars/*.tar"},
+            image_embeddings={"model": {"model": str(folder / "dino")}},
+            preprocess={"cache_pixels": False},
+            compute={"device": device},
+        )
+        for device in ("auto", DEVICE)
+    }
+    runs["auto"].first_run()  # The servers of the further GPUs start during a run.
     seconds = alternate(
-        {"ours": ours.first_run, "loop": partial(timed, loop)},
-        lambda: require_close(
-            ours.arrays("gemma/caption"), baselines.real_rows(folder / "loop.h5", counts), TOLERANCE
-        ),
+        {device: ours.first_run for device, ours in runs.items()},
+        lambda: require_close(*(ours.arrays("model/image") for ours in runs.values()), TOLERANCE),
     )
+    count, gpus = len(runs["auto"].arrays("model/image")), torch.cuda.device_count() or 1
     yield faster(
-        "Gemma-2-2B states, about 40 tokens",
-        "the padded loop",
-        len(texts),
-        seconds["ours"],
-        seconds["loop"],
-        5,
+        f"Every device ({gpus}), DINOv2-large", "one", count, *seconds.values(), 0.9 * gpus
     )
 
 
@@ -154,7 +152,9 @@ def precision(folder: Path, name: str, source: dict, weights: str) -> Iterator[R
 def out_of_memory(folder: Path, source: dict) -> None:
     """With room for little more than the weights, a huge batch is halved, to the same values."""
     spec = {"source": source, "image_embeddings": {"model": {"model": str(folder / "dino")}}}
-    cramped = Ours(folder / "cramped", compute={"batch_size": 1000}, **spec)
+    cramped = Ours(
+        folder / "cramped", compute={"batch_size": 1000, "device": DEVICE, "workers": 1}, **spec
+    )
     cramped.graph().store.close()
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
@@ -169,40 +169,3 @@ def out_of_memory(folder: Path, source: dict) -> None:
         TOLERANCE,
     )
     print("\nAfter running out of memory, the batch was halved and the values were the same.")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--tiny", action="store_true", help="tiny models and data; the figures mean nothing"
-    )
-    parser.add_argument("--images", type=int, default=3000)
-    parser.add_argument("--dino-small", type=Path, help="a folder with the real DINOv2-small")
-    options = parser.parse_args()
-    tiny = options.tiny
-    if DEVICE == "cpu" and not tiny:
-        parser.error("torch sees no GPU. On a CPU, pass --tiny.")
-    hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    print(f"{hardware}, {baselines.CORES} cores, random weights{', tiny' * tiny}\n\n{HEADER}")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        paths, source = data.captioned_photos(
-            folder, 6 if tiny else options.images, 96 if tiny else None
-        )
-        few = data.captioned_photos(folder / "few", 6 if tiny else 64, 96 if tiny else None)[1]
-        real = options.dino_small and (str(options.dino_small.absolute()), few, "real DINOv2-small")
-        for rows in (
-            large_model(folder, source, paths, tiny),
-            small_model(folder, source, paths, tiny),
-            stream(folder, 6 if tiny else 12 * options.images, tiny),
-            decoder(folder, tiny),
-            precision(folder, *(real or (str(folder / "dino"), few, "random weights"))),
-        ):
-            for row in rows:
-                print(row, flush=True)
-        if DEVICE == "cuda" and not tiny:
-            out_of_memory(folder, source)
-
-
-if __name__ == "__main__":
-    main()
