@@ -12,7 +12,7 @@ import pytest
 from embedding_assets.core.errors import PipelineError, ProcessEndedError
 from embedding_assets.execution import host
 from embedding_assets.sources import file_set
-from embedding_assets.sources.source_images import SourceImages
+from embedding_assets.sources.base import ImageReader
 from tests.faults.outputs import Everything, copy_of, results
 from tests.kit.dagster import CHECKOUT, wait_for
 from tests.kit.data import csv_text, jpeg, tar_bytes
@@ -165,7 +165,7 @@ def test_tars_that_are_scanned_in_processes_give_the_same_samples(project, in_pr
 
 
 def test_a_shard_reads_each_image_once_for_all_its_stages(photos, monkeypatch):
-    reads, read = Counter(), SourceImages.read
-    monkeypatch.setattr(SourceImages, "read", lambda *a: reads.update([a[1].path]) or read(*a))
+    reads, read = Counter(), ImageReader.read
+    monkeypatch.setattr(ImageReader, "read", lambda *a: reads.update([a[1].path]) or read(*a))
     assert photos.configure(preprocess={"cache_pixels": False}).run()["kept"] == 8
     assert list(reads.values()) == [1] * 8

@@ -5,7 +5,7 @@ enforces, and those that a real GPU lets a program break in silence:
 
 - An operation on tensors of two devices raises.
 - A non-blocking copy to the host holds garbage until a later event of its device is waited for.
-- An event that nobody has waited for cannot be timed.
+- An event can be timed only after a wait for it, or for a later event of its device.
 
 It has no real kernels, and one stream for each device. SETTINGS is JSON: see `Settings`.
 """
@@ -62,6 +62,8 @@ class Stream:
 
     def __init__(self):
         self.copies, self.arrived, self.batches, self._lock = [], 0, 0, threading.Lock()
+        self.reached = 0.0
+        """When the newest event that was waited for had been recorded."""
 
     def synchronize(self, until=None):
         with self._lock, torch._C._DisableTorchDispatch(), torch.inference_mode():
@@ -89,7 +91,7 @@ def selected(device):
 
 class Event:
     def __init__(self, *, enable_timing=False, blocking=False):
-        self._is_timed, self._is_reached = enable_timing, False
+        self._is_timed = enable_timing
 
     def record(self, stream):
         self._stream, self._position, self._time = stream, len(stream.copies), time.perf_counter()
@@ -99,10 +101,10 @@ class Event:
         if self._stream.batches > settings.dies_after:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
         self._stream.synchronize(self._position)
-        self._is_reached = True
+        self._stream.reached = max(self._stream.reached, self._time)
 
     def elapsed_time(self, end):
-        if not (self._is_timed and end._is_reached):
+        if not (self._is_timed and end._time <= end._stream.reached):
             raise torch.AcceleratorError("CUDA error: device not ready")
         return 1000 * (end._time - self._time)
 
