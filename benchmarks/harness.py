@@ -19,7 +19,6 @@ import yaml
 from embedding_assets import open_dataset
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import ModelTime
-from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.pipeline.loading import load_pipeline
 
@@ -85,17 +84,6 @@ def checkout(commit: str, folder: Path) -> Path:
     return folder
 
 
-class _Timing(Observer):
-    def __init__(self) -> None:
-        self.time = ModelTime()
-
-    def scanned(self, seconds: float) -> None:
-        self.time.scan_seconds += seconds
-
-    def finished(self, outcome) -> None:
-        self.time.add(outcome)
-
-
 class Ours:
     """A pipeline in `folder`."""
 
@@ -129,9 +117,9 @@ class Ours:
 
     def rerun(self) -> float:
         with self.graph() as graph:
-            scheduler = Scheduler(graph, observer := _Timing())
+            scheduler = Scheduler(graph, (model_time := ModelTime()).add)
             seconds = timed(lambda: (scheduler.scan(), scheduler.run()))
-            self.share = observer.time.share()
+            self.share = model_time.share()
             return seconds
 
     def first_run(self) -> float:

@@ -30,12 +30,12 @@ _REASONS = {
 _DOWNLOAD_ALONE = """
 import sys
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.observer import Observer
+from embedding_assets.execution.events import unreported
 from embedding_assets.execution.scheduler import Scheduler, engine_for
 from embedding_assets.pipeline.loading import load_pipeline
 with Graph(load_pipeline(sys.argv[1])) as graph:
     Scheduler(graph).scan()
-    list(engine_for(graph).update([graph.downloads], graph.store.shards(), Observer()))
+    list(engine_for(graph).update([graph.downloads], graph.store.shards(), unreported))
 """
 _THEIRS = """
 import os, sys

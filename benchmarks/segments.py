@@ -12,7 +12,8 @@ import numpy as np
 
 from embedding_assets.store.files import hdf5_reader
 from embedding_assets.store.locations import local
-from embedding_assets.store.segments import Segment, SegmentWriter, checksum
+from embedding_assets.store.segment_reader import Segment
+from embedding_assets.store.segments import SegmentFacts, SegmentWriter, checksum
 
 CASES = {"pooled vectors": ((768,), 20_000), "token states": ((77, 768), 1000)}
 
@@ -23,7 +24,8 @@ def rates(path: Path, shape: tuple[int, ...], rows: int) -> list[float]:
         for row in values:
             writer.add({"a": row})
     checksums = [checksum({"a": row}) for row in values]
-    segment, group = Segment(local(path)), hdf5_reader(local(path))["a"]
+    facts = SegmentFacts(path.stat().st_size, "", rows, {})
+    segment, group = Segment(local(path), facts).held(), hdf5_reader(local(path))["a"]
     dataset, offsets, shapes = group["values"], group["offsets"][:], group["shapes"][:]
 
     def through_hdf5(row: int, expected: str) -> None:

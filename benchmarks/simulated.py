@@ -83,7 +83,10 @@ def simulate(setting: str) -> None:
     def first_load(server, name):
         ModelServer._load = load
         accelerator.install()
-        atexit.register(lambda: print(REPORT, server._number, accelerator.worked, flush=True))
+        # One write, so that the lines of several servers do not mix.
+        atexit.register(
+            lambda: os.write(1, f"{REPORT} {server._number} {accelerator.worked}\n".encode())
+        )
         return load(server, name)
 
     ModelServer._load = first_load

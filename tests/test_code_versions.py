@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
-from embedding_assets.execution.observer import Observer
+from embedding_assets.execution.events import Outcome
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.filters import FILTER_KINDS
@@ -80,12 +80,12 @@ ADDED = {
 """For a kind that is newer than the fixture, a section of its pipeline file and what that gains."""
 
 
-class Work(Observer):
+class Work:
     def __init__(self):
         self.columns, self.writers = set(), set()
 
-    def finished(self, outcome):
-        if outcome.stats:
+    def __call__(self, outcome):
+        if isinstance(outcome, Outcome) and outcome.stats:
             self.columns |= {str(n) for n, rows in outcome.stats.rows.items() if rows.computed}
             self.writers |= {outcome.stage} if outcome.stats.done else set()
 

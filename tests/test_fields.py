@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from embedding_assets.core.references import ColumnName
-from embedding_assets.execution.graph import Graph
+from embedding_assets.execution import graph
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import Stage, Table
 from embedding_assets.store.column_update import ColumnUpdate
@@ -54,9 +54,9 @@ class Describe(Stage):
 
 @pytest.fixture
 def photos(photos, models, monkeypatch):
-    fields, stages = Spec.fields.fget, Graph._stages
+    fields, connected = Spec.fields.fget, graph._connected
     monkeypatch.setattr(Spec, "fields", property(lambda s: [*fields(s), TextField("auto", SIZES)]))
-    monkeypatch.setattr(Graph, "_stages", lambda graph: [*stages(graph), Describe(graph.dataset)])
+    monkeypatch.setattr(graph, "_connected", lambda s: connected([*s, Describe(s[0].dataset)]))
     return photos.configure(
         text_embeddings={"clip_text": {"model": models.clip}},
         image_embeddings={"clip_image": {"model": models.clip}},

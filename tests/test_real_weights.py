@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import yaml
 
-from embedding_assets.cli.demo import PHOTOS, WRONG
+from embedding_assets.cli.demo import PHOTOS
 from tests.kit import reference
 from tests.kit.project import Project, computed
 
 SIGLIP = "google/siglip-base-patch16-224"
 DINO = "facebook/dinov2-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WRONG = "gravel", "grass", "clock"
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,13 @@
 """Every way of running a pipeline takes its steps from the one scheduler."""
 
 from pathlib import Path
-from unittest import mock
 
 import dagster as dg
 import pytest
 
 from embedding_assets.cli.progress import RunProgress
 from embedding_assets.encoders import checkpoints
-from embedding_assets.execution.observer import Outcome
+from embedding_assets.execution.events import Notice, Outcome
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.stages.base import BuildStats
 from embedding_assets.store import locks
@@ -68,12 +67,13 @@ def test_a_wait_for_the_stores_lock_is_announced(photos, monkeypatch):
     said, hold = [], locks.hold
     monkeypatch.setattr(locks, "hold", lambda path, on_wait: on_wait() or hold(path))
     with photos.graph() as graph:
-        Scheduler(graph, mock.Mock(waiting=said.append)).scan()
-    assert f"Waiting for another job that holds the `scan` lock of {photos / 'store'}." in said
+        Scheduler(graph, said.append).scan()
+    message = f"Waiting for another job that holds the `scan` lock of {photos / 'store'}."
+    assert Notice(message, is_wait=True) in said
 
 
 def test_a_stages_time_counts_overlapping_shards_once():
     progress = RunProgress()
     for start, end in (0, 4), (10, 12), (2, 5), (20, 21), (9, 22), (1, 3):
-        progress.finished(Outcome("stage", "", "", BuildStats(), end - start, {}, ended=end))
+        progress(Outcome("stage", "", "", BuildStats(), end - start, {}, ended=end))
     assert progress.seconds["stage"]["total"] == 5 + 13

@@ -25,8 +25,8 @@ from embedding_assets.store.shard_arrays import Shards
 from embedding_assets.versions.history import History
 from embedding_assets.versions.images import VersionImages
 from embedding_assets.versions.replay import Replay
-from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
 from embedding_assets.versions.snapshot import LostVersionError, Snapshot
+from embedding_assets.versions.warnings import last_run_by_another, sharing_warning
 
 if TYPE_CHECKING:
     import pandas as pd

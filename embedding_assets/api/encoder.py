@@ -44,10 +44,8 @@ class Encoder:
             raise PipelineError(f"{pipeline}: {unknown('encoder', name, spec.encoders)}")
         options = spec.encoders[name]
         if model is not None:
-            options, base = (
-                options.model_copy(update={"model": model, "revision": None}),
-                Path.cwd(),
-            )
+            options = options.model_copy(update={"model": model, "revision": None})
+            base = Path.cwd()
         checkpoint = options.resolve(base, store)
         self._inference = options.load(checkpoint, spec.compute.overridden(device=device))
         self._max_pixels = spec.limits.max_image_pixels

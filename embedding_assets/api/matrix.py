@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedding_assets.api.samples import Part, Request, Samples, strings
-from embedding_assets.compute.threads import in_order
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.references import ArrayRef
 from embedding_assets.core.sample import Array
-from embedding_assets.store.closed_segments import ClosedSegment
+from embedding_assets.core.threads import in_order
 from embedding_assets.store.items import Items
 from embedding_assets.store.reader import NotStoredError, array_in
 from embedding_assets.store.samples import ScanFacts
+from embedding_assets.store.segment_reader import Segment
 
 _WHOLE_BYTES = 1 << 28
 _ROW_COST_BYTES = 1 << 16
@@ -29,7 +29,7 @@ class _Copy(NamedTuple):
     """The items at `positions`, which are in `segment`, go to those positions of `out`."""
 
     items: Items
-    segment: ClosedSegment
+    segment: Segment
     positions: Array
     out: Array
 

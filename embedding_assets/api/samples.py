@@ -10,19 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_assets.compute.threads import in_order
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.core.source_columns import column_called
 from embedding_assets.core.splits import Splits, split_problem
+from embedding_assets.core.threads import in_order
 from embedding_assets.store.items import Items
 from embedding_assets.store.reader import NotStoredError
 from embedding_assets.store.shard_arrays import ShardArrays, Shards
 from embedding_assets.store.tables import NoFacts
 
-_REQUESTS = 8
-"""At once, in object storage. On a disk, threads would only wait for one another."""
 _decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -72,9 +70,8 @@ class Samples(NamedTuple):
         def gather(shard: tuple[str, pa.Array | None]) -> Part | None:
             return self._part(*shard, request, seen_splits.update, seen_columns.update)
 
-        shards, is_local = self._keys_by_shard(), self.shards.dataset.store.root.is_local
-        found = (gather(s) for s in shards) if is_local else in_order(gather, shards, _REQUESTS)
-        with closing(found) as parts:
+        threads = self.shards.dataset.store.root.readers
+        with closing(in_order(gather, self._keys_by_shard(), threads)) as parts:
             yield from (part for part in parts if part is not None)
         if self.splits and seen_splits and self.keys is None:
             if (column := self.splits.source_column) not in (None, *seen_columns):

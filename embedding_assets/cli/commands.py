@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from embedding_assets.cli.terminal import counted, remark, say, say_json, size
+from embedding_assets.cli.terminal import counted, remark, say, say_json, shown, size
 from embedding_assets.core.errors import PipelineError
 
 if TYPE_CHECKING:
     from embedding_assets.execution.graph import Graph
+    from embedding_assets.pipeline.pipeline import Pipeline
 
 app = typer.Typer(
     help="Embeddings, encoder caches and filtered shards that recompute only what changed.",
@@ -26,9 +27,14 @@ File = Annotated[Path, typer.Argument(help="The pipeline file.", show_default=Fa
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 
+def load_pipeline(file: Path) -> "Pipeline":
+    from embedding_assets.pipeline import loading
+
+    return loading.load_pipeline(file)
+
+
 def _graph(file: Path) -> "Graph":
     from embedding_assets.execution.graph import Graph
-    from embedding_assets.pipeline.loading import load_pipeline
 
     return Graph(load_pipeline(file))
 
@@ -37,8 +43,6 @@ def _graph(file: Path) -> "Graph":
 def demo(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path("demo")) -> None:
     """Make a small real dataset and its pipeline file, run it, and write its report."""
     from embedding_assets.cli.demo import write_demo
-    from embedding_assets.cli.results import shown
-    from embedding_assets.pipeline.loading import load_pipeline
     from embedding_assets.report import write_report
 
     file = write_demo(folder)
@@ -151,7 +155,6 @@ def run(
     from embedding_assets.cli.progress import RunProgress
     from embedding_assets.cli.running import bring_up_to_date, sigterm_as_ctrl_c
     from embedding_assets.execution.share import Share
-    from embedding_assets.pipeline.loading import load_pipeline
 
     share = Share(shards, job_offset, job_count)
     pipeline = load_pipeline(file)
@@ -172,7 +175,7 @@ def ui(
 ) -> None:
     """Open the Dagster UI on the pipeline, with its schedule and sensor running."""
     from embedding_assets.orchestration.home import prepare_home
-    from embedding_assets.pipeline.loading import PIPELINES_VARIABLE, load_pipeline
+    from embedding_assets.pipeline.loading import PIPELINES_VARIABLE
 
     pipeline = load_pipeline(file)
     home = prepare_home(pipeline)
@@ -193,7 +196,6 @@ def ui(
 @app.command()
 def verify(file: File) -> None:
     """Read every stored and exported byte, and mark what is damaged for the next run to fix."""
-    from embedding_assets.cli.results import shown
     from embedding_assets.maintenance import verify as stage
 
     with _graph(file) as graph:
@@ -220,7 +222,6 @@ def gc(
     ] = False,
 ) -> None:
     """Remove what neither a current option nor a tagged version uses, and compact segments."""
-    from embedding_assets.cli.results import shown
     from embedding_assets.maintenance.gc import collect
 
     with _graph(file) as graph:

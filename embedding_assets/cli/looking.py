@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from embedding_assets.cli.commands import File, Json, app
-from embedding_assets.cli.terminal import aligned, remark, say, say_json, size
+from embedding_assets.cli.commands import File, Json, app, load_pipeline
+from embedding_assets.cli.terminal import aligned, remark, say, say_json, shown, size
 
 
 @app.command()
@@ -19,8 +19,6 @@ def report(
     ),
 ) -> None:
     """Write one HTML file that shows what each filter kept and dropped. It works offline."""
-    from embedding_assets.cli.results import shown
-    from embedding_assets.pipeline.loading import load_pipeline
     from embedding_assets.report import write_report
 
     output = output.expanduser().absolute()

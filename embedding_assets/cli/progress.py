@@ -6,12 +6,19 @@ from collections import Counter, defaultdict
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn
+from rich.progress import Progress as Bars
 
 from embedding_assets.cli.terminal import remark
 from embedding_assets.core.references import ColumnName
+from embedding_assets.execution.events import (
+    Event,
+    Notice,
+    Outcome,
+    Planned,
+    Progress,
+)
 from embedding_assets.execution.model_time import ModelTime
-from embedding_assets.execution.observer import Observer, Outcome
 from embedding_assets.execution.summary import Summary
 
 _LINE_SECONDS = 30
@@ -27,7 +34,7 @@ def _merge(spans: list[tuple[float, float]], start: float, end: float) -> float:
     return end - start - sum(b - a for a, b in touched)
 
 
-class RunProgress(Observer):
+class RunProgress:
     """Bars on a terminal; elsewhere, a line now and then."""
 
     def __init__(self) -> None:
@@ -42,7 +49,7 @@ class RunProgress(Observer):
         """Per stage, for how long it was at work (`total`), and its threads' time by activity."""
         self._spans: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         console = Console(stderr=True)
-        self._bars = Progress(
+        self._bars = Bars(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
@@ -65,42 +72,39 @@ class RunProgress(Observer):
         if not self._bars.disable:
             self._bars.stop()
 
-    def scanned(self, seconds: float) -> None:
-        self.model_time.scan_seconds += seconds
+    def __call__(self, event: Event) -> None:
+        self.model_time.add(event)
+        match event:
+            case Planned(stages, partitions):
+                for stage in stages:
+                    self._tasks[stage] = self._bars.add_task(stage, total=partitions, detail="")
+            case Progress(stage, partition, done, total) if not self._bars.disable:
+                completed = self._finished[stage] + min(done / max(total, 1), 0.99)
+                self._show(stage, completed, f"shard {partition}: {done:,} of {total:,}")
+            case Progress() if time.monotonic() - self._spoke > _LINE_SECONDS:
+                self._spoke = time.monotonic()
+                remark(str(event))
+            case Notice(message, is_wait=True):
+                remark(message)
+            case Notice(message) if message not in self._warned:
+                self._warned.add(message)
+                remark(f"warning: {message}")
+            case Outcome():
+                self._count(event)
+            case Summary():
+                self.summary = event
 
-    def planned(self, stages: list[str], partitions: int) -> None:
-        for stage in stages:
-            self._tasks[stage] = self._bars.add_task(stage, total=partitions, detail="")
-
-    def progress(self, stage: str, partition: str, done: int, total: int) -> None:
-        detail = f"shard {partition}: {done:,} of {total:,}"
+    def _show(self, stage: str, completed: float, detail: str) -> None:
         if stage in self._tasks:
-            completed = self._finished[stage] + min(done / max(total, 1), 0.99)
             self._bars.update(self._tasks[stage], completed=completed, detail=detail)
-        if self._bars.disable and time.monotonic() - self._spoke > _LINE_SECONDS:
-            self._spoke = time.monotonic()
-            remark(f"{stage}, {detail}")
 
-    def waiting(self, message: str) -> None:
-        remark(message)
-
-    def warning(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            remark(f"warning: {message}")
-
-    def finished(self, outcome: Outcome) -> None:
+    def _count(self, outcome: Outcome) -> None:
         stage = outcome.stage
-        self.model_time.add(outcome)
         self._finished[stage] += 1
-        if stage in self._tasks:
-            self._bars.update(self._tasks[stage], completed=self._finished[stage], detail="")
+        self._show(stage, self._finished[stage], "")
         if (stats := outcome.stats) is not None:
             self.computed.update({column: rows.computed for column, rows in stats.rows.items()})
             self.written[stage] += stats.done
             added = _merge(self._spans[stage], outcome.ended - outcome.seconds, outcome.ended)
             for activity, seconds in {"total": added, **stats.clock.seconds}.items():
                 self.seconds[stage][activity] += seconds
-
-    def summarised(self, summary: Summary) -> None:
-        self.summary = summary

@@ -1,17 +1,14 @@
 """What `run` and `plan` report, as an object and as lines."""
 
-import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 from embedding_assets.cli.progress import RunProgress
-from embedding_assets.cli.terminal import aligned, counted, size
+from embedding_assets.cli.terminal import aligned, changes_text, counted, shown, size
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.plan import Plan
 from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.store.locations import Location
 from embedding_assets.versions.diff import KINDS
 
 _STATUSES = ("kept", "filtered", "failed")
@@ -25,15 +22,9 @@ _ACTIVITIES = {
 }
 
 
-def shown(path: Location | Path | str) -> str:
-    if isinstance(path, str) or (isinstance(path, Location) and not path.is_local):
-        return str(path)
-    relative = os.path.relpath(path)
-    return os.fspath(path) if relative.startswith("..") else relative
-
-
 def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
     summary = run.summary
+    downloads = {"requested": run.written["downloaded_images"], "to_retry": summary.to_retry}
     return {
         **summary.tally.counts(),
         "shards": summary.shards,
@@ -46,7 +37,7 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
             }
             for name in pipeline.spec.stored_columns
         },
-        **_downloads_object(pipeline, run),
+        **({"downloads": downloads} if pipeline.spec.download else {}),
         "reasons": {code: reason.count for code, reason in summary.tally.reasons.items()},
         "seconds": {
             stage: {activity: round(seconds, 3) for activity, seconds in spent.items()}
@@ -54,11 +45,6 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
         },
         "model": _model_object(run),
     }
-
-
-def _downloads_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
-    counts = {"requested": run.written["downloaded_images"], "to_retry": run.summary.to_retry}
-    return {"downloads": counts} if pipeline.spec.download else {}
 
 
 def _model_object(run: RunProgress) -> dict[str, Any] | None:
@@ -96,12 +82,6 @@ def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
         news = changes_text(version.changes) if summary.is_new_version else "as before"
         lines.append(f"Version {version.number}: {news}.")
     return lines + _reasons(pipeline, summary) + _remarks(pipeline, summary) + _times(run)
-
-
-def changes_text(changes: dict[str, int] | None) -> str:
-    if changes is None:
-        return "the version before it could not be read"
-    return ", ".join(f"{count:,} {kind}" for kind, count in changes.items())
 
 
 def _reasons(pipeline: Pipeline, summary: Summary) -> list[str]:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embedding_assets.compute.options import Compute
+from embedding_assets.execution.events import (
+    Report,
+)
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import home
@@ -24,14 +26,10 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
 
 
 def bring_up_to_date(
-    pipeline: Pipeline,
-    compute: Compute,
-    share: Share,
-    observer: Observer,
-    retry_failed: bool = False,
+    pipeline: Pipeline, compute: Compute, share: Share, report: Report, retry_failed: bool = False
 ) -> None:
     with Graph(pipeline, compute) as graph:
-        scheduler = Scheduler(graph, observer, share)
+        scheduler = Scheduler(graph, report, share)
         graph.expect_new_models()
         if retry_failed:
             scheduler.retry_failed()
@@ -44,6 +42,6 @@ def bring_up_to_date(
                 return
         from embedding_assets.orchestration.launch import refresh
 
-        refresh(graph, share.shards, observer, scanned)
+        refresh(graph, share.shards, report, scanned)
         if share == EVERYTHING:
             home.mark_as_recorded(graph)

@@ -1,6 +1,7 @@
 """Printing. Keys, captions and reasons come from data, so nothing here reads markup or escapes."""
 
 import json
+import os
 import re
 import sys
 
@@ -46,3 +47,17 @@ def aligned(rows: list[list[str]]) -> list[str]:
     """Rows as lines, with their cells in columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def shown(path: object) -> str:
+    """Return a path from the working folder, if it is inside that. Text stays as it is."""
+    if isinstance(path, str) or "://" in str(path):
+        return str(path)
+    relative = os.path.relpath(str(path))
+    return str(path) if relative.startswith("..") else relative
+
+
+def changes_text(changes: dict[str, int] | None) -> str:
+    if changes is None:
+        return "the version before it could not be read"
+    return ", ".join(f"{count:,} {kind}" for kind, count in changes.items())

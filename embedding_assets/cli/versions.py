@@ -7,8 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from embedding_assets.cli.commands import File, Json, app
-from embedding_assets.cli.terminal import aligned, counted, remark, say, say_json
+from embedding_assets.cli.commands import File, Json, app, load_pipeline
+from embedding_assets.cli.terminal import (
+    aligned,
+    changes_text,
+    counted,
+    remark,
+    say,
+    say_json,
+    shown,
+)
 from embedding_assets.core.errors import PipelineError
 
 if TYPE_CHECKING:
@@ -23,9 +31,8 @@ VersionOption = Annotated[
 
 
 def _history(file: Path, *, takes_latest: bool = False) -> "History":
-    from embedding_assets.pipeline.loading import load_pipeline
-    from embedding_assets.versions.behind import warnings_on_latest
     from embedding_assets.versions.history import History
+    from embedding_assets.versions.warnings import warnings_on_latest
 
     found = History(load_pipeline(file))
     for warning in warnings_on_latest(found) if takes_latest else ():
@@ -36,7 +43,6 @@ def _history(file: Path, *, takes_latest: bool = False) -> "History":
 @app.command()
 def history(file: File, json: Json = False) -> None:
     """List the dataset's versions. Each completed run that changed something recorded one."""
-    from embedding_assets.cli.results import changes_text, shown
 
     found = _history(file)
     versions = [(v, found.other_file(v.file)) for v in list(found)[::-1] or [found.find()]]
@@ -94,7 +100,6 @@ def diff(
     json: Json = False,
 ) -> None:
     """Show which kept samples were added, removed or changed between two versions, and why."""
-    from embedding_assets.cli.results import changes_text
     from embedding_assets.versions.diff import KINDS, Diff, changed_options
 
     found = _history(file, takes_latest=new is None)
@@ -141,7 +146,6 @@ def why(
 
 
 def _why_lines(found: dict[str, Any]) -> list[str]:
-    from embedding_assets.cli.results import shown
 
     def paths(files: list[str]) -> str:
         return ", ".join(f if "://" in f else shown(Path(f)) for f in files) or "none"
@@ -177,7 +181,6 @@ def export(
     version: VersionOption = None,
 ) -> None:
     """Write a version's exports again, each into a folder of its name. It runs no model."""
-    from embedding_assets.cli.results import shown
     from embedding_assets.maintenance.export_version import export_version
     from embedding_assets.store.locations import Locator
 
@@ -204,7 +207,6 @@ def export(
 def rename(file: File) -> None:
     """After you change `name:` in the file, hand the store over to the new name."""
     from embedding_assets.maintenance.gc import require_store
-    from embedding_assets.pipeline.loading import load_pipeline
     from embedding_assets.store.marker import owner_of
     from embedding_assets.store.store import Store
 

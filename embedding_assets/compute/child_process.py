@@ -19,8 +19,8 @@ from functools import partial
 from typing import Generic, TypeVar, cast
 
 from embedding_assets.compute.remote import Remote, listen, remove_socket, serve
-from embedding_assets.compute.threads import in_background, settle
 from embedding_assets.core.memory import limit_arenas, rare_collections
+from embedding_assets.core.threads import in_background, settle
 
 T = TypeVar("T")
 

@@ -57,9 +57,9 @@ def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
 
 
 class RayPool:
-    """`make(threads)` builds a worker's function inside its actor. The function is kept."""
+    """An actor is `kind(*arguments, cores)`. It has the methods `ready()` and `run(task)`."""
 
-    def __init__(self, compute: Compute, make: Callable[[int], Callable[[Any], Any]]) -> None:
+    def __init__(self, compute: Compute, kind: type, *arguments: object) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             import ray
@@ -69,7 +69,7 @@ class RayPool:
         self._connected = not ray.is_initialized()
         if self._connected:
             self._connect(compute.address)
-        self._compute, self._make = compute, make
+        self._compute, self._kind, self._arguments = compute, kind, arguments
         self._waiting: deque[Any] = deque()
         self._deaths: Counter[Any] = Counter()
         self._workers: list[Any] = []
@@ -127,7 +127,7 @@ class RayPool:
 
     def _hire(self) -> None:
         share = self.share
-        kind = self._ray.remote(
+        remote = self._ray.remote(
             num_cpus=share.cpus,
             num_gpus=share.gpus,
             scheduling_strategy="SPREAD",
@@ -135,7 +135,7 @@ class RayPool:
             # Ray shows every GPU of the node to a worker that was given none.
             runtime_env=None if share.gpus else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}},
         )
-        actor = kind(_Actor).remote(self._make, max(1, int(share.cpus)))
+        actor = remote(self._kind).remote(*self._arguments, max(1, int(share.cpus)))
         # It gets work only once it is up, so that a worker that finds no room holds up nothing.
         self._starting[actor.ready.remote()] = actor
 
@@ -206,11 +206,8 @@ class RayPool:
     def close(self) -> None:
         if self._busy:  # Let shards that are nearly done end, rather than leave their locks behind.
             self._ray.wait(list(self._busy), num_returns=len(self._busy), timeout=_GRACE_SECONDS)
-        for actor in (
-            *self._workers,
-            *self._starting.values(),
-            *(a for a, _ in self._busy.values()),
-        ):
+        busy = (actor for actor, _ in self._busy.values())
+        for actor in (*self._workers, *self._starting.values(), *busy):
             self._ray.kill(actor)
         if self._request is not None:
             self._ray.cancel(self._request)
@@ -225,14 +222,3 @@ def _keeps_dying(task: object, error: Exception) -> EmbeddingAssetsError:
         "Check that every node has embedding-assets installed and enough memory, then run again; "
         f"finished shards are kept.\n{str(error).strip()[-1000:]}"
     )
-
-
-class _Actor:
-    def __init__(self, make: Callable[[int], Callable[[Any], Any]], threads: int) -> None:
-        self._function = make(threads)
-
-    def ready(self) -> None:
-        pass
-
-    def run(self, task: Any) -> Any:
-        return self._function(task)

@@ -17,8 +17,8 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from embedding_assets.compute.threads import in_background
 from embedding_assets.core.errors import EmbeddingAssetsError, ProcessEndedError
+from embedding_assets.core.threads import in_background
 
 _LONGEST_FOLDER = 70
 """A socket's whole path may have about 100 bytes."""

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
-from embedding_assets.compute.threads import result_of
+from embedding_assets.core.threads import result_of
 from embedding_assets.download.options import DownloadOptions
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 
 import pyarrow.compute as pc
 
-from embedding_assets.compute.threads import in_order
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array
+from embedding_assets.core.threads import in_order
 from embedding_assets.store import tables
 from embedding_assets.store.digest_map import DigestMap, text_prefixes
 from embedding_assets.store.downloads import (

@@ -79,15 +79,21 @@ class Encoder(ModelOptions):
     def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
         from embedding_assets.compute.device import Device
         from embedding_assets.compute.inference import Inference
+
+        model = self._load_checked(checkpoint, Device.choose(compute.device, self.precision))
+        model.info |= {"model": self.model, "commit": checkpoint.identity}
+        return Inference(model, self.dtype, compute.batch_size, model.info.get("sharing", "any"))
+
+    def _load_checked(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        """Load the model, and find out which inputs may share a batch unless it says so itself."""
         from embedding_assets.encoders.models.checks import safe_sharing
         from embedding_assets.encoders.models.loading import explained
 
         traits_of(self, checkpoint, keep=True)
         with explained(checkpoint):
-            model = self._load(checkpoint, Device.choose(compute.device, self.precision))
-            sharing = safe_sharing(self.model, model)
-        model.info |= {"model": self.model, "commit": checkpoint.identity, "sharing": sharing}
-        return Inference(model, self.dtype, compute.batch_size, sharing)
+            model = self._load(checkpoint, device)
+            model.info["sharing"] = model.info.get("sharing") or safe_sharing(self.model, model)
+        return model
 
 
 class ImageEncoder(Encoder):

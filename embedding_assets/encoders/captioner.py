@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import JsonValue, PositiveInt, field_validator
 
-from embedding_assets.compute.options import Compute
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import invalid
@@ -18,7 +17,7 @@ from embedding_assets.store.store import Store
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
-    from embedding_assets.compute.inference import Inference, Model
+    from embedding_assets.compute.inference import Model
 
 _USUAL_CHARACTERS = 240
 
@@ -95,16 +94,6 @@ class TransformersCaptioner(Captioner):
 
         settings = self.prompt, self.max_new_tokens, self.processor
         return ImageTextToText(self, checkpoint, device, *settings)
-
-    def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
-        from embedding_assets.compute.device import Device
-        from embedding_assets.compute.inference import Inference
-        from embedding_assets.encoders.models.loading import explained
-
-        with explained(checkpoint):
-            model = self._load(checkpoint, Device.choose(compute.device, self.precision))
-        model.info |= {"model": self.model, "commit": checkpoint.identity}
-        return Inference(model, self.dtype, compute.batch_size, model.info["sharing"])
 
 
 CAPTIONER_KINDS: dict[str, type[Captioner]] = {"transformers": TransformersCaptioner}

@@ -9,12 +9,14 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from embedding_assets.core.digests import digest_file, digest_of
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.hub import download, find_commit
 from embedding_assets.core.options import locate
 from embedding_assets.encoders import libraries
 from embedding_assets.store import tables
+from embedding_assets.store.file_digests import digests_of
+from embedding_assets.store.locations import local
 from embedding_assets.store.status import Status
 from embedding_assets.store.store import Store
 
@@ -163,15 +165,16 @@ def resolve(
     )
 
 
+def files_in(folder: Path) -> list[str]:
+    """Return the paths of all files below a folder, also through links."""
+    found = os.walk(folder, followlinks=True)
+    return [Path(top, n).relative_to(folder).as_posix() for top, _, names in found for n in names]
+
+
 def _local(
     model: str, folder: Path, folders: list[str], store: Store | None, open_clip: bool | None
 ) -> Checkpoint:
-    everything = (
-        Path(parent, name).relative_to(folder).as_posix()
-        for parent, _, names in os.walk(folder, followlinks=True)
-        for name in names
-    )
-    names, open_clip = _chosen_files(model, list(everything), folders, open_clip)
+    names, open_clip = _chosen_files(model, files_in(folder), folders, open_clip)
     label = digest_of(model, folders, *["open_clip"] * open_clip)
     identity = digest_of(_digests(label, folder, names, store))
     return Checkpoint(model, identity, tuple(names), folder, store, open_clip)
@@ -189,17 +192,8 @@ def single_file(model: str, base: Path, store: Store | None) -> Checkpoint:
 
 
 def _digests(label: str, folder: Path, names: list[str], store: Store | None) -> dict[str, str]:
-    """A file is read again only if its stamp has changed."""
-    file = store and store.models / f"folder-{label}.json"
-    before = (file and tables.read_json(file)) or {}
-    now = {}
-    for name in names:
-        stamp = Status.of_file(folder / name).stamp
-        known = before.get(name)
-        now[name] = known if known and known[0] == stamp else [stamp, digest_file(folder / name)]
-    if store and file and store.writable and now != before:
-        store.write_json(file, now)
-    return {name: digest for name, (_, digest) in now.items()}
+    stamps = {name: Status.of_file(folder / name).stamp for name in names}
+    return digests_of(local(folder), stamps, store, f"models/folder-{label}.json")
 
 
 def pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 from embedding_assets.core.errors import EmbeddingAssetsError, SourceChangedError
-from embedding_assets.execution import previews
+from embedding_assets.execution.events import Notice, Outcome, Progress, Report, Started
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph, with_ancestors
-from embedding_assets.execution.observer import Notice, Outcome, Progress, Report, Started
 from embedding_assets.execution.summary import refuse_to_empty
 from embedding_assets.stages.base import WHOLE, BuildStats, Stage
 from embedding_assets.stages.embed import EmbedStage
@@ -34,8 +33,6 @@ class Task(NamedTuple):
     each shard a look at all the others."""
     is_alone: bool = False
     """No other shard follows, so each model can be unloaded as soon as it has run."""
-    previews: bool = False
-    """Whether `selection` reports histograms and examples, for Dagster to show."""
 
     def __str__(self) -> str:
         return "all shards" if self.partition == WHOLE else f"shard {self.partition}"
@@ -58,7 +55,7 @@ def build_shard(
         f"Waiting for another job that holds shard {shard.name} of {store.root}.", True
     )
     surveying = store.survey() if shard.name == WHOLE else nullcontext()
-    with store.holding(shard.name, lambda: report(waiting)), surveying, shard:
+    with store.holding(shard.name, lambda: report(waiting)), surveying, closing(shard):
         state = task.freshness(graph)
         for position, stage in enumerate(stages):
             report(Started(stage.name))
@@ -68,7 +65,6 @@ def build_shard(
                 _build(graph, stage, shard, state, stats)
             if task.is_alone and isinstance(stage, EmbedStage):
                 graph.models.servers.unload(stage.encoder)
-            wants_previews = task.previews and stage is graph.selection
             outcome = Outcome(
                 stage.name,
                 shard.name,
@@ -77,7 +73,6 @@ def build_shard(
                 seconds=(ended := time.time()) - start,
                 ended=ended,
                 metadata=_plain(stage.metadata(shard.name)),
-                previews=previews.of_selection(graph, shard) if wants_previews else {},
             )
             report(outcome)
 

@@ -6,13 +6,19 @@ from contextlib import closing, suppress
 from itertools import pairwise
 from queue import Empty, SimpleQueue
 
-from embedding_assets.compute.threads import POLL_SECONDS, in_background
 from embedding_assets.core.errors import DeviceError, EmbeddingAssetsError, NoRoomError
+from embedding_assets.core.threads import POLL_SECONDS, in_background
 from embedding_assets.execution.build_shard import StaleInputsError, Task, build_shard
+from embedding_assets.execution.events import (
+    Ended,
+    Event,
+    Notice,
+    Outcome,
+    Report,
+)
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.host import Host, workers_for
-from embedding_assets.execution.observer import Ended, Event, Observer, Outcome
 from embedding_assets.execution.summary import NothingUsableError
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.stages.shard import Shard
@@ -26,15 +32,15 @@ _STOPS_THE_RUN = NoRoomError, DeviceError, NothingUsableError
 class Engine:
     """Workers never wait for the caller, so it may take its time to record each outcome."""
 
-    def __init__(self, graph: Graph, *, previews: bool = False) -> None:
-        self._graph, self._previews, self._one_model_at_a_time = graph, previews, False
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._one_model_at_a_time = graph, False
 
     def close(self) -> None:
         """End the model servers, which gives back the devices' memory."""
         self._graph.models.servers.close()
 
     def update(
-        self, stages: Sequence[Stage], partitions: Sequence[str], observer: Observer
+        self, stages: Sequence[Stage], partitions: Sequence[str], report: Report
     ) -> Iterator[Outcome]:
         """Bring the partitions up to date in stages of one phase, and yield each outcome.
 
@@ -44,32 +50,32 @@ class Engine:
         given, passes = set(), _one_model_each(stages)
         try:
             for part in passes if self._one_model_at_a_time else [stages]:
-                with closing(self._outcomes(part, partitions, observer)) as outcomes:
+                with closing(self._outcomes(part, partitions, report)) as outcomes:
                     for outcome in outcomes:
                         given.add(outcome[:2])
                         yield outcome
         except NoRoomError:
             if self._one_model_at_a_time or len(passes) == 1:
                 raise
-            observer.warning("The models do not fit on the device together, so they take turns.")
+            report(Notice("The models do not fit on the device together, so they take turns."))
             self._one_model_at_a_time = True
-            again = self.update(stages, partitions, observer)
+            again = self.update(stages, partitions, report)
             yield from (outcome for outcome in again if outcome[:2] not in given)
 
     def _outcomes(
-        self, stages: Sequence[Stage], partitions: Sequence[str], observer: Observer
+        self, stages: Sequence[Stage], partitions: Sequence[str], report: Report
     ) -> Generator[Outcome, None, None]:
         graph, names, settled = self._graph, tuple(stage.name for stage in stages), []
         if graph.last_filter.spans_shards and any(graph.last_filter in s.upstream for s in stages):
             with graph.survey():
                 settled.append(Freshness(graph.store).version(graph.last_filter, WHOLE))
-        options = tuple(settled), len(partitions) == 1, self._previews
+        options = tuple(settled), len(partitions) == 1
         errors, in_a_row = list[BaseException](), 0
         with closing(
-            self._events([Task(p, names, *options) for p in partitions], observer)
+            self._events([Task(p, names, *options) for p in partitions], report)
         ) as events:
             for event in events:
-                observer.hear(event)
+                report(event)
                 if isinstance(event, Outcome):
                     yield event
                 elif isinstance(event, Ended):
@@ -85,11 +91,11 @@ class Engine:
             graph.models.servers.close()  # So that a retry loads its models anew.
             raise errors[0]
 
-    def _events(self, tasks: list[Task], observer: Observer) -> Generator[Event, None, None]:
+    def _events(self, tasks: list[Task], report: Report) -> Generator[Event, None, None]:
         """Build the tasks. Closing this stops them, and they keep the rows that are finished."""
         if tasks[0].partition == WHOLE:
             for stage in tasks[0].stages:
-                yield from self._on_this_thread(tasks[0]._replace(stages=(stage,)), observer)
+                yield from self._on_this_thread(tasks[0]._replace(stages=(stage,)), report)
             return
         workers, waiting = workers_for(self._graph, len(tasks)), deque(tasks)
         events: SimpleQueue[Event] = SimpleQueue()
@@ -125,18 +131,17 @@ class Engine:
                 raise
             host.write_indexes()
 
-    def _on_this_thread(self, task: Task, observer: Observer) -> list[Outcome]:
+    def _on_this_thread(self, task: Task, report: Report) -> list[Outcome]:
         graph, outcomes = self._graph, list[Outcome]()
 
-        def report(event: Event) -> None:
+        def follow(event: Event) -> None:
             if isinstance(event, Outcome):
                 outcomes.append(event._replace(waits={event.stage: event.seconds}))
             else:
-                observer.hear(event)
+                report(event)
 
-        build_shard(
-            graph, task, Shard(task.partition, graph.dataset, graph.compute.threads), report
-        )
+        shard = Shard(task.partition, graph.dataset, graph.compute.threads)
+        build_shard(graph, task, shard, follow)
         graph.write_indexes()
         return outcomes
 

@@ -69,12 +69,9 @@ class Graph:
             for name in spec.exports
         )
         self.exports = sorted(exports, key=lambda stage: stage.spans_shards)
-        self.stages = _connected(self._stages())
-
-    def _stages(self) -> list[Stage]:
-        downloads = [self.downloads] if self.downloads else []
-        first = *downloads, self.manifest, self.preprocess, *self.encoders.values()
-        return [*first, self.selection, self.last_filter, *self.exports]
+        first = *filter(None, [self.downloads]), self.manifest, self.preprocess
+        last = self.selection, self.last_filter, *self.exports
+        self.stages = _connected([*first, *self.encoders.values(), *last])
 
     def __enter__(self) -> Self:
         return self

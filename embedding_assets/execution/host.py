@@ -9,12 +9,12 @@ from typing import Any
 
 from embedding_assets.compute.child_process import ChildProcess
 from embedding_assets.compute.remote import SharedObjects
-from embedding_assets.compute.threads import POLL_SECONDS, in_background
 from embedding_assets.core.errors import ProcessEndedError
+from embedding_assets.core.threads import POLL_SECONDS, in_background
 from embedding_assets.execution.build_shard import Task
+from embedding_assets.execution.events import Event, Outcome, Report, Started
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import IdleWatch
-from embedding_assets.execution.observer import Event, Outcome, Report, Started
 from embedding_assets.execution.worker import Allotment, Stopped, Worker
 from embedding_assets.stages.embed import EmbedStage
 

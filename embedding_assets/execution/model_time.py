@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from embedding_assets.execution.observer import Outcome
+from embedding_assets.core.threads import in_background
+from embedding_assets.execution.events import Event, Outcome, Scanned
 
 _LOOK_SECONDS = 0.02
 _WORDS = {
@@ -23,10 +24,7 @@ class IdleWatch:
     def __init__(self, why_idle: Callable[[], str]) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(
-            target=self._watch, args=[why_idle], name="embedding-assets idle", daemon=True
-        )
-        self._thread.start()
+        self._ended = in_background(lambda: self._watch(why_idle))
 
     def _watch(self, why_idle: Callable[[], str]) -> None:
         last = time.perf_counter()
@@ -44,7 +42,7 @@ class IdleWatch:
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join()
+        self._ended.result()
 
 
 class ModelShare(NamedTuple):
@@ -68,16 +66,19 @@ class ModelTime:
     """Adds up the outcomes of a run that starts now."""
 
     def __init__(self) -> None:
-        self._start, self._busy, self.scan_seconds = time.perf_counter(), 0.0, 0.0
+        self._start, self._busy, self._scan = time.perf_counter(), 0.0, 0.0
         self._waits: Counter[str] = Counter()
         self._devices: set[tuple[str, int]] = set()
         """The servers that have run a model, each by its Ray actor and its number."""
 
-    def add(self, outcome: Outcome) -> None:
-        self._waits.update(outcome.waits)
-        if outcome.stats is not None:
-            self._busy += outcome.stats.clock.seconds.get("model", 0)
-            self._devices.update((outcome.worker, server) for server in outcome.stats.servers)
+    def add(self, event: Event) -> None:
+        if isinstance(event, Scanned):
+            self._scan += event.seconds
+        elif isinstance(event, Outcome):
+            self._waits.update(event.waits)
+            if event.stats is not None:
+                self._busy += event.stats.clock.seconds.get("model", 0)
+                self._devices.update((event.worker, server) for server in event.stats.servers)
 
     def share(self) -> ModelShare | None:
         """So far. None if no model has run."""
@@ -86,7 +87,7 @@ class ModelTime:
         seconds, busy = time.perf_counter() - self._start, self._busy / len(self._devices)
         hosts = len({host for host, _ in self._devices})
         waits = {cause: spent / hosts for cause, spent in self._waits.items()}
-        waits["scan"] = self.scan_seconds
+        waits["scan"] = self._scan
         waits["other"] = seconds - busy - sum(waits.values())
         longest_first = sorted(waits.items(), key=lambda entry: -entry[1])
         return ModelShare(

@@ -5,16 +5,22 @@ import socket
 import threading
 from collections.abc import Generator
 from contextlib import closing
-from functools import partial
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.compute.ray_pool import RayPool
 from embedding_assets.compute.remote import portable
 from embedding_assets.execution.build_shard import Task
 from embedding_assets.execution.engine import Engine
+from embedding_assets.execution.events import (
+    Ended,
+    Event,
+    Notice,
+    Outcome,
+    Progress,
+    Report,
+)
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.host import Host, workers_for
-from embedding_assets.execution.observer import Ended, Event, Observer, Outcome, Progress
 from embedding_assets.pipeline.pipeline import Pipeline
 
 
@@ -28,20 +34,20 @@ class RayEngine(Engine):
         if self._pool is not None:
             self._pool.close()
 
-    def _events(self, tasks: list[Task], observer: Observer) -> Generator[Event, None, None]:
+    def _events(self, tasks: list[Task], report: Report) -> Generator[Event, None, None]:
         graph, sent = self._graph, set()
         try:
             for task in tasks:
                 state, stages = task.freshness(graph), map(graph.stage, task.stages)
                 if not self._pool and all(state.version(s, task.partition) for s in stages):
-                    yield from self._on_this_thread(task, observer)
+                    yield from self._on_this_thread(task, report)
                     continue
-                make = partial(_Actor, graph.pipeline, graph.compute)
-                self._pool = self._pool or RayPool(graph.compute, make)
+                compute = graph.compute
+                self._pool = self._pool or RayPool(compute, _Actor, graph.pipeline, compute)
                 self._pool.submit(task)
                 sent.add(task)
             while sent and self._pool:
-                task, events = self._pool.next_result(observer.warning)
+                task, events = self._pool.next_result(lambda text: report(Notice(text)))
                 if task in sent:  # Otherwise it is left over from a call that ended early.
                     sent.remove(task)
                     yield from [Ended(events)] if isinstance(events, Exception) else events
@@ -59,7 +65,10 @@ class _Actor:
         self._host: Host | None = None
         self._change, self._running, self._workers = threading.Condition(), 0, 1
 
-    def __call__(self, task: Task) -> list[Event]:
+    def ready(self) -> None:
+        """Returns once the actor has started."""
+
+    def run(self, task: Task) -> list[Event]:
         events: list[Event] = []
         try:
             host = self._enter(task)

@@ -13,12 +13,18 @@ from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
-from embedding_assets.compute.threads import in_order
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.threads import in_order
 from embedding_assets.execution.engine import Engine
+from embedding_assets.execution.events import (
+    Notice,
+    Planned,
+    Report,
+    Scanned,
+    unreported,
+)
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.ray_engine import RayEngine
 from embedding_assets.execution.recording import record_version
 from embedding_assets.execution.room import refuse_if_no_room
@@ -30,9 +36,7 @@ from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.store.samples import ScanFacts
 from embedding_assets.versions.history import History
-from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
-
-_REQUESTS_AT_ONCE = 16
+from embedding_assets.versions.warnings import last_run_by_another, sharing_warning
 
 
 class Step(NamedTuple):
@@ -43,22 +47,22 @@ class Step(NamedTuple):
     partitions: list[str]
 
 
-def engine_for(graph: Graph, *, previews: bool = False) -> Engine:
-    return (RayEngine if graph.compute.engine == "ray" else Engine)(graph, previews=previews)
+def engine_for(graph: Graph) -> Engine:
+    return (RayEngine if graph.compute.engine == "ray" else Engine)(graph)
 
 
 class Scheduler:
     def __init__(
         self,
         graph: Graph,
-        observer: Observer | None = None,
+        report: Report = unreported,
         share: Share = EVERYTHING,
         recorded: Callable[[Stage], Mapping[str, str | None]] | None = None,
     ) -> None:
         """With `recorded`, a partition is also stale unless that gives its present version."""
         self._graph, self._share, self._recorded = graph, share, recorded
-        self._observer = observer or Observer()
-        graph.store.on_wait = self._observer.waiting
+        self._report = report
+        graph.store.on_wait = lambda message: report(Notice(message, is_wait=True))
         self.freshness = Freshness(graph.store)
 
     def scan(self, stop: threading.Event | None = None, *, retry: bool = True) -> ScanFacts:
@@ -67,7 +71,7 @@ class Scheduler:
         graph.images.close()  # A tar that is held open may have been replaced.
         if other := last_run_by_another(history := History(graph.pipeline, graph.store)):
             consequence = "This run replaces its selection, and its exports if they have one path."
-            self._observer.warning(sharing_warning(history, other, consequence))
+            self._report(Notice(sharing_warning(history, other, consequence)))
         facts = scan_source(
             graph.pipeline,
             graph.store,
@@ -80,8 +84,8 @@ class Scheduler:
             graph.downloads.ask_for_retries(self._share.pick(graph.store.shards()))
         self.freshness = Freshness(graph.store)
         for warning in (*facts.warnings, *graph.store.others.warnings()):
-            self._observer.warning(warning)
-        self._observer.scanned(time.perf_counter() - start)
+            self._report(Notice(warning))
+        self._report(Scanned(time.perf_counter() - start))
         return facts
 
     def retry_failed(self) -> None:
@@ -125,8 +129,7 @@ class Scheduler:
 
         # The first finds out what all share, such as the models' commits.
         first, rest = [*map(is_stale, partitions[:1])], partitions[1:]
-        local = self._graph.store.root.is_local
-        others = map(is_stale, rest) if local else in_order(is_stale, rest, _REQUESTS_AT_ONCE)
+        others = in_order(is_stale, rest, self._graph.store.root.readers)
         return list(compress(partitions, [*first, *others]))
 
     def run(self, build: Callable[[Step], None] | None = None) -> Summary:
@@ -142,7 +145,7 @@ class Scheduler:
                 if not step.phase:
                     with graph.survey():
                         refuse_if_no_room(graph, step.partitions)
-                self._observer.planned([stage.name for stage in step.stages], len(step.partitions))
+                self._report(Planned([stage.name for stage in step.stages], len(step.partitions)))
                 try:
                     build(step)
                 except NothingUsableError:  # Its later shards may be sound, so exports go last.
@@ -158,12 +161,12 @@ class Scheduler:
             if graph.spec.splits and summary.version:
                 copies = split_copies(graph, graph.store.shards(), remember=True)
                 if copies.count:
-                    self._observer.warning(str(copies))
+                    self._report(Notice(str(copies)))
             graph.store.keep_footers()
-        self._observer.summarised(summary)
+        self._report(summary)
         if self._share == EVERYTHING:
             summary.refuse_if_nothing_succeeded()
         return summary
 
     def _build(self, engine: Engine, step: Step) -> None:
-        deque(engine.update(step.stages, step.partitions, self._observer), maxlen=0)
+        deque(engine.update(step.stages, step.partitions, self._report), maxlen=0)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.execution.build_shard import Task, build_shard
+from embedding_assets.execution.events import Report
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.observer import Report
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.serving.pool import ServerPool
 from embedding_assets.stages.shard import Shard

@@ -96,6 +96,8 @@ class Export(Options):
     holds_images: ClassVar[bool] = False
     describes_pipeline: ClassVar[bool] = False
     """Its files then follow every column and filter, also those that it does not name."""
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The arrays that each column under `arrays` must have."""
     index: ClassVar[str | None] = None
     """A JSON file to keep in the folder, with each file's number of samples."""
 
@@ -105,9 +107,9 @@ class Export(Options):
     """Write only the samples of this split."""
 
     @property
-    @abstractmethod
     def folder(self) -> str | None:
-        """Where the files go, from the pipeline file. None puts them beside the images."""
+        """Where the files go: its `path` option. With none, they go beside the images."""
+        return getattr(self, "path", None)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -141,8 +143,9 @@ class Export(Options):
         """With the defaults that follow from the pipeline's columns of pooled vectors."""
         return self
 
-    @abstractmethod
-    def references(self) -> list[Reference]: ...
+    def references(self) -> list[Reference]:
+        """Return the stored arrays that it reads, which its `arrays` option usually names."""
+        return array_references(getattr(self, "arrays", {}), self.needs)
 
     @abstractmethod
     def outputs(self, scope: Scope) -> Iterable[Output]: ...

@@ -11,7 +11,6 @@ from pydantic import field_validator
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import invalid
-from embedding_assets.core.references import Reference
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.exports.base import Existing, Export, Output, Scope
 from embedding_assets.images.decode import EXTENSIONS
@@ -44,15 +43,8 @@ class CaptionFiles(Export):
         return bare
 
     @property
-    def folder(self) -> None:
-        return None
-
-    @property
     def identity(self) -> tuple[object, ...]:
         return self.kind, self.extension
-
-    def references(self) -> list[Reference]:
-        return []
 
     def claim(self, sample: Sample) -> str | None:
         if (image := _image(sample)).member:

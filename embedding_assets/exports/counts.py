@@ -1,7 +1,6 @@
 """An export's index, such as sizes.json: the number of samples in each of its files."""
 
 import json
-import threading
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -28,7 +27,6 @@ class Counts:
         self._temporary, self._from_ledgers = temporary, from_ledgers
         self._last_read: tuple[str, dict[str, Any] | None] = "", None
         self._waiting: dict[str, int] = {}
-        self._lock = threading.RLock()
 
     def read(self) -> dict[str, Any]:
         return self._read_if_sound() or {}
@@ -43,26 +41,23 @@ class Counts:
         return self._last_read[1]
 
     def has(self, entries: Iterable[Entry]) -> bool:
-        with self._lock:
-            counts = ChainMap(self._waiting.copy(), self.read())
+        counts = ChainMap(self._waiting.copy(), self.read())
         return all(counts.get(entry.path) == entry.samples for entry in entries)
 
     def add(self, entries: Iterable[Entry]) -> None:
         """A large index is written for several shards at once, or its cost would grow with the
         square of their number. Those wait for `flush`."""
-        with self._lock:
-            self._waiting |= {entry.path: entry.samples for entry in entries}
-            if _STEPS * len(self._waiting) >= len(self.read()):
-                self.flush()
+        self._waiting |= {entry.path: entry.samples for entry in entries}
+        if _STEPS * len(self._waiting) >= len(self.read()):
+            self.flush()
 
     def flush(self) -> None:
-        with self._lock:
-            if self._waiting:
-                self.write(self._waiting)
-                self._waiting = {}
+        if self._waiting:
+            self.write(self._waiting)
+            self._waiting = {}
 
     def write(self, new: dict[str, int], gone: Collection[str] = ()) -> None:
-        with self._lock, self._store.lock("index"):
+        with self._store.lock("index"):
             self._last_read = "", None
             before = self._read_if_sound()
             known = self._from_ledgers() if before is None else before

@@ -11,13 +11,12 @@ from pydantic import model_validator
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import LocationText, Name, invalid
-from embedding_assets.core.references import ArrayRef, Reference
+from embedding_assets.core.references import ArrayRef
 from embedding_assets.core.sample import Arrays
 from embedding_assets.exports.base import (
     Existing,
     Output,
     Scope,
-    array_references,
 )
 from embedding_assets.exports.ordering import OrderedExport
 from embedding_assets.store.files import hdf5_writer
@@ -52,9 +51,6 @@ class EmbeddingsH5(OrderedExport):
     @property
     def spans_shards(self) -> bool:
         return True
-
-    def references(self) -> list[Reference]:
-        return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         digests = {kept.key: self._digest(kept) for kept in scope.all_kept()}

@@ -12,9 +12,9 @@ from pydantic import PositiveInt
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import LocationText
-from embedding_assets.core.references import ArrayRef, ColumnName, Reference
+from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.source_columns import ColumnType
-from embedding_assets.exports.base import Output, Scope, array_references
+from embedding_assets.exports.base import Output, Scope
 from embedding_assets.exports.dataset_card import Card
 from embedding_assets.exports.gathering import Gatherer
 from embedding_assets.exports.ordering import OrderedExport, Packing
@@ -30,6 +30,7 @@ _IMAGES_IN_A_GROUP = 100
 class HuggingFaceExport(OrderedExport):
     summary = "A Hugging Face dataset of the kept samples: images, texts, vectors and a card."
     file_format = "parquet"
+    needs = ("embedding",)
     holds_images = True
     describes_pipeline = True
 
@@ -40,10 +41,6 @@ class HuggingFaceExport(OrderedExport):
     """Of the source. Unset, all but those named as a field or the key."""
     repack: PositiveInt = 1000
     """The most samples in a file. A sample keeps its file."""
-
-    @property
-    def folder(self) -> str:
-        return self.path
 
     @property
     def spans_shards(self) -> bool:
@@ -65,9 +62,6 @@ class HuggingFaceExport(OrderedExport):
         arrays = {f"{name.encoder}_{name.field}": ArrayRef(name) for name in vectors}
         is_set = "arrays" in self.model_fields_set
         return self if is_set else self.model_copy(update={"arrays": arrays})
-
-    def references(self) -> list[Reference]:
-        return array_references(self.arrays, needs=("embedding",))
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         card, types = Card(scope.origin, self.arrays), defaultdict[str, ColumnType](ColumnType)

@@ -83,10 +83,6 @@ class KohyaCache(Export):
         return super().settings(*without) | ({} if self._scales_latents else {"scaled": False})
 
     @property
-    def folder(self) -> None:
-        return None
-
-    @property
     def identity(self) -> tuple[object, ...]:
         return self.kind, self.suffix
 

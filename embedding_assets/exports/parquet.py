@@ -1,15 +1,15 @@
 """A Parquet file for each shard: key, texts, scores, source columns and vectors."""
 
 from collections.abc import Iterator
-from typing import Literal
+from functools import partial
+from typing import BinaryIO, Literal
 
 import pyarrow as pa
 
 from embedding_assets.core.options import LocationText, OneOrMore
-from embedding_assets.core.references import ArrayRef, Reference
+from embedding_assets.core.references import ArrayRef
 from embedding_assets.core.source_columns import ColumnType
-from embedding_assets.exports.base import Output, Scope, array_references
-from embedding_assets.exports.gathering import Gatherer
+from embedding_assets.exports.base import Output, Scope
 from embedding_assets.exports.ordering import OrderedExport
 from embedding_assets.exports.table_rows import Rows
 from embedding_assets.store.reader import KeptSample
@@ -20,16 +20,13 @@ _Type = Literal["string", "bool", "int64", "int32", "float32", "float64"]
 class ParquetExport(OrderedExport):
     summary = "Parquet files of the kept samples: key, texts, scores and vectors."
     file_format = "parquet"
+    needs = ("embedding",)
 
     path: LocationText
     arrays: dict[str, ArrayRef] = {}
     """Per Parquet column, a column of pooled vectors."""
     columns: dict[str, _Type] | OneOrMore[str] = {}
     """Of the source. All files need the same types, so without those they wait for every shard."""
-
-    @property
-    def folder(self) -> str:
-        return self.path
 
     @property
     def spans_shards(self) -> bool:
@@ -42,9 +39,6 @@ class ParquetExport(OrderedExport):
     @property
     def source_columns(self) -> tuple[str, ...]:
         return tuple(self.columns)
-
-    def references(self) -> list[Reference]:
-        return array_references(self.arrays, needs=("embedding",))
 
     def _types(self, scope: Scope) -> dict[str, pa.DataType]:
         if isinstance(self.columns, dict):
@@ -63,12 +57,13 @@ class ParquetExport(OrderedExport):
         for shard in scope.dataset.shards() if self.spans_shards else [scope.shard]:
             # A shard with nothing kept has no file: its vectors' width is unknown.
             if samples := scope.kept(shard):
-                shard_of = {kept.key: shard for kept in samples}
                 content = self.content(*self._values(scope, rows, samples))
-                output = Gatherer(scope, shard_of, rows.read, False).output(
-                    f"{shard}.parquet", content, self.in_order(shard_of), rows.write
-                )
-                yield output._replace(basis=samples[0].order())
+                write = partial(self._write, rows, samples)
+                yield Output(f"{shard}.parquet", content, write, len(samples), samples[0].order())
+
+    def _write(self, rows: Rows, samples: list[KeptSample], file: BinaryIO, _: object) -> None:
+        by_key = {kept.key: kept for kept in samples}
+        rows.write((rows.read(by_key[key]) for key in self.in_order(by_key)), file)
 
     def _values(self, scope: Scope, rows: Rows, samples: list[KeptSample]) -> Iterator[object]:
         refs = self.arrays.values()

@@ -10,8 +10,8 @@ import safetensors.numpy
 from pydantic import model_validator
 
 from embedding_assets.core.options import invalid
-from embedding_assets.core.references import ArrayRef, Reference
-from embedding_assets.exports.base import Existing, Output, Scope, array_references
+from embedding_assets.core.references import ArrayRef
+from embedding_assets.exports.base import Existing, Output, Scope
 from embedding_assets.exports.npz import save_npz
 from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.store.reader import KeptSample
@@ -43,9 +43,6 @@ class SampleArrays(PerSampleExport):
 
     def _from_key(self, key: str) -> Mapping[str, str]:
         return {"key": key, "stem": posixpath.splitext(key)[0]}
-
-    def references(self) -> list[Reference]:
-        return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         for kept in scope.kept():

@@ -16,22 +16,20 @@ from pydantic import Field, PositiveInt
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Name
-from embedding_assets.core.references import ArrayRef, Reference
+from embedding_assets.core.references import ArrayRef
 from embedding_assets.core.sample import Sample
 from embedding_assets.exports.base import (
     Existing,
     Output,
     Scope,
-    array_references,
 )
 from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.store.fields import fallbacks
 from embedding_assets.store.files import hdf5_writer
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import KeptSample
+from embedding_assets.store.segment_reader import UNREADABLE
 from embedding_assets.store.segments import checksum
-
-UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError)
 
 
 class SampleH5(PerSampleExport):
@@ -42,9 +40,6 @@ class SampleH5(PerSampleExport):
     """Item `i` of a column is written, with a batch axis, as `<entry>_<i>`."""
     texts_dataset: Name = "text"
     text_slots: PositiveInt = 20
-
-    def references(self) -> list[Reference]:
-        return array_references(self.arrays)
 
     def claim(self, sample: Sample) -> str:
         path = super().claim(sample)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -64,8 +64,7 @@ class Rows:
         tables = map(self._table, iter(lambda: list(islice(rows, self.group)), []))
         first = next(tables)
         with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
-            writer.write_table(first)
-            for table in tables:
+            for table in chain([first], tables):
                 writer.write_table(table)
 
     def _table(self, rows: list[Row]) -> pa.Table:

@@ -11,11 +11,10 @@ from pydantic import Field, PositiveInt, model_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import LocationText, invalid
-from embedding_assets.core.references import ArrayRef, Reference
+from embedding_assets.core.references import ArrayRef
 from embedding_assets.exports.base import (
     Output,
     Scope,
-    array_references,
 )
 from embedding_assets.exports.gathering import Gatherer
 from embedding_assets.exports.ordering import OrderedExport, Packing
@@ -56,19 +55,12 @@ class WebDatasetExport(OrderedExport):
         return self
 
     @property
-    def folder(self) -> str:
-        return self.path
-
-    @property
     def spans_shards(self) -> bool:
         return self.repack is not None
 
     @property
     def is_packed(self) -> bool:
         return self.spans_shards
-
-    def references(self) -> list[Reference]:
-        return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         shard_of, digests = {}, {}

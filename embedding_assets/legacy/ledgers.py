@@ -9,6 +9,7 @@ from embedding_assets.exports import sample_h5
 from embedding_assets.exports.base import Export
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
+from embedding_assets.store.segment_reader import UNREADABLE
 
 
 def upgraded_entry(export: Export, path: Location, entry: Entry) -> Entry:
@@ -19,7 +20,7 @@ def upgraded_entry(export: Export, path: Location, entry: Entry) -> Entry:
     """
     if not isinstance(export, sample_h5.SampleH5) or entry.stamp or not entry.digest:
         return entry
-    with suppress(*sample_h5.UNREADABLE), sample_h5.opened(path) as hdf5:
+    with suppress(*UNREADABLE), sample_h5.opened(path) as hdf5:
         *arrays, texts = entry.parts
         ours = [(name, sample_h5.digest_part(hdf5, name)) for name in arrays]
         slots = sample_h5.slots_of(hdf5[texts]) or []

@@ -5,8 +5,8 @@ from itertools import groupby
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.store.column_update import publish_segment, segment_name
-from embedding_assets.store.columns import ColumnReader, Item, SegmentFacts
-from embedding_assets.store.segments import SegmentWriter
+from embedding_assets.store.columns import ColumnReader, Item
+from embedding_assets.store.segments import SegmentFacts, SegmentWriter
 from embedding_assets.store.store import Store
 
 Row = tuple[ColumnReader, Item]

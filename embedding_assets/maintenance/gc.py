@@ -12,9 +12,10 @@ from embedding_assets.maintenance.compaction import Copies
 from embedding_assets.maintenance.erase import Erasure, erase
 from embedding_assets.maintenance.packs import collect_packs
 from embedding_assets.store import tables
-from embedding_assets.store.columns import Column, ColumnReader, SegmentFacts
+from embedding_assets.store.columns import Column, ColumnReader
 from embedding_assets.store.locations import Location
 from embedding_assets.store.samples import ScanFacts
+from embedding_assets.store.segments import SegmentFacts
 from embedding_assets.store.store import Store, is_earlier_copy, shards_in
 from embedding_assets.versions.history import History, Version
 from embedding_assets.versions.snapshot import LostVersionError, Snapshot

@@ -53,9 +53,8 @@ def verify(graph: Graph) -> Verification:
                 broken.add(receipt)
         in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
         for receipt in broken:
-            if receipt.parent not in in_use and not is_earlier_copy(
-                receipt
-            ):  # No run would fix it.
+            # No run would fix it.
+            if receipt.parent not in in_use and not is_earlier_copy(receipt):
                 receipt.unlink()
         for path in _expected_files(graph):
             if not path.exists() and path not in result.damaged:

@@ -22,7 +22,7 @@ from embedding_assets.orchestration.metadata import (
     shard_metadata,
 )
 from embedding_assets.orchestration.planner import Planner
-from embedding_assets.orchestration.steps import LoggingObserver, begin, worker_of, working_on
+from embedding_assets.orchestration.steps import RunLog, begin, worker_of, working_on
 from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
@@ -33,7 +33,7 @@ def _scan_if_first(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -
     selected = internals.assets_of_the_run(context)
     follows_another = selected[provenance.key_of(stage)] & selected.keys()
     if not follows_another and names.SCANNED_TAG not in context.run.tags:
-        Planner(graph, context.instance, LoggingObserver(context)).scan(retry=False)
+        Planner(graph, context.instance, RunLog(context)).scan(retry=False)
         if graph.downloads and stage is graph.downloads:
             graph.downloads.ask_for_retries(context.partition_keys)
         if any(s.uses_model and provenance.key_of(s) in selected for s in graph.stages):
@@ -71,14 +71,14 @@ def materializations(
     recorder: provenance.Recorder,
 ) -> Iterator[dg.AssetMaterialization]:
     """Build the partitions. What this run has recorded already is not recorded again."""
-    worker, observer, started = worker_of(context), LoggingObserver(context), None
+    worker, started = worker_of(context), None
     refresh = names.asset_key(graph.pipeline, "refresh")
     follows_refresh = refresh in internals.assets_of_the_run(context).keys() - (
         context.selected_asset_keys
     )
     if context.retry_number or follows_refresh:  # A retry goes through the whole range again.
         started = context.instance.get_run_records(dg.RunsFilter([context.run_id]))[0].start_time
-    for outcome in worker.engine(graph).update(stages, partitions, observer):
+    for outcome in worker.engine(graph).update(stages, partitions, RunLog(context)):
         stage = graph.stage(outcome.stage)
         if started is None or not recorder.has(stage, outcome, started):
             metadata = shard_metadata(graph, stage, outcome)

@@ -6,8 +6,8 @@ from typing import Any
 
 import dagster as dg
 
-from embedding_assets.compute.threads import in_background
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.threads import in_background
 from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names, provenance, recovery
 from embedding_assets.orchestration.dataset import Whole

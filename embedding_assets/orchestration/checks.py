@@ -1,8 +1,6 @@
 """Checks over the whole dataset. They are not partitioned, and most read headers only."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import dagster as dg
 
@@ -27,7 +25,8 @@ def _some(partitions: list[str]) -> str:
     )
 
 
-def _every_row_accounted_for(graph: Graph) -> dg.AssetCheckResult:
+def every_row_accounted_for(graph: Graph, name: str) -> dg.AssetCheckResult:
+    """Kept, filtered and failed samples add up to those that the scan found."""
     summary, scanned = summarise(graph), facts_of(graph.store.order, ScanFacts).samples
     counts = {status: summary.tally.counts()[status] for status in ("kept", "filtered", "failed")}
     behind = f" Not up to date: {_some(summary.pending)}." if summary.pending else ""
@@ -39,7 +38,8 @@ def _every_row_accounted_for(graph: Graph) -> dg.AssetCheckResult:
     )
 
 
-def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
+def failure_share_within_limit(graph: Graph, name: str) -> dg.AssetCheckResult:
+    """No more samples failed than `limits.max_failed_share` allows."""
     summary, limit = summarise(graph), graph.spec.limits.max_failed_share
     share = summary.tally.failed / max(summary.tally.samples, 1)
     failures = {n: c for n, c in summary.tally.by_outcome().items() if n.startswith("failed: ")}
@@ -51,7 +51,8 @@ def _failure_share_within_limit(graph: Graph) -> dg.AssetCheckResult:
     )
 
 
-def _no_copies_across_splits(graph: Graph) -> dg.AssetCheckResult:
+def no_copies_across_splits(graph: Graph, name: str) -> dg.AssetCheckResult:
+    """No kept sample has an exact or near copy in another split."""
     pending = summarise(graph).pending
     found = split_copies(graph, sorted(set(graph.store.shards()).difference(pending), key=int))
     behind = f" Not up to date, and left out: {_some(pending)}." if pending else ""
@@ -63,7 +64,8 @@ def _no_copies_across_splits(graph: Graph) -> dg.AssetCheckResult:
     )
 
 
-def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
+def export_complete(graph: Graph, name: str) -> dg.AssetCheckResult:
+    """Every file is up to date and there at its full size."""
     stage, state = graph.stage(name), Freshness(graph.store)
     partitions = graph.partitions(stage)
     behind = [partition for partition in partitions if state.version(stage, partition) is None]
@@ -75,76 +77,47 @@ def _export_complete(name: str, graph: Graph) -> dg.AssetCheckResult:
     )
 
 
-class _Check(NamedTuple):
-    stage: Stage
-    name: str
-    description: str
-    evaluate: Callable[[Graph], dg.AssetCheckResult]
+_Check = Callable[[Graph, str], dg.AssetCheckResult]
+"""It takes the name of the stage that it checks. Dagster shows its own name and its docstring."""
 
 
-def _checks(graph: Graph) -> list[_Check]:
-    across_splits = _Check(
-        graph.last_filter,
-        "no_copies_across_splits",
-        "No kept sample has an exact or near copy in another split.",
-        _no_copies_across_splits,
-    )
-    return [
-        *([across_splits] if graph.spec.splits else []),
-        _Check(
-            graph.last_filter,
-            "every_row_accounted_for",
-            "Kept, filtered and failed samples add up to those that the scan found.",
-            _every_row_accounted_for,
-        ),
-        _Check(
-            graph.last_filter,
-            "failure_share_within_limit",
-            "No more samples failed than `limits.max_failed_share` allows.",
-            _failure_share_within_limit,
-        ),
-        *(
-            _Check(
-                stage,
-                "export_complete",
-                "Every file is up to date and there at its full size.",
-                partial(_export_complete, stage.name),
-            )
-            for stage in graph.exports
-        ),
-    ]
+def _checks(graph: Graph) -> list[tuple[Stage, _Check]]:
+    of_decisions = [no_copies_across_splits] * bool(graph.spec.splits)
+    of_decisions += every_row_accounted_for, failure_share_within_limit
+    checks: list[tuple[Stage, _Check]] = [(graph.last_filter, check) for check in of_decisions]
+    return checks + [(stage, export_complete) for stage in graph.exports]
 
 
-def _definition(wiring: Wiring, described: _Check) -> dg.AssetChecksDefinition:
+def _definition(wiring: Wiring, stage: Stage, check: _Check) -> dg.AssetChecksDefinition:
     @dg.asset_check(
-        asset=key_of(described.stage),
-        name=described.name,
-        description=described.description,
+        asset=key_of(stage),
+        name=check.__name__,
+        description=check.__doc__,
         required_resource_keys=wiring.resource_keys,
     )
-    def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
+    def evaluate(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
         with working_on(context.op_execution_context, wiring.pipeline) as graph, graph.survey():
-            return described.evaluate(graph)
+            return check(graph, stage.name)
 
-    return check
+    return evaluate
 
 
 def dataset_checks(wiring: Wiring, graph: Graph) -> list[dg.AssetChecksDefinition]:
-    return [_definition(wiring, check) for check in _checks(graph)]
+    return [_definition(wiring, *entry) for entry in _checks(graph)]
 
 
 def evaluations(graph: Graph) -> list[dg.AssetCheckEvaluation]:
-    """The checks' results, for a step that cannot launch a run of them."""
+    """Return the checks' results, for `refresh` to record without a run of them."""
     with graph.survey():
-        results = [(check, check.evaluate(graph)) for check in _checks(graph)]
+        results = [(stage, check, check(graph, stage.name)) for stage, check in _checks(graph)]
     return [
         dg.AssetCheckEvaluation(
-            asset_key=key_of(check.stage),
-            check_name=check.name,
+            asset_key=key_of(stage),
+            check_name=check.__name__,
             passed=result.passed,
             metadata=result.metadata,
             severity=result.severity,
             description=result.description,
         )
-        for check, result in results
+        for stage, check, result in results
     ]

@@ -16,7 +16,7 @@ from embedding_assets.orchestration import internals, names, provenance
 from embedding_assets.orchestration.metadata import failures_metadata, total_metadata
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import CONTENT, key_of
-from embedding_assets.orchestration.steps import LoggingObserver, begin, working_on
+from embedding_assets.orchestration.steps import RunLog, begin, working_on
 from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
@@ -159,7 +159,7 @@ def dataset_asset(wiring: Wiring, described: Graph) -> dg.AssetsDefinition:
         with working_on(step, pipeline) as graph:
             begin(step)
             if names.asset_key(pipeline, "refresh") not in internals.assets_of_the_run(step):
-                Planner(graph, step.instance, LoggingObserver(step)).scan(retry=False)
+                Planner(graph, step.instance, RunLog(step)).scan(retry=False)
             scan, state = LastScan.of(graph.store), Freshness(graph.store)
             if whole := Whole.found(wiring, graph, step.instance, scan, state):
                 yield dg.MaterializeResult(

@@ -8,8 +8,11 @@ from pathlib import Path
 import dagster as dg
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.execution.events import (
+    Notice,
+    Report,
+)
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.observer import Observer
 from embedding_assets.orchestration import internals, names, recovery
 from embedding_assets.orchestration.build import refresh_job
 from embedding_assets.orchestration.home import prepare_home
@@ -22,9 +25,9 @@ _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
 _MAKING = ".embedding-assets-making-history"
 
 
-def _instance(home: Path, observer: Observer) -> dg.DagsterInstance:
+def _instance(home: Path, report: Report) -> dg.DagsterInstance:
     """Dagster makes its databases in several steps, which must neither race nor stop half-way."""
-    waiting = partial(observer.waiting, f"Waiting for another job that is setting up {home}.")
+    waiting = partial(report, Notice(f"Waiting for another job that is setting up {home}.", True))
     with locks.hold(home / ".embedding-assets.lock", waiting, setting="DAGSTER_HOME"):
         if (home / _MAKING).exists():  # Nothing was recorded yet, so nothing is lost.
             for name in internals.DATABASE_FOLDERS:
@@ -40,12 +43,12 @@ def _instance(home: Path, observer: Observer) -> dg.DagsterInstance:
     return instance
 
 
-def refresh(graph: Graph, shards: str | None, observer: Observer, scanned: bool) -> None:
+def refresh(graph: Graph, shards: str | None, report: Report, scanned: bool) -> None:
     """Bring the pipeline up to date. What ends the run is raised as the core raised it."""
     pipeline, compute = graph.pipeline, graph.compute
     with (
-        _instance(prepare_home(pipeline), observer) as instance,
-        closing(Worker(observer, scanned, graph)) as worker,
+        _instance(prepare_home(pipeline), report) as instance,
+        closing(Worker(report, scanned, graph)) as worker,
     ):
         chosen = ComputeResource(**compute.model_dump(include=set(ComputeResource.model_fields)))
         asset, job = refresh_asset(Wiring(pipeline)), refresh_job(pipeline)

@@ -6,9 +6,9 @@ from typing import Any
 
 import dagster as dg
 
+from embedding_assets.execution.events import Outcome
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import ModelTime
-from embedding_assets.execution.observer import Outcome
 from embedding_assets.execution.summary import Summary
 from embedding_assets.orchestration.provenance import key_of
 from embedding_assets.stages.base import Stage
@@ -19,6 +19,7 @@ from embedding_assets.stages.select import SelectStage
 
 _MOST_FAILURES = 50
 _LONGEST_TEXT = 300
+_SHOWN_AS: dict[str, Any] = {"path": dg.MetadataValue.path, "histogram": dg.MetadataValue.md}
 
 
 def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, Any]:
@@ -47,11 +48,10 @@ def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, An
     for name, value in facts.items():
         if isinstance(stage, SelectStage) and name.startswith(("kept", "filtered", "failed")):
             name = f"this shard: {name}"
-        metadata[name] = dg.MetadataValue.path(value) if name == "path" else value
-    if isinstance(stage, SelectStage):
-        metadata |= {name: dg.MetadataValue.md(text) for name, text in outcome.previews.items()}
-        if failed:
-            metadata["this shard: failures"] = _failures(graph, [outcome.partition], failed, False)
+        shown = _SHOWN_AS.get(name.partition(":")[0])
+        metadata[name] = shown(value) if shown else value
+    if failed and isinstance(stage, SelectStage):
+        metadata["this shard: failures"] = _failures(graph, [outcome.partition], failed, False)
     return metadata
 
 

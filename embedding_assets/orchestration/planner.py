@@ -9,8 +9,11 @@ from typing import NamedTuple
 import dagster as dg
 
 from embedding_assets.core.digests import digest_of
+from embedding_assets.execution.events import (
+    Report,
+    unreported,
+)
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import names, provenance
@@ -42,12 +45,12 @@ class Planner:
         self,
         graph: Graph,
         instance: dg.DagsterInstance,
-        observer: Observer | None = None,
+        report: Report = unreported,
         share: Share = EVERYTHING,
     ) -> None:
         self._graph, self._instance, self._pipeline = graph, instance, graph.pipeline
         self.scheduler = Scheduler(
-            graph, observer, share, partial(provenance.recorded_versions, instance, graph.pipeline)
+            graph, report, share, partial(provenance.recorded_versions, instance, graph.pipeline)
         )
 
     def scan(
@@ -120,10 +123,8 @@ class Planner:
         ]
 
     def is_refreshing(self) -> bool:
-        key, job = (
-            names.asset_key(self._pipeline, "refresh"),
-            names.identifier(self._pipeline, "refresh"),
-        )
+        key = names.asset_key(self._pipeline, "refresh")
+        job = names.identifier(self._pipeline, "refresh")
         return any(
             r.job_name == job or key in (r.asset_selection or ()) for r in self.active_runs()
         )

@@ -1,6 +1,5 @@
 """Versions in Dagster's history: what each event says it was made from, and what is recorded."""
 
-import os
 from collections.abc import Mapping
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -10,8 +9,8 @@ import dagster as dg
 
 from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.options import locate
-from embedding_assets.encoders.checkpoints import model_files
-from embedding_assets.execution.observer import Outcome
+from embedding_assets.encoders.checkpoints import files_in, model_files
+from embedding_assets.execution.events import Outcome
 from embedding_assets.orchestration import internals, names
 from embedding_assets.orchestration.internals import CODE_VERSION, DATA_VERSION, Record
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -71,12 +70,7 @@ def _model_signature(folder: Path, subfolders: list[str]) -> list[object]:
         small = status.st_size <= _LARGEST_HASHED
         return digest_file(path) if small else (status.st_size, int(status.st_mtime))
 
-    everything = (
-        Path(parent, name).relative_to(folder).as_posix()
-        for parent, _, files in os.walk(folder, followlinks=True)
-        for name in files
-    )
-    return [(name, sign(folder / name)) for name in model_files(everything, subfolders)]
+    return [(name, sign(folder / name)) for name in model_files(files_in(folder), subfolders)]
 
 
 def latest(

@@ -17,7 +17,7 @@ from embedding_assets.orchestration.metadata import model_metadata, total_metada
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import Recorder
 from embedding_assets.orchestration.steps import (
-    LoggingObserver,
+    RunLog,
     begin,
     holding_the_gpu,
     worker_of,
@@ -55,7 +55,7 @@ def source_scan_asset(wiring: Wiring) -> dg.AssetsDefinition:
     def source_scan(context: dg.AssetExecutionContext) -> dg.MaterializeResult[None]:
         step = context.op_execution_context
         with working_on(step, pipeline) as graph:
-            found = _scan(step, Planner(graph, step.instance, LoggingObserver(step)), retry=False)
+            found = _scan(step, Planner(graph, step.instance, RunLog(step)), retry=False)
             found["shards"] = len(graph.store.shards())
             return dg.MaterializeResult(metadata=found, data_version=_VERSION)
 
@@ -91,7 +91,7 @@ class _Refresh:
         self, context: dg.OpExecutionContext, graph: Graph, wiring: Wiring, share: Share
     ) -> None:
         self._context, self._wiring, self._worker = context, wiring, worker_of(context)
-        self._planner = Planner(graph, context.instance, LoggingObserver(context), share)
+        self._planner = Planner(graph, context.instance, RunLog(context), share)
         self._graph, self._has_built, self._takes_all = graph, False, share == EVERYTHING
         self._gpu, self._holds_gpu = ExitStack(), False
 

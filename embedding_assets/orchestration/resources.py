@@ -9,9 +9,12 @@ from pydantic import Field
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.memory import limit_arenas, rare_collections
 from embedding_assets.execution.engine import Engine
+from embedding_assets.execution.events import (
+    Report,
+    unreported,
+)
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import ModelTime
-from embedding_assets.execution.observer import Observer
 from embedding_assets.execution.scheduler import engine_for
 from embedding_assets.orchestration import recovery
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -35,12 +38,12 @@ class Worker:
     """A run's graphs and engines, which last from op to op."""
 
     def __init__(
-        self, observer: Observer | None = None, scanned: bool = False, graph: Graph | None = None
+        self, report: Report = unreported, scanned: bool = False, graph: Graph | None = None
     ) -> None:
         """The command line gives its own `graph`, whose model server may be starting already."""
         self.scanned = scanned
         """This process has just scanned the source, so `refresh` need not."""
-        self.observer = observer or Observer()
+        self.report = report
         self.model_time = ModelTime()
         self.error: Exception | None = None
         """What ended the last op that failed, as it was raised."""
@@ -58,7 +61,7 @@ class Worker:
 
     def engine(self, graph: Graph) -> Engine:
         if graph not in self._engines:
-            self._engines[graph] = engine_for(graph, previews=True)
+            self._engines[graph] = engine_for(graph)
         return self._engines[graph]
 
     def release(self, graph: Graph) -> None:

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 import dagster as dg
 
 from embedding_assets.core.errors import EmbeddingAssetsError, explain, is_transient
+from embedding_assets.execution.events import (
+    Event,
+    Notice,
+    Progress,
+)
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.observer import Observer, Outcome
-from embedding_assets.execution.summary import Summary
 from embedding_assets.orchestration import internals, names
 from embedding_assets.orchestration.resources import WORKER, ComputeResource, Worker
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -31,8 +34,10 @@ def compute_of(context: dg.OpExecutionContext) -> ComputeResource:
 
 
 def begin(context: dg.OpExecutionContext) -> None:
-    step, say = internals.step_key(context), LoggingObserver(context).waiting
-    worker_of(context).keep_watch(context.instance, context.run, step, say)
+    log, step = RunLog(context), internals.step_key(context)
+    worker_of(context).keep_watch(
+        context.instance, context.run, step, lambda s: log(Notice(s, True))
+    )
 
 
 @contextmanager
@@ -72,40 +77,22 @@ def working_on(context: dg.OpExecutionContext, pipeline: Pipeline) -> Iterator[G
         raise
 
 
-class LoggingObserver(Observer):
-    """Writes a line to the run's log now and then, and passes everything on."""
+class RunLog:
+    """Writes some of a run's events to its log, and passes all of them on."""
 
     def __init__(self, context: dg.OpExecutionContext) -> None:
-        self._log, self._next = context.log, worker_of(context).observer
-        self._logged, self._model_time = time.monotonic(), worker_of(context).model_time
+        self._log, self._worker, self._logged = context.log, worker_of(context), time.monotonic()
         self._warned: set[str] = set()
 
-    def scanned(self, seconds: float) -> None:
-        self._next.scanned(seconds)
-        self._model_time.scan_seconds += seconds
-
-    def progress(self, stage: str, partition: str, done: int, total: int) -> None:
-        self._next.progress(stage, partition, done, total)
-        if time.monotonic() - self._logged >= _LOG_SECONDS:
-            self._logged = time.monotonic()
-            self._log.info(f"{stage}, shard {partition}: {done:,} of {total:,} done.")
-
-    def waiting(self, message: str) -> None:
-        self._next.waiting(message)
-        self._log.info(message)
-
-    def warning(self, message: str) -> None:
-        self._next.warning(message)
-        if message not in self._warned:
-            self._warned.add(message)
-            self._log.warning("%s", message)
-
-    def planned(self, stages: list[str], partitions: int) -> None:
-        self._next.planned(stages, partitions)
-
-    def summarised(self, summary: Summary) -> None:
-        self._next.summarised(summary)
-
-    def finished(self, outcome: Outcome) -> None:
-        self._next.finished(outcome)
-        self._model_time.add(outcome)
+    def __call__(self, event: Event) -> None:
+        self._worker.report(event)
+        self._worker.model_time.add(event)
+        match event:
+            case Progress() if time.monotonic() - self._logged >= _LOG_SECONDS:
+                self._logged = time.monotonic()
+                self._log.info(str(event))
+            case Notice(message, is_wait=True):
+                self._log.info(message)
+            case Notice(message) if message not in self._warned:
+                self._warned.add(message)
+                self._log.warning("%s", message)

@@ -35,19 +35,12 @@ class CheckedSpec(Spec):
         self._check_captioners()
         self._check_names()
         for name, encoder in self.encoders.items():
-            valid, option_path = (
-                self.field_names(encoder.modality),
-                (f"{encoder.modality}_embeddings", name),
-            )
+            section = f"{encoder.modality}_embeddings"
+            what, valid = f"{encoder.modality} field", self.field_names(encoder.modality)
             if not valid:
-                raise invalid(
-                    f"the source has no {encoder.modality} field to encode.", *option_path
-                )
-            for field in encoder.fields or ():
-                if field not in valid:
-                    raise invalid(
-                        unknown(f"{encoder.modality} field", field, valid), *option_path, "fields"
-                    )
+                raise invalid(f"the source has no {what} to encode.", section, name)
+            for field in (field for field in encoder.fields or () if field not in valid):
+                raise invalid(unknown(what, field, valid), section, name, "fields")
         vectors = [name for name, e in self.columns.items() if "embedding" in e.array_names]
         self.exports.update({name: e.completed(vectors) for name, e in self.exports.items()})
         for owner, reference in self.references():

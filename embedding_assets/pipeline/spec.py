@@ -75,7 +75,7 @@ class Spec(Options):
     reuse: OneOrMore[LocationText] | None = None
     """Other stores to copy arrays from."""
     shard_size: PositiveInt | None = None
-    """Unset, 1000; but a webdataset source gives one shard for each tar."""
+    """Unset, `shard_size_for` chooses it. A webdataset source gives one shard for each tar."""
     download: DownloadOptions | None = None
     preprocess: Preprocess = Preprocess()
     generated_texts: dict[Name, _Captioner] = {}

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, Self
 from pydantic import BaseModel, PrivateAttr
 
 from embedding_assets import plugins
-from embedding_assets.compute.options import Compute
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import LocationText, Options, PathText
@@ -41,7 +40,7 @@ from embedding_assets.store.store import Store
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
-    from embedding_assets.compute.inference import Inference, Model
+    from embedding_assets.compute.inference import Model
 
 
 class Adapter(Options):
@@ -163,14 +162,9 @@ class _PluginModel(Adapter, Encoder):
             raise PipelineError(f"`model` cannot replace {self.kind}. Change its own options.")
         return _Code(self.kind, self._instance.digest(), (), base, store)
 
-    def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
+    def _load_checked(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         """An error in the user's code keeps its traceback."""
-        from embedding_assets.compute.device import Device
-        from embedding_assets.compute.inference import Inference
-
-        model = self._load(checkpoint, Device.choose(compute.device, "float32"))
-        model.info |= {"model": self.model, "commit": checkpoint.identity}
-        return Inference(model, self.dtype, compute.batch_size)
+        return self._load(checkpoint, device.choose(str(device.target), "float32"))
 
 
 class _PluginEncoder(_PluginModel):
@@ -278,15 +272,8 @@ class PluginExport(Adapter, Export):
         """The kind names the ledgers, which must outlast the renaming of a class."""
         return options | {"kind": "plugin"}
 
-    @property
-    def folder(self) -> str:
-        return self.path
-
     def settings(self, *without: str) -> dict[str, Any]:
         return super().settings(*without) | {"plugin": self._instance.digest()}
-
-    def references(self) -> list[Reference]:
-        return array_references(self.arrays)
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         if samples := scope.kept():
@@ -296,11 +283,10 @@ class PluginExport(Adapter, Export):
                 for kept in samples
             ]
             name = scope.shard + self._instance.plugin.suffix
-            write, order = (
-                partial(self._write, samples),
-                digest_of(samples[0].order(), self.orders()),
+            write, order = partial(self._write, samples), samples[0].order()
+            yield Output(
+                name, self.content(rows), write, len(samples), digest_of(order, self.orders())
             )
-            yield Output(name, self.content(rows), write, len(samples), order)
 
     def _write(self, samples: list[KeptSample], file: BinaryIO, _: Existing | None) -> None:
         self._instance.plugin.write((_public(kept, self.arrays) for kept in samples), file)

@@ -14,7 +14,7 @@ from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.models.captioning import CaptionModel, Written
-from embedding_assets.plugins import Captioner, ImageEncoder, TextEncoder
+from embedding_assets.plugins import TextEncoder
 
 _IMAGE_TOKENS = 160
 _PIXELS_PER_TOKEN = 10_000
@@ -23,13 +23,19 @@ _CAPTIONED_MEGAPIXELS = 100
 """In a batch."""
 
 
-class PluginModel(Model):
-    def __init__(self, kind: str, plugin: TextEncoder | ImageEncoder, device: Device) -> None:
+class _UsersModel(Model):
+    def __init__(self, kind: str, plugin: Any, device: Device) -> None:
         super().__init__(device)
         self._kind, self._plugin = kind, plugin
         with room_to_load(kind):
             self._model = plugin.load(str(device.target))
-        self._width: int | None = None
+
+    def collate(self, batch: Sequence[Prepared]) -> Tensors:
+        return {"inputs": [prepared.inputs for prepared in batch]}
+
+
+class PluginModel(_UsersModel):
+    _width: int | None = None
 
     def probes(self) -> list[Prepared]:
         pixels = {"pixels": np.asarray(Image.radial_gradient("L").convert("RGB"))}
@@ -43,9 +49,6 @@ class PluginModel(Model):
             Prepared(image, max(_IMAGE_TOKENS, image.width * image.height // _PIXELS_PER_TOKEN))
             for image in images
         ]
-
-    def collate(self, batch: Sequence[Prepared]) -> Tensors:
-        return {"inputs": [prepared.inputs for prepared in batch]}
 
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
         count = len(batch["inputs"])
@@ -66,21 +69,12 @@ class PluginModel(Model):
         return {"embedding": vectors.to(self.device.target)}
 
 
-class PluginCaptionModel(CaptionModel):
-    def __init__(self, kind: str, plugin: Captioner, device: Device) -> None:
-        super().__init__(device)
-        self._kind, self._plugin = kind, plugin
-        with room_to_load(kind):
-            self._model = plugin.load(str(device.target))
-
+class PluginCaptionModel(_UsersModel, CaptionModel):
     def prepare(self, inputs: Sequence[tuple[Arrays, str]]) -> list[Prepared]:
         """A server wants many requests at once, whatever our own device is."""
         each = self.device.batch_tokens / _CAPTIONED_MEGAPIXELS / 1e6
         pairs = ((Image.fromarray(arrays["pixels"]), prompt) for arrays, prompt in inputs)
         return [Prepared(pair, math.ceil(math.prod(pair[0].size) * each)) for pair in pairs]
-
-    def collate(self, batch: Sequence[Prepared]) -> Tensors:
-        return {"inputs": [prepared.inputs for prepared in batch]}
 
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
         images, prompts = map(list, zip(*batch["inputs"], strict=True))

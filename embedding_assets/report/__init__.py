@@ -19,7 +19,7 @@ from embedding_assets.scan.scan import source_has_changed
 from embedding_assets.store import files
 from embedding_assets.store.locations import local
 from embedding_assets.versions.history import History
-from embedding_assets.versions.sharing import last_run_by_another, sharing_warning
+from embedding_assets.versions.warnings import last_run_by_another, sharing_warning
 
 
 def write_report(pipeline: Pipeline, path: Path) -> list[str]:

@@ -11,7 +11,6 @@ from operator import attrgetter
 import numpy as np
 import pyarrow as pa
 
-from embedding_assets.compute.threads import in_order
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import (
     PipelineError,
@@ -21,6 +20,7 @@ from embedding_assets.core.errors import (
 from embedding_assets.core.memory import rare_collections
 from embedding_assets.core.options import HUB
 from embedding_assets.core.sample import Sample
+from embedding_assets.core.threads import in_order
 from embedding_assets.exports.base import Export
 from embedding_assets.pipeline.named_columns import check_named_columns
 from embedding_assets.pipeline.pipeline import Pipeline

@@ -1,15 +1,15 @@
 """A pipeline's models, as the stages use them. A worker reaches them without importing torch."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from embedding_assets.compute.batching import Encoded
 from embedding_assets.compute.options import Compute
-from embedding_assets.compute.threads import POLL_SECONDS, in_background, interleaved, result_of
 from embedding_assets.core.references import ColumnName
+from embedding_assets.core.threads import POLL_SECONDS, in_background, interleaved, result_of
 from embedding_assets.images import simd
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import SimdTransform, Transform
@@ -95,9 +95,4 @@ class Models(Catalog):
                     for batch in batches:
                         yield Answer(items, batch, number, loaded.info)
 
-        def each(
-            requests: Iterator[Request],
-        ) -> Generator[Generator[Answer, None, None], None, None]:
-            yield from map(answers, requests)
-
-        return interleaved(each(iter(requests)), at_once, meanwhile)
+        return interleaved(map(answers, requests), at_once, meanwhile)

@@ -11,7 +11,7 @@ from itertools import count
 
 from embedding_assets.compute.child_process import ChildProcess
 from embedding_assets.compute.options import Compute
-from embedding_assets.compute.threads import in_background
+from embedding_assets.core.threads import in_background
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.serving.catalog import Catalog, ModelId
 from embedding_assets.serving.server import Loaded, ModelServer

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from embedding_assets.compute.batching import Encoded
 from embedding_assets.compute.failures import Failure
-from embedding_assets.compute.model_thread import ModelThread
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
+from embedding_assets.core.threads import CallingThread
 from embedding_assets.images.plain_jpeg import PlainJpeg
 from embedding_assets.media.image import ImageMedia
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -44,7 +44,7 @@ class ModelServer:
     def __init__(self, catalog: Catalog, compute: Compute, number: int) -> None:
         """It serves the device that has this `number` among those of `compute.device`."""
         self._catalog, self._compute, self._number = catalog, compute, number
-        self._thread = ModelThread()
+        self._thread = CallingThread()
         self._loaded: dict[str, Inference] = {}
         self._for_queries: dict[str, Inference] = {}
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from embedding_assets.compute.child_process import ChildProcess
-from embedding_assets.compute.threads import in_order
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Sample
+from embedding_assets.core.threads import in_order
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import ScanContext, Source, printable
 from embedding_assets.sources.names import Ignoring
@@ -62,7 +62,7 @@ class FileSetSource(Source, Ignoring):
         is_local = all(path.is_local for path, _ in files.values())
         new = [files[n][1].size for n in files if is_local and not caches[n].seems_valid()]
         apart = len(new) > 1 and sum(new) > _BYTES_WORTH_PROCESSES and scan.threads > 1
-        threads = min(scan.threads, _MOST_AT_ONCE) if apart or not is_local else 1
+        threads = min(scan.threads, _MOST_AT_ONCE) if apart or not is_local else 0
 
         own = threading.local()
 
@@ -83,18 +83,12 @@ class FileSetSource(Source, Ignoring):
             cache.commit(part[1])
             return part
 
-        with ExitStack() as processes:
-            parts = (
-                in_order(part_of, files, threads, threads)
-                if threads > 1
-                else (part_of(n) for n in files)
-            )
-            with closing(parts):
-                for name, (samples, warnings) in zip(files, parts, strict=True):
-                    scan.parts_used.append(caches[name].name)
-                    for warning in warnings:
-                        scan.warn(warning)
-                    yield name, samples
+        with ExitStack() as processes, closing(in_order(part_of, files, threads, threads)) as parts:
+            for name, (samples, warnings) in zip(files, parts, strict=True):
+                scan.parts_used.append(caches[name].name)
+                for warning in warnings:
+                    scan.warn(warning)
+                yield name, samples
 
 
 def _read_apart(read: Read, limits: Limits, path: Path, name: str) -> Part:

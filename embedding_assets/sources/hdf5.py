@@ -2,7 +2,6 @@
 
 import io
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
@@ -24,6 +23,7 @@ from embedding_assets.sources.base import (
     TextColumns,
 )
 from embedding_assets.sources.captions import Captions, is_inside
+from embedding_assets.sources.containers import ContainerReader
 from embedding_assets.sources.decoding import Encoded
 from embedding_assets.sources.file_set import FileSetSource, Part
 from embedding_assets.sources.image_files import size_problem
@@ -205,23 +205,10 @@ def _image_ref(dataset: h5py.Dataset, name: str, limits: Limits) -> ImageRef:
     return ImageRef(name, len(data), member=dataset.name, digest=digest, problem=problem)
 
 
-class _Hdf5Reader(ImageReader):
-    def __init__(self, root: Location) -> None:
-        super().__init__(root)
-        self._name = ""
-        self._file: h5py.File | None = None
-        self._lock = threading.RLock()
+class _Hdf5Reader(ContainerReader):
+    def _open(self, path: Location) -> h5py.File:
+        return open_source_file(path)
 
-    def read(self, ref: ImageRef) -> bytes:
-        with self._lock:
-            if self._file is None or self._name != ref.path:
-                self.close()
-                self._name, self._file = ref.path, open_source_file(self.root / ref.path)
-            dataset = self._file.get(ref.member)
-            return b"" if dataset is None else image_bytes(dataset)
-
-    def close(self) -> None:
-        with self._lock:
-            if self._file is not None:
-                self._file.close()
-                self._file = None
+    def _read(self, file: h5py.File, ref: ImageRef) -> bytes:
+        dataset = file.get(ref.member)
+        return b"" if dataset is None else image_bytes(dataset)

@@ -2,8 +2,7 @@
 
 import threading
 from bisect import bisect_right
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
@@ -16,21 +15,14 @@ from embedding_assets.sources.tabular import open_bytes
 from embedding_assets.sources.tabular.parquet import image_parts
 from embedding_assets.store.locations import Location
 
-_USUAL_GROUPS = 4
-"""One for each stage that reads, and one more for threads that are passing into the next."""
 _MOST_BYTES = 1 << 30
 
 
 @dataclass
 class _Group:
-    cells: pa.ChunkedArray | None = None
-    size: int = 0
+    cells: pa.ChunkedArray
+    size: int
     reads: int = 0
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-    @property
-    def is_used_up(self) -> bool:
-        return self.cells is not None and 4 * self.reads >= len(self.cells)
 
 
 class TableReader(ImageReader):
@@ -39,7 +31,8 @@ class TableReader(ImageReader):
     def __init__(self, root: Location, tables: Location) -> None:
         super().__init__(root)
         self._tables, self._lock = tables, threading.Lock()
-        self._groups: OrderedDict[tuple[str, str, int], _Group] = OrderedDict()
+        self._groups: dict[tuple[str, str, int], _Group] = {}
+        """The one that was used last is at the end."""
         self._footer = lru_cache(64)(self._read_footer)
 
     def file_of(self, ref: ImageRef) -> Location:
@@ -57,25 +50,21 @@ class TableReader(ImageReader):
         if not ref.member:
             return super().read(ref)
         try:
-            return self._cell(ref) or b""
+            with self._lock:
+                return self._cell(ref) or b""
         except (pa.ArrowException, LookupError):
             return b""  # The file has changed since the scan, as the digest will show.
 
     def _cell(self, ref: ImageRef) -> bytes | None:
         footer, starts, stamp = self._footer(ref.path)
         number = bisect_right(starts, ref.offset) - 1
-        with self._lock:
-            if (group := self._groups.get(key := (ref.path, ref.member, number))) is None:
-                self._make_room()
-                group = self._groups[key] = _Group()
-            self._groups.move_to_end(key)
-            group.reads += 1
-        with group.lock:
-            if group.cells is None:
-                with self.file_of(ref).on_disk(stamp) as local, open_bytes(local) as file:
-                    table = pq.ParquetFile(file, metadata=footer, pre_buffer=False)
-                    column = table.read_row_group(number, [ref.member], use_threads=False)[0]
-                group.cells, group.size = image_parts(column)["bytes"], column.nbytes
+        if (group := self._groups.pop(key := (ref.path, ref.member, number), None)) is None:
+            self._make_room()
+            with self.file_of(ref).on_disk(stamp) as local, open_bytes(local) as file:
+                table = pq.ParquetFile(file, metadata=footer, pre_buffer=False)
+                column = table.read_row_group(number, [ref.member], use_threads=False)[0]
+            group = _Group(image_parts(column)["bytes"], column.nbytes)
+        self._groups[key], group.reads = group, group.reads + 1
         data: bytes | None = group.cells[ref.offset - starts[number]].as_py()
         return data
 
@@ -83,12 +72,11 @@ class TableReader(ImageReader):
         """A group that has served few of its rows is being read out of order, as when an export
         goes by key. It stays while there is room, or each row would decode its group again."""
         groups = self._groups
-        used_up = [key for key, group in groups.items() if group.is_used_up]
-        for key in used_up[: max(0, len(groups) + 1 - _USUAL_GROUPS)]:
-            if key == next(iter(groups)) or len(used_up) >= _USUAL_GROUPS:
-                del groups[key]
+        used_up = [key for key, group in groups.items() if 4 * group.reads >= len(group.cells)]
+        for key in used_up[:-3]:  # Other threads may still be reading the last few.
+            del groups[key]
         while len(groups) > 1 and sum(group.size for group in groups.values()) > _MOST_BYTES:
-            groups.popitem(last=False)
+            del groups[next(iter(groups))]
 
     def close(self) -> None:
         with self._lock:

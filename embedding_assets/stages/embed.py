@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from embedding_assets.compute.threads import POLL_SECONDS
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of, digest_text, unsorted
 from embedding_assets.core.references import ColumnName
+from embedding_assets.core.threads import POLL_SECONDS
 from embedding_assets.filters.base import Gate
 from embedding_assets.filters.where import Where
 from embedding_assets.images.preparation import Preparation
@@ -19,7 +19,7 @@ from embedding_assets.pipeline.spec import Spec
 from embedding_assets.serving.models import Models
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.encoding import encode_into, while_waiting
-from embedding_assets.stages.feed import MediaFeed, text_inputs
+from embedding_assets.stages.feed import MediaFeed
 from embedding_assets.stages.gates import apply_gates, gated_fields
 from embedding_assets.stages.shard import Shard
 from embedding_assets.store.column_update import ColumnUpdate
@@ -177,12 +177,13 @@ class EmbedStage(Stage):
         """Copy the missing items that are stored elsewhere, and compute the rest of `digests`."""
         with stats.clock.timing("read"):
             self.reuse.supply(update, partial(while_waiting, update, stats))
-        if requests := [update.missing[digest] for digest in digests if update.lacks(digest)]:
-            if (field := self._field(reader, name)).is_media:
-                inputs = self._media_feed(shard, reader, name, update, stats).inputs(requests)
-            else:
-                inputs = text_inputs(reader, field, requests)
-            encode_into(update, self._models, self.encoder, inputs, len(requests), shard, stats)
+        if not (requests := [update.missing[digest] for digest in digests if update.lacks(digest)]):
+            return
+        if (field := self._field(reader, name)).is_media:
+            inputs = self._media_feed(shard, reader, name, update, stats).inputs(requests)
+        else:
+            inputs = ((item, reader.value(item.key, field, item.number)) for item in requests)
+        encode_into(update, self._models, self.encoder, inputs, len(requests), shard, stats)
 
     def _media_feed(
         self,

@@ -10,7 +10,7 @@ from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.image_files import may_be_an_image
 from embedding_assets.sources.listing import walk
-from embedding_assets.store import tables
+from embedding_assets.store.file_digests import digests_of
 from embedding_assets.store.locations import Location, surveying
 from embedding_assets.store.store import Store
 
@@ -70,14 +70,9 @@ def _digests(entry: Exclude, folder: Location, pipeline: Pipeline, store: Store)
             for prefix, names in walk(folder, pipeline.own_folders())
             for name in filter(may_be_an_image, names)
         }
-    before, now = tables.read_json(file := folder_digests_file(entry, store)) or {}, {}
-    for name, status in found.items():
-        if name != name.encode(errors="replace").decode():
-            raise PipelineError(f"{entry.label}: {name!r} in {folder} is not Unicode. Rename it.")
-        if status.size:
-            stamp, digest = before.get(name, ("", ""))
-            digest = digest if stamp == status.stamp else (folder / name).digest(status.stamp)
-            now[name] = [status.stamp, digest]
-    if store.writable and now != before:
-        store.write_json(file, now)
-    return {name: digest for name, (_, digest) in now.items()}
+    for name in (name for name in found if name != name.encode(errors="replace").decode()):
+        raise PipelineError(f"{entry.label}: {name!r} in {folder} is not Unicode. Rename it.")
+    stamps = {name: status.stamp for name, status in found.items() if status.size}
+    return digests_of(
+        folder, stamps, store, folder_digests_file(entry, store).relative_to(store.root)
+    )

@@ -151,10 +151,8 @@ class Exclusions:
 
         def read(digest: str) -> bytes | None:
             if digest in files:
-                if (
-                    digest_bytes(data := self._pipeline.locate(files[digest]).read_bytes())
-                    != digest
-                ):
+                data = self._pipeline.locate(files[digest]).read_bytes()
+                if digest_bytes(data) != digest:
                     raise EmbeddingAssetsError(f"{files[digest]} changed in mid-run. Run again.")
                 return data
             with suppress(EmbeddingAssetsError, KeyError):  # Its row or its bytes have gone.

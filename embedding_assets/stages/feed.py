@@ -1,4 +1,4 @@
-"""Turns the items that a column lacks into a model's inputs, in an order that batches well."""
+"""Turns the images that a column lacks into a model's inputs, in an order that batches well."""
 
 import pickle
 from collections.abc import Collection, Generator, Sequence
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from embedding_assets.compute.clock import Clock
-from embedding_assets.compute.threads import in_chunks
 from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Arrays
+from embedding_assets.core.threads import in_chunks
 from embedding_assets.images.plain_jpeg import PlainJpeg
 from embedding_assets.images.preparation import Original, Preparation, chunk_size
 from embedding_assets.images.transform import Transform, resize_info
@@ -24,10 +24,6 @@ from embedding_assets.store.reader import ShardReader
 def _kind(preparation: Preparation) -> object:
     """Equal for preparations that give the very same pixels."""
     return type(preparation), preparation.fingerprint
-
-
-def text_inputs(reader: ShardReader, field: Field, requests: list[ItemRequest]) -> Inputs:
-    return ((request, reader.value(request.key, field, request.number)) for request in requests)
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from embedding_assets.compute.threads import in_chunks
 from embedding_assets.core.digests import digest_bytes, digest_of, unsorted
 from embedding_assets.core.sample import ImageRef, Sample
+from embedding_assets.core.threads import in_chunks
 from embedding_assets.sources.base import Source
 from embedding_assets.sources.listing import LASTING
 from embedding_assets.sources.source_images import SourceImages

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedding_assets.compute.threads import in_chunks
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, ImageRef, Stacked
+from embedding_assets.core.threads import in_chunks
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import DecodeError
 from embedding_assets.images.preparation import Preparation, chunk_size

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedding_assets.compute.threads import in_chunks
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Array, Arrays
+from embedding_assets.core.threads import in_chunks
 from embedding_assets.filters.base import unit_length
 from embedding_assets.images.preparation import Original, chunk_size
 from embedding_assets.images.transform import resize_info

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of, several
 from embedding_assets.filters.base import Filter, FilterContext
+from embedding_assets.filters.histogram import histogram
 from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.filters.where import Where
 from embedding_assets.pipeline.spec import Spec
@@ -159,5 +160,10 @@ class SelectStage(Stage):
         return decisions
 
     def metadata(self, partition: str) -> dict[str, Any]:
-        path = self.store.selection(partition)
-        return {**self.tally(partition).by_outcome(), "bytes": path.size(), "path": path}
+        path, shown = self.store.selection(partition), {}
+        with self.dataset.open(partition) as shard:
+            best = [d.best_scores() for d in shard.selected.values()] if self.filters else []
+        for entry in self.filters:
+            if scores := [found[entry.label] for found in best if entry.label in found]:
+                shown[f"histogram: {entry.label}"] = histogram(scores, entry)
+        return {**self.tally(partition).by_outcome(), "bytes": path.size(), "path": path, **shown}

@@ -42,9 +42,6 @@ class Shard:
             self.images.put(ref.digest, data := self.dataset.read_image(ref))
         return data
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.images.close()
         self.pixels.close()

@@ -1,15 +1,14 @@
 """Google Cloud Storage and Azure Blob Storage, to read a source from."""
 
 import errno
-import os
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, install_hint
-from embedding_assets.store.cache import Cache
+from embedding_assets.store.cache import Cache, Connection
 from embedding_assets.store.status import Status
 
 T = TypeVar("T")
@@ -47,19 +46,11 @@ class Buckets:
     """Each process makes its own client and local copies. The client retries by itself."""
 
     def __init__(self, scheme: str, cache_bytes: float) -> None:
-        self._scheme, self._cache_bytes, self._lock = scheme, cache_bytes, threading.Lock()
-        self._by_process: dict[int, tuple[Any, Cache]] = {}
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._scheme, self._cache_bytes)
+        self._scheme, self._own = scheme, Connection(partial(_connect, scheme), cache_bytes)
 
     def _request(self, address: str, call: Callable[[Any, Cache], T]) -> T:
         try:
-            with self._lock:
-                if os.getpid() not in self._by_process:
-                    own = _connect(self._scheme), Cache(self._cache_bytes)
-                    self._by_process[os.getpid()] = own
-            return call(*self._by_process[os.getpid()])
+            return call(*self._own())
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such object or bucket", address) from None
         except Exception as error:

@@ -10,7 +10,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from embedding_assets.store import locks
 
@@ -80,3 +82,18 @@ class Cache:
 def _remove(job: locks.Job, owner: int) -> None:
     if os.getpid() == owner:  # A forked child inherits this call, and not the folder.
         job.close()
+
+
+class Connection:
+    """A bucket's client and its local copies. Each process makes its own, when it needs them."""
+
+    def __init__(self, connect: Callable[[], Any], cache_bytes: float) -> None:
+        self._connect, self._cache_bytes, self._lock = connect, cache_bytes, threading.Lock()
+        self._of_process = cache(lambda pid: (connect(), Cache(cache_bytes)))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._connect, self._cache_bytes)
+
+    def __call__(self) -> tuple[Any, Cache]:
+        with self._lock:
+            return self._of_process(os.getpid())

@@ -15,9 +15,9 @@ from embedding_assets.core.corrections import Correction, OldItem
 from embedding_assets.core.digests import digest_file
 from embedding_assets.core.errors import DeviceError, ProcessEndedError
 from embedding_assets.core.sample import Arrays
-from embedding_assets.store.columns import Column, ColumnReader, Item, SegmentFacts
+from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.fields import ItemRequest
-from embedding_assets.store.segments import SegmentWriter, block_of, checksums
+from embedding_assets.store.segments import SegmentFacts, SegmentWriter, block_of, checksums
 from embedding_assets.store.store import Store
 
 _CHECKPOINT_SECONDS = 20
@@ -194,9 +194,8 @@ class ColumnUpdate(ExitStack):
         try:
             yield
         except BaseException as error:
-            if isinstance(error, DeviceError | ProcessEndedError) or not isinstance(
-                error, Exception
-            ):
+            has_died = isinstance(error, DeviceError | ProcessEndedError)
+            if has_died or not isinstance(error, Exception):
                 self.checkpoint(now=True)
             raise
 

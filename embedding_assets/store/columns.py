@@ -18,7 +18,8 @@ from embedding_assets.store import tables
 from embedding_assets.store.erasure import NOTHING_ERASED, Erased
 from embedding_assets.store.locations import Location
 from embedding_assets.store.rows import KeyedRows
-from embedding_assets.store.segments import Block, Segment
+from embedding_assets.store.segment_reader import Segment
+from embedding_assets.store.segments import SegmentFacts
 from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
@@ -41,16 +42,6 @@ _SCHEMA = pa.schema(
     ("note" if name == "detail" else name, pa.int32() if kind is int else pa.string())
     for name, kind in Item.__annotations__.items()
 )
-
-
-class SegmentFacts(msgspec.Struct, omit_defaults=True):
-    bytes: int
-    digest: str
-    rows: int
-    info: dict[str, Any]
-    """What the encoder recorded, such as the device and the precision."""
-    block: Block | None = None
-    """Spares a reader of many segments the opening of each as HDF5."""
 
 
 class ReceiptFacts(msgspec.Struct):
@@ -199,14 +190,11 @@ class ColumnReader:
         return {i.digest for items in self.items.where("state", "failed").values() for i in items}
 
     def read(self, item: Item) -> Arrays:
-        if item.segment not in self._segments:
+        if (name := item.segment) not in self._segments:
             with self._opening:
-                if item.segment not in self._segments:
-                    digest = self.header.facts.segments[item.segment].digest if self.in_bulk else ""
-                    self._segments[item.segment] = Segment(
-                        self.column.folder / item.segment, digest
-                    )
-        return self._segments[item.segment].read(item.row, item.checksum)
+                segment = Segment(self.column.folder / name, self.header.facts.segments[name])
+                self._segments[name] = self._segments.get(name) or segment.held(self.in_bulk)
+        return self._segments[name].read(item.row, item.checksum)
 
     def info(self, item: Item) -> dict[str, Any]:
         return self.header.facts.segments[item.segment].info

@@ -73,8 +73,7 @@ class Download(msgspec.Struct, frozen=True, gc=False):
         return ImageRef(self.path, self.size, self.original, self.offset, self.url, self.digest)
 
 
-_TYPES = {str: pa.string(), int: pa.int64()}
-_SCHEMA = pa.schema((f.name, _TYPES[f.type]) for f in msgspec.structs.fields(Download))
+_SCHEMA = tables.schema_of(Download)
 
 
 class DownloadFacts(msgspec.Struct):

@@ -5,7 +5,6 @@ read when the index is opened.
 """
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -15,13 +14,13 @@ import pyarrow.compute as pc
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array
+from embedding_assets.core.threads import in_order
 from embedding_assets.store import digest_map, tables
 from embedding_assets.store.digest_map import DigestMap, Page, prefixes
 from embedding_assets.store.locations import Location
 from embedding_assets.store.store import Store
 
 _RECEIPTS_WORTH_SAVING = 64
-_REQUESTS_AT_ONCE = 16
 _PAGE = re.compile(r"[0-9a-f]{32}\.arrow")
 
 
@@ -79,12 +78,9 @@ class Index:
                 return prefixes(table["digest"].filter(held).to_pylist())
             return prefixes([])
 
-        paths, width = sorted(receipts), 1 if self.folder.is_local else _REQUESTS_AT_ONCE
-        with ThreadPoolExecutor(width) as pool:
-            for start in range(0, len(paths), _RECEIPTS_WORTH_SAVING):
-                some = paths[start : start + _RECEIPTS_WORTH_SAVING]
-                for path, keys in zip(some, pool.map(keys_of, some), strict=True):
-                    self.add(path, receipts[path], keys)
+        paths = sorted(receipts)
+        for path, keys in zip(paths, in_order(keys_of, paths, self.folder.readers), strict=True):
+            self.add(path, receipts[path], keys)
 
     def add(self, path: str, stamp: str, keys: Array) -> None:
         """Take in the keys of the receipt at `path`, which starts below `embeddings/`."""

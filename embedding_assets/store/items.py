@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedding_assets.core.sample import Array, Arrays
-from embedding_assets.store.closed_segments import ClosedSegment
+from embedding_assets.store.segment_reader import Segment
 
 PLACE = np.dtype([("segment", np.int32), ("row", np.int32), ("checksum", np.uint64)])
 """The segment is a position in a list, or -1 for an item that is not stored."""
@@ -14,11 +14,11 @@ PLACE = np.dtype([("segment", np.int32), ("row", np.int32), ("checksum", np.uint
 
 class Items(NamedTuple):
     places: Array
-    segments: Sequence[ClosedSegment]
+    segments: Sequence[Segment]
 
     @classmethod
     def joined(cls, parts: Iterable["Items"]) -> "Items":
-        places, segments = [np.empty(0, PLACE)], list[ClosedSegment]()
+        places, segments = [np.empty(0, PLACE)], list[Segment]()
         for part in parts:
             places.append(part.places.copy())
             places[-1]["segment"] += len(segments)
@@ -30,10 +30,9 @@ class Items(NamedTuple):
 
     def read(self, position: int) -> Arrays:
         segment, row, checksum = self.places.item(position)
-        arrays: Arrays = self.segments[segment].read(row, checksum)
-        return arrays
+        return self.segments[int(segment)].read(row, f"{checksum:016x}")
 
-    def by_segment(self) -> Iterator[tuple[ClosedSegment, Array]]:
+    def by_segment(self) -> Iterator[tuple[Segment, Array]]:
         """Each segment with the positions of its items, in rising order."""
         numbers = self.places["segment"]
         if len(self.segments) == 1 and len(numbers):

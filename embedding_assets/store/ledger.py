@@ -32,10 +32,7 @@ class LedgerFacts(msgspec.Struct):
     bytes: int
 
 
-_SCHEMA = pa.schema(
-    (field.name, {int: pa.int64(), str: pa.string()}.get(field.type, pa.list_(pa.string())))
-    for field in msgspec.structs.fields(Entry)
-)
+_SCHEMA = tables.schema_of(Entry)
 
 
 def ledger_table(entries: Iterable[Entry]) -> pa.Table:

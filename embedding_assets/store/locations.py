@@ -44,6 +44,11 @@ class Location:
     def is_local(self) -> bool:
         return self.storage is None
 
+    @property
+    def readers(self) -> int:
+        """How many threads should read small files here. On a disk they would gain nothing."""
+        return 0 if self.is_local else 16
+
     def __str__(self) -> str:
         return self.text
 

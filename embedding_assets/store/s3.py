@@ -1,9 +1,7 @@
 """The connection to S3-compatible object storage. Every request goes through `request`."""
 
 import errno
-import os
 import re
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +10,7 @@ from fsspec.asyn import get_loop, sync
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, install_hint
 from embedding_assets.core.options import S3
-from embedding_assets.store.cache import Cache
+from embedding_assets.store.cache import Cache, Connection
 from embedding_assets.store.known import Known
 from embedding_assets.store.status import Status
 
@@ -129,18 +127,11 @@ class ObjectStorage:
     """One pipeline's client and local copies. Each process makes its own, when it needs them."""
 
     def __init__(self, cache_bytes: float) -> None:
-        self._cache_bytes, self._lock = cache_bytes, threading.Lock()
-        self._by_process: dict[int, tuple[Any, Cache]] = {}
-        self.known = Known()
+        self._cache_bytes, self.known = cache_bytes, Known()
+        self._own = Connection(_connect, cache_bytes)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._cache_bytes,)
-
-    def _own(self) -> tuple[Any, Cache]:
-        with self._lock:
-            if os.getpid() not in self._by_process:
-                self._by_process[os.getpid()] = _connect(), Cache(self._cache_bytes)
-            return self._by_process[os.getpid()]
 
     @property
     def cache(self) -> Cache:

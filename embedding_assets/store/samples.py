@@ -11,10 +11,7 @@ from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
 from embedding_assets.store.tables import F, Header, NoFacts
 
-_IMAGE = pa.struct(
-    (field.name, pa.int64() if field.type is int else pa.string())
-    for field in msgspec.structs.fields(ImageRef)
-)
+_IMAGE = pa.struct(tables.schema_of(ImageRef))
 
 
 class ShardFacts(msgspec.Struct):

@@ -5,23 +5,21 @@ Each array name is a group of three datasets. `values` holds every item's elemen
 has no elements, and -1s for a shape.
 """
 
-import errno
-import io
 import json
 import math
-import threading
+import os
 from array import array as packed
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import h5py
+import msgspec
 import numpy as np
 import xxhash
 
-from embedding_assets.core.digests import digest_file
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays, Stacked
 from embedding_assets.store import files
@@ -29,12 +27,8 @@ from embedding_assets.store.locations import Location, local
 
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
-_SMALL_BYTES = 1 << 18
 _BLOCK_CHUNKS = 16
 _WHOLE_BYTES, _VECTOR_WIDTH = 64 << 20, 4096
-
-_ReadAt: TypeAlias = Callable[[Sequence[Any], int], int]
-"""As `os.preadv` on an open file."""
 
 
 @lru_cache(1024)
@@ -153,16 +147,6 @@ class SegmentWriter:
         self.rows += count
 
 
-UNREADABLE = (OSError, KeyError, ValueError, IndexError, RuntimeError, TypeError, OverflowError)
-
-
-def fail(path: Location, error: Exception) -> NoReturn:
-    lasting = not isinstance(error, OSError) or error.errno in (None, 0, errno.EINVAL)
-    if not lasting and path.exists():
-        raise error
-    raise DamagedFileError(path) from error
-
-
 def _integers(file: h5py.File, name: str) -> Array:
     """Through h5py's low-level calls, which take a fifth of the time."""
     dataset = h5py.h5d.open(file.id, name.encode())
@@ -183,6 +167,16 @@ class Block(NamedTuple):
     shape: tuple[int, ...]
     chunk_bytes: int
     addresses: list[int]
+
+
+class SegmentFacts(msgspec.Struct, omit_defaults=True):
+    bytes: int
+    digest: str
+    rows: int
+    info: dict[str, Any]
+    """What the encoder recorded, such as the device and the precision."""
+    block: Block | None = None
+    """Spares a reader of many segments the opening of each as HDF5."""
 
 
 class _Stored(NamedTuple):
@@ -210,18 +204,21 @@ class _Stored(NamedTuple):
         starts = packed("q", _integers(file, f"{name}/offsets").tobytes())
         return cls(*place, starts, shapes.astype(np.int32))
 
-    def fill(self, values: Array, row: int, read_at: _ReadAt) -> Array:
+    def fill(self, values: Any, row: int, descriptor: int) -> Any:
         """With the elements from the start of `row` on."""
         position = self.offsets[row] * values.itemsize
         number, within = divmod(position, self.chunk_bytes)
         in_one_chunk = 0 < (size := values.nbytes) <= self.chunk_bytes - within
-        if in_one_chunk and read_at([values], self.addresses[number] + within) == size:
+        if (
+            in_one_chunk
+            and os.preadv(descriptor, [values], self.addresses[number] + within) == size
+        ):
             return values
         rest = values.reshape(-1).view(np.uint8)
         while len(rest):
             number, within = divmod(position, self.chunk_bytes)
             part = rest[: self.chunk_bytes - within]
-            if not (count := read_at([part], self.addresses[number] + within)):
+            if not (count := os.preadv(descriptor, [part], self.addresses[number] + within)):
                 raise ValueError("The file is cut short.")
             rest, position = rest[count:], position + count
         return values
@@ -254,7 +251,7 @@ class Layout(NamedTuple):
             for stored in self.arrays.values()
         )
 
-    def read(self, row: int, expected_checksum: str, read_at: _ReadAt) -> Arrays:
+    def read(self, row: int, expected_checksum: str, descriptor: int) -> Arrays:
         arrays = {}
         for name, stored in self.arrays.items():
             count = stored.offsets[row + 1] - stored.offsets[row]
@@ -263,7 +260,7 @@ class Layout(NamedTuple):
             shapes = stored.shapes
             shape = shapes if isinstance(shapes, tuple) else shapes[row].tolist()
             if math.prod(shape) == count:
-                arrays[name] = stored.fill(np.empty(shape, stored.dtype), row, read_at)
+                arrays[name] = stored.fill(np.empty(shape, stored.dtype), row, descriptor)
         if checksum(arrays) != expected_checksum:
             raise DamagedFileError(self.path)
         return arrays
@@ -275,39 +272,3 @@ def block_of(file: Path) -> Block | None:
         if len(arrays) == 1 and isinstance(shape, tuple) and len(addresses) <= _BLOCK_CHUNKS:
             return Block(name, dtype.str, len(offsets) - 1, shape, chunk_bytes, list(addresses))
     return None
-
-
-class Segment:
-    """An open segment. Every item read is checked against its checksum."""
-
-    def __init__(self, path: Location, digest: str = "") -> None:
-        """Given its file's `digest`, a segment of small vectors is read and checked as a whole."""
-        self._lock, self._vectors = threading.Lock(), dict[str, Array]()
-        try:
-            with path.on_disk() as file:
-                layout = self._layout = Layout.of(path, file)
-                # Each system call lets other threads take the GIL, and a small row is not worth it.
-                small = layout.size <= _SMALL_BYTES
-                self._file = io.BytesIO(file.read_bytes()) if small else io.FileIO(file)
-                if digest and layout.holds_small_vectors() and digest_file(file) == digest:
-                    for name, stored in layout.arrays.items():
-                        rows = np.empty((len(stored.offsets) - 1, *stored.shapes), stored.dtype)
-                        self._vectors[name] = stored.fill(rows, 0, self._read_at)
-        except UNREADABLE as error:
-            fail(path, error)
-
-    def _read_at(self, buffers: Sequence[Any], position: int) -> int:
-        with self._lock:
-            self._file.seek(position)
-            return self._file.readinto(buffers[0]) or 0
-
-    def read(self, row: int, expected_checksum: str) -> Arrays:
-        if self._vectors:
-            return {name: rows[row].copy() for name, rows in self._vectors.items()}
-        try:
-            return self._layout.read(row, expected_checksum, self._read_at)
-        except UNREADABLE as error:
-            fail(self._layout.path, error)
-
-    def close(self) -> None:
-        self._file.close()

@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
-from embedding_assets.store.closed_segments import ClosedSegment
 from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.items import PLACE, Items
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import samples_table
+from embedding_assets.store.segment_reader import Segment
 from embedding_assets.store.shard_tables import NotStoredError, ShardTables
 from embedding_assets.store.tables import F, Header, LazyTable, NoFacts
 
@@ -145,7 +145,7 @@ class ShardArrays(ShardTables):
         places["row"][at] = stored("row").to_numpy()
         if checksums:
             places["checksum"][at] = _from_hex(stored("checksum").combine_chunks())
-        segments = [ClosedSegment(column.folder / file, facts[file]) for file in facts]
+        segments = [Segment(column.folder / file, facts[file]) for file in facts]
         return starts, Items(places, segments)
 
     def _current_rows(self, name: ColumnName) -> pa.Table:

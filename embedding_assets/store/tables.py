@@ -170,3 +170,9 @@ def read_json(path: Location) -> Any:
         return msgspec.json.decode(checked_bytes(path))["value"]
     except DamagedFileError:
         return None
+
+
+def schema_of(record: type) -> pa.Schema:
+    """Return the columns for a struct whose fields are texts, whole numbers or lists of texts."""
+    types = {int: pa.int64(), str: pa.string(), list[str]: pa.list_(pa.string())}
+    return pa.schema((field.name, types[field.type]) for field in msgspec.structs.fields(record))

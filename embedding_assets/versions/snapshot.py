@@ -50,10 +50,8 @@ class Snapshot(Store):
         if column is None:
             return (TextField if modality == "text" else ImageField)(name)
         options, path = self.version.options, f"generated_texts.{name}"
-        prompt, fallback_for = (
-            options.get(f"{path}.prompt", ""),
-            options.get(f"{path}.fallback_for"),
-        )
+        prompt = options.get(f"{path}.prompt", "")
+        fallback_for = options.get(f"{path}.fallback_for")
         return GeneratedField(name, ArrayRef.parse(column).column, prompt, fallback_for)
 
     def _page(self, name: str) -> Any:

@@ -41,6 +41,6 @@ def test_a_batch_gives_the_texts_of_a_plain_loop(project, models, monkeypatch, k
     rows[0]["id"] = 99
     paths[0].rename(project / "99.jpg")
     project.write("rows.csv", csv_text(rows))
-    monkeypatch.delattr(CAPTIONER_KINDS[kind], "load")
+    monkeypatch.setattr(CAPTIONER_KINDS[kind], "load", None)
     assert computed(project.run()) == {"auto/image": 0}
     assert project.data().table()["auto"].tolist() == expected

@@ -50,8 +50,6 @@ def test_each_shard_is_recorded_once_with_its_own_version_and_numbers(history, p
     counts = [selected[f"this shard: {n}"] for n in ("kept", "failed", "failed: image_truncated")]
     assert (selected["shard"], counts) == ("00001", [2, 1, 1])
     assert "kept" not in selected
-    assert selected["examples: kept"].count("data:image/jpeg;base64") == 2
-    assert "image_truncated" in selected["examples: dropped"]
     bars = [
         line.split("|")[2]
         for line in selected["histogram: caption_similarity"].splitlines()

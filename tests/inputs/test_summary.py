@@ -1,7 +1,6 @@
 """A run's closing words: failures grouped by reason, and data that stays text."""
 
 import contextlib
-import re
 
 import dagster as dg
 
@@ -62,9 +61,5 @@ def test_markup_stays_text_in_the_terminal_and_in_dagster(project):
     assert "\x1b" not in call.out + call.err
     with dg.DagsterInstance.from_config(str(project / "dagster_home")) as instance:
         event = instance.get_latest_materialization_event(dg.AssetKey(["photos", "selection"]))
-    for title in ("examples: kept", "examples: dropped"):
-        row = event.asset_materialization.metadata[title].value.splitlines()[-1]
-        outside_code = re.sub(r"(`+) .*? \1(?!`)", "", row)
-        assert "<b>y</b>" in row
-        assert not re.search(r"<b>|\[bold|!\[z", outside_code)
-        assert row.count("|") == 5
+    (row,) = event.asset_materialization.metadata["this shard: failures"].records
+    assert row.data["key"] == markup  # The UI shows a table's cells as text.

@@ -13,6 +13,7 @@ import yaml
 import embedding_assets
 from embedding_assets.cli import main, results
 from embedding_assets.cli.progress import RunProgress
+from embedding_assets.execution.events import Notice
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.pipeline.loading import load_pipeline
@@ -64,9 +65,13 @@ class Project:
     def run(self):
         """What `run --json` reports, and its `warnings`; without Dagster, so it is quick."""
         progress, warnings = RunProgress(), []
-        progress.warning = warnings.append
+
+        def report(event):
+            is_warning = isinstance(event, Notice) and not event.is_wait
+            warnings.append(event.message) if is_warning else progress(event)
+
         with self.graph() as graph:
-            scheduler = Scheduler(graph, progress)
+            scheduler = Scheduler(graph, report)
             scheduler.scan()
             scheduler.run()
             return results.run_object(graph.pipeline, progress) | {"warnings": warnings}

@@ -18,9 +18,9 @@ from embedding_assets import EmbeddingAssetsError
 from embedding_assets.api.buckets import BucketSampler
 from embedding_assets.core.digests import digest_file
 from embedding_assets.store import segments, tables
-from embedding_assets.store.closed_segments import ClosedSegment
-from embedding_assets.store.columns import SegmentFacts
 from embedding_assets.store.locations import local
+from embedding_assets.store.segment_reader import Segment
+from embedding_assets.store.segments import SegmentFacts
 from tests.encoders import tiny
 from tests.encoders.plain import assert_close
 from tests.kit import reference
@@ -258,10 +258,10 @@ def test_rows_that_cross_chunks_come_back_whole(tmp_path, monkeypatch):
                 writer.add({"a": row, **extra})
         size, block = file.stat().st_size, segments.block_of(file)
         assert (block is None) == bool(extra)
-        segment = ClosedSegment(local(file), SegmentFacts(size, digest_file(file), 30, {}, block))
+        segment = Segment(local(file), SegmentFacts(size, digest_file(file), 30, {}, block))
         np.testing.assert_array_equal(segment.all_rows("a", np.empty(size, np.uint8)), rows)
         for number, row in enumerate(rows):
-            expected = int(segments.checksum({"a": row, **extra}), 16)
+            expected = segments.checksum({"a": row, **extra})
             np.testing.assert_array_equal(segment.read(number, expected)["a"], row)
 
 

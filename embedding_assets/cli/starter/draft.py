@@ -6,8 +6,10 @@ import shlex
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.resources import files
 from itertools import islice
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import yaml
@@ -32,7 +34,6 @@ from embedding_assets.sources.base import ScanContext
 from embedding_assets.sources.hub_datasets import HubDatasets
 from embedding_assets.store.locations import Location, Locator, local
 
-_SIGLIP = "google/siglip-base-patch16-224"
 _SAMPLES_TRIED = 200
 _CAPTIONS_FOUND = "caption: each image's text file or metadata (--text)"
 _NO_CAPTIONS = "caption: none (--text). If a table holds the captions, run `init` on that table."
@@ -227,51 +228,11 @@ def _header(named: Location, source: Location, kind: str, found: Inspection, bas
 
 
 def _body(found: Inspection, kind: str) -> str:
-    lines = (
-        ["# Each tar is a shard; set `shard_size` to change that."]
-        if kind == "webdataset"
-        else ["shard_size: 1000"]
+    """Return the encoders and the export that suit the source's fields."""
+    name = "texts" if not found.has_images else "pairs" if found.has_texts else "images"
+    body = Template((files(__package__) / f"for_{name}.yaml").read_text("utf-8")).substitute(
+        text=next(iter(found.options.get("texts", ["caption"]))),
+        image=next(iter(found.options.get("images", ["image"]))),
     )
-    texts = list(found.options.get("texts", ["caption"]))
-    images = list(found.options.get("images", ["image"]))
-    if not found.has_images:
-        return "\n".join([
-            *lines,
-            "text_embeddings:",
-            "  minilm:",
-            "    model: sentence-transformers/all-MiniLM-L6-v2  # A hub name or a local folder.",
-            "exports:",
-            "  vectors:",
-            "    kind: parquet",
-            "    path: vectors",
-            f"    arrays: {{embedding: minilm/{texts[0]}}}\n",
-        ])  # fmt: skip
-    if found.has_texts:
-        lines += [
-            "text_embeddings:",
-            "  siglip_text:",
-            f"    model: {_SIGLIP}",
-            "    # empty_text: encode  # Keeps the samples that have no caption.",
-        ]
-    lines += [
-        "image_embeddings:",
-        "  siglip_image:",
-        f"    model: {_SIGLIP}  # A hub name or a local folder.",
-    ]
-    if found.has_texts:
-        lines += [
-            "# To drop the captions that do not match their image:",
-            "# filters:",
-            "#   - kind: caption_similarity",
-            f"#     image: siglip_image/{images[0]}",
-            f"#     text: siglip_text/{texts[0]}",
-            "#     threshold: 0.04  # For SigLIP. CLIP's usual threshold is 0.26.",
-        ]
-    lines += [
-        "exports:",
-        "  filtered_shards:",
-        "    kind: webdataset",
-        "    path: shards",
-        f"    arrays: {{siglip.npy: siglip_image/{images[0]}}}\n",
-    ]
-    return "\n".join(lines)
+    by_tar = "# Each tar is a shard; set `shard_size` to change that."
+    return f"{by_tar if kind == 'webdataset' else 'shard_size: 1000'}\n{body}"

@@ -249,9 +249,8 @@ def _hdf5(path: Location) -> Inspection:
                 if dataset.ndim == 3 or _is_encoded_image(dataset):
                     images[label] = name
                 elif h5py.check_string_dtype(dataset.dtype):
-                    texts[
-                        f"{label}_text" if label in ("key", "shard", "status", "reason") else label
-                    ] = name
+                    is_taken = label in ("key", "shard", "status", "reason")
+                    texts[label + "_text" * is_taken] = name
     if not images and not texts:
         raise PipelineError(f"{path} has no group with texts or images. It needs one per sample.")
     messages = [f"images: {', '.join(images) or 'none'}", f"texts: {', '.join(texts) or 'none'}"]

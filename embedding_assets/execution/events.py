@@ -1,4 +1,4 @@
-"""What workers report, and the observer that follows a run."""
+"""What a run reports as it goes. Whoever follows a run gives it a function that takes these."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -22,8 +22,6 @@ class Outcome(NamedTuple):
     """The Ray worker that built it."""
     ended: float = 0
     """When its `seconds` ended, by the calendar's clock."""
-    previews: Mapping[str, str] = {}
-    """Markdown for Dagster to show, by title."""
 
 
 class Started(NamedTuple):
@@ -37,6 +35,9 @@ class Progress(NamedTuple):
     partition: str
     done: int
     total: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}, shard {self.partition}: {self.done:,} of {self.total:,} done."
 
 
 class Notice(NamedTuple):
@@ -52,32 +53,20 @@ class Ended(NamedTuple):
     error: BaseException | None
 
 
-Event: TypeAlias = Outcome | Started | Progress | Notice | Ended
+class Scanned(NamedTuple):
+    seconds: float
+
+
+class Planned(NamedTuple):
+    """These stages are about to be built, in this many partitions."""
+
+    stages: list[str]
+    partitions: int
+
+
+Event: TypeAlias = Scanned | Planned | Started | Progress | Notice | Outcome | Ended | Summary
 Report: TypeAlias = Callable[[Event], None]
 
 
-class Observer:
-    """Its methods are called on the thread that drives the run; `waiting`, on any."""
-
-    def scanned(self, seconds: float) -> None: ...
-
-    def progress(self, stage: str, partition: str, done: int, total: int) -> None: ...
-
-    def waiting(self, message: str) -> None: ...
-
-    def warning(self, message: str) -> None: ...
-
-    def planned(self, stages: list[str], partitions: int) -> None: ...
-
-    def finished(self, outcome: Outcome) -> None: ...
-
-    def summarised(self, summary: Summary) -> None: ...
-
-    def hear(self, event: Event) -> None:
-        """Call the method that a worker's event is for."""
-        if isinstance(event, Outcome):
-            self.finished(event)
-        elif isinstance(event, Progress):
-            self.progress(*event)
-        elif isinstance(event, Notice):
-            (self.waiting if event.is_wait else self.warning)(event.message)
+def unreported(event: Event) -> None:
+    """The `Report` of a run that nobody follows."""

@@ -1,9 +1,10 @@
 """Overlap with bounded buffers. Pillow, tokenizers, hashing and torch all release the GIL."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import closing
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Semaphore, Thread
 from typing import TypeVar
@@ -11,6 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_GRACE_SECONDS = 3
 POLL_SECONDS = 0.1
 """How often a waiting thread wakes, to see whether the run is to stop."""
 
@@ -20,8 +22,13 @@ def in_order(
 ) -> Generator[R, None, None]:
     """`map` on `threads` threads, at most `ahead` results in front of the reader.
 
+    With no threads, the calls run on the reader's own.
+
     Closing the generator waits for the running calls and drops the rest.
     """
+    if not threads:
+        yield from map(function, values)
+        return
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads, "embedding-assets")
     try:
@@ -73,9 +80,7 @@ def in_background(function: Callable[[], R]) -> Future[R]:
 
 
 def interleaved(
-    generators: Generator[Generator[R, None, None], None, None],
-    at_once: int,
-    meanwhile: Callable[[], None],
+    generators: Iterator[Generator[R, None, None]], at_once: int, meanwhile: Callable[[], None]
 ) -> Generator[R, None, None]:
     """Advance `at_once` of the generators on threads, and yield their values as they come.
 
@@ -86,10 +91,10 @@ def interleaved(
 
     def take() -> Generator[R, None, None] | None:
         with taking:
-            return next(generators, None)
+            return None if stop.is_set() else next(generators, None)
 
     def work() -> None:
-        while not stop.is_set() and (values := take()) is not None:
+        while (values := take()) is not None:
             with closing(values):
                 for value in values:
                     room.acquire()
@@ -115,5 +120,33 @@ def interleaved(
     finally:
         stop.set()
         room.release(at_once)
-        with taking:
-            generators.close()
+        with taking:  # The caller may close what `generators` reads, once no thread is in it.
+            pass
+
+
+class CallingThread:
+    """Runs calls in the order given. Unlike an executor's thread, it does not keep the process
+    from ending, so a call that hangs cannot defeat Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._ended, self._is_closed = in_background(self._work), False
+
+    def _work(self) -> None:
+        while (call := self._calls.get()) is not None:
+            call()
+            del call  # It may be all that holds a model in memory.
+
+    def call(self, function: Callable[[], R]) -> R:
+        """Run `function` on the thread, and wait for its result."""
+        if self._is_closed:
+            raise CancelledError
+        future: Future[R] = Future()
+        self._calls.put(partial(settle, future, function))
+        return future.result()
+
+    def close(self) -> None:
+        """End the thread. A call that takes long is left to end by itself."""
+        self._is_closed = True
+        self._calls.put(None)
+        wait([self._ended], _GRACE_SECONDS)
