@@ -4,6 +4,7 @@ Each figure is a difference between two whole runs, which takes start-up out.
 """
 
 import math
+import re
 import subprocess
 import sys
 import time
@@ -34,7 +35,7 @@ def _gil_seconds(ours: Ours) -> Counter[str]:
     subprocess.run([*spy, "--", *ours.arguments("run", math.inf)], capture_output=True)
     by_process = defaultdict(list)
     for line in profile.read_text().splitlines():
-        by_process[tuple(part[:20] for part in line.split("process ")[1:3])].append(line)
+        by_process[tuple(re.findall(r'process (\d+):"', line))].append(line)
     seconds = Counter()
     for ancestry, lines in by_process.items():
         is_server = any("compute/inference.py" in line for line in lines)

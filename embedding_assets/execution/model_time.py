@@ -9,7 +9,7 @@ from typing import NamedTuple
 from embedding_assets.core.threads import in_background
 from embedding_assets.execution.events import Event, Outcome, Scanned
 
-_LOOK_SECONDS = 0.02
+_LOOK_SECONDS = 0.05
 _WORDS = {
     "load": "loading",
     "decode": "reading and decoding",

@@ -7,10 +7,12 @@ Each stage's shard is recorded as it commits, under its own data version.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import starmap
 from typing import Any
 
 import dagster as dg
 
+from embedding_assets.execution.events import Outcome
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names, provenance
@@ -63,19 +65,17 @@ def _stages_of_the_step(context: dg.OpExecutionContext, graph: Graph, stage: Sta
     return list(together.values()) if stage is leader else []
 
 
-def materializations(
+def built(
     context: dg.OpExecutionContext,
     graph: Graph,
     stages: list[Stage],
     partitions: Sequence[str],
     recorder: provenance.Recorder,
-) -> Iterator[dg.AssetMaterialization]:
-    """Build the partitions. What this run has recorded already is not recorded again."""
+) -> Iterator[tuple[Outcome, dict[str, Any]]]:
+    """Build the partitions, and yield each outcome that this run has yet to record."""
     worker, started = worker_of(context), None
-    refresh = names.asset_key(graph.pipeline, "refresh")
-    follows_refresh = refresh in internals.assets_of_the_run(context).keys() - (
-        context.selected_asset_keys
-    )
+    others = internals.assets_of_the_run(context).keys() - context.selected_asset_keys
+    follows_refresh = names.asset_key(graph.pipeline, "refresh") in others
     if context.retry_number or follows_refresh:  # A retry goes through the whole range again.
         started = context.instance.get_run_records(dg.RunsFilter([context.run_id]))[0].start_time
     for outcome in worker.engine(graph).update(stages, partitions, RunLog(context)):
@@ -84,7 +84,7 @@ def materializations(
             metadata = shard_metadata(graph, stage, outcome)
             if stage.uses_model:
                 metadata |= model_metadata(worker.model_time)
-            yield recorder.materialization(stage, outcome, metadata)
+            yield outcome, metadata
     if share := worker.model_time.share():
         context.log.info(str(share))
 
@@ -136,7 +136,8 @@ def stage_asset(wiring: Wiring, described_graph: Graph, described: Stage) -> dg.
             if stages := _stages_of_the_step(step, graph, stage):
                 partitions = [WHOLE] if stage.spans_shards else context.partition_keys
                 recorder = provenance.Recorder(step.instance, pipeline, step.run.tags)
-                yield from materializations(step, graph, stages, partitions, recorder)
+                outcomes = built(step, graph, stages, partitions, recorder)
+                yield from starmap(recorder.materialization, outcomes)
                 yield from _news_if_whole(step, wiring, graph)
         yield internals.unrecorded_result(key)
 

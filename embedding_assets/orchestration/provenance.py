@@ -11,6 +11,7 @@ from embedding_assets.core.digests import digest_file, digest_of
 from embedding_assets.core.options import locate
 from embedding_assets.encoders.checkpoints import files_in, model_files
 from embedding_assets.execution.events import Outcome
+from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names
 from embedding_assets.orchestration.internals import CODE_VERSION, DATA_VERSION, Record
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -101,15 +102,16 @@ class Recorder:
     """Makes one step's events, a shard's one after another."""
 
     def __init__(
-        self,
-        instance: dg.DagsterInstance,
-        pipeline: Pipeline,
-        run_tags: Mapping[str, str],
-        followed: bool = False,
+        self, instance: Any, pipeline: Pipeline, run_tags: Mapping[str, str], followed: bool = False
     ) -> None:
-        """With `followed`, the caller goes on to build every shard that its work makes stale."""
-        self._instance, self._pipeline = instance, pipeline
-        self._followed = followed
+        """With `followed`, the caller goes on to build every shard that its work makes stale.
+
+        In a process of its own, it is given the instance's reference in place of the instance.
+        """
+        if not isinstance(instance, dg.DagsterInstance):
+            instance = dg.DagsterInstance.from_ref(instance)
+        self._instance, self._pipeline, self._followed = instance, pipeline, followed
+        self._stage = Graph(pipeline).stage
         self._note = {"note": run_tags[names.RELOAD_TAG]} if names.RELOAD_TAG in run_tags else {}
         self._code_version = cache(partial(code_version, pipeline))
         self._parent = lru_cache(64)(partial(latest, instance))
@@ -125,9 +127,12 @@ class Recorder:
         same = tags.get(CODE_VERSION) == self._code_version(stage)
         return tags.get(_OTHER_CODE, "0") if same else str(number)
 
-    def materialization(
-        self, stage: Stage, outcome: Outcome, metadata: Mapping[str, Any]
-    ) -> dg.AssetMaterialization:
+    def report(self, outcome: Outcome, metadata: dict[str, Any]) -> None:
+        """Record an outcome apart from any run."""
+        self._instance.report_runless_asset_event(self.materialization(outcome, metadata))
+
+    def materialization(self, outcome: Outcome, shown: dict[str, Any]) -> dg.AssetMaterialization:
+        stage = self._stage(outcome.stage)
         parents: dict[dg.AssetKey, Record | None] = dict.fromkeys(parents_of(self._pipeline, stage))
         parents |= {key_of(p): self._parent(key_of(p), _shard(p, outcome)) for p in stage.upstream}
         tags = internals.provenance_tags(outcome.version, self._code_version(stage), parents)
@@ -143,7 +148,7 @@ class Recorder:
                 tags[DATA_VERSION], tags[_SINCE] = last[DATA_VERSION], last.get(_SINCE, str(number))
             elif number:  # The content alone could give a version that was kept for another.
                 tags[DATA_VERSION] = digest_of(outcome.version, number)
-        shown, shard = {**self._note, **metadata}, _shard(stage, outcome)
+        shown, shard = self._note | shown, _shard(stage, outcome)
         return dg.AssetMaterialization(key_of(stage), metadata=shown, partition=shard, tags=tags)
 
 

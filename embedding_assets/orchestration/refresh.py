@@ -1,16 +1,18 @@
 """The unpartitioned assets that start things: `source_scan` and `refresh`."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import dagster as dg
 from pydantic import Field
 
+from embedding_assets.compute.child_process import ChildProcess
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.scheduler import Step
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import internals, names
-from embedding_assets.orchestration.assets import materializations
+from embedding_assets.orchestration.assets import built
 from embedding_assets.orchestration.checks import evaluations
 from embedding_assets.orchestration.dataset import Whole
 from embedding_assets.orchestration.metadata import model_metadata, total_metadata
@@ -27,6 +29,9 @@ from embedding_assets.orchestration.wiring import Wiring
 
 # With any other, each scan would show every shard as unsynced.
 _VERSION = dg.DataVersion(internals.CONSTANT_VERSION)
+_MOST_EVENTS = 60
+"""More are recorded by a process of their own. Dagster takes about 20 ms for each, and would hold
+the GIL of the process that hands out the model servers."""
 
 
 class RefreshConfig(dg.Config):
@@ -122,9 +127,14 @@ class _Refresh:
         if not self._holds_gpu and any(stage.uses_model for stage in step.stages):
             self._gpu.enter_context(holding_the_gpu(context, graph))
             self._holds_gpu = True
-        recorder = Recorder(context.instance, graph.pipeline, context.run.tags, self._takes_all)
-        for event in materializations(context, graph, step.stages, step.partitions, recorder):
-            context.instance.report_runless_asset_event(event)
+        instance, about = context.instance, (graph.pipeline, context.run.tags, self._takes_all)
+        recorder = reporter = Recorder(instance, *about)
+        with ExitStack() as stack:
+            if instance.is_persistent and len(step.stages) * len(step.partitions) > _MOST_EVENTS:
+                apart = ChildProcess(partial(Recorder, instance.get_ref(), *about), "The recorder")
+                reporter = stack.enter_context(closing(apart)).remote
+            for outcome in built(context, graph, step.stages, step.partitions, recorder):
+                reporter.report(*outcome)
         if graph.compute.engine != "ray":  # Its actors go on to the next phase.
             self._gpu.close()
             self._holds_gpu = False
