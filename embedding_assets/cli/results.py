@@ -68,13 +68,9 @@ def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
         [name, f"{rows['computed']:,} computed, {rows['reused']:,} reused"]
         for name, rows in run_object(pipeline, run)["columns"].items()
     ]
-    rows += [
-        [
-            name,
-            f"{counted(run.written[name], 'file')} changed in {shown(pipeline.folder_of(export))}",
-        ]
-        for name, export in spec.exports.items()
-    ]
+    for name, export in spec.exports.items():
+        folder = shown(pipeline.folder_of(export))
+        rows.append([name, f"{counted(run.written[name], 'file')} changed in {folder}"])
     if summary.pending and len(summary.pending) == summary.shards:
         where, outcomes = counted(summary.shards, "shard"), "not yet filtered or exported"
     lines = [f"{spec.name}: {where}: {outcomes}.", *aligned(rows)]
@@ -139,11 +135,8 @@ def _times(run: RunProgress) -> list[str]:
         for stage, spent in run.seconds.items()
         if spent["total"] >= 0.5
     ]
-    lines = (
-        ["Time (stages overlap, and activities are summed over threads):", *aligned(rows)]
-        if rows
-        else []
-    )
+    title = "Time (stages overlap, and activities are summed over threads):"
+    lines = [title, *aligned(rows)] if rows else []
     return [*lines, str(share)] if (share := run.model_time.share()) else lines
 
 
@@ -183,11 +176,8 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
     for stage in graph.exports:
         partitions = graph.partitions(stage) if stage.spans_shards else plan.shards
         behind = any(plan.freshness.version(stage, partition) is None for partition in partitions)
-        written = (
-            f", up to {size(plan.export_bytes[stage.name])}"
-            if plan.export_bytes[stage.name]
-            else ""
-        )
+        most = plan.export_bytes[stage.name]
+        written = f", up to {size(most)}" if most else ""
         rows.append([stage.name, f"to update{written}" if behind else "up to date", ""])
     lines = [f"{graph.spec.name}: {where}, {len(plan.stale):,} stale.", *aligned(rows)]
     if plan.store_bytes:

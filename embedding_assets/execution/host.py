@@ -81,10 +81,9 @@ class Host:
                 task = task._replace(stages=task.stages[1:])
                 del self._at_work[task.partition]
             if task.stages:
+                build = self._build_apart if self._shared else self._here.build
                 with self._room:
-                    (self._build_apart if self._shared else self._here.build)(
-                        task, allotment, follow
-                    )
+                    build(task, allotment, follow)
         finally:
             self._at_work.pop(task.partition, None)
 
@@ -115,10 +114,10 @@ class Host:
     def _follow(self, partition: str, report: Report, event: Event) -> None:
         if isinstance(event, Started):
             self._at_work[partition] = event.stage
+        elif isinstance(event, Outcome):
+            report(event._replace(waits=self._watch.take()))
         else:
-            report(
-                event._replace(waits=self._watch.take()) if isinstance(event, Outcome) else event
-            )
+            report(event)
 
     def _why_idle(self) -> str:
         """What the model waits for: the nearest work on its way in, or else work on the way out."""

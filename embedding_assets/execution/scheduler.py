@@ -72,13 +72,8 @@ class Scheduler:
         if other := last_run_by_another(history := History(graph.pipeline, graph.store)):
             consequence = "This run replaces its selection, and its exports if they have one path."
             self._report(Notice(sharing_warning(history, other, consequence)))
-        facts = scan_source(
-            graph.pipeline,
-            graph.store,
-            stop,
-            shared=self._share.is_array_job,
-            threads=graph.compute.threads,
-        )
+        shared, threads = self._share.is_array_job, graph.compute.threads
+        facts = scan_source(graph.pipeline, graph.store, stop, shared=shared, threads=threads)
         graph.preprocess.dataset_size = facts.samples
         if retry and graph.downloads:
             graph.downloads.ask_for_retries(self._share.pick(graph.store.shards()))

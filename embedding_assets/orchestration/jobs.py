@@ -1,6 +1,5 @@
 """A pipeline's stage assets, checks and the jobs over them."""
 
-from functools import cached_property
 from typing import Any
 
 import dagster as dg
@@ -30,14 +29,8 @@ class StageJobs:
         self.wiring, self.pipeline = wiring, wiring.pipeline
         self.graph = Graph(wiring.pipeline)
         """For its shape only. A run makes its own."""
-
-    @cached_property
-    def assets(self) -> list[dg.AssetsDefinition]:
-        return [stage_asset(self.wiring, self.graph, stage) for stage in self.graph.stages]
-
-    @cached_property
-    def checks(self) -> list[dg.AssetChecksDefinition]:
-        return dataset_checks(self.wiring, self.graph)
+        self.assets = [stage_asset(wiring, self.graph, stage) for stage in self.graph.stages]
+        self.checks = dataset_checks(wiring, self.graph)
 
     def phase_job(self, number: int) -> Any:
         phase = self.graph.phases()[number]

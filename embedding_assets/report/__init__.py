@@ -45,17 +45,12 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
         copies = split_copies(graph, shards, thorough=True) if pipeline.spec.splits else None
         data = {"splitCopies": copies and across_splits(copies, cards)} | sections(findings, cards)
         cards.fill(graph.dataset, pipeline.spec.limits)
-        warnings = [
-            f"{count:,} {problem}. Run the pipeline, then report again."
-            for count, problem in (
-                (len(pending), "shard(s) are not up to date, and are left out"),
-                (
-                    cards.unreadable,
-                    "image(s) have changed or gone since the run, and are not shown",
-                ),
-            )
-            if count
-        ]
+        problems = {
+            "shard(s) are not up to date, and are left out": len(pending),
+            "image(s) have changed or gone since the run, and are not shown": cards.unreadable,
+        }
+        remedy = "Run the pipeline, then report again."
+        warnings = [f"{n:,} {problem}. {remedy}" for problem, n in problems.items() if n]
         warnings += _source_warnings(graph)
         if other := last_run_by_another(history := History(pipeline, graph.store)):
             warnings.append(sharing_warning(history, other, "Only what the two share is shown."))

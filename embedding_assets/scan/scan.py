@@ -201,11 +201,8 @@ class Scan:
         self._refuse_a_great_loss(shards, gone)
         if not len(shards) and not existing:
             source = self._pipeline.locate(self._spec.source.path)
-            raise PipelineError(
-                " ".join(
-                    [f"The source {source} holds no samples. Check `source:`.", *self.warnings]
-                )
-            )
+            problem = f"The source {source} holds no samples. Check `source:`."
+            raise PipelineError(" ".join([problem, *self.warnings]))
         before = tables.read_header(self._store.order, ScanFacts)
         self._default_size = (
             before.facts.shard_size if before else sharding.shard_size_for(self._spec, len(shards))

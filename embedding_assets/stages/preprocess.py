@@ -185,14 +185,12 @@ class PreprocessStage(Stage):
                     return {headers: error, **dict.fromkeys(lacking)}, ""
 
         refs.sort(key=lambda ref: (ref.path, ref.offset))
-        size = min(map(chunk_size, pixels.values()), default=16)
+        done, size = 0, min(map(chunk_size, pixels.values()), default=16)
         results = in_chunks(lambda some: list(map(process, some)), refs, shard.threads, size)
         with closing(results), ExitStack() as stack:
             for update in (headers, *pixels):
                 stack.enter_context(update.kept_if_interrupted())
-            for done, (ref, (result, remark)) in enumerate(
-                zip(refs, results, strict=True), start=1
-            ):
+            for ref, (result, remark) in zip(refs, results, strict=True):
                 with stats.clock.timing("write"):
                     for update, value in result.items():
                         if value is None:
@@ -203,7 +201,7 @@ class PreprocessStage(Stage):
                             update.add(ref.digest, value, remark if update is headers else "")
                     for update in (headers, *pixels):
                         update.checkpoint()
-                stats.progress(done, len(refs))
+                stats.progress(done := done + 1, len(refs))
         stats.done += len(refs)
 
     def metadata(self, partition: str) -> dict[str, Any]:

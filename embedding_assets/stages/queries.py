@@ -1,7 +1,7 @@
 """What filters and search need of models: texts as vectors, and score heads from the hub."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from embedding_assets.serving.models import Models
 class Queries:
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec, self._models, self.base = spec, models, models.base
-        self._corrections: dict[tuple[ColumnName, str], list[str]] = {}
+        self._corrections = cache(self._find_corrections)
         self._pins: dict[tuple[str, str | None, bool], tuple[str, list[str]]] = {}
 
     def hub_commit(self, model: str, revision: str | None, name: str) -> str:
@@ -58,9 +58,7 @@ class Queries:
 
     def corrections(self, column: ColumnName, text: str) -> list[str]:
         """Each shard's freshness asks, and the answer may take reading the model's settings."""
-        if (column, text) not in self._corrections:
-            self._corrections[column, text] = self._find_corrections(column, text)
-        return self._corrections[column, text]
+        return self._corrections(column, text)
 
     def _find_corrections(self, column: ColumnName, text: str) -> list[str]:
         if (name := self.text_model(column)) is None:
