@@ -92,7 +92,7 @@ def workers(folder: Path, counts: tuple[int, int] = (2, 8)) -> Iterator[Row]:
     yield Row(work, "MB for each added worker", f"{many:,.0f} MB, {few:,.0f} MB", each, 300, True)
 
 
-def cpu_model(folder: Path, counts: tuple[int, int] = (500, 1500)) -> Iterator[Row]:
+def cpu_model(folder: Path, counts: tuple[int, int] = (500, 1000)) -> Iterator[Row]:
     runs = [
         Ours(
             folder / str(count),
@@ -100,7 +100,7 @@ def cpu_model(folder: Path, counts: tuple[int, int] = (500, 1500)) -> Iterator[R
             image_embeddings={"dino": {"model": DINO}},
             exports=tars_of("dino/image"),
         )
-        for count, source in stream.tar_sources(folder, *counts).items()
+        for count, source in ((n, data.tars(folder / f"in{n}", n, 250)) for n in counts)
     ]
     model, processor, added = (
         baselines.load(DINO),

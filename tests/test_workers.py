@@ -11,10 +11,11 @@ import pytest
 
 from embedding_assets.core.errors import PipelineError, ProcessEndedError
 from embedding_assets.execution import host
+from embedding_assets.orchestration.provenance import Recorder
 from embedding_assets.sources import file_set
 from embedding_assets.sources.base import ImageReader
 from tests.faults.outputs import Everything, copy_of, results
-from tests.kit.dagster import CHECKOUT, wait_for
+from tests.kit.dagster import CHECKOUT, History, wait_for
 from tests.kit.data import csv_text, jpeg, tar_bytes
 from tests.kit.project import computed
 
@@ -32,6 +33,9 @@ HERE = Path(__file__).parent
 
 class Number(TextEncoder):
     def encode(self, model, texts):
+        if "fatal 7" in texts and (order := HERE / "order").exists():
+            order.unlink()
+            os.kill(os.getpid(), 9)
         with (HERE / "encoded").open("a") as log:
             log.write("".join(f"{text}\\n" for text in texts))
         return [[float(text.split()[1])] for text in texts]
@@ -125,6 +129,18 @@ def test_a_worker_that_dies_or_raises_loses_only_its_shard(
     assert_whole(numbers)
 
 
+def test_a_model_server_that_is_killed_fails_no_sample(numbers, in_processes):
+    numbers.write("t.csv", (numbers / "t.csv").read_text().replace("47,text 7", "47,fatal 7"))
+    numbers.write("order", "die")
+    with pytest.raises(ProcessEndedError, match="A model server's process ended unexpectedly"):
+        numbers.run()
+
+    result = numbers.run()
+
+    assert (result["kept"], computed(result)) == (40, {"it/caption": 1})
+    assert_whole(numbers)
+
+
 @pytest.mark.slow
 def test_workers_and_servers_end_when_the_driver_is_killed(numbers):
     numbers.write("order", "hang")
@@ -169,3 +185,13 @@ def test_a_shard_reads_each_image_once_for_all_its_stages(photos, monkeypatch):
     monkeypatch.setattr(ImageReader, "read", lambda *a: reads.update([a[1].path]) or read(*a))
     assert photos.configure(preprocess={"cache_pixels": False}).run()["kept"] == 8
     assert list(reads.values()) == [1] * 8
+
+
+def test_many_shards_are_recorded_by_another_process(numbers, in_processes, monkeypatch):
+    monkeypatch.setattr(Recorder, "report", None)  # In this process only.
+    assert numbers.configure(shard_size=3).cli("run", "pipeline.yaml").status == 0
+
+    history = History(numbers, numbers / "dagster_home")
+    with history.instance:
+        for asset in ("raw_manifest", "text_embeddings/it", "selection", "out"):
+            assert (len(history.versions(asset)), history.unsynced(asset)) == (14, [])

@@ -7,6 +7,7 @@ docs/development.md.
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ import pytest
 import embedding_assets
 from embedding_assets.store import tables
 from embedding_assets.store.locations import local
+from tests.faults.processes import Run
 from tests.kit.data import read_tars
 from tests.kit.project import Project, computed
 from tests.released.fixture import HERE, needs_the_extras
@@ -148,3 +150,22 @@ def test_only_the_rows_that_the_release_got_wrong_are_computed_again(release, tm
     for key, sample in expected.items():
         for member in ("i.npy", "t.npy"):
             np.testing.assert_allclose(upgraded[key][member], sample[member], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_upgrade_that_is_killed_is_finished_by_the_next_run(release, tmp_path):
+    def copy(name):
+        return Project(shutil.copytree(release / "wrong", tmp_path / name))
+
+    steps = Run(undisturbed := copy("undisturbed")).wait().steps
+    renames = [step for step in steps if step.action == "renamed"]
+    assert {"preprocessed_hdf5", "image_embeddings/image", "tars"} <= {s.stage for s in renames}
+    tars = {path.name: path.read_bytes() for path in (undisturbed / "tars").iterdir()}
+
+    for number, step in enumerate(renames):
+        project = copy(str(number))
+        assert Run(project, None, signal.SIGKILL, step).wait().status == -signal.SIGKILL
+        project.run()
+        assert project.outcomes() == undisturbed.outcomes(), step
+        assert {path.name: path.read_bytes() for path in (project / "tars").iterdir()} == tars
+        assert project.cli("verify", "pipeline.yaml").status == 0

@@ -30,7 +30,9 @@ def _is_faster_here() -> bool:
     # The operator is private to torch, so a release without it just goes the usual way.
     with suppress(OSError, AttributeError, RuntimeError):
         torch.ops.mkldnn._linear_pointwise(torch.ones(2, 2), torch.ones(2, 2), None, "none", [], "")
-        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        # With only AVX2, MKL is the faster one on AMD too.
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
 
 
