@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import dagster as dg
+from dagster._core.events import StepMaterializationData
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
 
 RANGE_START = "dagster/asset_partition_range_start"
@@ -95,6 +96,15 @@ def assets_of_the_run(context: dg.OpExecutionContext) -> dict[dg.AssetKey, Set[d
 
 def step_key(context: dg.OpExecutionContext) -> str:
     return context.get_step_execution_context().step.key
+
+
+def report_now(
+    instance: dg.DagsterInstance, event: dg.AssetMaterialization, run_id: str, job: str, step: str
+) -> None:
+    """Record an event of a step at once. `log_event` would hold it back until the step ends."""
+    kind, data = dg.DagsterEventType.ASSET_MATERIALIZATION.value, StepMaterializationData(event)
+    wrapped = dg.DagsterEvent(kind, job, event_specific_data=data, step_key=step)
+    instance.report_dagster_event(wrapped, run_id)
 
 
 def write_value(instance: dg.DagsterInstance, key: str, value: str) -> None:

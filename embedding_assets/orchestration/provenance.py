@@ -127,9 +127,9 @@ class Recorder:
         same = tags.get(CODE_VERSION) == self._code_version(stage)
         return tags.get(_OTHER_CODE, "0") if same else str(number)
 
-    def report(self, outcome: Outcome, metadata: dict[str, Any]) -> None:
-        """Record an outcome apart from any run."""
-        self._instance.report_runless_asset_event(self.materialization(outcome, metadata))
+    def report(self, outcome: Outcome, metadata: dict[str, Any], *step: str) -> None:
+        """Record an outcome now. `step` is the run's id, its job's name and the step's key."""
+        internals.report_now(self._instance, self.materialization(outcome, metadata), *step)
 
     def materialization(self, outcome: Outcome, shown: dict[str, Any]) -> dg.AssetMaterialization:
         stage = self._stage(outcome.stage)

@@ -89,8 +89,7 @@ def refresh_asset(wiring: Wiring) -> dg.AssetsDefinition:
 
 
 class _Refresh:
-    """Builds the stale shards itself. It reports their events apart from its run, because a step's
-    own events would show only when the step ends."""
+    """Builds the stale shards itself, and records each as an event of its own run."""
 
     def __init__(
         self, context: dg.OpExecutionContext, graph: Graph, wiring: Wiring, share: Share
@@ -129,12 +128,13 @@ class _Refresh:
             self._holds_gpu = True
         instance, about = context.instance, (graph.pipeline, context.run.tags, self._takes_all)
         recorder = reporter = Recorder(instance, *about)
+        own_step = context.run_id, context.job_name, internals.step_key(context)
         with ExitStack() as stack:
             if instance.is_persistent and len(step.stages) * len(step.partitions) > _MOST_EVENTS:
                 apart = ChildProcess(partial(Recorder, instance.get_ref(), *about), "The recorder")
                 reporter = stack.enter_context(closing(apart)).remote
             for outcome in built(context, graph, step.stages, step.partitions, recorder):
-                reporter.report(*outcome)
+                reporter.report(*outcome, *own_step)
         if graph.compute.engine != "ray":  # Its actors go on to the next phase.
             self._gpu.close()
             self._holds_gpu = False

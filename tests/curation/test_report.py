@@ -17,6 +17,7 @@ from embedding_assets.report.findings import Findings
 from embedding_assets.report.page import render
 from embedding_assets.report.sections import sections
 from embedding_assets.store.decisions import Decision
+from embedding_assets.store.fields import ImageField
 from tests.kit.browser import browser_page, screenshot
 from tests.kit.data import encoded, jpeg, picture
 from tests.kit.project import Photos
@@ -152,7 +153,10 @@ class _Hardest:
         sample = Sample("", {"caption": [text]}, {"image": ImageRef("", digest="0")})
         decision = Decision("", {"caption": [0]}, "filtered", text)
         self.view = SimpleNamespace(
-            samples=_Always(sample), decisions=_Always(decision), read_image=lambda _: data
+            samples=_Always(sample),
+            decisions=_Always(decision),
+            read_image=lambda _: data,
+            fields={"image": ImageField("image")},
         )
 
     def open(self, _):

@@ -91,3 +91,15 @@ def test_a_steps_heartbeat_counts_only_while_that_step_is_under_way(instance):
 
     result = both.execute_in_process(instance=instance)
     assert result.output_for_node("second") == [True, True, True, False]
+
+
+def test_an_event_that_is_reported_now_shows_at_once_and_belongs_to_its_run(instance):
+    @dg.asset
+    def reporter(context):
+        step = context.op_execution_context
+        where = step.run_id, step.job_name, internals.step_key(step)
+        internals.report_now(instance, dg.AssetMaterialization("other"), *where)
+        event = instance.get_latest_materialization_event(dg.AssetKey("other"))
+        assert (event.run_id, event.step_key) == (step.run_id, "reporter")
+
+    assert dg.materialize([reporter], instance=instance).success

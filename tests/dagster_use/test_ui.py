@@ -83,7 +83,6 @@ def test_dagster_dev_in_the_checkout_shows_the_demo_and_a_click_builds_it(tmp_pa
         page.goto(f"{url}/assets/demo/selection?view=partitions&partition=00002")
         page.get_by_text("this shard: filtered: caption_similarity").wait_for()
         screenshot(page, "selection")
-        page.get_by_role("row", name="histogram:").get_by_text("Show Markdown").click()
         page.get_by_text("dropped by the threshold").wait_for()
 
 

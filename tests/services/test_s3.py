@@ -154,7 +154,7 @@ def test_a_server_restart_in_mid_run_is_survived_or_resumed(
 
     def interrupted(self, unit, *rest):
         """The server dies when the first shard's vectors are stored, and no others."""
-        if self.encoder == "dino" and unit != "00000":
+        if self.encoder == "dino" and unit.name != "00000":
             assert killed.wait(60)
         build(self, unit, *rest)
         if self.encoder == "dino" and not killed.is_set():
