@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.filters.caption_similarity import CaptionSimilarity
 from embedding_assets.filters.duplicates import Duplicates
@@ -187,7 +188,7 @@ def test_a_million_rows_give_exact_counts_in_under_20_megabytes():
         findings.add(f"{number // 1000:05d}", decision, passed=decision.status == "kept")
     cards = Cards()
     data = sections(findings, cards)
-    cards.fill(_Hardest(), 10**6)
+    cards.fill(_Hardest(), Limits())
     page = render(data, cards)
     assert len(page) < 20_000_000
     # Also with the most cards that any report has.
