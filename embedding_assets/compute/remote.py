@@ -24,6 +24,10 @@ _LONGEST_FOLDER = 70
 """A socket's whole path may have about 100 bytes."""
 
 
+class _ClosedError(ConnectionError):
+    """The other side has closed the connection."""
+
+
 def _send(link: socket.socket, value: object) -> None:
     """Arrays travel beside the pickle, so that neither side copies them while it holds the GIL."""
     arrays: list[pickle.PickleBuffer] = []
@@ -40,7 +44,7 @@ def _receive(link: socket.socket) -> Any:
         while len(data) < size and (more := link.recv(size - len(data), socket.MSG_WAITALL)):
             data += more
         if len(data) < size:
-            raise ConnectionResetError
+            raise _ClosedError
         return data
 
     (count,) = struct.unpack("q", exactly(8))
@@ -143,6 +147,8 @@ def _answer(link: socket.socket, find: Callable[[str], object]) -> None:
                         _receive(link)
                 value = None
             _send(link, ("returned", value))
+        except _ClosedError:  # The caller wants no more values.
+            pass
         except BaseException as error:
             _send(link, ("raised", portable(error)))
 
