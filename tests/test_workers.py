@@ -33,7 +33,7 @@ HERE = Path(__file__).parent
 
 class Number(TextEncoder):
     def encode(self, model, texts):
-        if "fatal 7" in texts and (order := HERE / "order").exists():
+        if "fatal 7" in texts and (order := HERE / "server order").exists():
             order.unlink()
             os.kill(os.getpid(), 9)
         with (HERE / "encoded").open("a") as log:
@@ -131,13 +131,14 @@ def test_a_worker_that_dies_or_raises_loses_only_its_shard(
 
 def test_a_model_server_that_is_killed_fails_no_sample(numbers, in_processes):
     numbers.write("t.csv", (numbers / "t.csv").read_text().replace("47,text 7", "47,fatal 7"))
-    numbers.write("order", "die")
+    numbers.write("server order", "die")
     with pytest.raises(ProcessEndedError, match="A model server's process ended unexpectedly"):
         numbers.run()
 
     result = numbers.run()
 
-    assert (result["kept"], computed(result)) == (40, {"it/caption": 1})
+    # The server may have died before other shards had their answers, so those are computed too.
+    assert (result["kept"], computed(result)["it/caption"] >= 1) == (40, True)
     assert_whole(numbers)
 
 
