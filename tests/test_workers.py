@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from embedding_assets.core.errors import PipelineError, ProcessEndedError
@@ -135,10 +136,15 @@ def test_a_model_server_that_is_killed_fails_no_sample(numbers, in_processes):
     with pytest.raises(ProcessEndedError, match="A model server's process ended unexpectedly"):
         numbers.run()
 
+    # Which of the other shards had their answers in time varies, so count what the store lacks.
+    receipts = numbers.root.glob("store/embeddings/it/caption/*/*.parquet")
+    items = (item for path in receipts for item in pq.read_table(path).to_pylist())
+    stored = {item["digest"] for item in items if item["state"] == "done"}
+
     result = numbers.run()
 
-    # The server may have died before other shards had their answers, so those are computed too.
-    assert (result["kept"], computed(result)["it/caption"] >= 1) == (40, True)
+    assert len(stored) <= 10
+    assert (result["kept"], computed(result)) == (40, {"it/caption": 11 - len(stored)})
     assert_whole(numbers)
 
 
