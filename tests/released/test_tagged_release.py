@@ -15,6 +15,7 @@ import xxhash
 from tests.kit.dagster import History
 from tests.kit.data import csv_text
 from tests.kit.project import Project, computed
+from tests.released.fixture import needs_the_extras
 from tests.released.test_release import assert_holds_what_was_released, written_files
 
 PYARROW = "27.0.0"
@@ -26,7 +27,7 @@ def tagged(release):
     return Project(release / "tagged")
 
 
-@pytest.mark.parametrize("name", ["links", "texts"])
+@pytest.mark.parametrize("name", [pytest.param("links", marks=needs_the_extras), "texts"])
 def test_the_store_opens_whole_and_a_run_changes_nothing(tagged, name):
     file, before = f"{name}.yaml", written_files(tagged)
     history = tagged.cli("history", file, "--json").json()
@@ -61,6 +62,7 @@ def test_a_tag_is_exported_byte_for_byte_after_a_run_and_gc(tagged, version):
             assert xxhash.xxh3_128_hexdigest(found[path].read_bytes()) == digest, path
 
 
+@needs_the_extras
 def test_the_dagster_home_goes_on_and_shows_every_shard_as_fresh(tagged):
     with tarfile.open(tagged / "dagster_home.tar.gz") as tar:
         tar.extractall(tagged.root, filter="data")
