@@ -24,6 +24,9 @@ from torch.utils.data import DataLoader
 
 from benchmarks.harness import HEADER, Ours, Row, alternate, faster, timed
 from embedding_assets import open_dataset
+from embedding_assets.execution.graph import Graph
+from embedding_assets.execution.scheduler import Scheduler
+from embedding_assets.pipeline.loading import load_pipeline
 
 COLUMN, BATCH, MOST_FILES = "vectors/text", 256, 256
 _ENCODER = """
@@ -52,7 +55,9 @@ def build_store(folder: Path, samples: int, shards: int, width: int) -> Path:
     )
     (folder / "table_vectors.py").write_text(_ENCODER)
     pq.write_table(pa.table({"id": [f"{n:09d}" for n in range(samples)]}), folder / "rows.parquet")
-    ours.rerun()
+    with Graph(load_pipeline(ours.file)) as graph:
+        (scheduler := Scheduler(graph)).scan()
+        scheduler.run()
     return ours.file
 
 
