@@ -57,7 +57,7 @@ def test_a_large_index_is_written_in_steps_and_ends_whole(project, monkeypatch):
 def test_of_many_tables_only_the_new_one_is_read(project, monkeypatch):
     def add(number):
         project.write(f"img/{number}.jpg", jpeg(number))
-        rows = [{"id": number, "text": "['a', 'b']" if number == 0 else "a photo"}]
+        rows = [{"id": number, "text": "{'a': 'b'}" if number == 0 else "a photo"}]
         project.write(f"in/{number}.csv", csv_text(rows))
 
     read_rows, read = tabular.read_rows, []

@@ -136,7 +136,7 @@ def test_incremental_results_equal_a_build_from_scratch(photos, models, tmp_path
         for _ in range(min(editor.chance.randint(1, 3), len(edits))):
             edits.pop()()
         photos.save()
-        planned = computed(photos.configure().plan())
+        planned = computed(photos.configure(limits={"max_lost_share": 1}).plan())
         result = editor.run()
         assert all(count <= planned[column] for column, count in computed(result).items())
         assert result["kept"] + result["filtered"] + result["failed"] == len(photos.rows)

@@ -51,7 +51,7 @@ def test_the_demo_drops_its_wrong_captions_and_the_webdataset_library_reads_the_
         right["coffee"].caption,
         right["coffee"].second_caption,
     ]
-    assert samples["cat"]["png"].size == (451, 300)
+    assert samples["cat"]["jpg"].size == (451, 300)
     np.testing.assert_array_equal(
         samples["cat"]["siglip.npy"], demo.data().get("cat", "siglip_image/image")
     )

@@ -113,7 +113,7 @@ def test_an_image_overwritten_at_the_same_size_and_time_is_computed_again(photos
 
     assert rerun(photos) == ONE_IMAGE
     sample = read_tars(photos / "shards")["0002"]
-    assert sample["bmp"] == path.read_bytes()
+    assert sample["jpg"] == path.read_bytes()
     np.testing.assert_allclose(
         sample["dino.npy"], reference.image_vector(models.dino, path), atol=1e-4
     )

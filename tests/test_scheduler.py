@@ -52,7 +52,7 @@ def test_only_what_the_scheduler_hands_out_is_built(photos, monkeypatch, way):
 def test_a_run_that_follows_anothers_scan_still_pins_its_hub_models(photos, models, monkeypatch):
     """As `refresh` does when the command line has just scanned."""
     files = sorted(path.name for path in Path(models.dino).iterdir())
-    monkeypatch.setattr(checkpoints, "find_commit", lambda *_: ("c" * 40, files))
+    monkeypatch.setattr(checkpoints, "find_commit", lambda *_: ("c" * 40, files, True))
     monkeypatch.setattr(checkpoints, "download", lambda _, name, __: Path(models.dino, name))
     photos.configure(text_embeddings={}, image_embeddings={"dino": {"model": "a/b"}}, filters=[])
     with photos.graph() as graph:

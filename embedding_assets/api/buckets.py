@@ -27,7 +27,8 @@ class BucketSampler:
         buckets = np.unique(shapes, axis=0, return_inverse=True)[1].reshape(-1)
         ends = np.bincount(buckets).cumsum()
         self._members = np.split(np.argsort(buckets, kind="stable"), ends[:-1])
-        self.batch_size, self.drop_last = batch_size, drop_last
+        # With an attribute `batch_size`, accelerate would take each short batch for the last one.
+        self._size, self.drop_last = batch_size, drop_last
         self._shuffle, self._seed, self._epoch = shuffle, seed, 0
         self._rank, self._world_size = rank, world_size
 
@@ -36,7 +37,7 @@ class BucketSampler:
         self._epoch = epoch
 
     def _starts(self, members: Array) -> range:
-        return range(0, len(members) - self.drop_last * (self.batch_size - 1), self.batch_size)
+        return range(0, len(members) - self.drop_last * (self._size - 1), self._size)
 
     def __len__(self) -> int:
         """The same for every rank, so that none waits for another."""
@@ -47,7 +48,7 @@ class BucketSampler:
         chance = np.random.default_rng([self._seed, self._epoch])
         self._epoch += 1
         batches = [
-            members[start : start + self.batch_size]
+            members[start : start + self._size]
             for members in (chance.permutation(m) if self._shuffle else m for m in self._members)
             for start in self._starts(members)
         ]

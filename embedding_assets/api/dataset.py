@@ -18,6 +18,7 @@ from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, ImageRef
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.execution.graph import Graph
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.store.reader import DatasetReader, NotStoredError
@@ -145,7 +146,8 @@ class Dataset:
 
     @cached_property
     def _search(self) -> Search:
-        return Search(self._pipeline, self._new_reader())
+        with Graph(self._history.pipeline) as graph:  # Today's lists count for a version too.
+            return Search(self._pipeline, self._new_reader(), graph.exclusions.known())
 
     def search(
         self,
@@ -158,7 +160,7 @@ class Dataset:
         """The `k` samples nearest to a text or an image, best first: key, score, status, text.
 
         `image` is a path, encoded bytes or a Pillow image. `column` is needed where several fit.
-        The score is a cosine. Every sample that has a vector is compared, also a filtered one.
+        The score is a cosine. Filtered samples are compared too, but excluded ones never are.
         """
         import pandas as pd
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from embedding_assets.api.encoder import Encoder, Input
-from embedding_assets.core.errors import PipelineError, SampleError, unknown
+from embedding_assets.core.errors import PipelineError, SampleError, reason_code, unknown
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import unit_length
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.serving.models import Models
+from embedding_assets.stages.exclusion_match import Exclusion, first_match
 from embedding_assets.stages.queries import Queries
 from embedding_assets.store.reader import DatasetReader, NotStoredError, ShardReader
 from embedding_assets.versions.snapshot import Snapshot
@@ -31,7 +32,11 @@ class Hit(NamedTuple):
 class Search:
     """Keeps the models that it loads, for the next query."""
 
-    def __init__(self, pipeline: Pipeline, dataset: DatasetReader) -> None:
+    def __init__(
+        self, pipeline: Pipeline, dataset: DatasetReader, exclusions: list[Exclusion]
+    ) -> None:
+        """It never returns what `exclusions` take, or what an `exclude` filter has dropped."""
+        self._exclusions, self._labels = exclusions, {e.label for e in pipeline.spec.exclusions}
         spec, self._pipeline, self._dataset = pipeline.spec, pipeline, dataset
         self._models = Models(pipeline, dataset.store, spec.compute)
         self._queries = Queries(spec, self._models)
@@ -99,7 +104,15 @@ class Search:
     def _hits(self, column: ColumnName, query: Array) -> Iterator[Hit]:
         for name in self._dataset.store.shards():
             with self._dataset:
-                yield from _hits_in(self._dataset.shard(name), column, query)
+                shard = self._dataset.shard(name)
+                hits = _hits_in(shard, column, query)
+                yield from (hit for hit in hits if not self._is_excluded(shard, hit.key))
+
+    def _is_excluded(self, shard: ShardReader, key: str) -> bool:
+        decision = shard.decisions.get(key) if self._labels else None
+        if decision is not None and reason_code(decision.reason) in self._labels:
+            return True
+        return bool(self._exclusions and first_match(self._exclusions, shard.samples[key]))
 
 
 def _hits_in(shard: ShardReader, column: ColumnName, query: Array) -> Iterator[Hit]:
@@ -120,5 +133,5 @@ def _hits_in(shard: ShardReader, column: ColumnName, query: Array) -> Iterator[H
         best[item.key] = max(best.get(item.key, (-2, 0)), (score, item.number))
     for key, (score, number) in best.items():
         texts, decision = shard.samples[key].texts, shard.decisions.get(key)
-        shown = texts.get(column.field) or next(filter(None, texts.values()), [""])
-        yield Hit(key, score, decision.status if decision else "pending", shown[number])
+        shown = texts.get(column.field, [])[number:] or next(filter(None, texts.values()), [""])
+        yield Hit(key, score, decision.status if decision else "pending", shown[0])

@@ -110,7 +110,11 @@ def init(
     flags = Flags(key, image, tuple(text or ()), images and absolute(images), header, encoding)
     made = draft(str(place), file, recipe, flags, captioner)
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(made.text, "utf-8")
+    for name in made.other_files:
+        if file.with_name(name).exists() and not force:
+            raise PipelineError(f"{name} exists. Name another file with `-o`, or pass `--force`.")
+    for name, content in {file.name: made.text, **made.other_files}.items():
+        file.with_name(name).write_text(content, "utf-8")
     for message in made.messages:
         say(message)
     say(f"Wrote {output}. Next: embedding-assets run {shlex.quote(str(output))}")
@@ -146,7 +150,7 @@ def run(
     ] = None,
     job_count: Annotated[int | None, typer.Option(help="The jobs in the array.")] = None,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Try every download that failed again.")
+        bool, typer.Option("--retry-failed", help="Try failed downloads and encoder errors again.")
     ] = False,
     json: Json = False,
 ) -> None:
@@ -238,7 +242,7 @@ def gc(
         remark(f"warning: {warning}")
     if erased := result.erasure.samples:
         what = counted(len(erased), "excluded sample")
-        say(f"{'Would erase' if dry_run else 'Erased'} the arrays and pixels of {what}.")
+        say(f"{'Would erase' if dry_run else 'Erased'} the content and arrays of {what}.")
     for number, count in result.erasure.versions.items():
         loses = "would lose" if dry_run else "has lost"
         say(f"Version {number} {loses} {counted(count, 'kept sample')} that way.")

@@ -1,6 +1,7 @@
 """What `run` and `plan` report, as an object and as lines."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from embedding_assets.cli.progress import RunProgress
@@ -9,6 +10,7 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.plan import Plan
 from embedding_assets.execution.summary import Summary, summarise
 from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.stages.export import ExportStage
 from embedding_assets.versions.diff import KINDS
 
 _STATUSES = ("kept", "filtered", "failed")
@@ -158,8 +160,13 @@ def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
         },
         **({"excluded_images": plan.excluded_images} if plan.excluded_images else {}),
         "store_bytes": plan.store_bytes,
+        "export_columns": {stage.name: _columns_of(stage, plan) for stage in graph.exports},
         "export_bytes": {stage.name: plan.export_bytes[stage.name] for stage in graph.exports},
     }
+
+
+def _columns_of(stage: ExportStage, plan: Plan) -> Sequence[str]:
+    return stage.export.written_columns(plan.source_columns, stage.source)
 
 
 def plan_lines(graph: Graph, plan: Plan) -> list[str]:
@@ -178,7 +185,9 @@ def plan_lines(graph: Graph, plan: Plan) -> list[str]:
         behind = any(plan.freshness.version(stage, partition) is None for partition in partitions)
         most = plan.export_bytes[stage.name]
         written = f", up to {size(most)}" if most else ""
-        rows.append([stage.name, f"to update{written}" if behind else "up to date", ""])
+        columns = ", ".join(_columns_of(stage, plan))
+        holds = f"holds the source columns {columns}" if columns else ""
+        rows.append([stage.name, f"to update{written}" if behind else "up to date", holds])
     lines = [f"{graph.spec.name}: {where}, {len(plan.stale):,} stale.", *aligned(rows)]
     if plan.store_bytes:
         lines.append(f"The store would grow by about {size(plan.store_bytes)}.")

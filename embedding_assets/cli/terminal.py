@@ -8,6 +8,9 @@ import sys
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
+_BREAKS = re.compile(r"[\t\n\u2028\u2029]")
+
+
 def harmless(text: str, encoding: str | None = None) -> str:
     """`text` with control characters, and those that the stream cannot hold, spelt out."""
     plain = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
@@ -45,6 +48,9 @@ def counted(count: int, noun: str) -> str:
 
 def aligned(rows: list[list[str]]) -> list[str]:
     """Rows as lines, with their cells in columns."""
+    rows = [
+        [_BREAKS.sub(lambda found: ascii(found[0])[1:-1], cell) for cell in row] for row in rows
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

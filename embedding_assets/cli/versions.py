@@ -164,6 +164,7 @@ def _why_lines(found: dict[str, Any]) -> list[str]:
         rows += [["", f"from {t['model']}, asked {t['prompt']!r}"] for t in texts if "model" in t]
     for field, image in found["images"].items():
         rows.append([field, f"{paths([image['file']])} {image['member']}"])
+        rows += [["", f"redirected to {image['redirect']}"]] if "redirect" in image else []
     for entry in found["filters"]:
         scores = ", ".join("-" if s is None else f"{s:.4g}" for s in entry["scores"]) or "no score"
         rule = f"; keeps {entry['keeps']}" if entry["keeps"] else ""

@@ -37,6 +37,8 @@ class Encoded(NamedTuple):
     failures: list[Failure]
     seconds: Mapping[str, float]
     """The time that it took, by activity."""
+    decoder: str = ""
+    """`nvjpeg` if the GPU decoded the request's plain JPEGs, and `refused` if it would not."""
 
 
 class BatchLimit:

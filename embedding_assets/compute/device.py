@@ -3,13 +3,13 @@
 import re
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from embedding_assets.core.errors import NoRoomError, PipelineError
+from embedding_assets.core.errors import DeviceError, NoRoomError, PipelineError
 
 
 class Event(Protocol):
@@ -106,6 +106,19 @@ class Device:
         backends: Any = torch.backends
         cudnn, onednn = backends.cudnn, backends.mkldnn
         with self.selected(), ExitStack() as stack:
+            # torch refuses to give its older switches while they disagree with the newer ones.
+            with suppress(RuntimeError):
+                if cudnn.allow_tf32:
+                    for flags in (cudnn.conv, cudnn.rnn):
+                        stack.callback(_restore, flags, flags.fp32_precision)
+                    stack.callback(setattr, cudnn, "allow_tf32", True)
+                    cudnn.allow_tf32 = False
+            with suppress(RuntimeError):
+                if (precision := torch.get_float32_matmul_precision()) != "highest":
+                    for flags in (backends.cuda.matmul, onednn.matmul):
+                        stack.callback(_restore, flags, flags.fp32_precision)
+                    stack.callback(torch.set_float32_matmul_precision, precision)
+                    torch.set_float32_matmul_precision("highest")
             for flags in (backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv):
                 if flags.fp32_precision not in ("ieee", "none"):
                     stack.callback(_restore, flags, flags.fp32_precision)
@@ -129,7 +142,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's own allocator has a class for it. The driver, cuBLAS, MPS and the CPU do not."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError)
-        and bool(re.search("out of memory|allocate memory|_ALLOC_FAILED", str(error)))
+        and bool(re.search("out of memory|allocate memory|_ALLOC(ATION)?_FAILED", str(error)))
+    )
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the device or one of its libraries failed, which no sample is to be blamed for."""
+    return isinstance(error, torch.AcceleratorError) or (
+        isinstance(error, RuntimeError)
+        and bool(
+            re.search(r"CUDA error|cuDNN error|\b(CU[A-Z]+|MIOPEN|HIP[A-Z]+)_STATUS_", str(error))
+        )
     )
 
 
@@ -138,6 +161,11 @@ def room_to_load(model: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if "no kernel image is available" in str(error):
+            raise DeviceError(
+                f"torch {torch.__version__} has no code for this GPU. Install a build of torch for "
+                "its architecture, or choose another `compute.device`."
+            ) from error
         if not is_out_of_memory(error):
             raise
         raise NoRoomError(

@@ -13,7 +13,7 @@ import torch
 
 from embedding_assets.compute.batching import BatchLimit, Encoded, Prepared, Sharing, batches
 from embedding_assets.compute.clock import Clock
-from embedding_assets.compute.device import Device, Event, is_out_of_memory
+from embedding_assets.compute.device import Device, Event, is_device_error, is_out_of_memory
 from embedding_assets.compute.failures import (
     MOST_FAILURES,
     Failure,
@@ -41,6 +41,8 @@ class Model(ABC):
         versions = {name: str(import_module(name).__version__) for name in self.libraries}
         self.info: dict[str, Any] = {**device.describe(), "versions": versions}
         """Recorded in each segment, and read by exports."""
+        self.probe_values: list[float] = []
+        """Some of its output for a fixed input, which shows whether a library has changed it."""
 
     @abstractmethod
     def probes(self) -> list[Prepared]:
@@ -132,7 +134,9 @@ class Inference:
                     raise encoder_at_fault(model, "every input", failures[0], failed)
             for failure in failures:
                 yield from self._bisected([e for e in inputs if e[0] == failure.position], since)
-        except torch.AcceleratorError as error:  # It comes late, and leaves the device unusable.
+        except RuntimeError as error:  # It may come late, and leave the device unusable.
+            if not is_device_error(error):
+                raise
             cause = str(error).partition("\n")[0]
             raise DeviceError(
                 f"The device failed while it ran {model!r} on {self.model.device.target}: {cause}. "
@@ -166,7 +170,7 @@ class Inference:
                         ) from None
                     self.limit.halve(len(batch), longest)
                     torch.cuda.empty_cache()
-                elif isinstance(error, torch.AcceleratorError) or not may_come_from_an_input(error):
+                elif is_device_error(error) or not may_come_from_an_input(error):
                     raise
                 elif len(batch) == 1:
                     yield Encoded([], [], [], [Failure.raised(batch[0][0], error)], {})

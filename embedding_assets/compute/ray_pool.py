@@ -8,7 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from embedding_assets.compute.options import Compute
-from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, install_hint
+from embedding_assets.core.errors import (
+    DeviceError,
+    EmbeddingAssetsError,
+    PipelineError,
+    install_hint,
+)
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
@@ -180,17 +185,21 @@ class RayPool:
                 continue
             actor, task = self._busy.pop(done[0], None) or (self._starting.pop(done[0]), None)
             try:
-                result = self._ray.get(done[0])
+                if isinstance(result := self._ray.get(done[0]), DeviceError):
+                    self._ray.kill(actor)  # Its CUDA context would fail every further task.
+                    raise result
             except self._ray.exceptions.RayTaskError:
                 raise
-            except self._ray.exceptions.RayError as error:
+            except (self._ray.exceptions.RayError, DeviceError) as error:
                 self._workers = [other for other in self._workers if other is not actor]
                 self._deaths[task] += 1
                 if task is None:
                     if self._deaths[task] >= _ATTEMPTS * self.share.workers:
                         raise _keeps_dying(task, error) from None
                 elif self._deaths[task] >= _ATTEMPTS:
-                    return task, _keeps_dying(task, error)
+                    return task, error if isinstance(error, DeviceError) else _keeps_dying(
+                        task, error
+                    )
                 else:
                     warn(f"A Ray worker died on {task}. Another takes it over.")
                     self._waiting.appendleft(task)

@@ -18,6 +18,8 @@ class OldItem(NamedTuple):
     info: Mapping[str, Any]
     """What its segment records, such as the precision. Empty if it failed."""
     digest: str = ""
+    arrays: Callable[[], Mapping[str, Any]] = dict
+    """Reads what is stored of it."""
 
 
 class Correction(NamedTuple):
@@ -26,3 +28,5 @@ class Correction(NamedTuple):
     why: str
     """For `plan`, after a count: "3 `with a caption that was not lower-cased`"."""
     affects: Callable[[OldItem], bool]
+    concerns: Callable[[Mapping[str, Any]], bool] | None = None
+    """Whether a segment that records this may hold such items. Unset, every segment may."""

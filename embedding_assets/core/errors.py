@@ -25,6 +25,10 @@ class DeviceError(EmbeddingAssetsError):
     """A device has failed, and cannot be used again by the same process."""
 
 
+class OutputsChangedError(EmbeddingAssetsError):
+    """A model no longer gives the values that are stored under its fingerprint."""
+
+
 class ProcessEndedError(EmbeddingAssetsError):
     """A worker or a model server has died."""
 

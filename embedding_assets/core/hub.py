@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.rate_limits import wait_asked_for
 
 T = TypeVar("T")
 
@@ -51,24 +52,41 @@ def dataset_files(dataset: str, revision: str | None) -> tuple[str, dict[str, tu
     return commit, {f.path: (f.size, f.blob_id) for f in tree if hasattr(f, "blob_id")}
 
 
-def find_commit(model: str, revision: str | None) -> tuple[str, list[str]]:
-    """The commit that `revision` stands for, and its files."""
+def _cache_of(model: str) -> Path:
     from huggingface_hub import constants
 
-    cache = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+
+
+def is_known_absent(model: str, commit: str, name: str) -> bool:
+    """Whether the download cache has noted that a commit has no such file."""
+    return (_cache_of(model) / ".no_exist" / commit / name).exists()
+
+
+def find_commit(model: str, revision: str | None) -> tuple[str, list[str], bool]:
+    """Return the commit that `revision` stands for, its files, and whether the hub listed them.
+
+    Otherwise they are the files in the download cache, which may be only some.
+    """
+    cache = _cache_of(model)
     try:
         info = _ask(lambda api: api.model_info(model, revision=revision, timeout=30))
     except Exception as error:
         if _status(error) in _REFUSED or (snapshot := _cached(cache, revision)) is None:
             raise _unavailable(model, error) from None
         files = (path for path in snapshot.rglob("*") if path.is_file())
-        return snapshot.name, [path.relative_to(snapshot).as_posix() for path in files]
+        return snapshot.name, [path.relative_to(snapshot).as_posix() for path in files], False
     if revision != info.sha:
         with suppress(OSError):  # Downloads are by commit, for which the client writes no ref.
             ref = cache / "refs" / (revision or "main")
             ref.parent.mkdir(parents=True, exist_ok=True)
             ref.write_text(info.sha)
-    return info.sha, [file.rfilename for file in info.siblings or ()]
+    names = [file.rfilename for file in info.siblings or ()]
+    for name in {"modules.json", "sentence_bert_config.json"}.difference(names):
+        with suppress(OSError):  # As the client would note it, for a later run with no network.
+            (folder := cache / ".no_exist" / info.sha).mkdir(parents=True, exist_ok=True)
+            (folder / name).touch()
+    return info.sha, names, True
 
 
 def _ask(question: Callable[[Any], T]) -> T:
@@ -82,8 +100,7 @@ def _ask(question: Callable[[Any], T]) -> T:
             except HfHubHTTPError as error:
                 if error.response.status_code not in _BUSY:
                     raise
-                asked = error.response.headers.get("Retry-After", "")
-                time.sleep(min(int(asked), 300) if asked.isdigit() else wait)
+                time.sleep(min(wait_asked_for(error.response.headers), 300) or wait)
         return question(HfApi())
 
 

@@ -101,6 +101,16 @@ def checked_path(value: str) -> str:
     return posixpath.normpath(value.replace("\\", "/"))
 
 
+def resolved(key: str) -> str:
+    """Resolve `.` and `..` in a bucket's key. Unlike in a path, `//` is not the same as `/`."""
+    return posixpath.normpath(re.sub(r"/(?=/)", "/\0", key)).replace("\0", "")
+
+
+def _checked_key(key: str) -> str:
+    checked_path(key)
+    return resolved(key.replace("\\", "/").rstrip("/"))
+
+
 def _location(value: str) -> str:
     scheme, separator, rest = value.partition("://")
     if not separator:
@@ -111,7 +121,7 @@ def _location(value: str) -> str:
         raise invalid(
             f"write {S3}bucket/path. Credentials and the endpoint come from AWS_ variables."
         )
-    return S3 + checked_path(rest)
+    return S3 + _checked_key(rest)
 
 
 def checked_source(value: str) -> str:
@@ -126,7 +136,7 @@ def checked_source(value: str) -> str:
     if not re.match(usual, value):
         example = "datasets/owner/name" if scheme == "hf" else "bucket/path"
         raise invalid(f"write {scheme}://{example}.")
-    return f"{scheme}://{checked_path(rest)}"
+    return f"{scheme}://{_checked_key(rest)}"
 
 
 def _listed(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import count, takewhile
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -30,6 +31,17 @@ Status: TypeAlias = Literal["kept", "filtered", "failed"]
 PACKED = "store://"
 """Starts the path of an image that lies in one of the store's packs."""
 WEB = re.compile(r"https?://", re.IGNORECASE)
+
+
+def item_name(field: str, number: int) -> str:
+    """Return the name under which a sample holds one image of a field: `image`, `image#1`..."""
+    return f"{field}#{number}" if number else field
+
+
+def field_and_number(name: str) -> tuple[str, int]:
+    """The reverse of `item_name`."""
+    field, _, number = name.partition("#")
+    return field, int(number or 0)
 
 
 class ImageRef(msgspec.Struct, frozen=True, gc=False):
@@ -71,6 +83,7 @@ class Sample(msgspec.Struct, gc=False):
     texts: dict[str, list[str]]
     """Per field, the candidates that are not blank."""
     images: dict[str, ImageRef]
+    """By `item_name`. The first image of each field comes before all further ones."""
     row_json: str = "{}"
     status: Status = "kept"
     """What the scan alone can tell: a bad row has failed, and a gate has filtered."""
@@ -80,6 +93,11 @@ class Sample(msgspec.Struct, gc=False):
     def row(self) -> dict[str, Any]:
         """The source row, as strict JSON values."""
         return msgspec.json.decode(self.row_json, type=dict[str, Any])
+
+    def refs(self, field: str) -> list[ImageRef]:
+        """Return the images of a field, in their order."""
+        names = takewhile(self.images.__contains__, (item_name(field, n) for n in count()))
+        return [self.images[name] for name in names]
 
     def reject(self, status: Status, reason: str) -> None:
         """Keep the sample from being encoded. The first reason given is kept."""

@@ -8,6 +8,8 @@ import pyarrow as pa
 
 _PREFIX = "source_"
 _EXACT_IN_A_FLOAT = 1 << 53
+_MOST_PARTS = 1000
+"""An object with more keys is a map, which is kept as text."""
 
 
 def name_beside(column: str, taken: Collection[str]) -> str:
@@ -23,7 +25,9 @@ def column_called(name: str, columns: Collection[str]) -> str | None:
 class ColumnType:
     """The Arrow type that holds every value seen without loss. Text, if nothing else does."""
 
-    def __init__(self, values: Iterable[Any] = ()) -> None:
+    def __init__(self, values: Iterable[Any] = (), *, structs: bool = False) -> None:
+        """Without `structs`, an object becomes JSON text."""
+        self._structs, self._parts = structs, dict[str, ColumnType]()
         self._kinds: set[str] = set()
         self._inner: ColumnType | None = None
         for value in values:
@@ -35,14 +39,19 @@ class ColumnType:
         elif value is not None:
             self._kinds.add(type(value).__name__)
         if isinstance(value, list):
-            self._inner = self._inner or ColumnType()
+            self._inner = self._inner or ColumnType(structs=self._structs)
             for element in value:
                 self._inner.add(element)
+        elif self._structs and isinstance(value, dict) and len(self._parts) <= _MOST_PARTS:
+            for name, part in value.items():
+                self._parts.setdefault(name, ColumnType(structs=True)).add(part)
 
     @property
     def arrow(self) -> pa.DataType:
         if self._inner and self._kinds == {"list"}:
             return pa.list_(self._inner.arrow)
+        if 0 < len(self._parts) <= _MOST_PARTS and self._kinds == {"dict"}:
+            return pa.struct({name: part.arrow for name, part in sorted(self._parts.items())})
         for kinds, name in ({"bool"}, "bool"), ({"int", "long"}, "int64"), ({"int", "float"}, "f8"):
             if self._kinds and self._kinds <= kinds:
                 return pa.type_for_alias(name)
@@ -53,6 +62,8 @@ def as_type(value: Any, kind: pa.DataType) -> Any:
     """A value for an Arrow array. In a column of text, any other is written as JSON."""
     if pa.types.is_list(kind) and isinstance(value, list):
         return [as_type(element, kind.value_type) for element in value]
+    if pa.types.is_struct(kind) and isinstance(value, dict):
+        return {part.name: as_type(value.get(part.name), part.type) for part in kind}
     if pa.types.is_string(kind) and not isinstance(value, str | None):
         return json.dumps(value, ensure_ascii=False)
     return value

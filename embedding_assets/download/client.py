@@ -8,15 +8,18 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from importlib.metadata import version
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from urllib.request import getproxies_environment
 from weakref import WeakValueDictionary
 
 import aiohttp
 from yarl import URL
 
+from embedding_assets.core.rate_limits import wait_asked_for
 from embedding_assets.download import failures, guard, headers
 from embedding_assets.download.failures import DownloadError
 from embedding_assets.download.options import DownloadOptions
+from embedding_assets.download.pace import Pace
 
 T = TypeVar("T")
 
@@ -27,9 +30,17 @@ _ROUNDS_OF_SILENCE = 3
 """After so many time-outs on each of its connections, a host's other addresses fail untried."""
 
 
+_MOST_SPARE_TRIES = 20
+"""A 429 uses up no try while its host answers other requests."""
+
+
 class Body(NamedTuple):
     data: bytes
     opt_out: str
+    redirect: str
+    """The address that gave it, if that is not the one asked for."""
+    may_be_cut: bool
+    """The host marked its end only by closing the connection."""
 
 
 Keep = Callable[[Body], Awaitable[None]]
@@ -53,15 +64,22 @@ class Client:
         self._paused: dict[URL, float] = {}
         self._answering: deque[URL] = deque(maxlen=8)
         self._last_answer = 0.0
+        self._paces: dict[URL, Pace] = {}
+        self._proxies = getproxies_environment()
+        self._session = self._new_session(is_guarded=not options.allow_private)
+        self._to_proxy = self._new_session(is_guarded=False)
+
+    def _new_session(self, *, is_guarded: bool) -> aiohttp.ClientSession:
+        options = self._options
         connector = aiohttp.TCPConnector(
             limit=0,  # A wait in its pool would count towards the time-out.
             keepalive_timeout=3,
             resolver=aiohttp.ThreadedResolver(),
-            socket_factory=None if options.allow_private else guard.public_socket,
+            socket_factory=guard.public_socket if is_guarded else None,
         )
         contact = f" (+{options.contact})" if options.contact else ""
         agent = f"{headers.AGENT}/{version('embedding-assets')}{contact}"
-        self._session = aiohttp.ClientSession(
+        return aiohttp.ClientSession(
             connector=connector,
             cookie_jar=aiohttp.DummyCookieJar(),
             # Naming no format keeps a host from converting the image.
@@ -72,6 +90,15 @@ class Client:
 
     async def close(self) -> None:
         await self._session.close()
+        await self._to_proxy.close()
+
+    async def _request(self, method: str, url: URL, headers: Any = None) -> aiohttp.ClientResponse:
+        if (proxy := guard.proxy_for(url, self._proxies)) and not self._options.allow_private:
+            await asyncio.to_thread(guard.refuse_private, str(url.raw_host))
+        session = self._to_proxy if proxy else self._session
+        return await session.request(
+            method, url, allow_redirects=False, headers=headers, proxy=proxy
+        )
 
     async def on_a_core(self, work: Callable[[], T]) -> T:
         """For what would hold up the loop."""
@@ -81,11 +108,15 @@ class Client:
     async def fetch(self, address: str, keep: Keep) -> None:
         """`keep` runs while the connection's slot is held, which bounds the bytes in memory."""
         options, url, tried = self._options, guard.web_address(address), 0
+        spare, answers = _MOST_SPARE_TRIES, -1
         while True:
             tried += 1
             try:
                 return await self._follow(url, keep)
             except DownloadError as error:
+                if (pace := error.pace) and spare and (pace.answers > max(answers, 0)):
+                    spare, answers, tried = spare - 1, pace.answers, tried - 1
+                    continue
                 if not error.is_transient or tried == options.tries or error.wait > _LONGEST_PAUSE:
                     raise
             pause = options.backoff_seconds * 2 ** (tried - 1) * random.uniform(1, 1.5)
@@ -93,7 +124,7 @@ class Client:
 
     async def _follow(self, url: URL, keep: Keep) -> None:
         options, seconds = self._options, self._options.timeout_seconds
-        for _ in range(options.max_redirects + 1):
+        for redirects in range(options.max_redirects + 1):
             origin = url.origin()
             if (host := self._hosts.get(origin)) is None:
                 host = self._hosts[origin] = _Host(options.connections_per_host)
@@ -104,7 +135,7 @@ class Client:
                     start = time.monotonic()
                     answer = await self._get(url, host, seconds)
                     if isinstance(answer, Body):
-                        return await keep(answer)
+                        return await keep(answer._replace(redirect=str(url) if redirects else ""))
                     url, seconds = answer, seconds - (time.monotonic() - start)
                 finally:
                     self._slots.release()
@@ -115,6 +146,8 @@ class Client:
         host.waiting -= 1
         if host.timeouts >= _ROUNDS_OF_SILENCE * self._options.connections_per_host:
             raise DownloadError("download_timeout", f"{origin.host} has stopped answering")
+        if origin in self._paces:
+            await self._paces[origin].wait()
         while True:
             await self._slots.acquire()
             if (wait := self._paused.get(origin, 0) - time.monotonic()) <= 0:
@@ -126,15 +159,15 @@ class Client:
 
     async def _get(self, url: URL, host: _Host, seconds: float) -> Body | URL:
         # Left open, a connection to each of a million hosts would use up the file descriptors.
-        closing = None if host.waiting else {"Connection": "close"}
+        closing, sent = None if host.waiting else {"Connection": "close"}, time.monotonic()
         try:
             async with (
                 asyncio.timeout(seconds),
-                self._session.get(url, allow_redirects=False, headers=closing) as response,
+                await self._request("GET", url, closing) as response,
             ):
                 host.timeouts = 0
                 self._answered(url)
-                return await self._read(url, response)
+                return await self._read(url, response, sent)
         except TimeoutError:
             host.timeouts += 1
             limit = f"over timeout_seconds ({self._options.timeout_seconds:g})"
@@ -146,14 +179,19 @@ class Client:
         self._last_answer = time.monotonic()
         self._answering.append(url)
 
-    async def _read(self, url: URL, response: aiohttp.ClientResponse) -> Body | URL:
+    async def _read(self, url: URL, response: aiohttp.ClientResponse, sent: float) -> Body | URL:
         options, status = self._options, response.status
+        if status != 429 and self._paces and (pace := self._paces.get(url.origin())):
+            pace.answered()
         if status in _REDIRECTS and "Location" in response.headers:
             return guard.web_address(response.headers["Location"], url)
         if status not in (200, 203):
-            wait = headers.retry_after(response.headers.get("Retry-After", ""))
+            wait = wait_asked_for(response.headers)
             if (error := failures.of_status(status, wait)).is_transient and wait:
                 self._paused[url.origin()] = time.monotonic() + wait
+            elif status == 429:
+                error.pace = self._paces.setdefault(url.origin(), Pace())
+                error.pace.refused(sent)
             raise error
         directive = headers.opt_out(response.headers.getall("X-Robots-Tag", ()))
         if directive and options.respect_opt_outs:
@@ -161,7 +199,10 @@ class Client:
         blocks, size = list[bytes](), 0
         while max(size, response.content_length or 0) <= options.max_bytes:
             if not (block := await response.content.readany()):
-                return Body(b"".join(blocks), directive)
+                has_end = (
+                    response.content_length is not None or "Transfer-Encoding" in response.headers
+                )
+                return Body(b"".join(blocks), directive, "", not has_end)
             blocks.append(block)
             size += len(block)
         raise DownloadError("download_too_large", f"over max_bytes ({options.max_bytes})")
@@ -174,7 +215,7 @@ class Client:
             with suppress(aiohttp.ClientError, OSError, ValueError):
                 async with (
                     asyncio.timeout(self._options.timeout_seconds),
-                    self._session.head(origin, allow_redirects=False),
+                    await self._request("HEAD", origin),
                 ):
                     self._answered(origin)
 

@@ -1,27 +1,80 @@
 """What is checked of downloaded bytes, and what is done to them, before they are stored."""
 
+import base64
 import hashlib
 import io
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
 
 from PIL import Image
 
+from embedding_assets.core.errors import PipelineError, reason_code
+from embedding_assets.core.sample import Sample
 from embedding_assets.download.failures import DownloadError
-from embedding_assets.images.decode import Picture, starts_like_an_image
+from embedding_assets.images.decode import DecodeError, Picture, starts_like_an_image
 
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
+
+
+def hex_digest(cell: object) -> str | None:
+    """Return a hash in hex, from hex or base64. It is empty for a blank, and None for no hash."""
+    text = re.sub(r"(?i)^(md5|sha-?[0-9]+)[:=-]", "", "" if cell is None else str(cell).strip())
+    if not text or (len(text) in _ALGORITHMS and re.fullmatch(r"[0-9a-fA-F]+", text)):
+        return text.lower()
+    with suppress(ValueError):
+        digest = base64.b64decode(
+            text.rstrip("=") + "=" * (-len(text.rstrip("=")) % 4), b"-_", validate=True
+        ).hex()
+        return digest if len(digest) in _ALGORITHMS and not text.lstrip("-").isdigit() else None
+    return None
+
+
+def check_hashes(column: str, samples: Iterable[Sample]) -> None:
+    """Refuse a `hash_column` whose first cells hold no hash, before anything is requested."""
+    cells = (sample.row.get(column) for sample in samples)
+    first = list(islice((cell for cell in cells if hex_digest(cell) != ""), 100))
+    if first and not any(map(hex_digest, first)):
+        raise PipelineError(
+            f"download.hash_column: {column!r} holds values such as {str(first[0])[:70]!r}, "
+            "which are no MD5, SHA-1, SHA-256 or SHA-512 in hex or base64. Remove the option, or "
+            "name another column."
+        )
+
+
+def check_expected(expected: str) -> None:
+    if hex_digest(expected) is None:
+        raise DownloadError("download_hash_mismatch", "its cell in `hash_column` is no hash")
+
+
+def check_whole(data: bytes, max_pixels: int) -> None:
+    """For bytes whose end the host did not mark. A cut image is asked for again."""
+    try:
+        Picture(data, max_pixels).pixels("ignore", None)
+    except DecodeError as error:
+        code = reason_code(str(error))
+        if (
+            not data
+            or code == "image_truncated"
+            or (code == "image_corrupt" and starts_like_an_image(data[:16]))
+        ):
+            raise DownloadError(
+                "download_cut_short", "the connection closed before the image's end"
+            ) from None
 
 
 def check(data: bytes, expected: str, max_pixels: int) -> None:
     """A page in place of an image is not stored, so that a retry asks for it again."""
     if not starts_like_an_image(data[:16]):
         Picture(data, max_pixels)  # It raises, and names what the bytes are.
-    if expected:
-        if (algorithm := _ALGORITHMS.get(len(expected))) is None:
-            known = ", ".join(_ALGORITHMS.values())
-            detail = f"{expected[:20]!r} in `hash_column` is not one of {known} in hex"
-            raise DownloadError("download_hash_mismatch", detail)
-        if (found := hashlib.new(algorithm, data, usedforsecurity=False).hexdigest()) != expected:
-            raise DownloadError("download_hash_mismatch", f"its {algorithm} is {found}")
+    check_expected(expected)
+    algorithm = _ALGORITHMS.get(len(expected))
+    if (
+        algorithm
+        and (found := hashlib.new(algorithm, data, usedforsecurity=False).hexdigest()) != expected
+    ):
+        raise DownloadError("download_hash_mismatch", f"its {algorithm} is {found}")
 
 
 def shrunk(data: bytes, max_side: int, max_pixels: int) -> bytes | None:

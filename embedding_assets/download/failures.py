@@ -1,9 +1,11 @@
 """Why an address gave no image, and whether it may give one later."""
 
+from typing import Any
+
 from embedding_assets.core.errors import SampleError
 
 _UNANSWERED = ("download_dns", "download_connection", "download_timeout")
-_TRANSIENT = (*_UNANSWERED, "download_rate_limited", "download_server_error")
+_TRANSIENT = (*_UNANSWERED, "download_rate_limited", "download_server_error", "download_cut_short")
 
 
 class DownloadError(SampleError):
@@ -13,6 +15,8 @@ class DownloadError(SampleError):
         self.may_be_our_network = code in _UNANSWERED
         self.wait = wait
         """The seconds for which the host asked to be left alone."""
+        self.pace: Any = None
+        """The `Pace` of a host that is being slowed."""
 
 
 class PausedError(DownloadError):

@@ -2,14 +2,18 @@
 
 import errno
 import ipaddress
+import re
 import socket
 from typing import Any
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
+import ada_url
 from yarl import URL
 
 from embedding_assets.download.failures import DownloadError
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_LOCAL_NAME = re.compile(r"[^.]*|.*\.(localhost|local|localdomain|internal|lan|home\.arpa|svc)")
 
 
 class PrivateAddressError(OSError):
@@ -18,11 +22,11 @@ class PrivateAddressError(OSError):
 
 
 def web_address(text: str, base: URL | None = None) -> URL:
-    """`text` as a row gives it, or as a redirect from `base` does."""
+    """Return the address that a browser would request, for a row or a redirect from `base`."""
     try:
-        # Quoting an address again could spoil its signature.
-        url = URL(text, encoded=text.isascii() and text.isprintable() and " " not in text)
-        url = url if base is None else base.join(url)
+        # A header's bytes that are not UTF-8 come as lone surrogates.
+        spelt = re.sub("[\udc80-\udcff]", lambda found: f"%{ord(found[0]) & 255:02X}", text)
+        url = URL(ada_url.URL(spelt, str(base) if base else None).href, encoded=True)
         if url.scheme in ("http", "https") and url.host and url.port:
             return url
     except ValueError:
@@ -53,3 +57,21 @@ def public_socket(target: tuple[Any, ...]) -> socket.socket:
     if not is_public(address[0]):
         raise PrivateAddressError
     return socket.socket(family, kind, protocol)
+
+
+def proxy_for(url: URL, proxies: dict[str, str]) -> str | None:
+    """Return the proxy that `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` give for an address."""
+    proxy = proxies.get(url.scheme)
+    if not proxy or proxy_bypass_environment(f"{url.host}:{url.port}", proxies):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def refuse_private(host: str) -> None:
+    """A proxy makes the connection itself, so the host's addresses are checked beforehand."""
+    try:
+        is_allowed = all(is_public(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+    except socket.gaierror:  # Behind a proxy, often only the local network's names resolve.
+        is_allowed = not _LOCAL_NAME.fullmatch(host.rstrip("."))
+    if not is_allowed:
+        raise PrivateAddressError

@@ -1,14 +1,11 @@
-"""What a host asks of a crawler, in `X-Robots-Tag` and `Retry-After`."""
+"""What a host asks of a crawler, in `X-Robots-Tag`."""
 
-import time
 from collections.abc import Iterable
-from email.utils import parsedate_to_datetime
 
 AGENT = "embedding-assets"
 
 _OPT_OUTS = ("noai", "noimageai", "noindex", "noimageindex", "none")
 _WITH_A_VALUE = ("max-snippet", "max-image-preview", "max-video-preview", "unavailable_after")
-_LONGEST_WAIT = 24 * 3600
 
 
 def opt_out(headers: Iterable[str]) -> str:
@@ -24,15 +21,3 @@ def opt_out(headers: Iterable[str]) -> str:
             if is_ours and directive in _OPT_OUTS:
                 return directive
     return ""
-
-
-def retry_after(header: str) -> float:
-    """In seconds from now."""
-    try:
-        is_seconds = header.strip().isdigit()
-        wait = (
-            int(header) if is_seconds else parsedate_to_datetime(header).timestamp() - time.time()
-        )
-    except (ValueError, OverflowError):
-        return 0
-    return min(max(wait, 0), _LONGEST_WAIT)

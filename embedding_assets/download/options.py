@@ -10,12 +10,14 @@ from embedding_assets.core.options import Options
 
 class DownloadOptions(Options):
     hash_column: str | None = None
-    """Holds the MD5, SHA-1, SHA-256 or SHA-512 of the first image field's bytes, in hex."""
+    """Holds the MD5, SHA-1, SHA-256 or SHA-512 of the first image, in hex or base64."""
     max_side: PositiveInt | None = None
     """A larger image is stored shrunk to this, in place of its original bytes."""
 
     allow_private: bool = False
     respect_opt_outs: bool = True
+    keep_placeholders: bool = False
+    """Keep a picture though many unrelated addresses redirect to it."""
     contact: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = None
     """An address or a page, which the user agent gives to the hosts' owners."""
     max_bytes: PositiveInt = 50_000_000
@@ -37,4 +39,6 @@ class DownloadOptions(Options):
     def policy(self) -> str:
         """Stands for the options under which an address failed. Under others it is tried again."""
         rules = self.allow_private, self.respect_opt_outs, self.max_bytes, self.max_redirects
-        return digest_of(rules, self.timeout_seconds)[:8]
+        return digest_of(rules, self.timeout_seconds, *["placeholders"] * self.keep_placeholders)[
+            :8
+        ]

@@ -15,6 +15,7 @@ from embedding_assets.download import content
 from embedding_assets.download.downloader import Downloader, for_each
 from embedding_assets.download.failures import DownloadError, PausedError
 from embedding_assets.download.options import DownloadOptions
+from embedding_assets.download.placeholders import Placeholders
 from embedding_assets.store.downloads import Download, DownloadUpdate, Request
 from embedding_assets.store.packs import PackReader
 
@@ -48,7 +49,11 @@ class ShardDownload:
                     self.update.add(msgspec.structs.replace(item, **request._asdict()))
                 else:
                     self.update.add_bytes(
-                        request, smaller, original=item.digest, opt_out=item.opt_out
+                        request,
+                        smaller,
+                        original=item.digest,
+                        opt_out=item.opt_out,
+                        redirect=item.redirect,
                     )
                 return True
         return False
@@ -69,12 +74,17 @@ class ShardDownload:
 
     async def _fetch(self, client: "Client", request: Request) -> None:
         async def keep(body: "Body") -> None:
+            if body.may_be_cut:
+                await client.on_a_core(partial(content.check_whole, body.data, self.max_pixels))
             accept = partial(self._accepted, request, body.data)
             smaller = await client.on_a_core(accept) if request.max_side else accept()
             data, original = (smaller, digest_bytes(body.data)) if smaller else (body.data, "")
-            self.update.add_bytes(request, data, original=original, opt_out=body.opt_out)
+            self.update.add_bytes(
+                request, data, original=original, opt_out=body.opt_out, redirect=body.redirect
+            )
 
         try:
+            content.check_expected(request.expected)
             await client.fetch(request.url, keep)
         except SampleError as error:
             self._fail(request, error)
@@ -98,6 +108,12 @@ class ShardDownload:
         else:
             self.update.add(item)
 
+    def fail_placeholders(self, placeholders: Placeholders) -> None:
+        self.update.settle()
+        for item in placeholders.among(self.update.items.values()):
+            detail = f"it redirects to {item.redirect[:300]}, as many other addresses do"
+            self._fail(item.request, DownloadError("download_placeholder", detail))
+
     def blame_the_silent(
         self, downloader: Downloader, others: Callable[[], Iterable[str]], tick: Callable[[], None]
     ) -> str:
@@ -111,6 +127,6 @@ class ShardDownload:
         if any(item.request not in self.update.items for item in silent):
             raise EmbeddingAssetsError(
                 f"{outage} No address was marked as failed, and what was downloaded is kept. Check "
-                "the network, and run again. Downloads use no proxy."
+                "the network and HTTPS_PROXY, and run again."
             )
         return "No host of the dataset answers, so this run's retries are not counted."

@@ -44,6 +44,10 @@ class Encoder(ModelOptions):
     def elements(self, checkpoint: Checkpoint, characters: int) -> int:
         """About how many numbers one item has, without loading the model."""
 
+    def has_known_size(self, checkpoint: Checkpoint) -> bool:
+        """Whether `elements` follows from the model's settings, and is no guess."""
+        return False
+
     @abstractmethod
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model": ...
 
@@ -64,7 +68,7 @@ class Encoder(ModelOptions):
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
-        settings = self.settings(*outside, "query_prefix")
+        settings = self.settings(*outside, "query_prefix", "fix_text")
         settings |= raised(pixels=self._pixels_version())
         return digest_of(self.modality, self.code_version, checkpoint.identity, settings)[:16]
 

@@ -75,6 +75,8 @@ class TransformersCaptioner(Captioner):
     max_new_tokens: PositiveInt = 128
     processor: dict[str, JsonValue] = {}
     """Replaces settings of the model's image processor, such as `do_image_splitting`."""
+    chat_template: dict[str, JsonValue] = {}
+    """Variables of the model's chat template. `enable_thinking` is false unless it is set here."""
 
     def elements(self, checkpoint: Checkpoint, characters: int) -> int:
         return min(4 * self.max_new_tokens, _USUAL_CHARACTERS)
@@ -92,7 +94,7 @@ class TransformersCaptioner(Captioner):
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.encoders.models.generating import ImageTextToText
 
-        settings = self.prompt, self.max_new_tokens, self.processor
+        settings = self.prompt, self.max_new_tokens, self.processor, self.chat_template
         return ImageTextToText(self, checkpoint, device, *settings)
 
 

@@ -4,13 +4,14 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.core.hub import download, find_commit
 from embedding_assets.core.options import locate
 from embedding_assets.encoders import libraries
@@ -84,6 +85,10 @@ class Checkpoint:
     local: Path | None
     store: Store | None
     is_open_clip: bool = False
+    is_partial: bool = False
+    """Whether `names` are only the files that the download cache held."""
+    was_completed: bool = False
+    """Whether the hub has since listed files that were lacking when the store pinned it."""
 
     def _fetch(self, name: str) -> Path:
         return self.local / name if self.local else download(self.name, name, self.identity)
@@ -156,9 +161,10 @@ def resolve(
         )
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         model = libraries.repository_of(model)
-        commit, everything = pinned(model, revision, store)
-        names, open_clip = _chosen_files(model, everything, folders, open_clip)
-        return Checkpoint(model, commit, tuple(names), None, store, open_clip)
+        pin = pinned(model, revision, store)
+        names, open_clip = _chosen_files(model, pin["files"], folders, open_clip)
+        state = _is_partial(pin), pin.get("completed", False)
+        return Checkpoint(model, pin["commit"], tuple(names), None, store, open_clip, *state)
     raise PipelineError(
         f"The model {model!r} is not a hub name, and there is no folder {folder}. Correct "
         "`model:`; a folder is relative to the pipeline file."
@@ -196,19 +202,37 @@ def _digests(label: str, folder: Path, names: list[str], store: Store | None) ->
     return digests_of(local(folder), stamps, store, f"models/folder-{label}.json")
 
 
-def pinned(model: str, revision: str | None, store: Store | None) -> tuple[str, list[str]]:
-    """The commit that `store` holds the repository at, and its files."""
-    if store is None:
-        return find_commit(model, revision)
-    file = store.models / f"pin-{digest_of(model, revision)}.json"
-    pin = tables.read_json(file)
+def _is_partial(pin: dict[str, Any]) -> bool:
+    """Every repository has a `.gitattributes`, and only a download of the whole fetches it."""
+    return not pin.get("listed") and ".gitattributes" not in pin["files"]
+
+
+def pinned(model: str, revision: str | None, store: Store | None) -> dict[str, Any]:
+    """Return the `commit` that `store` holds the repository at, and its `files`."""
+    name = f"models/pin-{digest_of(model, revision)}.json"
+    stored: Any = store and tables.read_json(store.root / name)
+    # Under a later commit than another store's, none of that store's arrays could be reused.
+    pin: Any = stored or (store and store.others.read_json(name))
     if pin is None:
-        # Under a later commit than the other store's, none of its arrays could be reused.
-        if (pin := store.others.read_json(f"models/{file.name}")) is None:
-            commit, names = find_commit(model, revision)
-            pin = {"model": model, "revision": revision, "commit": commit, "files": names}
-        if store.writable:
-            with store.lock("models"):  # Of two first runs, the second takes the first's commit.
-                pin = tables.read_json(file) or pin
-                store.write_json(file, pin)
-    return pin["commit"], pin["files"]
+        commit, files, is_listed = find_commit(model, revision)
+        pin = {
+            "model": model,
+            "revision": revision,
+            "commit": commit,
+            "files": files,
+            "listed": is_listed,
+        }
+    elif _is_partial(pin):
+        with suppress(EmbeddingAssetsError):
+            _, files, is_listed = find_commit(model, pin["commit"])
+            if is_listed or set(files) > set(pin["files"]):
+                pin = pin | {
+                    "files": files,
+                    "listed": is_listed,
+                    "completed": set(files) != set(pin["files"]),
+                }
+    if store is not None and store.writable and pin != stored:
+        with store.lock("models"):  # Of two first runs, the second takes the first's commit.
+            pin = pin if stored else tables.read_json(store.root / name) or pin
+            store.write_json(store.root / name, pin)
+    return dict(pin)

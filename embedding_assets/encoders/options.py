@@ -68,6 +68,8 @@ class TextOptions(Output):
     projection: bool | None = None
     """Whether a CLIP's own vector, its last state at the first end token, is projected. Unset, it
     is if the checkpoint has a projection."""
+    fix_text: bool = False
+    """Pass each text through `ftfy.fix_text`. It is on for the CLIPs of a `kohya_cache` export."""
 
     @model_validator(mode="after")
     def _check_padding(self) -> Self:

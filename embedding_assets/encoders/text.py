@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.hub import is_known_absent
 from embedding_assets.encoders.base import Encoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.options import TextOptions
@@ -33,6 +34,10 @@ class TextEncoder(Encoder, TextOptions):
         tokens = (characters + len(self.prefix or "")) // 4 + 2
         return width_of(settings) * (longest if self.padding == "keep" else min(tokens, longest))
 
+    def has_known_size(self, checkpoint: Checkpoint) -> bool:
+        settings = tower_settings(checkpoint, self.subfolder, "text")
+        return self.padding == "keep" and self.max_length is not None and "hidden_size" in settings
+
     def search_prefix(self, checkpoint: Checkpoint) -> str | None:
         if self.query_prefix is not None:
             return self.query_prefix
@@ -44,12 +49,13 @@ class TextEncoder(Encoder, TextOptions):
             from embedding_assets.encoders.models.open_clip import OpenClipTextModel
 
             return OpenClipTextModel(self, checkpoint, device)
+        self._refuse_a_partial_snapshot(checkpoint)
         is_sentence_model = traits_of(self, checkpoint).is_sentence_model
-        if is_sentence_model and (self.pooled or self.projection is not None):
+        if is_sentence_model and (self.pooled or self.projection is not None or self.fix_text):
             raise PipelineError(
                 f"The vector of {self.model!r} comes from its sentence-transformers modules, so "
-                "`pooled` and `projection` do not apply. Remove them, and for both states and a "
-                "vector list the model twice."
+                "`pooled`, `projection` and `fix_text` do not apply. Remove them, and for both "
+                "states and a vector list the model twice."
             )
         if self.wants_own_vector and is_sentence_model:
             from embedding_assets.encoders.models.sentence import SentenceModel
@@ -58,3 +64,25 @@ class TextEncoder(Encoder, TextOptions):
         from embedding_assets.encoders.models.text import TextModel
 
         return TextModel(self, checkpoint, device)
+
+    def _refuse_a_partial_snapshot(self, checkpoint: Checkpoint) -> None:
+        """Without its own files, a sentence-transformers model runs as another model would."""
+        if (
+            not checkpoint.is_partial
+            or self.subfolder
+            or "text_config" in checkpoint.read_json("", "config.json")
+        ):
+            return
+        needed = [
+            "modules.json",
+            *["sentence_bert_config.json"] * checkpoint.has("", "modules.json"),
+        ]
+        for name in needed:
+            if not checkpoint.has("", name) and not is_known_absent(
+                checkpoint.name, checkpoint.identity, name
+            ):
+                raise EmbeddingAssetsError(
+                    f"The hub cannot be reached, and the download cache may hold only a part of "
+                    f"{self.model!r}: it does not show whether the model has a {name}. Run once "
+                    f"with the network, or fetch all of it with `hf download {checkpoint.name}`."
+                )

@@ -34,7 +34,12 @@ class Traits(NamedTuple):
 
 def traits_of(options: ModelOptions, checkpoint: Checkpoint, *, keep: bool = False) -> Traits:
     """With `keep` they go in the store, so that later runs need neither the hub nor its cache."""
-    question = Traits._fields, isinstance(options, TextOptions), options.folders()
+    question = (
+        Traits._fields,
+        isinstance(options, TextOptions),
+        options.folders(),
+        *[checkpoint.names] * checkpoint.was_completed,
+    )
     known = checkpoint.fact(question, (lambda: list(_read(options, checkpoint))) if keep else None)
     return Traits(*known) if known else _read(options, checkpoint)
 

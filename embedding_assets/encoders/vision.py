@@ -36,6 +36,11 @@ class VisionEncoder(ImageEncoder, Output):
         stride = 32 if "depths" in settings else int(settings.get("patch_size", 16))
         return width_of(settings) * (224 // stride) ** 2
 
+    def has_known_size(self, checkpoint: Checkpoint) -> bool:
+        settings = tower_settings(checkpoint, self.subfolder, "vision")
+        is_usual = settings.get("image_size", 0) >= 224 and not self.transform.settings()
+        return self.output == "tokens" and is_usual and {"hidden_size", "patch_size"} <= {*settings}
+
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation | None:
         if not self.transform.unset():
             return self.transform

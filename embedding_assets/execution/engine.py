@@ -6,7 +6,12 @@ from contextlib import closing, suppress
 from itertools import pairwise
 from queue import Empty, SimpleQueue
 
-from embedding_assets.core.errors import DeviceError, EmbeddingAssetsError, NoRoomError
+from embedding_assets.core.errors import (
+    DeviceError,
+    EmbeddingAssetsError,
+    NoRoomError,
+    OutputsChangedError,
+)
 from embedding_assets.core.threads import POLL_SECONDS, in_background
 from embedding_assets.execution.build_shard import StaleInputsError, Task, build_shard
 from embedding_assets.execution.events import (
@@ -25,7 +30,7 @@ from embedding_assets.stages.shard import Shard
 
 _MOST_FAILURES_IN_A_ROW = 3
 """More point to a cause that every shard will meet."""
-_STOPS_THE_RUN = NoRoomError, DeviceError, NothingUsableError
+_STOPS_THE_RUN = NoRoomError, DeviceError, NothingUsableError, OutputsChangedError
 """These are not the fault of the shard that met them."""
 
 
@@ -66,7 +71,8 @@ class Engine:
         self, stages: Sequence[Stage], partitions: Sequence[str], report: Report
     ) -> Generator[Outcome, None, None]:
         graph, names, settled = self._graph, tuple(stage.name for stage in stages), []
-        if graph.last_filter.spans_shards and any(graph.last_filter in s.upstream for s in stages):
+        follows = any(graph.last_filter in stage.upstream for stage in stages)
+        if graph.last_filter.spans_shards and follows and graph.last_filter not in stages:
             with graph.survey():
                 settled.append(Freshness(graph.store).version(graph.last_filter, WHOLE))
         options = tuple(settled), len(partitions) == 1

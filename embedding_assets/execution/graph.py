@@ -46,7 +46,7 @@ class Graph:
 
         vectors = ReferenceVectors(dataset, models, self.index, self.compute.threads)
         self.exclusions = Exclusions(pipeline, dataset, vectors)
-        erased = self.erased = self.exclusions.erased
+        erased = self.erased = self.store.erased = self.exclusions.erased
 
         queries, threads = Queries(spec, models), self.compute.threads
         self.downloads = (

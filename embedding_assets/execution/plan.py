@@ -27,13 +27,14 @@ from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
-from embedding_assets.store.columns import Column, ColumnReader
+from embedding_assets.store.columns import Column, ColumnReader, ReceiptFacts
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.digest_map import DigestMap, prefixes, text_prefixes
 from embedding_assets.store.fields import Field
 from embedding_assets.store.ledger import LedgerFacts
 from embedding_assets.store.reader import ShardReader
 from embedding_assets.store.samples import samples_of
+from embedding_assets.store.store import shard_name
 
 _MOST_PARTITIONS = 10_000
 _AWAITED = "if the generated texts are new"
@@ -99,9 +100,14 @@ class Plan:
     too small, the samples that filters will keep from an `only: kept` encoder, and what follows
     from texts that are yet to be generated."""
 
-    def __init__(self, graph: Graph, *, exact: bool = True) -> None:
-        """Unless `exact`, it reads no image, and takes each with a new stamp for changed."""
-        self._graph, self._exact = graph, exact
+    def __init__(self, graph: Graph, *, exact: bool = True, guesses: bool = True) -> None:
+        """Unless `exact`, it reads no image, and takes each with a new stamp for changed.
+
+        Without `guesses`, it counts no bytes for arrays whose size is not known.
+        """
+        self._graph, self._exact, self._guesses = graph, exact, guesses
+        self.source_columns: list[str] = []
+        """Those of the first shard's rows."""
         self.freshness = Freshness(graph.store)
         self.samples = 0
         self.shards: list[str] = []
@@ -249,15 +255,25 @@ class Plan:
         )
 
     def _bytes_of(self, column: ColumnName, sample: Sample, number: int = 0) -> int:
-        return self._bytes_at(column, len((sample.texts.get(column.field) or [""])[number]))
+        texts = sample.texts.get(column.field)
+        return self._bytes_at(column, len(texts[number]) if texts else 0)
 
     def _bytes_at(self, column: ColumnName, length: int) -> int:
         name, options = column.encoder, self._graph.spec.stored_columns[column]
         characters = length // 16 * 16 + 8
         if (name, characters) not in self._elements:
             checkpoint = self._graph.models.checkpoint(name)
-            self._elements[name, characters] = options.elements(checkpoint, characters)
+            counts = self._guesses or options.has_known_size(checkpoint)
+            guess = options.elements(checkpoint, characters) * counts
+            self._elements[name, characters] = self._stored_width(column) or guess
         return self._elements[name, characters] * np.dtype(options.dtype).itemsize
+
+    def _stored_width(self, column: ColumnName) -> int:
+        """Return the width of the column's pooled vectors, if the first shard has any."""
+        stage = self._graph.encoders[column.encoder]
+        header = tables.read_header(stage.column(column).receipt(shard_name(0)), ReceiptFacts)
+        blocks = (segment.block for segment in (header.facts.segments.values() if header else ()))
+        return next((b.shape[0] for b in blocks if b and b.name == "embedding"), 0)
 
     def _add_column(
         self,
@@ -325,6 +341,10 @@ def make_plan(graph: Graph) -> Plan:
     with graph.survey(), present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
         check_columns(graph.spec.gates, lambda: map(scan.table, scan.shards))
+        first = samples_of(scan.table(scan.shards[0])[:1000]) if scan.shards else []
+        plan.source_columns = list(dict.fromkeys(name for sample in first for name in sample.row))
+        for stage in graph.exports:
+            stage.source = scan.source_facts()
         plan.excluded_images = graph.exclusions.to_encode()
         plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
         plan.warnings += graph.store.others.warnings()

@@ -9,6 +9,7 @@ from contextlib import closing
 from embedding_assets.compute.options import Compute
 from embedding_assets.compute.ray_pool import RayPool
 from embedding_assets.compute.remote import portable
+from embedding_assets.core.errors import DeviceError
 from embedding_assets.execution.build_shard import Task
 from embedding_assets.execution.engine import Engine
 from embedding_assets.execution.events import (
@@ -68,7 +69,8 @@ class _Actor:
     def ready(self) -> None:
         """Returns once the actor has started."""
 
-    def run(self, task: Task) -> list[Event]:
+    def run(self, task: Task) -> list[Event] | DeviceError:
+        """Return the task's events, or the error after which this actor must be replaced."""
         events: list[Event] = []
         try:
             host = self._enter(task)
@@ -77,6 +79,8 @@ class _Actor:
             finally:
                 self._leave(host)
             events.append(Ended(None))
+        except DeviceError as error:
+            return error
         except Exception as error:
             events.append(Ended(portable(error)))
         kept = (event for event in events if not isinstance(event, Progress))

@@ -16,6 +16,7 @@ from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
 from embedding_assets.store.ledger import read_ledger
+from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.store import Store
 from embedding_assets.versions.diff import KINDS, Diff
 from embedding_assets.versions.history import History, Version, options_of
@@ -117,6 +118,7 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
             if stage.export.is_packed
         },
         counts=summary.tally.counts(),
+        source=tables.facts_of(store.order, ScanFacts).source,
     )
     return _Draft(version, pages)
 

@@ -41,7 +41,7 @@ def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
     if not stale or not _shortage(_generous_needs(graph, stale)):
         return
     for exact in (False, True):
-        plan, scan = Plan(graph, exact=exact), StoredScan(store)
+        plan, scan = Plan(graph, exact=exact, guesses=False), StoredScan(store)
         for shard in stale:
             plan.add(shard, partial(scan.table, shard))
         needs = [(store.root, plan.certain_bytes)]

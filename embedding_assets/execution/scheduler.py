@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from itertools import compress
+from itertools import compress, product
 from typing import NamedTuple
 
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import OutputsChangedError, PipelineError
 from embedding_assets.core.threads import in_order
 from embedding_assets.execution.engine import Engine
 from embedding_assets.execution.events import (
@@ -70,11 +70,15 @@ class Scheduler:
         graph, start = self._graph, time.perf_counter()
         graph.images.close()  # A tar that is held open may have been replaced.
         if other := last_run_by_another(history := History(graph.pipeline, graph.store)):
-            consequence = "This run replaces its selection, and its exports if they have one path."
-            self._report(Notice(sharing_warning(history, other, consequence)))
+            if history.is_used_by(other):
+                consequence = "This run would replace its selection and its exports, so it stops."
+                raise PipelineError(sharing_warning(history, other, consequence))
+            self._report(Notice(sharing_warning(history, other, "This run takes its place.")))
         shared, threads = self._share.is_array_job, graph.compute.threads
         facts = scan_source(graph.pipeline, graph.store, stop, shared=shared, threads=threads)
         graph.preprocess.dataset_size = facts.samples
+        for stage in graph.exports:
+            stage.source = facts.source
         if retry and graph.downloads:
             graph.downloads.ask_for_retries(self._share.pick(graph.store.shards()))
         self.freshness = Freshness(graph.store)
@@ -84,14 +88,14 @@ class Scheduler:
         return facts
 
     def retry_failed(self) -> None:
-        """Before the scan: have every download that failed tried again, whatever its reason."""
-        if self._graph.downloads is None:
-            raise PipelineError(
-                "Only downloads are retried on request, and the pipeline file has no `download:`. "
-                "Any other failed sample is tried again when its input changes."
-            )
-        shards = self._graph.store.shards()
-        self._graph.downloads.ask_for_retries(shards and self._share.pick(shards), everything=True)
+        """Before the scan: have every failed download and every `encoder_error` tried again."""
+        graph = self._graph
+        if shards := graph.store.shards() and self._share.pick(graph.store.shards()):
+            graph.store.open()
+            if graph.downloads is not None:
+                graph.downloads.ask_for_retries(shards, everything=True)
+            for stage, shard in product(graph.encoders.values(), shards):
+                stage.forget_errors(shard)
 
     def steps(self) -> Iterator[Step]:
         """What is stale since the scan. Each step must be built before the next is asked for."""
@@ -111,6 +115,13 @@ class Scheduler:
             if stale:
                 yield Step(number, stages, stale)
                 self.freshness = self.freshness.without(stale)
+            if (
+                not number
+                and graph.downloads
+                and (again := graph.downloads.with_placeholders(shards))
+            ):
+                yield Step(number, stages, again)
+                self.freshness = self.freshness.without(again)
 
     def _stale(self, stages: list[Stage], partitions: list[str]) -> list[str]:
         recorded = {stage: self._recorded(stage) for stage in stages} if self._recorded else {}
@@ -134,19 +145,14 @@ class Scheduler:
         graph.store.open()  # A model that is found while it is read-only is not pinned.
         scan = LastScan.of(graph.store)
         graph.check_models()
-        with closing(engine_for(graph)) as engine:
-            build = build or partial(self._build, engine)
-            for step in self.steps():
-                if not step.phase:
-                    with graph.survey():
-                        refuse_if_no_room(graph, step.partitions)
-                self._report(Planned([stage.name for stage in step.stages], len(step.partitions)))
-                try:
-                    build(step)
-                except NothingUsableError:  # Its later shards may be sound, so exports go last.
-                    if others := [stage for stage in step.stages if stage not in graph.exports]:
-                        build(step._replace(stages=others))
-                    build(step)
+        try:
+            self._build_steps(build)
+        except OutputsChangedError as error:  # Shards that seemed fresh are stale now.
+            self._report(Notice(str(error).removesuffix(" Run again.")))
+            for stage in graph.encoders.values():
+                stage.agreement.forget()
+            self.freshness = Freshness(graph.store)
+            self._build_steps(build)
         graph.index.save()
         with graph.survey():
             summary = summarise(graph, shards, self.freshness)
@@ -161,7 +167,28 @@ class Scheduler:
         self._report(summary)
         if self._share == EVERYTHING:
             summary.refuse_if_nothing_succeeded()
+        elif self._share.is_array_job:
+            own = Summary()
+            for shard in shards:
+                own.tally.add(graph.selection.tally(shard))
+            (own if summary.pending else summary).refuse_if_nothing_succeeded()
         return summary
+
+    def _build_steps(self, build: Callable[[Step], None] | None) -> None:
+        graph = self._graph
+        with closing(engine_for(graph)) as engine:
+            build = build or partial(self._build, engine)
+            for step in self.steps():
+                if not step.phase:
+                    with graph.survey():
+                        refuse_if_no_room(graph, step.partitions)
+                self._report(Planned([stage.name for stage in step.stages], len(step.partitions)))
+                try:
+                    build(step)
+                except NothingUsableError:  # Its later shards may be sound, so exports go last.
+                    if others := [stage for stage in step.stages if stage not in graph.exports]:
+                        build(step._replace(stages=others))
+                    build(step)
 
     def _build(self, engine: Engine, step: Step) -> None:
         deque(engine.update(step.stages, step.partitions, self._report), maxlen=0)

@@ -15,7 +15,7 @@ from embedding_assets.versions.history import Version
 
 
 class NothingUsableError(EmbeddingAssetsError):
-    """No sample reached the filters, in the shards that are built so far."""
+    """No sample is kept, in the shards that are built so far."""
 
 
 @dataclass
@@ -81,26 +81,28 @@ def summarise(
 
 
 def refuse_to_empty(graph: Graph, stage: ExportStage, partition: str, state: Freshness) -> None:
-    """An export keeps its samples until some shard shows that the pipeline works at all."""
+    """An export keeps its samples until some shard shows that the pipeline keeps any at all."""
+    may_be_empty = graph.spec.limits.max_lost_share == 1
 
-    def has_usable(shard: str) -> bool:
-        return shard != WHOLE and summarise(graph, [shard], state).tally.usable > 0
+    def works(shard: str) -> bool:
+        tally = summarise(graph, [shard] if shard != WHOLE else [], state).tally
+        return (tally.usable if may_be_empty else tally.kept) > 0
 
-    if has_usable(partition) or not stage.would_remove_samples(partition):
+    if works(partition) or not stage.would_remove_samples(partition):
         return
-    if any(map(has_usable, graph.store.shards())):
+    if any(map(works, graph.store.shards())):
         return
     summary = summarise(graph, state=state)
     if summary.pending:
         raise NothingUsableError(
-            f"No sample is usable in the shards built so far, so {stage.name} keeps its files. Run "
+            f"No sample is kept in the shards built so far, so {stage.name} keeps its files. Run "
             "the whole pipeline, which looks at the other shards first."
         )
     summary.refuse_if_nothing_succeeded()
-    if summary.tally.reasons and graph.spec.limits.max_lost_share < 1:
+    if summary.tally.reasons and not may_be_empty:
         example = max(summary.tally.reasons.values(), key=lambda reason: reason.count)
         raise NothingUsableError(
-            f"No sample reaches the filters, such as {example.key!r} ({example.reason}), so the "
-            "exports keep their files. Check `source:`. If the loss is meant, set "
+            f"No sample would be kept, such as {example.key!r} ({example.reason}), so the exports "
+            "keep their files. Check `source:` and the filters. If the loss is meant, set "
             "`limits: {max_lost_share: 1}`."
         )

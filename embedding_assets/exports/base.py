@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, Self
 
 from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Options
 from embedding_assets.core.references import ArrayRef, ColumnName, Reference
 from embedding_assets.core.sample import Sample
@@ -14,6 +15,7 @@ from embedding_assets.core.splits import Splits
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader, KeptSample
+from embedding_assets.store.samples import SourceFacts
 
 _PLACEMENT = "existing", "path", "repack", "split"
 """Options that decide which samples go into which file, and nothing of what a sample becomes."""
@@ -47,14 +49,15 @@ class Output(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What the pipeline file says of how the dataset is made."""
+    """What the pipeline file and the scan say of how the dataset is made."""
 
     name: str
     has_images: bool
     models: Mapping[ColumnName, str]
-    filters: Sequence[tuple[str, str, str, Mapping[str, Any]]]
-    """Name, kind, what it keeps, and options."""
+    filters: Sequence[tuple[str, str, Mapping[str, Any]]]
+    """The name, the kind, and the options that may be published."""
     splits: Splits | None
+    source: SourceFacts
 
 
 @dataclass(frozen=True)
@@ -139,8 +142,12 @@ class Export(Options):
         """Other columns that the source must have."""
         return ()
 
-    def completed(self, vectors: list[ColumnName]) -> Self:
-        """With the defaults that follow from the pipeline's columns of pooled vectors."""
+    def written_columns(self, present: Sequence[str], source: SourceFacts) -> Sequence[str]:
+        """Return the source columns that the files hold, given those that the source has."""
+        return self.source_columns
+
+    def completed(self, vectors: list[ColumnName], splits: Splits | None) -> Self:
+        """Return it with the defaults that follow from the pooled vectors and the splits."""
         return self
 
     def references(self) -> list[Reference]:
@@ -188,6 +195,16 @@ class Export(Options):
     def leftover(self, existing: Existing) -> Callable[[BinaryIO], None] | None:
         """How to write what remains of a file without our part; None if nothing does."""
         return None
+
+
+def checked_path_length(path: str, suffix_bytes: int = 0) -> str:
+    """Return the path of a sample's file, or fail the sample if no file system would take it."""
+    parts = [len(part.encode()) for part in path.split("/")]
+    if max(parts[:-1], default=0) > 255 or parts[-1] + suffix_bytes > 255:
+        raise SampleError("bad_path", f"a name in {path[:300]!r} is over 255 bytes")
+    if sum(parts) + len(parts) > 2048 or len(parts) > 100:
+        raise SampleError("bad_path", f"{path[:300]!r} is over 2,048 bytes or 100 folders deep")
+    return path
 
 
 def array_references(

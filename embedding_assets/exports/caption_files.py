@@ -3,16 +3,17 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, ClassVar
 
 from pydantic import field_validator
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import invalid
 from embedding_assets.core.sample import ImageRef, Sample
-from embedding_assets.exports.base import Existing, Export, Output, Scope
+from embedding_assets.exports.base import Existing, Export, Output, Scope, checked_path_length
 from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.store.caption_files import (
     WrittenCaptions,
@@ -53,7 +54,7 @@ class CaptionFiles(Export):
                 "their own. Use a folder or table source, or a `webdataset` export."
             )
         stem = posixpath.splitext(posixpath.normpath(image.path))[0]
-        return None if image.problem else f"{stem}.{self.extension}"
+        return None if image.problem else checked_path_length(f"{stem}.{self.extension}")
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         # As the ledgers were before this run changed them, so that moved files are still known.
@@ -61,7 +62,9 @@ class CaptionFiles(Export):
         outputs = {output.path: output for output in self._of_kept(scope, written)}
         yield from outputs.values()
         for sample in scope.dataset.shard(scope.shard).samples.values() if written else ():
-            path = None if _image(sample).member else self.claim(sample)
+            path = None
+            with suppress(SampleError):  # No file can have such a name.
+                path = None if _image(sample).member else self.claim(sample)
             if path is None or path in outputs or path in scope.ledger:
                 continue
             found, image = content_of(scope.folder / path), _image(sample).digest

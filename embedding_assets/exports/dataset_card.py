@@ -12,9 +12,13 @@ from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.exports.base import Origin
 from embedding_assets.store.reader import ShardReader
 
+_COMMIT_DIGITS = 40
+"""Of a model on the hub. The digest of a folder or a plugin is shorter."""
+
 
 class Card:
-    """It holds no time, so the same dataset has the same card."""
+    """It holds no value of the source or of a list, and no local path. It holds no time either, so
+    the same dataset has the same card."""
 
     def __init__(self, origin: Origin, arrays: Mapping[str, ArrayRef]) -> None:
         self._origin, self._arrays = origin, arrays
@@ -55,7 +59,7 @@ class Card:
             (
                 column,
                 ", ".join(name for name, ref in self._arrays.items() if ref.column == column),
-                model,
+                model if len(self._commits.get(column, "")) == _COMMIT_DIGITS else "a local model",
                 self._commits.get(column, ""),
             )
             for column, model in origin.models.items()
@@ -65,7 +69,7 @@ class Card:
             (name, *rest, json.dumps(options, ensure_ascii=False), self._outcomes["filtered", name])
             for name, *rest, options in origin.filters
         ]
-        yield from _section("Filters", ["Filter", "Kind", "Keeps", "Options", "Dropped"], filters)
+        yield from _section("Filters", ["Filter", "Kind", "Options", "Dropped"], filters)
         order = sorted(self._outcomes, key=lambda outcome: (outcome[0] != "kept", outcome))
         outcomes = [(*outcome, self._outcomes[outcome]) for outcome in order]
         total = ("in the source", "", self._outcomes.total())

@@ -89,7 +89,7 @@ class Destination:
         entries = read_ledger(self.ledger(partition))
         ours = (entry for entry in entries.values() if entry.digest and not self._is_theirs(entry))
         sound = {entry.path: self._holds(entry) for entry in ours}
-        if not all(sound.values()):
+        if not all(sound.values()) and self._store.writable:
             for path in (path for path in sound if not sound[path]):
                 entries[path] = replace(entries[path], content="", basis="")
             self._save(partition, entries)
@@ -366,9 +366,9 @@ class Destination:
         if self._index:
             self._index.flush()
 
-    def damaged_index(self) -> bool:
+    def damaged_index(self, remove: Callable[[Location], None]) -> bool:
         """Remove an index that does not say what the ledgers do, so that a run writes it again."""
         if not self._index or not self.partitions() or self._index.read() == self._counts():
             return False
-        self._index.path.unlink()
+        remove(self._index.path)
         return True

@@ -4,43 +4,42 @@ import io
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, PrivateAttr
 
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import LocationText
-from embedding_assets.core.references import ArrayRef, ColumnName
+from embedding_assets.core.references import ColumnName
+from embedding_assets.core.sample import Sample
 from embedding_assets.core.source_columns import ColumnType
-from embedding_assets.exports.base import Output, Scope
+from embedding_assets.core.splits import Splits
+from embedding_assets.exports.base import Output, Scope, checked_path_length
 from embedding_assets.exports.dataset_card import Card
+from embedding_assets.exports.features import arrow_type, is_class_label
 from embedding_assets.exports.gathering import Gatherer
-from embedding_assets.exports.ordering import OrderedExport, Packing
+from embedding_assets.exports.ordering import Packing, VectorTable
 from embedding_assets.exports.parquet import plain_values
 from embedding_assets.exports.table_rows import Rows
 from embedding_assets.images.decode import Picture
 from embedding_assets.store.reader import KeptSample
+from embedding_assets.store.samples import SourceFacts
 
 _IMAGES_IN_A_GROUP = 100
 """As `datasets` writes them. A reader holds a row group at a time."""
 
 
-class HuggingFaceExport(OrderedExport):
+class HuggingFaceExport(VectorTable):
     summary = "A Hugging Face dataset of the kept samples: images, texts, vectors and a card."
-    file_format = "parquet"
-    needs = ("embedding",)
     holds_images = True
     describes_pipeline = True
 
-    path: LocationText
-    arrays: dict[str, ArrayRef] = {}
-    """Per feature, a column of pooled vectors. Unset, all of those."""
-    columns: list[str] | None = None
-    """Of the source. Unset, all but those named as a field or the key."""
+    columns: list[str] = []
+    """The source columns to publish, besides class labels."""
     repack: PositiveInt = 1000
     """The most samples in a file. A sample keeps its file."""
+    _splits: Splits | None = PrivateAttr(None)
 
     @property
     def spans_shards(self) -> bool:
@@ -51,35 +50,56 @@ class HuggingFaceExport(OrderedExport):
         return True
 
     @property
-    def follows_splits(self) -> bool:
-        return True
-
-    @property
     def source_columns(self) -> tuple[str, ...]:
-        return tuple(self.columns or ())
+        return tuple(self.columns)
 
-    def completed(self, vectors: list[ColumnName]) -> Self:
-        arrays = {f"{name.encoder}_{name.field}": ArrayRef(name) for name in vectors}
-        is_set = "arrays" in self.model_fields_set
-        return self if is_set else self.model_copy(update={"arrays": arrays})
+    def written_columns(self, present: Sequence[str], source: SourceFacts) -> Sequence[str]:
+        labels = (name for name, feature in source.features.items() if is_class_label(feature))
+        return list(dict.fromkeys([*self.columns, *labels]))
+
+    def completed(self, vectors: list[ColumnName], splits: Splits | None) -> Self:
+        self._splits = splits
+        return super().completed(vectors, splits)
+
+    def _split_of(self, sample: Sample) -> str:
+        """Without `splits` in the pipeline file, a sample keeps the split that its source gives."""
+        if self._splits is not None:
+            return self._splits.of_sample(sample)
+        split = sample.row.get("split") if '"split":' in sample.row_json else None
+        return split.strip() if isinstance(split, str) else ""
+
+    def claim(self, sample: Sample) -> None:
+        checked_path_length(re.sub(r"\W", "_", self._split_of(sample)), len("-00000.parquet"))
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        card, types = Card(scope.origin, self.arrays), defaultdict[str, ColumnType](ColumnType)
+        card, source = Card(scope.origin, self.arrays), scope.origin.source
+        types = {column: ColumnType(structs=True) for column in self.written_columns((), source)}
         shard_of: dict[str, str] = {}
         splits: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for shard in scope.dataset.shards():
             card.add(scope.dataset.shard(shard))
             for kept in scope.kept(shard):
-                cells = self._cells(scope, kept)
+                row = kept.sample.row if types else {}
+                cells = {column: row.get(column) for column in types}
                 for column, value in cells.items():
                     types[column].add(value)
                 shard_of[kept.key] = shard
-                splits[scope.split_of(kept)][kept.key] = self._digest(kept, cells)
-        typed = {column: types[column].arrow for column in self.columns or sorted(types)}
+                splits[self._split_of(kept.sample)][kept.key] = self._digest(kept, cells)
+        features = {
+            c: f for c, f in source.features.items() if c in types and arrow_type(f) is not None
+        }
+        typed = {c: arrow_type(features[c]) if c in features else types[c].arrow for c in types}
         group = _IMAGES_IN_A_GROUP if scope.origin.has_images else Rows.group
-        rows = Rows(self.arrays, self.captions == "all", typed, None, _image, group)
+        rows = Rows(
+            self.arrays, self.captions == "all", typed, source.lists, None, _image, group, features
+        )
         gatherer = Gatherer(scope, shard_of, rows.read, self.shuffle)
-        schema = [(column, str(kind)) for column, kind in typed.items()], list(self.arrays)
+        schema = (
+            [(column, str(kind)) for column, kind in typed.items()],
+            list(self.arrays),
+            features,
+            source.lists,
+        )
         named = _named(splits, scope)
         for split, digests in named.items():
             packing = Packing(scope.ledger, f"{split}/{self.seed if self.shuffle else ''}")
@@ -96,14 +116,6 @@ class HuggingFaceExport(OrderedExport):
 
         yield Output("README.md", digest_bytes(text), write_card, samples=0)
 
-    def _cells(self, scope: Scope, kept: KeptSample) -> dict[str, Any]:
-        sample, row = kept.sample, kept.sample.row
-        if self.columns is not None:
-            return {column: row.get(column) for column in self.columns}
-        # The source's own `split` would contradict the files'.
-        own = {"key", *sample.texts, *sample.images, *["split"] * bool(scope.origin.splits)}
-        return {column: value for column, value in row.items() if column not in own}
-
     def _digest(self, kept: KeptSample, cells: Mapping[str, Any]) -> str:
         images = [ref.digest for ref in kept.sample.images.values()]
         arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]
@@ -115,7 +127,7 @@ def _named(splits: Mapping[str, dict[str, str]], scope: Scope) -> dict[str, dict
     options = scope.origin.splits
     order = [name for name in (options and options.names) or sorted(splits) if name in splits]
     names = {split: re.sub(r"\W", "_", split) or "unassigned" for split in order}
-    if options is None:
+    if options is None and splits.keys() <= {""}:
         return dict.fromkeys(["train"] * len(splits), splits.get("", {}))
     counts = Counter(name.casefold() for name in names.values())
     for split, name in names.items():

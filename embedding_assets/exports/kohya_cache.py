@@ -15,7 +15,7 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import Name, invalid
 from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Array, Arrays, Sample
-from embedding_assets.exports.base import Existing, Export, Output, Scope
+from embedding_assets.exports.base import Existing, Export, Output, Scope, checked_path_length
 from embedding_assets.exports.kohya_formats import FORMATS, SCALING_OF_A_BARE_VAE, Format
 from embedding_assets.exports.npz import save_npz
 from embedding_assets.store.locations import Location
@@ -111,7 +111,12 @@ class KohyaCache(Export):
                 "kohya_cache writes beside each image, so it needs images that are files of their "
                 "own. Use a folder or table source."
             )
-        return None if image.problem else posixpath.splitext(posixpath.normpath(image.path))[0]
+        stem = posixpath.splitext(posixpath.normpath(image.path))[0]
+        return (
+            None
+            if image.problem
+            else checked_path_length(stem, len(f"_0000x0000_{self.suffix}.npz"))
+        )
 
     def review(self, claims: Mapping[str, str]) -> list[str]:
         misleading = [

@@ -7,8 +7,9 @@ from typing import Literal, Self
 from pydantic import NonNegativeInt, model_validator
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.options import invalid
-from embedding_assets.core.references import ArrayRef
+from embedding_assets.core.options import LocationText, invalid
+from embedding_assets.core.references import ArrayRef, ColumnName
+from embedding_assets.core.splits import Splits
 from embedding_assets.exports.base import Export
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.reader import KeptSample
@@ -41,7 +42,9 @@ class OrderedExport(Export):
 
     def checksum(self, kept: KeptSample, ref: ArrayRef) -> object:
         """Stands for the arrays that are written."""
-        return kept.checksums(ref) if self.captions == "all" else kept.checksums(ref)[0]
+        checksums = kept.checksums(ref)
+        is_list = len(checksums) > 1 and ref.field in kept.sample.images
+        return checksums if self.captions == "all" or is_list else checksums[0]
 
     def refuse_numbered(self, names: Iterable[str], pattern: str) -> None:
         """`pattern` finds the number that `captions: all` puts into a name."""
@@ -52,6 +55,26 @@ class OrderedExport(Export):
     def claimed(self, before: Sequence[str], now: Sequence[str]) -> list[str]:
         """The ledger then holds the whole new packing, which a run after a crash follows."""
         return list(now)
+
+
+class VectorTable(OrderedExport):
+    """An export of Parquet files, which have a column for each pooled vector."""
+
+    file_format = "parquet"
+    needs = ("embedding",)
+
+    path: LocationText
+    arrays: dict[str, ArrayRef] = {}
+    """For each Parquet column, a stored column of pooled vectors. Unset, all of those."""
+
+    @property
+    def follows_splits(self) -> bool:
+        return True
+
+    def completed(self, vectors: list[ColumnName], splits: Splits | None) -> Self:
+        arrays = {f"{name.encoder}_{name.field}": ArrayRef(name) for name in vectors}
+        is_set = "arrays" in self.model_fields_set
+        return self if is_set else self.model_copy(update={"arrays": arrays})
 
 
 def packing_of(ledger: Mapping[str, Entry]) -> list[list[str]]:

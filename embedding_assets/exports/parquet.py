@@ -6,35 +6,25 @@ from typing import BinaryIO, Literal
 
 import pyarrow as pa
 
-from embedding_assets.core.options import LocationText, OneOrMore
-from embedding_assets.core.references import ArrayRef
+from embedding_assets.core.options import OneOrMore
 from embedding_assets.core.source_columns import ColumnType
 from embedding_assets.exports.base import Output, Scope
-from embedding_assets.exports.ordering import OrderedExport
+from embedding_assets.exports.ordering import VectorTable
 from embedding_assets.exports.table_rows import Rows
 from embedding_assets.store.reader import KeptSample
 
 _Type = Literal["string", "bool", "int64", "int32", "float32", "float64"]
 
 
-class ParquetExport(OrderedExport):
+class ParquetExport(VectorTable):
     summary = "Parquet files of the kept samples: key, texts, scores and vectors."
-    file_format = "parquet"
-    needs = ("embedding",)
 
-    path: LocationText
-    arrays: dict[str, ArrayRef] = {}
-    """Per Parquet column, a column of pooled vectors."""
     columns: dict[str, _Type] | OneOrMore[str] = {}
     """Of the source. All files need the same types, so without those they wait for every shard."""
 
     @property
     def spans_shards(self) -> bool:
         return not isinstance(self.columns, dict)
-
-    @property
-    def follows_splits(self) -> bool:
-        return True
 
     @property
     def source_columns(self) -> tuple[str, ...]:
@@ -53,7 +43,13 @@ class ParquetExport(OrderedExport):
         types, splits = self._types(scope), scope.origin.splits
         if splits and splits.column == "split":
             types.pop("split", None)
-        rows = Rows(self.arrays, self.captions == "all", types, scope.split_of if splits else None)
+        rows = Rows(
+            self.arrays,
+            self.captions == "all",
+            types,
+            scope.origin.source.lists,
+            scope.split_of if splits else None,
+        )
         for shard in scope.dataset.shards() if self.spans_shards else [scope.shard]:
             # A shard with nothing kept has no file: its vectors' width is unknown.
             if samples := scope.kept(shard):
@@ -68,6 +64,7 @@ class ParquetExport(OrderedExport):
     def _values(self, scope: Scope, rows: Rows, samples: list[KeptSample]) -> Iterator[object]:
         refs = self.arrays.values()
         yield [(plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples]
+        yield from rows.lists
         if rows.source_columns or rows.split_of:
             yield [(column, str(kind)) for column, kind in rows.source_columns.items()]
             yield [(rows.cells(kept), scope.split_of(kept)) for kept in samples]

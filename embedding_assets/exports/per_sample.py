@@ -9,7 +9,7 @@ from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import LocationText
 from embedding_assets.core.sample import Array, Sample
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
-from embedding_assets.exports.base import Export
+from embedding_assets.exports.base import Export, checked_path_length
 
 
 class PerSampleExport(Export):
@@ -40,9 +40,9 @@ class PerSampleExport(Export):
         except BlankValueError as blank:
             raise SampleError("bad_path", f"the column {blank} is blank") from None
         for part in path.split("/"):
-            if part in ("", ".", "..") or "\0" in part or "\\" in part or len(part.encode()) > 255:
+            if part in ("", ".", "..") or "\0" in part or "\\" in part:
                 raise SampleError("bad_path", f"{path!r} is not a path inside the export's folder")
-        return path
+        return checked_path_length(path)
 
     def _cast(self, array: Array, key: str) -> Array:
         if self.dtype is None or array.dtype.kind != "f":

@@ -1,8 +1,9 @@
 """Samples as the rows of a Parquet file."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,8 +13,9 @@ import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.references import ArrayRef
-from embedding_assets.core.sample import Array
+from embedding_assets.core.sample import Array, field_and_number
 from embedding_assets.core.source_columns import ColumnType, as_type, name_beside
+from embedding_assets.exports.features import as_feature
 from embedding_assets.store.reader import KeptSample
 
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -26,7 +28,7 @@ class Row(NamedTuple):
     split: str | None
     cells: list[Any]
     vectors: dict[str, list[Array]]
-    images: dict[str, bytes]
+    images: dict[str, list[bytes]]
 
 
 @dataclass(frozen=True)
@@ -36,28 +38,37 @@ class Rows:
     arrays: Mapping[str, ArrayRef]
     every_caption: bool
     source_columns: Mapping[str, pa.DataType]
+    lists: Sequence[str]
+    """The image fields in which a sample may have several images."""
     split_of: Callable[[KeptSample], str] | None = None
     read_image: Callable[[KeptSample, str], bytes] | None = None
     group: int = 4096
     """The rows in a row group."""
+    features: Mapping[str, Any] = field(default_factory=dict)
+    """Of source columns, for the datasets library."""
 
     def cells(self, kept: KeptSample) -> list[Any]:
         row = kept.sample.row if self.source_columns else {}
-        return [row.get(column) for column in self.source_columns]
+        return [as_feature(row.get(c), self.features.get(c)) for c in self.source_columns]
 
     def read(self, kept: KeptSample) -> Row:
-        read = self.read_image
+        read, images = self.read_image, defaultdict[str, list[bytes]](list)
+        for name in kept.sample.images if read else ():
+            assert read is not None
+            images[field_and_number(name)[0]].append(read(kept, name))
         return Row(
             kept.key,
-            {field: kept.captions(field) for field in kept.sample.texts},
+            {name: kept.captions(name) for name in kept.sample.texts},
             kept.decision.best_scores(),
             self.split_of(kept) if self.split_of else None,
             self.cells(kept),
             {
-                name: kept.each_array(ref) if self.every_caption else [kept.array(ref)]
+                name: kept.each_array(ref)
+                if self.every_caption or ref.field in self.lists
+                else [kept.array(ref)]
                 for name, ref in self.arrays.items()
             },
-            {field: read(kept, field) for field in kept.sample.images} if read else {},
+            dict(images),
         )
 
     def write(self, rows: Iterator[Row], file: BinaryIO) -> None:
@@ -69,15 +80,19 @@ class Rows:
 
     def _table(self, rows: list[Row]) -> pa.Table:
         first = rows[0]
-        own = [
-            (field, pa.array([{"bytes": row.images[field]} for row in rows], _IMAGE))
-            for field in first.images
-        ]
+        own, features = [], dict[str, Any]()
+        for name in first.images:
+            images = [[{"bytes": data} for data in row.images[name]] for row in rows]
+            own.append((name, pa.array([every[0] for every in images], _IMAGE)))
+            features[name] = {"_type": "Image"}
+            if name in self.lists:
+                own.append((f"{name}_all", pa.array(images, pa.list_(_IMAGE))))
+                features[f"{name}_all"] = [features[name]]
         own.append(("key", pa.array([row.key for row in rows], pa.string())))
-        for field in first.captions:
-            captions = [row.captions[field] for row in rows]
-            own.append((field, pa.array([c[0] if c else None for c in captions], pa.string())))
-            own.append((f"{field}_all", pa.array(captions, pa.list_(pa.string()))))
+        for name in first.captions:
+            captions = [row.captions[name] for row in rows]
+            own.append((name, pa.array([c[0] if c else None for c in captions], pa.string())))
+            own.append((f"{name}_all", pa.array(captions, pa.list_(pa.string()))))
         own += [(name, pa.array([row.scores[name] for row in rows])) for name in first.scores]
         if self.split_of:
             own.append(("split", pa.array([row.split or None for row in rows], pa.string())))
@@ -93,16 +108,18 @@ class Rows:
         for number, (column, kind) in enumerate(self.source_columns.items()):
             taken.append(name_beside(column, taken))
             own.append((taken[-1], _typed(rows, number, column, kind)))
+            features |= {taken[-1]: self.features[column]} if column in self.features else {}
         names, values = zip(*own, *vectors, strict=True)
-        features = {"info": {"features": {field: {"_type": "Image"} for field in first.images}}}
-        metadata = {"huggingface": json.dumps(features)} if first.images else None
+        metadata = (
+            {"huggingface": json.dumps({"info": {"features": features}})} if features else None
+        )
         return pa.table(list(values), list(names), metadata=metadata)
 
     def _vectors(self, rows: list[Row]) -> Iterator[tuple[str, pa.Array]]:
         for name, ref in self.arrays.items():
             each = [row.vectors[name] for row in rows]
             yield name, _fixed([vectors[0] for vectors in each])
-            if self.every_caption and ref.field in rows[0].captions:
+            if (self.every_caption and ref.field in rows[0].captions) or ref.field in self.lists:
                 ends = pa.array(np.cumsum([0, *map(len, each)]), pa.int32())
                 every = _fixed([vector for vectors in each for vector in vectors])
                 yield f"{name}_all", pa.ListArray.from_arrays(ends, every)

@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from typing import Annotated, BinaryIO, Self
+from typing import Annotated, Any, BinaryIO, Self
 from urllib.parse import quote
 
 from pydantic import Field, PositiveInt, model_validator
 
-from embedding_assets.core.digests import digest_of
+from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.options import LocationText, invalid
 from embedding_assets.core.references import ArrayRef
+from embedding_assets.core.sample import Sample, field_and_number, item_name
 from embedding_assets.exports.base import (
     Output,
     Scope,
@@ -21,11 +23,17 @@ from embedding_assets.exports.ordering import OrderedExport, Packing
 from embedding_assets.exports.tar import npy_bytes, write_tar
 from embedding_assets.store.fields import fallbacks
 from embedding_assets.store.reader import KeptSample
+from embedding_assets.store.samples import SourceFacts
+
+_LONGEST_NAME = 220
+"""It leaves room for an extension within the 255 bytes that a file's name may have."""
 
 
 def escape_key(key: str) -> str:
-    """A key with no dot or slash. `urllib.parse.unquote` reverses it."""
-    return quote(key, safe="").replace(".", "%2E")
+    """Return a key with no dot or slash. `urllib.parse.unquote` reverses this, unless the name was
+    too long to extract, and now ends in the key's digest."""
+    name = quote(key, safe="").replace(".", "%2E")
+    return name if len(name) <= _LONGEST_NAME else f"{name[:150]}~{digest_text(key)}"
 
 
 class WebDatasetExport(OrderedExport):
@@ -38,7 +46,9 @@ class WebDatasetExport(OrderedExport):
     arrays: dict[str, ArrayRef] = {}
     """Per member, such as `dino.npy`, its column."""
     image_extension: Annotated[str, Field(pattern=r"^[a-z0-9]+$")] | None = None
-    """Unset, each image's true format. The bytes are the originals either way."""
+    """Unset, the scan chooses one for each field. The bytes are the originals either way."""
+    columns: list[str] | None = None
+    """The source columns to write into the JSON. Unset, all of them."""
     scores: bool = False
     """Add every caption's score to the JSON."""
     digits: PositiveInt = 5
@@ -62,11 +72,18 @@ class WebDatasetExport(OrderedExport):
     def is_packed(self) -> bool:
         return self.spans_shards
 
+    @property
+    def source_columns(self) -> tuple[str, ...]:
+        return tuple(self.columns or ())
+
+    def written_columns(self, present: Sequence[str], source: SourceFacts) -> Sequence[str]:
+        return present if self.columns is None else self.columns
+
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        shard_of, digests = {}, {}
+        shard_of, digests, usual = {}, {}, scope.origin.source.extensions
         for kept in scope.kept() if self.repack is None else scope.all_kept():
-            shard_of[kept.key], digests[kept.key] = kept.shard.name, self._digest(kept)
-        gatherer = Gatherer(scope, shard_of, self._record, self.shuffle)
+            shard_of[kept.key], digests[kept.key] = kept.shard.name, self._digest(kept, usual)
+        gatherer = Gatherer(scope, shard_of, partial(self._record, usual), self.shuffle)
 
         def tar(number: int, members: list[str]) -> Output:
             by_shard = gatherer.by_shard(members)
@@ -84,28 +101,44 @@ class WebDatasetExport(OrderedExport):
         elif digests or self.split is None:  # Most shards may hold nothing of a split.
             yield tar(int(scope.shard), list(digests))
 
-    def _digest(self, kept: KeptSample) -> str:
+    def _digest(self, kept: KeptSample, usual: Mapping[str, str]) -> str:
         arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]
         images = [(field, ref.digest) for field, ref in kept.sample.images.items()]
         captions = [(field, _captions(kept, field)) for field in kept.sample.texts]
         scores = (kept.decision.scores, kept.sample.texts) if self.scores else None
-        return digest_of(kept.key, images, captions, kept.sample.row_json, scores, arrays)
+        row = kept.sample.row_json if self.columns is None else self._row(kept.sample)
+        names = [own for name in kept.sample.images if (own := self._renamed(kept, name, usual))]
+        names += [name] if "~" in (name := escape_key(kept.key)[150:]) else []
+        return digest_of(kept.key, images, captions, row, scores, arrays, *names)
 
-    def _record(self, kept: KeptSample) -> list[tuple[str, bytes]]:
+    def _row(self, sample: Sample) -> dict[str, Any]:
+        row = sample.row
+        return row if self.columns is None else {c: row[c] for c in self.columns if c in row}
+
+    def _renamed(self, kept: KeptSample, name: str, usual: Mapping[str, str]) -> str | None:
+        """Return the field's extension, if an image gets it in place of its own format's."""
+        if self.image_extension or not (extension := usual.get(field_and_number(name)[0])):
+            return None
+        own = kept.shard.image_header(kept.key, name).extension
+        return None if own in (extension, "npy", "heic") else extension
+
+    def _record(self, usual: Mapping[str, str], kept: KeptSample) -> list[tuple[str, bytes]]:
         key = escape_key(kept.key)
-        return [(f"{key}.{extension}", data) for extension, data in self._members(kept)]
+        return [(f"{key}.{extension}", data) for extension, data in self._members(kept, usual)]
 
-    def _members(self, kept: KeptSample) -> Iterator[tuple[str, bytes]]:
+    def _members(self, kept: KeptSample, usual: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
         """The first image and text field get bare extensions, and later ones their field's name."""
         sample = kept.sample
-        for position, (field, ref) in enumerate(sample.images.items()):
-            extension = self.image_extension or kept.shard.image_header(kept.key, field).extension
-            yield f"{field}.{extension}" if position else extension, kept.shard.read_image(ref)
+        for position, (name, ref) in enumerate(sample.images.items()):
+            extension = self.image_extension or self._renamed(kept, name, usual)
+            extension = extension or kept.shard.image_header(kept.key, name).extension
+            member = f"{name.replace('#', '.')}.{extension}" if position else extension
+            yield member, kept.shard.read_image(ref)
         for position, field in enumerate(sample.texts):
             lines = [" ".join(text.splitlines()) for text in _captions(kept, field)]
             lines = lines if self.captions == "all" else list(dict.fromkeys(lines))
             yield f"{field}.txt" if position else "txt", "\n".join(lines).encode()
-        row = sample.row | {"source_key": kept.key}
+        row = self._row(sample) | {"source_key": kept.key}
         if self.scores:
             row["scores"] = {
                 name: dict(zip(sample.texts[field], scores, strict=True))
@@ -117,7 +150,8 @@ class WebDatasetExport(OrderedExport):
         for name, array in self.arrays.items():
             if not self.has_each_caption(kept, array):
                 yield name, npy_bytes(kept.array(array))
-                continue
+                if item_name(array.field, 1) not in sample.images:
+                    continue
             for line, values in enumerate(kept.each_array(array)):
                 yield f"{name.removesuffix('npy')}{line}.npy", npy_bytes(values)
 

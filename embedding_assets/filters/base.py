@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -81,6 +81,16 @@ class Filter(Options):
 
     def fingerprint(self) -> object:
         return self.settings() | raised(code_version=self.code_version)
+
+    def public_options(self) -> dict[str, Any]:
+        """Return the options that may be published: numbers, switches and the names of columns."""
+        names = {reference.option_path[0] for reference in self.references()}
+        names |= {mention.option for mention in self.mentions()} - {"images"}
+        return {
+            option: value
+            for option, value in self.settings("kind", "name").items()
+            if option in names or isinstance(value, int | float)
+        }
 
     def references(self) -> list[Reference]:
         return []

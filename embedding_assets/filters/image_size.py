@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field, PositiveInt, model_validator
 
 from embedding_assets.core.options import invalid
-from embedding_assets.core.sample import Sample
+from embedding_assets.core.sample import Sample, field_and_number
 from embedding_assets.filters.base import Gate, Mention
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ImageHeader
@@ -45,10 +45,11 @@ class ImageSize(Gate):
         return [Mention("field", "image field", self.field)]
 
     def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
-        sizes = {f: header[:2] for f, header in headers.items() if self.field in (None, f)}
+        fields = {name: field_and_number(name)[0] for name in headers}
+        sizes = {n: header[:2] for n, header in headers.items() if self.field in (None, fields[n])}
         if sizes:
             smallest = min(sizes, key=lambda field: min(sizes[field]))
-            decision.scores[f"{self.label}/{smallest}"] = [float(min(sizes[smallest]))]
+            decision.scores[f"{self.label}/{fields[smallest]}"] = [float(min(sizes[smallest]))]
         for width, height in sizes.values():
             short, long = sorted((width, height))
             if short < (self.min_side or 0):

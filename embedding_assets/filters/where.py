@@ -3,8 +3,9 @@
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import datetime
+from functools import cached_property, reduce
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
@@ -13,6 +14,7 @@ from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import OneOrMore, invalid
 from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Gate
+from embedding_assets.filters.dates import comparable, date_in, readings
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import ImageHeader
 
@@ -32,6 +34,15 @@ def _value(given: Any) -> Value:
     return float(given) if isinstance(given, float) else given
 
 
+def _not_one_text(given: Any) -> Any:
+    if isinstance(given, str):
+        raise invalid(
+            f"expected a list, as in [{given!r}]. A file's name is not read here: to drop the keys "
+            "that a file lists, use the filter `exclude`."
+        )
+    return given
+
+
 def _two(given: Any) -> Any:
     if not isinstance(given, list | tuple) or len(given) != 2:
         raise invalid("give the least and the greatest value, as in [1, 10].")
@@ -39,6 +50,7 @@ def _two(given: Any) -> Any:
 
 
 _Value = Annotated[Any, PlainValidator(_value)]
+_Values = Annotated[OneOrMore[_Value], BeforeValidator(_not_one_text)]
 
 
 class _Bound(NamedTuple):
@@ -55,10 +67,13 @@ class _Choices:
         self._texts = {value.strip() for value in values if isinstance(value, str)}
         self._truths = {value for value in values if isinstance(value, bool)}
         self._numbers = {_number(value) for value in values if not isinstance(value, str | bool)}
+        self.dates = {day for value in values if (day := date_in(value))}
         self._spelt = {number for text in self._texts if (number := _number(text)) is not None}
 
     def hold(self, cell: object) -> bool | None:
         """Whether the cell is one of them. None if it is of a type that none of them is."""
+        if isinstance(cell, datetime):
+            return any(comparable(cell, day) == day for day in self.dates)
         if self._truths:
             return None if (truth := _truth(cell)) is None else truth in self._truths
         if isinstance(cell, str) and self._texts:
@@ -74,11 +89,13 @@ class Where(Gate):
     A CSV file has no types, so a text that spells a number, `true` or `false` compares as one.
     """
 
+    code_version = 2
+
     column: str
     equals: _Value = None
     not_equals: _Value = None
-    among: OneOrMore[_Value] | None = Field(None, alias="in")
-    not_in: OneOrMore[_Value] | None = None
+    among: _Values | None = Field(None, alias="in")
+    not_in: _Values | None = None
     above: _Value = None
     below: _Value = None
     min: _Value = None
@@ -86,7 +103,9 @@ class Where(Gate):
     between: Annotated[tuple[_Value, _Value], BeforeValidator(_two)] | None = None
     """Both ends are kept."""
     blank: Literal["drop", "keep"] = "drop"
-    """What becomes of a row in which the column is missing, null or only white space."""
+    """What becomes of a row in which the column is missing, null, NaN or only white space."""
+    day_first: bool | None = None
+    """Whether `02/03/2024` is in March. Unset, such a row fails if the answer decides its fate."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -133,26 +152,49 @@ class Where(Gate):
 
     def _cell(self, row: Mapping[str, Any]) -> Any:
         """A dot reaches inside a nested value, unless a column has that very name."""
-        if self.column in row:
-            return row[self.column]
-        cell: Any = row
-        for name in self.column.split("."):
-            cell = cell.get(name, _ABSENT) if isinstance(cell, Mapping) else _ABSENT
+        if (cell := _part(row, self.column)) is _ABSENT:
+            cell = reduce(_part, self.column.split("."), row)
         return cell
+
+    def public_options(self) -> dict[str, Any]:
+        """The values that a cell must equal come from the source, so only bounds are given."""
+        bounds = {b.words: b.value for b in self._bounds if not isinstance(b.value, str)}
+        return {"column": self.column, **bounds}
+
+    @cached_property
+    def _compares_dates(self) -> bool:
+        values = [*(b.value for b in self._bounds), *(v for c in self._choices for v in c.values)]
+        return all(map(date_in, values))
+
+    def _readings(self, cell: Any) -> Collection[Any]:
+        """Return all that a cell may mean. It is the cell itself, unless dates are compared."""
+        if not self._compares_dates or isinstance(cell, list | dict):
+            return [cell]
+        return readings(str(cell).strip(), self.day_first) or ([] if self._bounds else [cell])
+
+    def _holds(self, cell: Any) -> bool | None:
+        """Return None if the cell cannot be compared."""
+        pairs = [(bound, _alike(cell, bound.value)) for bound in self._bounds]
+        if isinstance(cell, list | dict) or not all(pair for _, pair in pairs):
+            return None
+        return all(pair and bound.holds(*pair) for bound, pair in pairs) and all(
+            bool(choices.hold(cell)) == choices.wanted for choices in self._choices
+        )
 
     def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
         if _is_blank(cell := self._cell(sample.row)):
             if self.blank == "drop":
                 decision.reject("filtered", f"{self.label}: {self.column} is blank")
             return
-        pairs = [(bound, _alike(cell, bound.value)) for bound in self._bounds]
-        if isinstance(cell, list | dict) or not all(pair for _, pair in pairs):
-            problem = f"{self.column} is {_described(cell)}, which {self.label} cannot compare"
-            decision.reject("failed", f"bad_value: {problem}")
-        elif not all(pair and bound.holds(*pair) for bound, pair in pairs) or any(
-            bool(choices.hold(cell)) != choices.wanted for choices in self._choices
-        ):
+        answers = set(map(self._holds, self._readings(cell)))
+        if answers == {False}:
             decision.reject("filtered", f"{self.label}: {self.column} is {_shown(cell)}")
+        elif answers != {True}:
+            problem = f"{self.column} is {_described(cell)}, which {self.label} cannot compare"
+            doubt = (
+                "; it may mean several dates, so set `day_first` if its day and month are unclear"
+            )
+            decision.reject("failed", f"bad_value: {problem}{doubt * (len(answers) > 1)}")
 
     def check(self, samples: Iterable[Sample]) -> None:
         """Refuse a column that no row has, or none of whose values can be compared.
@@ -167,9 +209,10 @@ class Where(Gate):
             found |= cell is not _ABSENT
             if _is_blank(cell):
                 continue
-            ordered = all(_alike(cell, bound.value) for bound in self._bounds)
-            if ordered and all(choices.hold(cell) is not None for choices in self._choices):
-                return
+            for reading in self._readings(cell):
+                ordered = all(_alike(reading, bound.value) for bound in self._bounds)
+                if ordered and all(choices.hold(reading) is not None for choices in self._choices):
+                    return
             example = example or f"{sample.key!r} has {_described(cell)}"
         if example:
             truths = any(isinstance(choices.values[0], bool) for choices in self._choices)
@@ -184,7 +227,15 @@ class Where(Gate):
 
 def _is_blank(cell: object) -> bool:
     absent = cell is None or cell is _ABSENT or cell != cell
-    return absent or (isinstance(cell, str) and not cell.strip())
+    return absent or (isinstance(cell, str) and cell.strip() in ("", "NaN", "nan"))
+
+
+def _part(value: Any, name: str) -> Any:
+    """Return an object's value under a name, which may be in another letter case."""
+    if not isinstance(value, Mapping):
+        return _ABSENT
+    others = (inner for key, inner in value.items() if key.strip().casefold() == name.casefold())
+    return value[name] if name in value else next(others, _ABSENT)
 
 
 def _number(value: object) -> float | None:
@@ -202,6 +253,8 @@ def _truth(cell: object) -> bool | None:
 
 def _alike(cell: object, bound: Value) -> tuple[Any, Any] | None:
     """The two as numbers if the bound is or spells one, and else as texts. None if they are not."""
+    if isinstance(cell, datetime) and (day := date_in(bound)):
+        return comparable(cell, day), day
     if (limit := _number(bound)) is not None and (number := _number(cell)) is not None:
         return number, limit
     return (cell.strip(), bound) if isinstance(cell, str) and isinstance(bound, str) else None

@@ -1,10 +1,13 @@
-"""The items that earlier releases encoded wrongly. Their segments record no library versions."""
+"""The items that earlier releases encoded wrongly. The first recorded no library versions."""
 
 import re
 from collections.abc import Callable, Iterator
 
+import ftfy
+
 from embedding_assets.core.corrections import Correction, OldItem
 from embedding_assets.encoders.base import Encoder
+from embedding_assets.encoders.captioner import TransformersCaptioner
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.options import ModelOptions, TextOptions
 from embedding_assets.encoders.text import TextEncoder
@@ -32,7 +35,10 @@ def _correction(
 def corrections_of(encoder: Encoder, checkpoint: Checkpoint) -> list[Correction]:
     """The corrections that can apply to a model, told from its settings files without torch."""
     if isinstance(encoder, TextEncoder):
-        return list(_of_texts(encoder, traits_of(encoder, checkpoint)))
+        traits = traits_of(encoder, checkpoint)
+        return [*_of_texts(encoder, traits), *_of_text_settings(encoder, traits)]
+    if isinstance(encoder, TransformersCaptioner):
+        return [_of_captions(encoder, checkpoint)]
     if not isinstance(encoder, VisionEncoder | VaeEncoder):
         return []
     own = _of_latents(encoder) if isinstance(encoder, VaeEncoder) else ()
@@ -63,6 +69,38 @@ def _of_texts(options: TextOptions, traits: Traits) -> Iterator[Correction]:
         traits.pads_left and not traits.rotary and traits.model_type not in _UNMOVED_BY_LEFT_PADDING
     ):
         yield _correction("batch_padding", "with a vector that depended on its batch's padding")
+
+
+def _of_text_settings(options: TextOptions, traits: Traits) -> Iterator[Correction]:
+    def is_mended(item: OldItem) -> bool:
+        return bool(ftfy.fix_text(item.read()) != item.read())
+
+    yield Correction(
+        f"fix_text_{options.fix_text}".lower(),
+        "with a text that `fix_text` changes",
+        is_mended,
+        lambda info: info.get("fix_text", False) != options.fix_text,
+    )
+    if traits.is_sentence_model and options.wants_own_vector:
+        yield Correction(
+            "whole_snapshot",
+            "encoded while the download cache lacked the model's modules.json",
+            lambda item: True,
+            lambda info: "versions" in info and "sentence_transformers" not in info["versions"],
+        )
+
+
+def _of_captions(options: ModelOptions, checkpoint: Checkpoint) -> Correction:
+    def is_wrong(item: OldItem) -> bool:
+        settings, device = options.subfolder or "", item.info["device"]
+        cache = device != "cpu" and checkpoint.read_json(settings, "generation_config.json").get(
+            "cache_implementation"
+        )
+        has_reasoning = re.search(b"</?think>", item.arrays()["text"].tobytes())
+        return device == "mps" or cache in ("static", "hybrid") or bool(has_reasoning)
+
+    why = "with a caption that holds the model's reasoning or the prompt's last token"
+    return Correction("answer_alone", why, is_wrong, lambda info: "answer_alone" not in info)
 
 
 def _of_latents(options: ModelOptions) -> Iterator[Correction]:

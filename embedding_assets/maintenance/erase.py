@@ -13,6 +13,7 @@ from embedding_assets.core.sample import Sample
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.compaction import Copies
+from embedding_assets.maintenance.erase_tables import erase_tables
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.stages.exclusion_lists import folder_digests_file
 from embedding_assets.stages.exclusion_match import Exclusion, first_match
@@ -45,6 +46,12 @@ class Erasure:
     warnings: list[str] = field(default_factory=list)
 
 
+def are_filters_fresh(graph: Graph) -> bool:
+    state, last = Freshness(graph.store), graph.last_filter
+    is_whole = not graph.spec.exclusions or bool(state.version(last, WHOLE))
+    return is_whole and all(state.shard_version(last, shard) for shard in graph.store.shards())
+
+
 def erase(
     graph: Graph, history: History, versions: list[Version], columns: set[Column], *, dry_run: bool
 ) -> Erasure:
@@ -52,10 +59,7 @@ def erase(
     store, exclusions, eraser = graph.store, graph.exclusions, _Eraser(graph, dry_run)
     if not exclusions.entries and not store.exclusions.files_below():
         return eraser.result
-    state = Freshness(store)
-    if not all(state.shard_version(graph.last_filter, shard) for shard in store.shards()) or (
-        exclusions.entries and not state.version(graph.last_filter, WHOLE)
-    ):
+    if not are_filters_fresh(graph):
         if exclusions.entries:
             eraser.result.warnings.append(
                 "The filters are not up to date, so nothing of an excluded sample is erased. Run "
@@ -82,6 +86,7 @@ class _Eraser:
         marks = memory.marks_of(exclusions)
         if not self._dry_run:
             store.write_json(memory.erased_file, marks)
+            store.erased.forget()
         erased = self.result.erased = Erased(lambda: marks)
         if not erased:
             return
@@ -96,6 +101,8 @@ class _Eraser:
                     users[column][receipt].append(by_shard[shard])
             for column, receipts in users.items():
                 self._erase_rows(column, shard, receipts, erased)
+        if not self._dry_run:
+            erase_tables(self._graph, snapshots, erased)
 
     def _with_near_copies(self, snapshots: list[Snapshot]) -> list[Exclusion]:
         """Also those that only a version still has."""
@@ -195,7 +202,9 @@ class _Eraser:
     def forget_what_is_lifted(self) -> None:
         store, memory = self._store, self._graph.exclusions
         needed = (
-            {memory.keys_file, memory.erased_file, memory.near_file} if memory.entries else set()
+            {memory.keys_file, memory.erased_file, memory.near_file, store.erased_samples}
+            if memory.entries
+            else set()
         )
         needed |= {folder_digests_file(entry, store) for entry in memory.entries}
         wanted: defaultdict[Column, set[str]] = defaultdict(set)

@@ -11,11 +11,15 @@ from embedding_assets.exports.base import Output
 from embedding_assets.exports.destination import Destination
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan.signature import source_signature
+from embedding_assets.store import files
 from embedding_assets.store.locations import Location, local
 from embedding_assets.store.store import Store
 from embedding_assets.versions.history import History, Version
 from embedding_assets.versions.images import VersionImages
 from embedding_assets.versions.replay import Replay
+
+_UNFINISHED = ".embedding-assets-unfinished"
+"""It lies in the folder until the export is whole, so that one which was killed can be repeated."""
 
 
 @dataclass
@@ -36,10 +40,12 @@ def export_version(history: History, version: Version, to: Location) -> Exported
             f"Version {version.number} has no exports. Read it with "
             f"`open_dataset(FILE, version={version.number})`."
         )
+    marker, state = to / _UNFINISHED, version.state.encode()
+    resumes = marker.is_file() and marker.read_bytes() == state
     for folder in (to / name for name in exports):
         if folder.is_inside(history.store.root):
             raise PipelineError(f"{folder} is inside the store. Give `--to` a folder outside it.")
-        if to.is_file() or folder.is_file() or folder.files_below():
+        if to.is_file() or folder.is_file() or (folder.files_below() and not resumes):
             raise PipelineError(
                 f"{to if to.is_file() else folder} is in the way. Give `--to` a new folder."
             )
@@ -50,17 +56,20 @@ def export_version(history: History, version: Version, to: Location) -> Exported
         closing(Store(local(Path(scratch)), history.store.pipeline)) as ledgers,
     ):
         ledgers.open()
+        files.replace(marker, state, Path(f"{marker}.tmp") if to.is_local else ledgers.temporary())
         if any(export.holds_images for export in exports.values()):
             result.left_out = images.lacking()
         for name, export in exports.items():
             absent = result.left_out if export.holds_images else {}
             dataset = replay.reader(images.read, lambda key, absent=absent: key not in absent)  # type: ignore[misc]
-            destination, count = Destination(export, to / name, ledgers), 0
+            placed = export.model_copy(update={"existing": "replace"}) if resumes else export
+            destination, count = Destination(placed, to / name, ledgers), 0
             for partition, outputs in replay.outputs(name, dataset, to / name):
                 count += destination.update(partition, map(_inside, outputs), version.state)
                 destination.add_to_index(partition)
             destination.write_index()
             result.files[to / name] = count
+    marker.unlink()
     if _listed_around(history.pipeline, to) != listed:
         result.warnings.append(
             f"{to} is inside the source, so the next run would read these files as samples. Move "

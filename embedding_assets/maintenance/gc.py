@@ -1,19 +1,22 @@
 """Removing what no current option or kept version uses, and compacting fragmented segments."""
 
+import errno
+import os
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.compaction import Copies
-from embedding_assets.maintenance.erase import Erasure, erase
+from embedding_assets.maintenance.erase import Erasure, are_filters_fresh, erase
 from embedding_assets.maintenance.packs import collect_packs
 from embedding_assets.store import tables
-from embedding_assets.store.columns import Column, ColumnReader
-from embedding_assets.store.locations import Location
+from embedding_assets.store.columns import Column, ColumnReader, ReceiptFacts
+from embedding_assets.store.locations import Location, sync_folders
 from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.segments import SegmentFacts
 from embedding_assets.store.store import Store, is_earlier_copy, shards_in
@@ -49,32 +52,56 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         kept = _kept_versions(history)
         result.ended = sorted(set(history.numbers()) - {version.number for version in kept})
         pinned, columns = _files_of(store, kept), columns_in_use(graph)
-        erasure = result.erasure = erase(graph, history, kept, columns, dry_run=dry_run)
-        if erasure.replaced:
-            pinned = _files_of(store, kept)
-            result.freed_bytes -= erasure.written_bytes
         receipts = {c.receipt(shard): (c, shard) for c in columns for shard in shards_in(c.folder)}
-        # A receipt in use keeps its id when it is compacted, so a version follows it.
-        held = {path for table in pinned.keys() - receipts.keys() for path in pinned[table]}
-        needed = {*pinned, *held, *receipts, *(history.path(version.number) for version in kept)}
-        needed |= {column.home / "current.json" for column in columns}
+        order = tables.read_header(store.order, ScanFacts)
+        others = {*receipts, *(history.path(version.number) for version in kept)}
+        others |= {column.home / "current.json" for column in columns}
+        others |= {store.parts / name for name in (order.facts.parts if order else ())}
+
+        def in_use() -> set[Location]:
+            """Return the files that the versions and the present receipts need."""
+            pinned = _files_of(store, kept)
+            headers = ((c, tables.read_header(p, ReceiptFacts)) for p, (c, _) in receipts.items())
+            present = (c.folder / name for c, h in headers if h for name in h.facts.segments)
+            return {*others, *pinned, *chain.from_iterable(pinned.values()), *present}
+
+        # Whatever can go without a write goes first, so that `gc` works on a full disk. Until the
+        # filters have run, earlier manifests and vectors may be all that tells an excluded image.
+        if not dry_run and (not graph.spec.exclusions or are_filters_fresh(graph)):
+            _remove(store, _unneeded(store, in_use(), set()), result, dry_run)
+        erasure = result.erasure = erase(graph, history, kept, columns, dry_run=dry_run)
+        result.freed_bytes -= erasure.written_bytes
+        pinned = _files_of(store, kept) if erasure.replaced else pinned
+        # A receipt keeps its id when it is compacted, so a version follows it. But a reader that
+        # has a tagged version open would lose the segments under it.
+        tagged = _files_of(store, [version for version in kept if version.tags])
+        held = {
+            p for table in pinned if table in tagged or table not in receipts for p in pinned[table]
+        }
+        needed = {*others, *pinned, *held}
         for column, shard in receipts.values():
             with graph.dataset.open(shard) as reader:
                 segments = _tidy(store, shard, reader.reader(column), held, result, dry_run)
             needed |= {column.folder / name for name in segments}
-        order = tables.read_header(store.order, ScanFacts)
-        needed |= {store.parts / name for name in (order.facts.parts if order else ())}
         snapshots = (Snapshot(store, version) for version in kept)
         packs = collect_packs(store, snapshots, erasure.erased, dry_run=dry_run)
         result.cleared = packs.cleared
         result.freed_bytes += packs.freed_bytes
-        for path in _unneeded(store, needed - erasure.replaced, erasure.spare | packs.spare):
-            result.removed.append(path)
-            result.freed_bytes += path.stat().size
-            if not dry_run:
-                path.unlink()
-                path.prune(store.root)
+        spare = _unneeded(store, needed - erasure.replaced, erasure.spare | packs.spare)
+        _remove(store, spare, result, dry_run)
     return result
+
+
+def _remove(store: Store, paths: list[Location], result: Collection, dry_run: bool) -> None:
+    """Delete files, once what has replaced them would outlast a power cut."""
+    if paths and not dry_run and store.root.is_local:
+        sync_folders(store.root / top for top, _, _ in os.walk(store.root))
+    for path in paths:
+        result.removed.append(path)
+        result.freed_bytes += path.stat().size
+        if not dry_run:
+            path.unlink()
+            path.prune(store.root)
 
 
 def _kept_versions(history: History) -> list[Version]:
@@ -143,7 +170,13 @@ def _tidy(
             live = Counter(name for name, _ in rows)
             result.freed_bytes -= int(sum(s.bytes * live[n] / s.rows for n, s in segments.items()))
             return {}
-        copies = Copies(store, shard, ((reader, item) for item in rows.values()))
+        try:
+            copies = Copies(store, shard, ((reader, item) for item in rows.values()))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            result.compacted.pop()  # It can wait until the disk has room.
+            return segments
         segments, items = copies.segments, copies.followed(reader.all_items())
         reader.rewrite(store, column.receipt(shard), items, segments)
         result.freed_bytes -= sum(segment.bytes for segment in segments.values())

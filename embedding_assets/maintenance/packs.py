@@ -106,11 +106,11 @@ def verify_packs(store: Store) -> dict[Location, bool]:
     for shard in shards_in(store.download_receipts):
         before = read_downloads(store, shard).values()
         items = [item for item in before if not item.is_stored or is_sound(item.ref)]
-        if len(items) < len(before):
+        if len(items) < len(before) and store.writable:
             write_downloads(store, shard, items, UNFINISHED)
     for listing in map(store.listing, store.shards() if store.packs.names() else ()):
         refs = (ref for sample in samples_if_any(listing) for ref in sample.images.values())
-        if not all([is_sound(ref) for ref in refs if ref.is_packed]):  # noqa: C419
+        if not all([is_sound(ref) for ref in refs if ref.is_packed]) and store.writable:  # noqa: C419
             listing.unlink()
     return sound
 

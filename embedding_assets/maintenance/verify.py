@@ -1,6 +1,8 @@
 """Reading every stored and exported byte, and marking what is damaged for the next run."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from embedding_assets.execution.graph import Graph
@@ -28,16 +30,21 @@ class Verification:
 
 
 def verify(graph: Graph) -> Verification:
-    """A damaged file of the store is removed. A damaged export is only marked in its ledger."""
+    """A damaged file of the store is removed. A damaged export is only marked in its ledger.
+
+    A store that cannot be written is only read.
+    """
     store, result = graph.store, Verification()
     require_store(store)
-    with store.alone():
+    may_write = not store.root.is_local or os.access(store.root, os.W_OK)
+    remove: Callable[[Location], None] = Location.unlink if may_write else lambda path: None
+    with store.alone() if may_write else nullcontext():
         segments: dict[Location, tuple[str, Location]] = {}
         for path in [path for path in store.own_files() if not path.name.endswith((".h5", ".tar"))]:
             is_page = path.name.endswith(".arrow")  # Of the index. Its name is its digest.
             intact = path.name.startswith(path.digest()) if is_page else tables.is_intact(path)
             if not result.record(path, intact):
-                path.unlink()
+                remove(path)
             elif path.name.endswith(".parquet") and (
                 header := tables.read_header(path, ReceiptFacts)
             ):
@@ -49,13 +56,13 @@ def verify(graph: Graph) -> Verification:
         broken = set()
         for path, (digest, receipt) in segments.items():
             if not result.record(path, path.exists() and path.digest() == digest):
-                path.unlink()
+                remove(path)
                 broken.add(receipt)
         in_use = {column.folder for column in columns_in_use(graph)} if broken else set()
         for receipt in broken:
             # No run would fix it.
             if receipt.parent not in in_use and not is_earlier_copy(receipt):
-                receipt.unlink()
+                remove(receipt)
         for path in _expected_files(graph):
             if not path.exists() and path not in result.damaged:
                 result.record(path, False)
@@ -63,7 +70,7 @@ def verify(graph: Graph) -> Verification:
             result.record(path, sound)
         for stage in graph.exports:
             destination = stage.destination
-            if destination.damaged_index():
+            if destination.damaged_index(remove):
                 result.record(destination.folder / str(stage.export.index), False)
             for partition in destination.partitions():
                 for name, sound in destination.check(partition).items():

@@ -21,7 +21,12 @@ from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE, Stage
 
-_CODE_VERSION = "1"
+
+def _code_version(graph: Graph) -> str:
+    """It covers every stage, as Dagster compares an asset only with its direct parents."""
+    return digest_of([provenance.code_version(graph.pipeline, stage) for stage in graph.stages])[
+        :12
+    ]
 
 
 def _last_stages(graph: Graph) -> list[Stage]:
@@ -94,13 +99,17 @@ class Whole:
     def news(self) -> list[dg.AssetMaterialization]:
         """The event of `dataset`, unless Dagster has it. One more would start an eager child."""
         last = provenance.latest(self._instance, self._key)
-        known = last is not None and self.tags().items() <= last.tags.items()
+        code = {internals.CODE_VERSION: _code_version(self._graph)}
+        known = last is not None and (self.tags() | code).items() <= last.tags.items()
         if not self._is_recorded or (
             known and not provenance.has_failed(self._instance, self._key)
         ):
             return []
         parents = {key: provenance.latest(self._instance, key) for key in _parents(self._graph)}
-        tags = internals.provenance_tags(self.data_version(), _CODE_VERSION, parents) | self.tags()
+        tags = (
+            internals.provenance_tags(self.data_version(), _code_version(self._graph), parents)
+            | self.tags()
+        )
         return [dg.AssetMaterialization(self._key, metadata=self.totals, tags=tags)]
 
     def news_without_refresh(self) -> list[dg.AssetMaterialization]:
@@ -123,7 +132,7 @@ class Whole:
 
 
 def _parents(graph: Graph) -> list[dg.AssetKey]:
-    return [names.asset_key(graph.pipeline, "refresh"), *map(key_of, _last_stages(graph))]
+    return [names.asset_key(graph.pipeline, "refresh"), *map(key_of, graph.stages)]
 
 
 def _why_not_whole(graph: Graph, state: Freshness) -> str:
@@ -150,7 +159,7 @@ def dataset_asset(wiring: Wiring, described: Graph) -> dg.AssetsDefinition:
         "anything is stale, and its data version changes only when the exports do.",
         group_name=names.identifier(pipeline),
         kinds={"dagster"},
-        code_version=_CODE_VERSION,
+        code_version=_code_version(described),
         required_resource_keys=wiring.resource_keys,
         output_required=False,
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import dagster as dg
 
+from embedding_assets.core.errors import reason_code
 from embedding_assets.execution.events import Outcome
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import ModelTime
@@ -19,6 +20,7 @@ from embedding_assets.stages.select import SelectStage
 
 _MOST_FAILURES = 50
 _LONGEST_TEXT = 300
+_QUOTING = "bad_value", "bad_path", "encoder_error", "download_bad_url", "download_failed"
 _SHOWN_AS: dict[str, Any] = {"path": dg.MetadataValue.path, "histogram": dg.MetadataValue.md}
 
 
@@ -81,7 +83,9 @@ def _failures(
     def of(name: str) -> list[tuple[str, str, str]]:
         with graph.dataset.open(name) as shard:
             decisions = (shard.decisions if final else shard.selected).values()
-            return [(d.key, name, d.reason) for d in decisions if d.status == "failed"]
+            return [
+                (d.key, name, _without_content(d.reason)) for d in decisions if d.status == "failed"
+            ]
 
     rows = list(islice((row for name in shards for row in of(name)), min(count, _MOST_FAILURES)))
     if count > len(rows):
@@ -92,6 +96,12 @@ def _failures(
         for row in rows
     ]
     return dg.MetadataValue.table(records, dg.TableSchema([*map(dg.TableColumn, columns)]))
+
+
+def _without_content(reason: str) -> str:
+    """Dagster's history cannot be erased, so it gets no reason that may quote a cell or a text."""
+    code = reason_code(reason)
+    return f"{code}: `why` has the details" if code in _QUOTING else reason
 
 
 def model_metadata(time: ModelTime) -> dict[str, Any]:

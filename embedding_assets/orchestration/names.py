@@ -7,15 +7,16 @@ from embedding_assets.pipeline.pipeline import Pipeline
 GPU_POOL = "gpu"
 
 PIPELINE_TAG = "embedding_assets/pipeline"
-SCANNED_TAG = "embedding_assets/scanned"
+# The UI hides the tags that begin with `.dagster/`.
+SCANNED_TAG = ".dagster/embedding_assets_scanned"
 """The planner has just scanned the source, so the run need not."""
-AUTOMATIC_TAG = "embedding_assets/automatic"
+AUTOMATIC_TAG = ".dagster/embedding_assets_automatic"
 """A tick asked for this `refresh`, which it does only a limited number of times after failures."""
-WORK_TAG = "embedding_assets/work"
+WORK_TAG = ".dagster/embedding_assets_work"
 """The digest of the pipeline file and of the listings of the run's shards."""
 RELOAD_TAG = "embedding_assets/reload"
 """What to tell people, if the definitions that the UI holds are older than the pipeline file."""
-PROCESS_TAG = "embedding_assets/process"
+PROCESS_TAG = ".dagster/embedding_assets_process"
 
 
 def asset_key(pipeline: Pipeline, stage: str) -> dg.AssetKey:

@@ -36,7 +36,7 @@ the GIL of the process that hands out the model servers."""
 
 class RefreshConfig(dg.Config):
     shards: str | None = Field(None, description="Only these shards, as `3` or `0...9`.")
-    retry_failed: bool = Field(False, description="Try every download that failed again.")
+    retry_failed: bool = Field(False, description="Try failed downloads and encoder errors again.")
 
 
 def _scan(context: dg.OpExecutionContext, planner: Planner, *, retry: bool) -> dict[str, Any]:

@@ -10,7 +10,9 @@ from embedding_assets.core.options import (
 )
 from embedding_assets.core.references import Reference
 from embedding_assets.core.splits import split_problem
+from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.exports.caption_files import CaptionFiles
+from embedding_assets.exports.kohya_cache import KohyaCache
 from embedding_assets.pipeline.spec import Spec
 
 _OWN_ASSETS = (
@@ -42,7 +44,10 @@ class CheckedSpec(Spec):
             for field in (field for field in encoder.fields or () if field not in valid):
                 raise invalid(unknown(what, field, valid), section, name, "fields")
         vectors = [name for name, e in self.columns.items() if "embedding" in e.array_names]
-        self.exports.update({name: e.completed(vectors) for name, e in self.exports.items()})
+        self.exports.update(
+            {name: e.completed(vectors, self.splits) for name, e in self.exports.items()}
+        )
+        self._clean_texts_as_the_trainer_does()
         for owner, reference in self.references():
             self._check_reference(reference, *owner, *reference.option_path)
         self._check_mentions()
@@ -55,6 +60,16 @@ class CheckedSpec(Spec):
             if isinstance(export, CaptionFiles) and export.text not in texts:
                 raise invalid(unknown("text field", export.text, texts), "exports", name, "text")
         return self
+
+    def _clean_texts_as_the_trainer_does(self) -> None:
+        """The CLIP tokenizer of sd-scripts passes each caption through `ftfy.fix_text`."""
+        caches = (export for export in self.exports.values() if isinstance(export, KohyaCache))
+        for ref in filter(None, (ref for cache in caches for ref in (cache.clip_l, cache.clip_g))):
+            encoder = self.text_embeddings.get(name := ref.column.encoder)
+            if isinstance(encoder, TextEncoder) and "fix_text" not in encoder.model_fields_set:
+                self.text_embeddings[name] = encoder.model_copy(update={"fix_text": True})
+        for cached in ("columns", "stored_columns"):
+            vars(self).pop(cached, None)
 
     def _check_captioners(self) -> None:
         texts, images = self.source.text_columns, self.source.image_fields

@@ -2,10 +2,12 @@
 
 import io
 import logging
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +28,39 @@ from embedding_assets.store.locations import Location, Locator
 PIPELINES_VARIABLE = "EMBEDDING_ASSETS_PIPELINES"
 
 _MOST_ERRORS = 5
+_DEEPEST, _MOST_VALUES, _LONGEST_NUMBER = 50, 1_000_000, 20
 _DAGSTERS_OWN = ("dagster.yaml", "workspace.yaml")
 
 
 class _Loader(yaml.SafeLoader):
     """YAML in which nothing is silently lost or turned into something else."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._depth, self._sizes = 0, dict[int, int]()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Refuse what is nested too deeply, or what its aliases make too large."""
+        mark, self._depth = self.peek_event().start_mark, self._depth + 1  # type: ignore[no-untyped-call]
+        if self._depth > _DEEPEST:
+            raise yaml.MarkedYAMLError(
+                problem=f"it is nested over {_DEEPEST} deep", problem_mark=mark
+            )
+        is_alias = self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            inner = (
+                chain.from_iterable(node.value)
+                if isinstance(node, yaml.MappingNode)
+                else node.value
+            )
+            parts = () if isinstance(node, yaml.ScalarNode) else inner
+            self._sizes[id(node)] = 1 + sum(self._sizes[id(part)] for part in parts)
+        if self._sizes.get(id(node), math.inf) > _MOST_VALUES:  # An alias may be inside its anchor.
+            problem = f"it holds over {_MOST_VALUES:,} values, with its aliases written out"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -46,6 +76,11 @@ class _Loader(yaml.SafeLoader):
     def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
         """`0123` may be a commit or a folder. Where a number is wanted, the text is read as one."""
         text = str(node.value)
+        if len(text) > _LONGEST_NUMBER and not text.startswith("0"):
+            problem = (
+                f"a number has over {_LONGEST_NUMBER} digits; put quotes around it if it is text"
+            )
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return text if text.startswith("0") and text != "0" else super().construct_yaml_int(node)
 
     def construct_yaml_float(self, node: yaml.ScalarNode) -> float:
@@ -95,7 +130,8 @@ def store_named_in(file: Path) -> Location | None:
     return None
 
 
-def pipeline_from_bytes(data: bytes, file: Path, name: str) -> Pipeline:
+def pipeline_from_bytes(data: bytes, file: Path, name: str, is_past: bool = False) -> Pipeline:
+    """With `is_past`, it is a version's file, whose results need none of its models' code."""
     try:
         stream, guessed = open_text(io.BytesIO(data), None, newline=None)
         text = stream.read()
@@ -107,13 +143,17 @@ def pipeline_from_bytes(data: bytes, file: Path, name: str) -> Pipeline:
             "%s is not UTF-8 and was read as windows-1252. If that is wrong, save it as UTF-8.",
             name,
         )
-    spec = parse_spec(text, name, file.parent)
+    spec = parse_spec(text, name, file.parent, is_past)
     return Pipeline(
-        spec, file, digest_bytes(data), text, partial(pipeline_from_bytes, data, file, name)
+        spec,
+        file,
+        digest_bytes(data),
+        text,
+        partial(pipeline_from_bytes, data, file, name, is_past),
     )
 
 
-def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:
+def parse_spec(text: str, name: str, base: Path | None = None, is_past: bool = False) -> Spec:
     """`base` is where a user's own kinds and their files are; unset, the working folder."""
     try:
         document = yaml.load(text, _Loader)
@@ -124,14 +164,16 @@ def parse_spec(text: str, name: str, base: Path | None = None) -> Spec:
             f"{name} is not a pipeline file: it needs `name`, `source` and `store`."
         )
     try:
-        return CheckedSpec.model_validate(document, context={"base": base} if base else None)
+        return CheckedSpec.model_validate(
+            document, context={"base": base, "is_past": is_past} if base else None
+        )
     except ValidationError as error:
         root = yaml.compose(text, _Loader)
         assert root is not None
         by_position: dict[str, str] = {}
         for details in error.errors():
             position, problem = _describe(details, root)
-            by_position.setdefault(position, f"{name}{position}: {problem}")
+            by_position.setdefault(position, f"{name}{position}: {problem:.2000}")
         raise PipelineError("\n".join(list(by_position.values())[:_MOST_ERRORS])) from None
 
 

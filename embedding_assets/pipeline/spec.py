@@ -27,7 +27,9 @@ from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export, Origin
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
+from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.exclude import Exclude
+from embedding_assets.filters.split_copies import CopiesAcrossSplits
 from embedding_assets.filters.where import Where
 from embedding_assets.pipeline.automation import Schedule, Sensor
 from embedding_assets.plugins._adapters import (
@@ -42,6 +44,7 @@ from embedding_assets.plugins._adapters import (
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import Source
 from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
+from embedding_assets.store.samples import SourceFacts
 
 
 class Preprocess(Options):
@@ -56,7 +59,8 @@ def _kind(
     def parse(data: Any, info: ValidationInfo) -> Options:
         if isinstance(data, Mapping) and ":" in str(data.get("kind")):
             base = info.context["base"] if info.context else Path.cwd()
-            return adapter.around({**data, "kind": str(data["kind"])}, base)
+            is_past = bool(info.context and info.context.get("is_past"))
+            return adapter.around({**data, "kind": str(data["kind"])}, base, is_past)
         return parse_kind(kinds, data, default)
 
     return PlainValidator(parse)
@@ -130,7 +134,15 @@ class Spec(Options):
     @property
     def dataset_filters(self) -> list[Exclude | DatasetFilter]:
         """Those that need every shard."""
-        return [*self.exclusions, *(e for e in self.filters if isinstance(e, DatasetFilter))]
+        own = [entry for entry in self.filters if isinstance(entry, DatasetFilter)]
+        images = self.source.image_fields
+        finds_copies = any(
+            isinstance(e, Duplicates) and not (images and e.column and e.column.field not in images)
+            for e in own
+        )
+        if self.splits and len(self.splits.shares) > 1 and not finds_copies:
+            own.append(CopiesAcrossSplits(kind="split_copy", splits=self.splits))
+        return [*self.exclusions, *own]
 
     @property
     def filters_in_order(self) -> list[Filter]:
@@ -210,16 +222,18 @@ class Spec(Options):
             named[self.splits.source_column] = "splits"
         return named
 
-    def origin(self, commits: Mapping[str, Any]) -> Origin:
+    def origin(self, commits: Mapping[str, Any], source: SourceFacts) -> Origin:
         """`commits` holds those of filters from the hub, as `filters.<name>.commit`."""
 
         def options(entry: Filter) -> dict[str, Any]:
             commit = commits.get(f"filters.{entry.label}.commit")
-            return entry.settings("kind", "name") | ({"commit": commit} if commit else {})
+            return entry.public_options() | ({"commit": commit} if commit else {})
 
         models = {column: encoder.model for column, encoder in self.stored_columns.items()}
-        filters = [(f.label, f.kind, f.rule, options(f)) for f in self.filters_in_order]
-        return Origin(self.name, bool(self.source.image_fields), models, filters, self.splits)
+        filters = [(f.label, f.kind, options(f)) for f in self.filters_in_order]
+        return Origin(
+            self.name, bool(self.source.image_fields), models, filters, self.splits, source
+        )
 
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
         """The columns that they name, in the order in which those are computed."""

@@ -49,15 +49,31 @@ class Adapter(Options):
     withheld: ClassVar[tuple[str, ...]] = ()
     """Options of the built-in kinds that mean nothing here, and are free for the user's class."""
 
-    _instance: Instance[Any] = PrivateAttr()
+    stores_its_results: ClassVar[bool] = False
+    """If so, a version can be read though the user's class has gone."""
+    _found: Instance[Any] | Exception = PrivateAttr()
+
+    @property
+    def _instance(self) -> Instance[Any]:
+        if isinstance(self._found, Exception):
+            raise PipelineError(
+                f"This needs the code that the version was made with: {self._found}"
+            )
+        return self._found
 
     @classmethod
-    def around(cls, data: Mapping[str, Any], base: Path) -> Self:
+    def around(cls, data: Mapping[str, Any], base: Path, is_past: bool = False) -> Self:
         shared = [name for name in cls.model_fields if name not in cls.withheld]
-        instance = instantiate(cls.parent, data, shared, base)
+        found: Instance[Any] | Exception
+        try:
+            found = instantiate(cls.parent, data, shared, base)
+        except ValueError as error:
+            if not (is_past and cls.stores_its_results):
+                raise
+            found = error
         given = {key: data[key] for key in data if key in shared}
         adapter = cls.model_validate(cls._completed(given))
-        adapter._instance = instance
+        adapter._found = found
         return adapter
 
     @classmethod
@@ -65,7 +81,8 @@ class Adapter(Options):
         return options
 
     def settings(self, *without: str) -> dict[str, Any]:
-        return super().settings(*without) | {"code": self._instance.code}
+        code = {} if isinstance(self._found, Exception) else {"code": self._found.code}
+        return super().settings(*without) | code
 
 
 class PluginSource(Adapter, Source):
@@ -151,6 +168,7 @@ class _Code(Checkpoint):
 
 class _PluginModel(Adapter, Encoder):
     slow_imports = ()
+    stores_its_results = True
     withheld = "model", "revision", "subfolder", "precision", "trust_remote_code"
 
     @classmethod
@@ -178,7 +196,9 @@ class _PluginEncoder(_PluginModel):
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
         from embedding_assets.plugins._model import PluginModel
 
-        return PluginModel(self.kind, self._instance.plugin, device)
+        model = PluginModel(self.kind, self._instance.plugin, device)
+        model.encode_probe()
+        return model
 
 
 class PluginTextEncoder(_PluginEncoder):
@@ -222,6 +242,7 @@ def _public(kept: KeptSample, arrays: Mapping[str, ArrayRef]) -> plugins.Sample:
 
 class PluginFilter(Adapter, ThresholdFilter):
     parent = plugins.Filter
+    stores_its_results = True
 
     arrays: dict[str, ArrayRef] = {}
     keep: Literal["above", "below"] = "above"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.models.captioning import CaptionModel, Written
+from embedding_assets.encoders.models.checks import agree, values_of
 from embedding_assets.plugins import TextEncoder
 
 _IMAGE_TOKENS = 160
@@ -40,6 +42,12 @@ class PluginModel(_UsersModel):
     def probes(self) -> list[Prepared]:
         pixels = {"pixels": np.asarray(Image.radial_gradient("L").convert("RGB"))}
         return self.prepare(["a photo" if isinstance(self._plugin, TextEncoder) else pixels])
+
+    def encode_probe(self) -> None:
+        """Set `probe_values`, unless the user's code refuses the probe or is random."""
+        with suppress(Exception):
+            first, again = (self(self.collate(self.probes()))["embedding"] for _ in range(2))
+            self.probe_values = values_of(first) if agree(first, again, torch.float32) else []
 
     def prepare(self, inputs: Sequence[Any], prefix: str | None = None) -> list[Prepared]:
         if isinstance(self._plugin, TextEncoder):

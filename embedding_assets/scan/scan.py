@@ -1,11 +1,12 @@
 """The scan: list the source, give each key a shard, and store a listing for each shard."""
 
+import posixpath
 import threading
 from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import count, groupby, islice, repeat
+from itertools import accumulate, count, groupby, islice, repeat
 from operator import attrgetter
 
 import numpy as np
@@ -21,16 +22,21 @@ from embedding_assets.core.memory import rare_collections
 from embedding_assets.core.options import HUB
 from embedding_assets.core.sample import Sample
 from embedding_assets.core.threads import in_order
+from embedding_assets.download.content import check_hashes
 from embedding_assets.exports.base import Export
+from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.pipeline.named_columns import check_named_columns
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import sharding, signature
+from embedding_assets.scan.erased import ErasedSamples, erase_from_parts
 from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines, trouble_of
+from embedding_assets.scan.source_facts import tar_extension
 from embedding_assets.scan.spool import Spool
 from embedding_assets.sources.base import Found, ScanContext, blocks, printable
 from embedding_assets.sources.listing import root_of
 from embedding_assets.store import tables
-from embedding_assets.store.samples import ScanFacts, ShardFacts, samples_table
+from embedding_assets.store.erasure import erased_mark
+from embedding_assets.store.samples import ScanFacts, ShardFacts, SourceFacts, samples_table
 from embedding_assets.store.store import Store, shard_name
 from embedding_assets.store.tables import Header
 
@@ -60,6 +66,7 @@ class Scan:
             spec.path_columns,
             threads,
             spec.download is not None,
+            wants_split=spec.splits is not None and spec.splits.column == "split",
         )
         self.warnings = self._context.warnings
         self._positions: dict[str, int] = {}
@@ -71,11 +78,16 @@ class Scan:
         self._claiming = {
             n: e for n, e in spec.exports.items() if type(e).claim is not Export.claim
         }
-        self._repeats = 0
+        self._repeats, self._image_fields = 0, spec.source.image_fields
 
         earlier = sharding.earlier_shards(self._store)
         assigned, part_starts, part = array("i"), [], ""
-        for block in blocks(spec.source.samples(self._context)):
+        self._lists: set[str] = set()
+        self._folders: dict[str, set[str]] = {name: set() for name in self._claiming}
+        """For each export, the folders that the claimed paths lead through."""
+        self.erased = ErasedSamples(store, pipeline.images())
+        found = spec.source.samples(self._context)
+        for block in blocks(map(self.erased.applied, found) if self.erased.marks else found):
             if stop is not None and stop.is_set():
                 raise ScanCancelledError
             for name, same_part in groupby(block, attrgetter("part")):
@@ -105,6 +117,8 @@ class Scan:
         position = len(self._spool)
         if found.sample.key in self._positions:
             found = self._without_a_failed_rival(found)
+        if found.sample.key in self._positions and self._spec.source.on_duplicate == "merge":
+            self._part_from_another_image(found.sample)
         sample = found.sample
         if (first := self._positions.setdefault(sample.key, position)) != position:
             self._take_repeat(found, first)
@@ -116,6 +130,8 @@ class Scan:
     def _admit(self, sample: Sample, position: int) -> None:
         if sample.status == "kept":
             self._claim_paths(sample)
+        if len(sample.images) > len(self._image_fields):
+            self._lists.update(name.partition("#")[0] for name in sample.images if "#" in name)
         if trouble := trouble_of(sample):
             self._troubled[position] = reason_code(trouble)
         for texts in sample.texts.values():
@@ -136,6 +152,22 @@ class Scan:
         found.sample.key = printable(found.origin)
         return found
 
+    def _part_from_another_image(self, sample: Sample) -> None:
+        """Only rows with one image are merged. Another image gets a key of its own."""
+        first = self._spool.sample(self._positions[sample.key])
+        for name, ref in sample.images.items():
+            ours, other = ref.digest or ref.path, first.images.get(name)
+            theirs = other and (other.digest or other.path)
+            if ours and theirs and ours != theirs:
+                sample.key = f"{sample.key}/{ours}"
+                return
+            if ours and not theirs and not erased_mark(first):
+                first.images[name] = ref
+                self._spool.replace(
+                    position := self._positions[sample.key], first, self._spool.origin(position)
+                )
+                self._troubled.pop(position, None)
+
     def _take_repeat(self, found: Found, first: int) -> None:
         policy = self._spec.source.on_duplicate
         if policy == "refuse":
@@ -149,7 +181,8 @@ class Scan:
         if policy == "merge":
             sample = self._spool.sample(first)
             for field, texts in found.sample.texts.items():
-                sample.texts[field] += [text for text in texts if text not in sample.texts[field]]
+                known = set(sample.texts[field])
+                sample.texts[field] += [text for text in texts if text not in known]
             if sample.status == "kept":
                 self._claim_paths(sample)
             self._spool.replace(first, sample, self._spool.origin(first))
@@ -157,7 +190,8 @@ class Scan:
     def _claim_paths(self, sample: Sample) -> None:
         for name, export in self._claiming.items():
             try:
-                claim = export.claim(sample)
+                if claim := export.claim(sample):
+                    self._claim_folders(name, claim)
             except SampleError as error:
                 sample.reject("failed", str(error))
                 return
@@ -168,6 +202,15 @@ class Scan:
                     "the export's path."
                 )
 
+    def _claim_folders(self, export: str, path: str) -> None:
+        """Fail a sample whose file would be another's folder, or the other way round."""
+        if not isinstance(self._claiming[export], PerSampleExport):
+            return
+        folders = list(accumulate(path.split("/")[:-1], posixpath.join))
+        if path in self._folders[export] or any(f in self._claims[export] for f in folders):
+            raise SampleError("bad_path", f"{path!r} would make one name both a file and a folder")
+        self._folders[export].update(folders)
+
     def _finish_reading(self) -> None:
         spec = self._spec
         if self._repeats and spec.source.on_duplicate == "first":
@@ -175,6 +218,8 @@ class Scan:
         for name, export in spec.exports.items():
             for warning in export.review(self._claims.pop(name)):
                 self._context.warn(warning)
+        if spec.download and spec.download.hash_column:
+            check_hashes(spec.download.hash_column, map(self._spool.sample, range(len(self))))
         if spec.generated_texts:
             self._warn_of_unused_captioners()
         check_named_columns(spec, map(self._spool.sample, range(len(self))), self._context.warn)
@@ -264,6 +309,17 @@ class Scan:
                 facts = ShardFacts(len(samples), len(samples) - troubled[int(shard)], size, blank)
                 yield shard, samples_table(samples), Header(version, version, facts)
 
+    def source_facts(self) -> SourceFacts:
+        """A field keeps its extension, so that new samples make no tar be written again."""
+        header, extensions = tables.read_header(self._store.order, ScanFacts), {}
+        before = header.facts.source if header else SourceFacts()
+        with closing(self._pipeline.images()) as images:
+            for field in self._image_fields:
+                refs = (self._spool.sample(n).images[field] for n in range(len(self)))
+                known = before.extensions.get(field)
+                extensions[field] = known or tar_extension(refs, images, self._spec.limits)
+        return SourceFacts(self._context.features, extensions, sorted(self._lists))
+
     def commit(self) -> None:
         """Listings are replaced one by one, in order. No key moves, so any prefix is consistent."""
         store = self._store
@@ -275,8 +331,10 @@ class Scan:
             for shard, data in listings:
                 store.write(store.listing(shard), data)
         version = self.order_version()
-        summary = ScanFacts(len(self), self.warnings, self._context.parts_used, self._default_size)
-        before = tables.read_header(store.order, ScanFacts)
+        before, parts = tables.read_header(store.order, ScanFacts), self._context.parts_used
+        erase_from_parts(store, parts, self.erased.replaced)
+        source = self.source_facts()
+        summary = ScanFacts(len(self), self.warnings, parts, self._default_size, source)
         if before is None or (before.version, before.facts) != (version, summary):
             keys = pa.array(iter(self._positions), pa.large_string(), size=len(self))
             shards = pa.array(self.shards, pa.string()).take(self._shard_of)
@@ -322,7 +380,7 @@ def scan_source(
                 with look_at_source(pipeline, store, stop, threads) as scan:
                     scan.commit()
                     seen = None if scan.lacked_permission else seen
-                signature.remember(pipeline, store, seen)
+                signature.remember(pipeline, store, seen, scan.erased.marks)
         return tables.facts_of(store.order, ScanFacts)
 
 

@@ -24,6 +24,8 @@ class LastScan(msgspec.Struct):
     """The digest of the pipeline file."""
     file: str = ""
     """As `Pipeline.place` gives it. Empty before the first scan, or if that did not record it."""
+    erased: list[str] = []
+    """The marks of the samples whose content the listings lack."""
 
     @classmethod
     def of(cls, store: Store) -> Self:
@@ -40,24 +42,26 @@ def source_signature(pipeline: Pipeline) -> str | None:
     return stamps and digest_of(source.code_version, pipeline.digest, stamps)
 
 
-def _stored(store: Store) -> str:
+def stored_digest(store: Store) -> str:
     paths = [store.order, *map(store.listing, store.shards())]
     return digest_of([tables.version_of(path) for path in paths])
 
 
-def remember(pipeline: Pipeline, store: Store, signature: str | None) -> None:
+def remember(pipeline: Pipeline, store: Store, signature: str | None, erased: list[str]) -> None:
     """After a scan. `signature` is from before it, so that an edit during it counts."""
-    last = LastScan(signature, _stored(store), uuid.uuid4().hex, pipeline.digest, pipeline.place)
+    last = LastScan(
+        signature, stored_digest(store), uuid.uuid4().hex, pipeline.digest, pipeline.place, erased
+    )
     store.write_json(store.last_scan, last)
 
 
 def is_unchanged(pipeline: Pipeline, store: Store, signature: str | None) -> bool:
     """Whether a new scan would store what the last one did."""
     last = LastScan.of(store)
-    if signature is None or last.signature != signature or last.stored != _stored(store):
+    if signature is None or last.signature != signature or last.stored != stored_digest(store):
         return False
     try:
-        return _images_are_as_listed(pipeline, store)
+        return store.erased.covers(last.erased) and _images_are_as_listed(pipeline, store)
     except DamagedFileError:
         return False
 
@@ -67,8 +71,8 @@ def _images_are_as_listed(pipeline: Pipeline, store: Store) -> bool:
     if not source.image_fields or not source.images_are_files:
         return True
     images = ImageFiles(source.root(pipeline.locate), pipeline.spec.limits)
-    columns = [f"image:{field}" for field in source.image_fields]
+    listings = (tables.open_table(store.listing(s), tables.NoFacts)[0] for s in store.shards())
     return all(
-        images.are_as_listed(tables.read_table(store.listing(shard), tables.NoFacts, columns)[0])
-        for shard in store.shards()
+        images.are_as_listed(table.read([n for n in table.column_names if n.startswith("image:")]))
+        for table in listings
     )

@@ -10,7 +10,7 @@ from embedding_assets.scan import signature
 from embedding_assets.scan.losses import trouble_lines
 from embedding_assets.scan.scan import Scan, look_at_source
 from embedding_assets.store import tables
-from embedding_assets.store.samples import ScanFacts, ShardFacts, samples_of
+from embedding_assets.store.samples import ScanFacts, ShardFacts, SourceFacts, samples_of
 from embedding_assets.store.store import Store
 
 
@@ -34,6 +34,9 @@ class StoredScan:
 
     def table(self, shard: str) -> pa.Table:
         return tables.read_table(self._store.listing(shard), ShardFacts)[0]
+
+    def source_facts(self) -> SourceFacts:
+        return self._order.facts.source
 
     def order_version(self) -> str:
         return self._order.version

@@ -38,6 +38,8 @@ class Loaded(NamedTuple):
     full_batch: int
     """About how many images fill a batch."""
     decodes_jpeg: bool
+    probe: list[float]
+    """Some of the values that it gave for a fixed input."""
 
 
 class ModelServer:
@@ -93,7 +95,9 @@ class ModelServer:
         model, limit = self._loaded[name].model, self._loaded[name].limit
         tokens = 1 if encoder.modality == "text" else model.probes()[0].tokens
         decodes_jpeg = compute.nvjpeg and model.device.decodes_jpeg
-        return Loaded(model.info, devices, limit.full_batch(tokens), decodes_jpeg)
+        return Loaded(
+            model.info, devices, limit.full_batch(tokens), decodes_jpeg, model.probe_values
+        )
 
     def encode(
         self, model: ModelId, inputs: list[Any], names: Sequence[str], since: float
@@ -103,15 +107,17 @@ class ModelServer:
         `names` and `since` are as for `Inference.run`.
         """
         inference, start = self._loaded[model.name], time.perf_counter()
+        inputs, decoder = self._decoded(inference, inputs)
         prepared, failures = self._prepared(inference, inputs)
         yield Encoded([], [], [], failures, {"decode": time.perf_counter() - start})
-        yield from inference.run(prepared, names, since)
+        for batch in inference.run(prepared, names, since):
+            yield batch._replace(decoder=decoder)
 
     def _prepared(self, inference: "Inference", inputs: list[Any]) -> tuple["Batch", list[Failure]]:
         if isinstance(inputs[0], str):
             return inference.prepare_texts(inputs), []
         prepared, failures = [], []
-        for position, image in enumerate(self._decoded(inference, inputs)):
+        for position, image in enumerate(inputs):
             try:
                 if isinstance(image, str):
                     raise SampleError(*image.split(": ", 1))
@@ -120,16 +126,20 @@ class ModelServer:
                 failures.append(Failure(position, error))
         return prepared, failures
 
-    def _decoded(self, inference: "Inference", images: list[Any]) -> list[Any]:
-        """Decode the JPEGs that were left to the GPU. If it refuses them, the CPU does it."""
+    def _decoded(self, inference: "Inference", images: list[Any]) -> tuple[list[Any], str]:
+        """Decode the JPEGs that were left to the GPU. If it refuses them, the CPU does it.
+
+        Returns the images, and `Encoded.decoder`.
+        """
         if not (jpegs := [image for image in images if isinstance(image, PlainJpeg)]):
-            return images
+            return images, ""
         from embedding_assets.compute.nvjpeg import decode_on_gpu
 
         found: Any = self._thread.call(partial(decode_on_gpu, jpegs, inference.model.device))
         on_cpu = (next(ImageMedia().prepare(j.original, self._catalog.spec.limits)) for j in jpegs)
         pixels = iter(found or on_cpu)
-        return [next(pixels) if isinstance(image, PlainJpeg) else image for image in images]
+        decoded = [next(pixels) if isinstance(image, PlainJpeg) else image for image in images]
+        return decoded, "nvjpeg" if found else "refused"
 
     def encode_query(self, model: ModelId, text: str, prefix: str | None) -> list[float]:
         """Return a text's vector. It runs on the CPU, as its callers hold no GPU slot."""

@@ -12,9 +12,7 @@ _NOT_A_TABLE = {
     rb"BZh[1-9]1AY|\xfd7zXZ": "is compressed with bzip2 or xz. Unpack it first",
     rb"(?s).{257}ustar(\x0000|  \x00)": "is a tar. Set `source.kind: webdataset`, or unpack it",
     rb"\x89HDF": "is an HDF5 file. Set `source.kind: hdf5`",
-    rb"ARROW1\x00|\xff{4}|SQLite format 3\x00|\x80[\x02-\x05]": (
-        "is an Arrow, SQLite or pickle file. Save it as Parquet or CSV"
-    ),
+    rb"SQLite format 3\x00|\x80[\x02-\x05]": "is an SQLite or pickle file. Save it as Parquet",
 }
 
 

@@ -13,6 +13,7 @@ import msgspec
 from embedding_assets.core.options import Limits, Name, OneOrMore, Options, SourceText
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
+from embedding_assets.store.erasure import erased_mark
 from embedding_assets.store.locations import Location, Locator
 from embedding_assets.store.store import Store
 
@@ -47,6 +48,10 @@ class ScanContext:
     threads: int = 1
     downloads: bool = False
     """Whether the pipeline fetches web addresses."""
+    wants_split: bool = False
+    """Whether the pipeline takes its splits from the column `split`."""
+    features: dict[str, Any] = field(default_factory=dict)
+    """The types of the source's columns, if it says them as the datasets library does."""
     warnings: list[str] = field(default_factory=list)
     parts_used: list[str] = field(default_factory=list)
 
@@ -84,7 +89,7 @@ class ValueMap(Options):
 
 
 class Source(Options):
-    code_version: ClassVar[int] = 2
+    code_version: ClassVar[int] = 4
     """Raised by hand when a change to the code changes what a scan finds."""
     images_are_files: ClassVar[bool] = True
     """Otherwise they lie inside the files that a scan reads."""
@@ -145,6 +150,7 @@ class Source(Options):
             for name in self.text_columns
         }
         refs = {name: images.get(name, _ABSENT) for name in self.image_fields}
+        refs |= images
         for name, candidates in kept.items():
             if any(_over(text, limits.max_text_bytes) for text in candidates):
                 problem = problem or text_too_long(name, limits)
@@ -188,6 +194,13 @@ def plain_samples(
         return list(map(Sample, keys, texts, images, map(bytes.decode, map(_encode, rows))))
     except UnicodeEncodeError:
         return None
+
+
+def with_columns(sample: Sample, columns: Mapping[str, Any]) -> Sample:
+    """Give a sample's row the columns that it does not have itself."""
+    if columns and not erased_mark(sample):
+        sample.row_json = _encode(sample.row | {**columns, **sample.row}).decode()
+    return sample
 
 
 def _over(text: str, limit: int) -> bool:

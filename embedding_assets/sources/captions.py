@@ -18,6 +18,38 @@ _PRINTED = re.compile(
 )
 
 
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LIST_OF_TEXTS = re.compile(rf"(?s)\s*\[\s*(?:(?:{_QUOTED})\s*+,?\s*+)*+\]\s*")
+_ASSISTANT = ("assistant", "gpt", "model", "bot")
+
+
+def printed_list(cell: object) -> list[str] | None:
+    """Return the texts of a list that pandas, NumPy or JSON wrote into a cell, if it is one."""
+    if not (isinstance(cell, str) and _LIST_OF_TEXTS.fullmatch(cell)):
+        return None
+    with suppress(ValueError):
+        return list(json.loads(cell))
+    with suppress(ValueError, SyntaxError):  # NumPy prints no commas, so each text is read alone.
+        return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell, re.DOTALL)]
+    return None
+
+
+def turns(value: object, role: str = "assistant") -> list[str] | None:
+    """Return what one role says in a chat record. None if the value is not a chat."""
+    if not (isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value)):
+        return None
+    said, roles = [], _ASSISTANT if role in _ASSISTANT else (role,)
+    for turn in value:
+        speaker = turn.get("role") or turn.get("from")
+        if not isinstance(speaker, str) or not turn.keys() & {"content", "value"}:
+            return None
+        content = turn.get("content") or turn.get("value")
+        parts = content if isinstance(content, list) else [content]
+        texts = as_texts([part.get("text") if isinstance(part, dict) else part for part in parts])
+        said += ["\n".join(texts)] if texts and speaker.lower() in roles else []
+    return said
+
+
 def leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
     """Each plain value inside a cell, with its dotted name. A list's elements share one name."""
     if isinstance(value, dict):
@@ -54,7 +86,12 @@ class Captions:
 
     def candidates(self, row: Mapping[str, Any], name: str, origin: str) -> list[str]:
         """`name` is a column, or reaches inside one, as `caption.raw` does."""
-        value = row.get(name)
+        value, (column, _, part) = row.get(name), name.partition(".")
+        role = "assistant" if name in row or part.startswith(("content", "value")) else part
+        chat = parsed(value if name in row else row.get(column))
+        if (texts := printed_list(value)) is not None or (texts := turns(chat, role)) is not None:
+            self._found.add(name)
+            return texts
         if isinstance(value, str):
             self._found.add(name)
             return [self.checked(value, origin)]
@@ -81,15 +118,15 @@ class Captions:
         """Whether no text of a column is too long or calls for a warning."""
         if texts := [cell for cell in cells if cell is not None]:
             self._found.add(name)
-        printed = self._printed is None and any(map(_PRINTED.fullmatch, texts))
-        return not printed and max(map(len, texts), default=0) <= longest
+        return max(map(len, texts), default=0) <= longest and not any(
+            map(_PRINTED.fullmatch, texts)
+        )
 
     def checked(self, text: str, origin: str) -> str:
         if self._printed is None and _PRINTED.fullmatch(text):
             self._printed = (
-                f"{origin}: the caption {text.strip()[:60]!r} looks like a printed list or object, "
-                "and is used as one text, brackets and all. Save real lists, as JSON or Parquet "
-                "does, or name a key inside an object, as in `caption.raw`."
+                f"{origin}: the caption looks like a printed object, and is used as one text, "
+                "brackets and all. To use a part of it, name its key, as in `caption.raw`."
             )
         return text
 

@@ -1,7 +1,7 @@
 """What the sources share whose `path` names a set of files: tables, tars and HDF5 files."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -12,8 +12,8 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Sample
 from embedding_assets.core.threads import in_order
-from embedding_assets.sources import listing
-from embedding_assets.sources.base import ScanContext, Source, printable
+from embedding_assets.sources import layout, listing
+from embedding_assets.sources.base import ScanContext, Source, printable, with_columns
 from embedding_assets.sources.names import Ignoring
 from embedding_assets.sources.parts import PartCache
 from embedding_assets.store.locations import Location, Locator, local
@@ -52,8 +52,13 @@ class FileSetSource(Source, Ignoring):
 
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         scan = ScanContext(locate, ignored=frozenset(ignored))
-        stamps = [(printable(name), found.stamp) for name, (_, found) in self.files(scan).items()]
-        return digest_of(stamps, scan.warnings)
+        files = self.files(scan)
+        stamps = [(printable(name), found.stamp) for name, (_, found) in files.items()]
+        return digest_of(stamps, list(self.splits(scan, files).values()), scan.warnings)
+
+    def splits(self, scan: ScanContext, files: Iterable[str]) -> dict[str, str]:
+        """Return the split of each file whose name, folder or dataset card gives it one."""
+        return layout.splits_of(listing.root_of(scan.locate(self.path)), list(files))
 
     def parts(self, scan: ScanContext, read: Read) -> Iterator[tuple[str, list[Sample]]]:
         """Each file's samples. Many new files are read in processes, so `read` must pickle."""
@@ -65,6 +70,7 @@ class FileSetSource(Source, Ignoring):
         threads = min(scan.threads, _MOST_AT_ONCE) if apart or not is_local else 0
 
         own = threading.local()
+        added = layout.split_columns(self.splits(scan, files), is_asked_for=scan.wants_split)
 
         def part_of(name: str) -> Part:
             path, cache = files[name][0], caches[name]
@@ -88,7 +94,7 @@ class FileSetSource(Source, Ignoring):
                 scan.parts_used.append(caches[name].name)
                 for warning in warnings:
                     scan.warn(warning)
-                yield name, samples
+                yield name, [with_columns(sample, added.get(name, {})) for sample in samples]
 
 
 def _read_apart(read: Read, limits: Limits, path: Path, name: str) -> Part:

@@ -10,13 +10,14 @@ from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import Limits, OneOrMore
 from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
-from embedding_assets.sources import img2dataset, listing, tabular
+from embedding_assets.sources import img2dataset, layout, listing, tabular
 from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import (
     Found,
     ScanContext,
     Source,
     as_texts,
+    printable,
 )
 from embedding_assets.sources.captions import CAPTION_COLUMNS
 from embedding_assets.sources.decoding import Encoded
@@ -30,14 +31,14 @@ from embedding_assets.store.locations import Location, Locator
 _CAPTION_FILES = ("txt", "caption")
 _READ_BY_A_SCAN = {"", "json", "jsonl", "csv", "parquet"}
 """Besides caption files. A file with no extension is read to see if it is an image."""
-_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _MASK = re.compile(r"(.+)[-_.](mask|masks|masklabel|matte|seg)", re.IGNORECASE)
 _WARNINGS = {
     "orphans": "{} caption file(s) have no image, such as {}.",
     "unread": "{} file(s) that may be images were passed over, such as {}. Convert or rename "
     "them, or name them under `source.ignore`.",
-    "masks": "{} sample(s) look like the masks of others, such as {}. To leave them out, name "
-    "them under `source.ignore`.",
+    "masks": "{} file(s) were passed over as the masks of other images, such as {}. To use them "
+    "as samples, set `source.masks: keep`.",
 }
 
 
@@ -45,6 +46,11 @@ def split_name(name: str) -> tuple[str, str]:
     """A file's stem, and its extension in lower case."""
     stem, dot, extension = name.rpartition(".")
     return (stem, extension.lower()) if dot else (name, "")
+
+
+def is_image_column(name: str) -> bool:
+    """Whether the datasets library reads images from this metadata column, besides `file_name`."""
+    return name == "file_names" or name.endswith(("_file_name", "_file_names"))
 
 
 class FolderSource(Source, Encoded, Ignoring):
@@ -56,6 +62,8 @@ class FolderSource(Source, Encoded, Ignoring):
     """An image with no caption in `10_red car/` gets `red car`."""
     caption_extensions: OneOrMore[str] | None = None
     """If set, a caption file is exactly `{stem}.{extension}`, and no metadata is read."""
+    masks: Literal["skip", "keep"] = "skip"
+    """What becomes of a file such as `a-masklabel.png` beside `a.jpg`."""
 
     @property
     def text_columns(self) -> Mapping[str, tuple[str, ...]]:
@@ -170,11 +178,15 @@ class _Walk:
         """Metadata rows, each with its origin, for images that the walk has yet to reach."""
         self._doubts: defaultdict[str, list[str]] = defaultdict(list)
         """For each of `_WARNINGS`, its files."""
+        self._splits: dict[str, dict[str, Any]] = {}
+        self._has_classes = False
 
     def samples(self) -> Iterator[Found]:
-        for prefix, names in listing.walk(self._root, self._scan.ignored):
+        folders = list(listing.walk(self._root, self._scan.ignored))
+        self._read_layout([prefix + name for prefix, names in folders for name in names])
+        for prefix, names in folders:
             for name in names:
-                wanted = name.lower() in _METADATA and not self._source.caption_extensions
+                wanted = name.lower() in METADATA and not self._source.caption_extensions
                 if wanted and not self._source.ignores(prefix + name):
                     before = len(self._described)
                     self._read_metadata(prefix, name)
@@ -188,6 +200,17 @@ class _Walk:
         for kind, warning in _WARNINGS.items():
             if paths := self._doubts[kind]:
                 self._scan.warn(warning.format(len(paths), paths[0]))
+
+    def _read_layout(self, paths: list[str]) -> None:
+        """Find the splits and the class labels that the images' folders stand for."""
+        paths = [path for path in paths if not self._source.ignores(path)]
+        images = [path for path in paths if split_name(path)[1] in EXTENSIONS]
+        splits = layout.splits_of(self._root, images, are_images=True)
+        self._splits = layout.split_columns(splits, is_asked_for=self._scan.wants_split)
+        has_metadata = any(posixpath.basename(path).lower() in METADATA for path in paths)
+        if classes := [] if has_metadata else list(map(printable, layout.class_names(images))):
+            self._scan.features["label"] = {"_type": "ClassLabel", "names": classes}
+        self._has_classes = bool(classes)
 
     def _folder(self, prefix: str, names: list[str]) -> Iterator[Found]:
         parts = {name: split_name(name) for name in names}
@@ -206,9 +229,11 @@ class _Walk:
             }
         beside = _Beside(self._source, prefix, kept, owners)
         for name in images:
-            if (mask := _MASK.fullmatch(parts[name][0])) and mask[1] in stems:
+            is_asked_for = self._source.masks == "keep" or prefix + name in self._described
+            if (mask := _MASK.fullmatch(parts[name][0])) and mask[1] in stems and not is_asked_for:
                 self._doubts["masks"].append(prefix + name)
-            yield from self._image(prefix + name, beside.caption(name), beside.json(name))
+            else:
+                yield from self._image(prefix + name, beside.caption(name), beside.json(name))
         self._doubts["orphans"] += beside.orphans()
 
     def _is_exported(self, path: str, image: str | None) -> bool:
@@ -265,6 +290,11 @@ class _Walk:
         ):
             origin = f"{prefix}{name} line {line}"
             file_name = "".join(as_texts(values.get("file_name"))).strip().replace("\\", "/")
+            for column in filter(is_image_column, values):
+                scan.warn(
+                    f"{prefix}{name} has the column {column!r}. If that names further images of "
+                    "each sample, run `init` on the folder, which then reads it as a table."
+                )
             if problem or not file_name:
                 scan.warn(f"{origin} was not used: {problem or 'its file_name is blank'}.")
                 continue
@@ -296,6 +326,8 @@ class _Walk:
             except SampleError as error:
                 problem = str(error)
             texts, images = {"caption": captions}, {"image": image}
+            label = {"label": path.split("/")[-2]} if self._has_classes and "/" in path else {}
+            row = row | {**self._splits.get(path, {}), **label, **row}
             yield Found(self._source.sample(path, texts, images, row, limits, problem), origin)
 
     def _captions(self, path: str, caption_file: str | None, row: dict[str, Any]) -> list[str]:

@@ -32,7 +32,7 @@ class HeldImages:
             return ImageRef("", len(data), problem=problem)
         if (digest := digest_bytes(data)) in self._known:
             return self._known[digest]
-        if self._store is None or not self._store.writable:
+        if self._store is None or not self._store.writable or digest in self._store.erased:
             return ImageRef(PACKED, len(data), digest=digest)
         self._pack = self._pack or PackWriter(self._store)
         ref = self._known[digest] = self._pack.add(data)

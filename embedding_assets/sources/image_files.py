@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedding_assets.core.errors import is_transient
-from embedding_assets.core.options import Limits
+from embedding_assets.core.options import Limits, resolved
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.sources import listing
@@ -66,8 +66,9 @@ class ImageFiles:
     def _stat(self, path: str) -> Status:
         if self._root.is_local:
             return Status.of_file(path if os.path.isabs(path) else f"{self._root}/{path}")
-        if (name := posixpath.normpath(path)).startswith("../"):
+        if (name := resolved(path)).startswith("../"):
             return (self._root / name).stat()
+        name = name if name in self._objects else posixpath.normpath(name)
         if name not in self._objects:
             raise FileNotFoundError(path)
         return self._objects[name]
@@ -115,7 +116,7 @@ class ImageFiles:
     def are_as_listed(self, samples: pa.Table) -> bool:
         """Whether a new look at each image of a table of samples would find the same."""
         for name in (name for name in samples.column_names if name.startswith("image:")):
-            refs = samples[name].combine_chunks()
+            refs = samples[name].combine_chunks().drop_null()
             # The others are on the web or in the table, or the table alone decides about them.
             on_the_web = pc.match_substring(refs.field("path"), "://")
             refs = refs.filter(pc.and_not(pc.equal(refs.field("member"), ""), on_the_web))

@@ -1,18 +1,19 @@
-"""Reading images out of Parquet files, a row group at a time."""
+"""Reading images out of Parquet and Arrow files, a row group at a time."""
 
+import re
 import threading
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.sources.base import ImageReader
 from embedding_assets.sources.tabular import open_bytes
-from embedding_assets.sources.tabular.parquet import image_parts
+from embedding_assets.sources.tabular.columnar import ColumnarFile, images_in
 from embedding_assets.store.locations import Location
 
 _MOST_BYTES = 1 << 30
@@ -38,13 +39,12 @@ class TableReader(ImageReader):
     def file_of(self, ref: ImageRef) -> Location:
         return (self._tables if ref.member else self.root) / ref.path
 
-    def _read_footer(self, path: str) -> tuple[pq.FileMetaData, list[int], str]:
+    def _read_footer(self, path: str) -> tuple[Any, list[int], str]:
         """With the first row of each group, and the file's stamp."""
         stamp = (self._tables / path).stat().stamp
         with (self._tables / path).on_disk(stamp) as local, open_bytes(local) as file:
-            footer = pq.read_metadata(file)
-        sizes = (footer.row_group(number).num_rows for number in range(footer.num_row_groups))
-        return footer, [0, *accumulate(sizes)], stamp
+            table = ColumnarFile(file)
+        return table.footer, [0, *accumulate(table.group_sizes())], stamp
 
     def read(self, ref: ImageRef) -> bytes:
         if not ref.member:
@@ -58,15 +58,16 @@ class TableReader(ImageReader):
     def _cell(self, ref: ImageRef) -> bytes | None:
         footer, starts, stamp = self._footer(ref.path)
         number = bisect_right(starts, ref.offset) - 1
-        if (group := self._groups.pop(key := (ref.path, ref.member, number), None)) is None:
+        listed = re.fullmatch(r"(?s)(.*)\[([0-9]+)\]", ref.member)
+        name, place = (listed[1], int(listed[2])) if listed else (ref.member, 0)
+        if (group := self._groups.pop(key := (ref.path, name, number), None)) is None:
             self._make_room()
             with self.file_of(ref).on_disk(stamp) as local, open_bytes(local) as file:
-                table = pq.ParquetFile(file, metadata=footer, pre_buffer=False)
-                column = table.read_row_group(number, [ref.member], use_threads=False)[0]
-            group = _Group(image_parts(column)["bytes"], column.nbytes)
+                pieces = ColumnarFile(file, footer).pieces([name], number)
+                column = pa.chunked_array([piece[0] for piece in pieces])
+            group = _Group(column, column.nbytes)
         self._groups[key], group.reads = group, group.reads + 1
-        data: bytes | None = group.cells[ref.offset - starts[number]].as_py()
-        return data
+        return images_in(group.cells[ref.offset - starts[number]].as_py())[place][0]
 
     def _make_room(self) -> None:
         """A group that has served few of its rows is being read out of order, as when an export

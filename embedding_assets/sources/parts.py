@@ -39,12 +39,14 @@ class PartCache:
         with suppress(DamagedFileError):
             if self._store is not None:
                 table, header = tables.read_table(self._store.parts / self.name, ScanFacts)
-                return (table, header.facts.warnings) if header.inputs == self._inputs else None
+                if header.inputs == self._inputs and self._store.erased.covers(header.facts.erased):
+                    return table, header.facts.warnings
         return None
 
     def add(self, samples: Sequence[Sample], origins: Sequence[str] | None = None) -> None:
         self._count += len(samples)
-        if self._blocks is None or self._count > _MOST_SAMPLES:
+        is_packed = any(ref.is_packed for sample in samples for ref in sample.images.values())
+        if self._blocks is None or self._count > _MOST_SAMPLES or is_packed:
             self._blocks = None
             return
         table = samples_table(samples)
@@ -54,7 +56,11 @@ class PartCache:
 
     def commit(self, warnings: Sequence[str]) -> None:
         if self._blocks is not None and self._store is not None:
-            table = pa.concat_tables(self._blocks) if self._blocks else samples_table([])
+            table = (
+                pa.concat_tables(self._blocks, promote_options="default")
+                if self._blocks
+                else samples_table([])
+            )
             facts = ScanFacts(self._count, list(map(printable, warnings)))
             header = Header(self._inputs, self._inputs, facts)
             self._store.write_table(self._store.parts / self.name, table, header)

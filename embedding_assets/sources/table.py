@@ -1,20 +1,25 @@
 """A table of texts, and of images, their paths or their web addresses."""
 
+import base64
+import binascii
+import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from itertools import starmap
+from functools import partial
+from itertools import count, islice, product, starmap, takewhile
 from types import NoneType
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, model_validator
 
-from embedding_assets.core.digests import digest_bytes
+from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import Name, SourceText, checked_path, invalid
-from embedding_assets.core.sample import WEB, ImageRef
-from embedding_assets.core.templates import BlankValueError, names_a_column, template
-from embedding_assets.sources import img2dataset, tabular
+from embedding_assets.core.options import HUB, Name, SourceText, checked_path, invalid
+from embedding_assets.core.sample import WEB, ImageRef, field_and_number, item_name
+from embedding_assets.core.templates import BlankValueError, Template, names_a_column, template
+from embedding_assets.sources import img2dataset, layout, tabular
 from embedding_assets.sources.base import (
     FLOAT_ID,
     Found,
@@ -25,12 +30,13 @@ from embedding_assets.sources.base import (
     blocks,
     plain_samples,
 )
-from embedding_assets.sources.captions import Captions
+from embedding_assets.sources.captions import Captions, printed_list
 from embedding_assets.sources.file_set import FileSetSource
+from embedding_assets.sources.held_images import HeldImages
 from embedding_assets.sources.image_files import ImageFiles
+from embedding_assets.sources.made_up_keys import TO_MAKE, MadeUpKeys
 from embedding_assets.sources.parquet_reader import TableReader
 from embedding_assets.sources.parts import PartCache, with_origins
-from embedding_assets.sources.tabular import huggingface
 from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
@@ -40,6 +46,14 @@ _ROUNDED = re.compile(r"(?i)[1-9]([.,][0-9]+)?E\+[0-9]{2}|9[0-9]{15}\.0")
 _ODD_ID = re.compile(r"\.0|[eE]\+|\0")
 _LEAVES_THE_ROOT = re.compile(r"\s*([/\\]|\w+:)|(.*[/\\])?\s*\.\.[/\\]", re.DOTALL)
 
+BASE64_IMAGE = re.compile(
+    r"(?s)\s*(?:data:image/[\w.+-]+;base64,|(?=/9j/|iVBORw0K|R0lGOD|UklGR))([\w+/=\s-]{32,})"
+)
+"""A data address, or the start of a JPEG, a PNG, a GIF or a WebP."""
+TABLE_FOLDER = "table_folder"
+"""In an image's template, the folder of the row's own table."""
+_MOST_IMAGES = 256
+"""In one cell."""
 _Template = Annotated[
     str,
     AfterValidator(lambda text: text if WEB.match(text) else checked_path(text)),
@@ -48,12 +62,12 @@ _Template = Annotated[
 
 
 class TableSource(FileSetSource, Dialect):
-    code_version = 3
+    code_version = 5
     names_addresses = True
     suffixes = tabular.SUFFIXES
 
     key: str | None = None
-    """Unset, the first image's path, or its row if the table holds it; else the texts' digest."""
+    """Unset, the first image's path, or its digest if the table holds it; or the texts' digest."""
     images: dict[Name, _Template] = {}
     image_root: SourceText | None = None
     """Where image paths start. Unset, the table's folder."""
@@ -85,31 +99,50 @@ class TableSource(FileSetSource, Dialect):
         return tabular.is_no_table(path) or super().ignores(path)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
+        found = self._all_rows(scan)
+        return found if self.key else map(MadeUpKeys(scan.store).give, found)
+
+    def _all_rows(self, scan: ScanContext) -> Iterator[Found]:
         images = ImageFiles(self.root(scan.locate), scan.limits, scan.warn)
-        files = self.files(scan)
+        files, held = self.files(scan), HeldImages(scan)
+        splits, partitions = self.splits(scan, files), layout.partitions_of(list(files))
+        is_asked_for = scan.wants_split or self.path.startswith(HUB)
+        split_columns = layout.split_columns(splits, is_asked_for=is_asked_for)
+        scan.features |= tabular.features_in(next(iter(files.values()))[0])
         for name, (path, status) in files.items():
-            if len(files) == 1 and not (self.images and name.endswith(".parquet")):
-                yield from self._read(scan, name, path, images)
+            added = split_columns.get(name, {}) | partitions[name]
+            if any(TABLE_FOLDER in template(text).columns for text in self.images.values()):
+                added[TABLE_FOLDER] = posixpath.dirname(name) or "."
+            read = partial(self._read, name, path, images, held, added, splits.get(name))
+            if len(files) == 1 and not (self.images and name.endswith((".parquet", ".arrow"))):
+                yield from read(scan)
                 continue
-            split = huggingface.split_of(path.text) or ""  # Its folder's name may give it.
-            cache = PartCache(self, scan, name, status.stamp + split)
+            cache = PartCache(self, scan, name, status.stamp + digest_of(added, splits.get(name)))
             scan.parts_used.append(cache.name)
             if (known := cache.read()) is not None and images.are_as_listed(known[0]):
                 warnings = known[1]
                 yield from starmap(Found, with_origins(known[0]))
             else:
-                rows = self._read(replace(scan, warnings=(warnings := [])), name, path, images)
-                for block in blocks(rows):
+                for block in blocks(read(replace(scan, warnings=(warnings := [])))):
                     cache.add([found.sample for found in block], [found.origin for found in block])
                     yield from block
                 cache.commit(warnings)
             for warning in warnings:
                 scan.warn(warning)
+        held.commit()
 
     def _read(
-        self, scan: ScanContext, name: str, path: Location, images: ImageFiles
+        self,
+        name: str,
+        path: Location,
+        images: ImageFiles,
+        held: HeldImages,
+        added: dict[str, Any],
+        split: str | None,
+        scan: ScanContext,
     ) -> Iterator[Found]:
-        table = _Table(self, scan, name, images)
+        table = _Table(self, scan, name, images, held)
+        table.request = replace(table.request, added=added, split=split)
         for rows in blocks(tabular.read_rows(path, table.request)):
             yield from table.plain(rows) or map(table.found, rows)
         for message in table.captions.unknown_names():
@@ -118,14 +151,34 @@ class TableSource(FileSetSource, Dialect):
             scan.warn(warning)
 
 
+def _listed(cell: Any) -> list[Any]:
+    listed = cell if isinstance(cell, list) else printed_list(cell)
+    return [cell] if listed is None else listed
+
+
+def filled_in(path: Template, values: Mapping[str, Any]) -> list[str]:
+    """Return a row's paths: one for each element if a column holds a list, and none for a blank."""
+    cells = (_listed(values.get(column)) for column in path.columns)
+    paths = []
+    for choice in islice(product(*cells), _MOST_IMAGES + 1):
+        with suppress(BlankValueError):
+            paths.append(path.fill(dict(zip(path.columns, choice, strict=True))))
+    return paths
+
+
 class _Table:
     """Turns one file's rows into samples."""
 
     def __init__(
-        self, source: TableSource, scan: ScanContext, name: str, images: ImageFiles
+        self,
+        source: TableSource,
+        scan: ScanContext,
+        name: str,
+        images: ImageFiles,
+        held: HeldImages,
     ) -> None:
         self._source, self._scan, self._name = source, scan, name
-        self._images = images
+        self._images, self._held = images, held
         self._templates = {field: template(text) for field, text in source.images.items()}
         key = [source.key] if source.key else []
         texts = [column for columns in source.texts.values() for column in columns]
@@ -138,8 +191,8 @@ class _Table:
         wanted = list(dict.fromkeys([*as_text, *gates]))
         self._cells = {f: t.columns[0] for f, t in self._templates.items() if t.is_one_column}
         """The fields whose template is a column alone, which may hold the image itself."""
-        held = [c for c in self._cells.values() if as_text.count(c) == paths.count(c)]
-        self.request = Request(name, wanted, source, scan.limits, scan.warn, texts, held)
+        in_cells = [c for c in self._cells.values() if as_text.count(c) == paths.count(c)]
+        self.request = Request(name, wanted, source, scan.limits, scan.warn, texts, in_cells)
         self.captions = Captions()
 
     def plain(self, rows: list[Row]) -> list[Found] | None:
@@ -165,6 +218,8 @@ class _Table:
                 return None
             if is_text and not self.captions.are_plain(name, column, limits.max_text_bytes // 4):
                 return None
+        if any(any(map(BASE64_IMAGE.fullmatch, cells[column])) for column in self._cells.values()):
+            return None
         keys = cells[source.key]
         if not all(keys) or keys != list(map(str.strip, keys)):
             return None
@@ -178,7 +233,7 @@ class _Table:
         images: list[dict[str, ImageRef]] = [{} for _ in rows]
         for refs, row, origin in zip(images, values, origins, strict=True) if source.images else ():
             refs |= {f: self._ref(f, p) for f, p in self._image_paths(row, origin).items()}
-            if len(refs) < len(source.images):
+            if refs.keys() != source.images.keys():
                 return None
         samples = plain_samples(keys, texts, images, values)
         return list(map(Found, samples, origins)) if samples else None
@@ -188,8 +243,8 @@ class _Table:
         origin = f"{self._name} line {row.line}"
         values = self._typed(row) if row.untyped else self._as_written(row.values)
         # A row that a gate filters costs no look at the disk.
-        held = {f: ref for f, column in self._cells.items() if (ref := row.images.get(column))}
-        for column in (self._cells[field] for field in held):
+        held = self._held_images(row, values)
+        for column in (self._cells[field] for field in held if field in self._cells):
             if column in (source.require or ()):  # Bytes with no path are not blank.
                 values[column] = values[column] or self._name
         gated = any(values.get(column, True) is None for column in source.require or ())
@@ -199,6 +254,8 @@ class _Table:
                 break
         paths = {} if row.problem else self._image_paths(values, origin, held)
         texts: dict[str, list[str]] = {}
+        if any(field_and_number(name)[1] >= _MOST_IMAGES for name in (*held, *paths)):
+            problem, held, paths = f"bad_row: a cell lists over {_MOST_IMAGES} images", {}, {}
         try:
             for field, columns in source.texts.items():
                 texts[field] = [
@@ -206,18 +263,33 @@ class _Table:
                 ]
         except SampleError as error:
             problem = problem or str(error)
-        key = self._key(row, values, texts, paths, origin)
+        key = self._key(row.images or held, values, texts, paths, origin)
         if not key:
             key, problem = origin, problem or f"blank_key: {origin}"
         images = held | {f: self._ref(f, path) for f, path in paths.items() if not gated}
         return Found(source.sample(key, texts, images, values, self._scan.limits, problem), origin)
+
+    def _held_images(self, row: Row, values: dict[str, Any]) -> dict[str, ImageRef]:
+        """Return the images that the row itself holds. Base64 is taken out of `values`."""
+        held: dict[str, ImageRef] = {}
+        for field, column in self._cells.items():
+            refs = (row.images.get(item_name(column, number)) for number in count())
+            found = list(filter(None, takewhile(bool, refs)))
+            codes = (BASE64_IMAGE.fullmatch(str(cell)) for cell in _listed(values.get(column)))
+            if not found and (texts := [code[1] for code in codes if code]):
+                with suppress(binascii.Error):
+                    data = [base64.urlsafe_b64decode(text + "==") for text in texts]
+                    found, values[column] = list(map(self._held.ref, data)), None
+            held |= {item_name(field, number): ref for number, ref in enumerate(found)}
+        return held
 
     def _ref(self, field: str, path: str) -> ImageRef:
         if self._scan.downloads:
             if WEB.match(path.strip()):
                 return ImageRef(path.strip())
             # A list of addresses is a stranger's, and must not name any file on this machine.
-            if self._source.images[field].startswith("{") and _LEAVES_THE_ROOT.match(path):
+            written = self._source.images[field_and_number(field)[0]]
+            if written.startswith("{") and _LEAVES_THE_ROOT.match(path):
                 problem = f"download_bad_url: it is {path[:100]!r}, not an http or https address"
                 return ImageRef("", problem=problem)
         return self._images.ref(path)
@@ -275,11 +347,11 @@ class _Table:
         for field, path in self._templates.items():
             if field in but:
                 continue
-            try:
-                paths[field] = filled = path.fill(values)
-            except BlankValueError:
-                continue
+            for number, filled in enumerate(filled_in(path, values)):
+                paths[item_name(field, number)] = filled
+        for name, filled in paths.items():
             if "://" in filled and (found := WEB_ADDRESS.match(filled)):
+                field = field_and_number(name)[0]
                 if found[1] and not self._source.images[field].startswith("{"):
                     remedy = "Name its column alone in the template, as in '{url}'."
                 elif not self._scan.downloads:
@@ -291,7 +363,7 @@ class _Table:
 
     def _key(
         self,
-        row: Row,
+        held: Collection[str],
         values: Mapping[str, Any],
         texts: Mapping[str, list[str]],
         paths: Mapping[str, str],
@@ -306,10 +378,16 @@ class _Table:
                 )
             return key
         if first := next(iter(self._templates), None):
-            if self._cells.get(first) in row.images:  # Padded, so that keys sort as the rows lie.
-                return f"{self._name.removesuffix('.parquet')}/{row.line - 1:07d}"
+            if first in held or self._cells.get(first) in held:
+                return TO_MAKE
             return paths.get(first, "").strip().replace("\\", "/")
         if len(texts) < len(self._source.texts):
             return ""
+        # A printed list counts as its one cell, so that the keys of existing stores stay.
+        texts = dict(texts)
+        for field, columns in self._source.texts.items():
+            cells = [values.get(column) for column in columns]
+            if any(printed_list(cell) is not None for cell in cells):
+                texts[field] = as_texts(cells)
         joined = "\x1e".join("\x1f".join(candidates) for candidates in texts.values())
         return digest_bytes(joined.encode(errors="surrogatepass"))

@@ -11,8 +11,10 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.download import failures
+from embedding_assets.download.content import hex_digest
 from embedding_assets.download.downloader import Downloader
 from embedding_assets.download.options import DownloadOptions
+from embedding_assets.download.placeholders import Placeholders
 from embedding_assets.download.shard import ShardDownload
 from embedding_assets.download.stored import StoredDownloads
 from embedding_assets.filters.base import FilterContext
@@ -115,7 +117,8 @@ class DownloadStage(Stage):
         for position, (field, ref) in enumerate(sample.images.items()):
             if ref.address and not ref.problem and sample.status == "kept":
                 expected = sample.row.get(column) if column and not position else None
-                yield field, Request(ref.address, str(expected or "").strip().lower(), side)
+                digest = hex_digest(expected)
+                yield field, Request(ref.address, "?" if digest is None else digest, side)
 
     def _needed(self, samples: Iterable[Sample]) -> dict[Request, None]:
         """Those of the samples that nothing but their images could still drop."""
@@ -191,8 +194,14 @@ class DownloadStage(Stage):
             if warning := work.blame_the_silent(self._downloader, others, tick):
                 stats.warn(warning)
         with stats.clock.timing("write"):
+            if not self._options.keep_placeholders:
+                work.fail_placeholders(Placeholders(self.store))
             update.commit(inputs, needed, round.number, self._options.runs)
         stats.done = work.requested
+
+    def with_placeholders(self, shards: Sequence[str]) -> list[str]:
+        """Return the shards that must be built again, as another has shown up a placeholder."""
+        return [] if self._options.keep_placeholders else Placeholders(self.store).spread(shards)
 
     def _some_addresses(self, own: str) -> list[str]:
         """Of several hosts, from all over the dataset."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -17,13 +18,15 @@ from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.legacy.images import corrections_of_media
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.serving.models import Models
+from embedding_assets.serving.server import Loaded
+from embedding_assets.stages.agreement import Agreement
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.encoding import encode_into, while_waiting
 from embedding_assets.stages.feed import MediaFeed
 from embedding_assets.stages.gates import apply_gates, gated_fields
 from embedding_assets.stages.shard import Shard
 from embedding_assets.store.column_update import ColumnUpdate
-from embedding_assets.store.columns import Column
+from embedding_assets.store.columns import Column, ColumnReader, Item, is_encoder_error
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.erasure import Erased
 from embedding_assets.store.fields import Field, ItemRequest
@@ -64,6 +67,7 @@ class EmbedStage(Stage):
         self.columns, self._gates, self.description = role.columns, role.gates, role.description
         self._text_fields = spec.field_names("text")
         self._models, self._pixel_cache = models, pixel_cache
+        self.agreement = Agreement(models, encoder)
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
         reads_rows = role.reads_rows or any(isinstance(gate, Where) for gate in spec.gates)
@@ -103,7 +107,24 @@ class EmbedStage(Stage):
 
     def column(self, name: ColumnName) -> Column:
         fingerprint = self._models.fingerprint(self.encoder)
-        return Column(self.store.embeddings(name), fingerprint, self._corrections, self._erased)
+        # Generated texts differ from device to device, and do not form one space as vectors do.
+        checks = self.agreement.corrections(name) if name in self._models.spec.columns else []
+        corrections = [*self._corrections, *checks]
+        return Column(self.store.embeddings(name), fingerprint, corrections, self._erased)
+
+    def forget_errors(self, shard: str) -> None:
+        """Make the items of a shard that failed as `encoder_error` due again."""
+        for column in map(self.column, self.columns):
+            path = column.receipt(shard)
+            with (
+                self.store.lock(shard),
+                closing(ColumnReader(column, path, missing_ok=True)) as reader,
+            ):
+                before, facts = reader.all_items(), reader.header.facts
+                items = [Item(*i[:3], "skipped") if is_encoder_error(i) else i for i in before]
+                if items != before:
+                    rest = facts.segments, facts.corrections, facts.erased
+                    column.write_receipt(self.store, shard, items, "", *rest, keep_earlier=True)
 
     @property
     def reuse(self) -> Reuse:
@@ -147,6 +168,7 @@ class EmbedStage(Stage):
         return ColumnUpdate(self.store, self.column(name), shard.name, requests, read, erased)
 
     def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        self.agreement.warn = stats.warn
         with shard.open(self.dataset) as reader:
             decisions = self._decisions(reader)
             for name in self.columns:
@@ -179,8 +201,12 @@ class EmbedStage(Stage):
             self.reuse.supply(update, partial(while_waiting, update, stats))
         if not (requests := [update.missing[digest] for digest in digests if update.lacks(digest)]):
             return
+        with stats.clock.timing("load"):
+            loaded = self._models.load(self.encoder, stats.check)
+        self.agreement.check_probe(loaded)
+        update.info.update({"epoch": self.agreement.epoch} if self.agreement.epoch else {})
         if (field := self._field(reader, name)).is_media:
-            inputs = self._media_feed(shard, reader, name, update, stats).inputs(requests)
+            inputs = self._media_feed(shard, reader, name, update, stats, loaded).inputs(requests)
         else:
             inputs = ((item, reader.value(item.key, field, item.number)) for item in requests)
         encode_into(update, self._models, self.encoder, inputs, len(requests), shard, stats)
@@ -192,13 +218,12 @@ class EmbedStage(Stage):
         name: ColumnName,
         update: ColumnUpdate,
         stats: BuildStats,
+        loaded: Loaded,
     ) -> MediaFeed:
-        with stats.clock.timing("load"):
-            loaded = self._models.load(self.encoder, stats.check)
         preparation = self._preparation(name)
         cached = self._pixel_cache(name.field, preparation)
         gpu_decodes = loaded.decodes_jpeg and not cached and bool(resize_info(preparation))
-        update.info.update(resize_info(preparation), **{"decoder": "nvjpeg"} if gpu_decodes else {})
+        update.info.update(resize_info(preparation))
         later = [
             needs
             for stage in (() if cached else stats.upcoming)

@@ -68,6 +68,12 @@ def encode_into(
             if len(raised) > MOST_FAILURES:
                 first, keys = next(iter(raised.values())), [item.key for item in raised]
                 raise encoder_at_fault(info["model"], f"over {MOST_FAILURES} inputs", first, keys)
+            if batch.decoder == "nvjpeg":
+                info = info | {"decoder": batch.decoder}
+            elif batch.decoder:
+                stats.warn(
+                    "nvJPEG refused some images, so the CPU decodes them. Check torchvision."
+                )
             with stats.clock.timing("write"):
                 digests = [items[position].digest for position in batch.positions]
                 update.extend(digests, batch.items, batch.remarks, info | update.info)

@@ -16,6 +16,7 @@ from embedding_assets.store import tables
 from embedding_assets.store.ledger import LedgerFacts, read_ledger
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
+from embedding_assets.store.samples import ScanFacts, SourceFacts
 
 
 class ExportStage(Stage):
@@ -51,11 +52,18 @@ class ExportStage(Stage):
         return own if splits is None else (*own, splits.settings())
 
     def _origin(self) -> Origin:
-        return self._spec.origin(self._filter_commits() if self.export.describes_pipeline else {})
+        commits = self._filter_commits() if self.export.describes_pipeline else {}
+        return self._spec.origin(commits, self.source)
+
+    @cached_property
+    def source(self) -> SourceFacts:
+        """As last scanned. A newer scan sets it."""
+        header = tables.read_header(self.store.order, ScanFacts)
+        return header.facts.source if header else SourceFacts()
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         order = tables.version_of(self.store.order) if self.spans_shards else None
-        others: list[object] = [*self._spec.orders(), *self.export.orders()]
+        others: list[object] = [*self._spec.orders(), *self.export.orders(), self.source]
         if self.export.folder is None:  # It follows the images, wherever they go.
             others.append(tables.version_of(self.store.listing(partition)))
         if self.export.describes_pipeline:

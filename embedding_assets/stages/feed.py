@@ -8,7 +8,7 @@ from typing import Any
 
 from embedding_assets.compute.clock import Clock
 from embedding_assets.core.options import Limits
-from embedding_assets.core.sample import Arrays
+from embedding_assets.core.sample import Arrays, item_name
 from embedding_assets.core.threads import in_chunks
 from embedding_assets.images.plain_jpeg import PlainJpeg
 from embedding_assets.images.preparation import Original, Preparation, chunk_size
@@ -60,7 +60,9 @@ class MediaFeed:
 
     def _ready(self, request: ItemRequest) -> Arrays | str | None:
         """The pixels, or the reason why there are none, if that needs no decoding."""
-        if (cache := self.cache) and (item := cache.items[request.key][0]).state != "skipped":
+        if (cache := self.cache) and (
+            item := cache.items[request.key][request.number]
+        ).state != "skipped":
             if item.state == "failed":
                 return item.detail
             if resize_info(self.preparation) or "resize" not in cache.info(item):
@@ -75,7 +77,9 @@ class MediaFeed:
     def _original(self, request: ItemRequest) -> Original:
         wanted = {_kind(self.preparation): self.preparation} | self._wanted_later(request.digest)
         return Original(
-            self.reader.value(request.key, self.field), request.digest, [*wanted.values()]
+            self.reader.value(request.key, self.field, request.number),
+            request.digest,
+            [*wanted.values()],
         )
 
     def _decoded(self, original: Original) -> Arrays | PlainJpeg | str:
@@ -90,10 +94,11 @@ class MediaFeed:
 
     def _in_batch_order(self, requests: list[ItemRequest]) -> list[ItemRequest]:
         """Images that come out at one size together, and otherwise as they lie on the disk."""
-        reader, name, preparation = self.reader, self.field.name, self.preparation
+        reader, preparation = self.reader, self.preparation
         one_size = isinstance(preparation, Transform) and not preparation.batch_order(1, 1, 1)
 
         def order(request: ItemRequest) -> tuple[object, ...]:
+            name = item_name(self.field.name, request.number)
             ref = reader.samples[request.key].images[name]
             if one_size:
                 return ref.path, ref.offset

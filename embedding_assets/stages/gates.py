@@ -48,7 +48,7 @@ def apply_gates(
     for field in gated_fields(gates, (f for f in shard.fields.values() if f.is_media)):
         reader = shard.headers(field)
         whole = reader.column.whole_segments(reader.header.facts)
-        stored = (item for item, *_ in reader.items.values() if item.segment in whole)
+        stored = (item for item in reader.all_items() if item.segment in whole)
         known |= {item.digest: ImageHeader.of(reader.read(item)) for item in stored}
     shared = fallbacks(shard.fields.values())
     for key, decision in decisions.items() if gates else ():

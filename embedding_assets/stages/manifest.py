@@ -18,6 +18,7 @@ from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.shard import Shard
 from embedding_assets.stages.spool import Spool
 from embedding_assets.store import tables
+from embedding_assets.store.erasure import erased_mark
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import (
     ManifestFacts,
@@ -100,9 +101,9 @@ class ManifestStage(Stage):
         lacking = [
             (sample, field, ref)
             for sample in samples
-            if sample.status == "kept"
+            if sample.status == "kept" or erased_mark(sample)
             for field, ref in sample.images.items()
-            if not (ref.digest or ref.problem or ref.address)
+            if ref.path and not (ref.digest or ref.problem or ref.address)
         ]
         new = list(dict.fromkeys(ref for *_, ref in lacking if (ref.path, ref.stamp) not in known))
         with closing(in_chunks(lambda some: [*map(hashed, some)], new, shard.threads)) as results:

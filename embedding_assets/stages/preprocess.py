@@ -147,7 +147,9 @@ class PreprocessStage(Stage):
                     _add_texts(main, reader, field)
                 else:
                     missing = {d: r for update in updates for d, r in update.missing.items()}
-                    refs = [reader.samples[r.key].images[field.name] for r in missing.values()]
+                    refs = [
+                        reader.samples[r.key].refs(field.name)[r.number] for r in missing.values()
+                    ]
                     for update, preparation in pixels.items():
                         update.info.update(resize_info(preparation))
                     self._decode(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,20 +17,21 @@ from embedding_assets.filters.caption_similarity import CaptionSimilarity
 from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.serving.models import Models
+from embedding_assets.stages.agreement import Agreement
 
 
 class Queries:
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec, self._models, self.base = spec, models, models.base
         self._corrections = cache(self._find_corrections)
-        self._pins: dict[tuple[str, str | None, bool], tuple[str, list[str]]] = {}
+        self._pins: dict[tuple[str, str | None, bool], dict[str, Any]] = {}
 
     def hub_commit(self, model: str, revision: str | None, name: str) -> str:
         store = self._models.store
         # It is asked again once the store is open for writing, as only that pins it.
         if (asked := (model, revision, store.writable)) not in self._pins:
             self._pins[asked] = pinned(model, revision, store)
-        commit, names = self._pins[asked]
+        commit, names = str(self._pins[asked]["commit"]), self._pins[asked]["files"]
         if name not in names:
             heads = (other for other in names if other.endswith(".safetensors"))
             raise PipelineError(
@@ -66,7 +68,10 @@ class Queries:
         encoder, checkpoint = self._models.text_encoder(name), self._models.checkpoint(name)
         precision = encoder.precision.replace("auto", "float32")
         old = OldItem(lambda: text, "", {"device": "cpu", "precision": precision})
-        return [entry.name for entry in corrections_of(encoder, checkpoint) if entry.affects(old)]
+        wrong = (
+            c for c in corrections_of(encoder, checkpoint) if not c.concerns and c.affects(old)
+        )
+        return [*(entry.name for entry in wrong), *Agreement(self._models, name).changes()]
 
     def text_vectors(
         self, column: ColumnName, texts: Sequence[str], *, searching: bool = False

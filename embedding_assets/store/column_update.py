@@ -71,8 +71,8 @@ class ColumnUpdate(ExitStack):
         self._passed = list(self.previous.header.facts.corrections)
         self.corrected: dict[str, str] = {}
         """The digests whose stored item was wrong, and why."""
-        if read and (corrections := column.unapplied(self.previous.header.facts)):
-            self._correct(corrections)
+        if read:
+            self._correct(column.unapplied(self.previous.header.facts))
         self.missing: dict[str, ItemRequest] = {}
         for request in self.requests:
             if not request.skip and request.digest not in self._known:
@@ -87,14 +87,14 @@ class ColumnUpdate(ExitStack):
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def _correct(self, corrections: list[Correction]) -> None:
-        readable = {r.digest: r for r in self.requests if r.key not in self._erased}
+        readable = {r.digest: r for r in self.requests if corrections and r.key not in self._erased}
         for digest, request in readable.items():
             if (item := self._known.get(digest)) and (
                 why := self._fault(request, item, self.previous, corrections)
             ):
                 self.corrected[digest] = why
                 del self._known[digest]
-        self._passed += [entry.name for entry in corrections]
+        self._passed = [entry.name for entry in self._column.corrections]
 
     def _fault(
         self, request: ItemRequest, item: Item, reader: ColumnReader, corrections: list[Correction]
@@ -103,8 +103,12 @@ class ColumnUpdate(ExitStack):
         if self._read is None or not corrections:
             return ""
         made = (item.detail, {}) if item.state == "failed" else ("", reader.info(item))
-        old = OldItem(cache(partial(self._read, request.key, request.number)), *made, item.digest)
-        return next((entry.why for entry in corrections if entry.affects(old)), "")
+        read = cache(partial(self._read, request.key, request.number))
+        old = OldItem(read, *made, item.digest, partial(reader.read, item))
+        found = (
+            c for c in corrections if c.concerns is None or (old.info and c.concerns(old.info))
+        )
+        return next((entry.why for entry in found if entry.affects(old)), "")
 
     def lacks(self, digest: str) -> bool:
         return digest in self.missing and digest not in self._known

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import DamagedFileError
+from embedding_assets.core.errors import DamagedFileError, reason_code
 from embedding_assets.core.sample import Arrays
 from embedding_assets.store import tables
 from embedding_assets.store.erasure import NOTHING_ERASED, Erased
@@ -36,6 +36,10 @@ class Item(NamedTuple):
     segment: str = ""
     row: int = -1
     checksum: str = ""
+
+
+def is_encoder_error(item: Item) -> bool:
+    return item.state == "failed" and reason_code(item.detail) == "encoder_error"
 
 
 _SCHEMA = pa.schema(
@@ -96,7 +100,9 @@ class Column:
         return tables.facts_of(self.receipt(shard), ReceiptFacts)
 
     def unapplied(self, facts: ReceiptFacts) -> list[Correction]:
-        return [entry for entry in self.corrections if entry.name not in facts.corrections]
+        infos = [segment.info for segment in facts.segments.values()]
+        new = (entry for entry in self.corrections if entry.name not in facts.corrections)
+        return [entry for entry in new if entry.concerns is None or any(map(entry.concerns, infos))]
 
     def whole_segments(self, facts: ReceiptFacts) -> dict[str, SegmentFacts]:
         """The receipt's segments that are there at their full size."""

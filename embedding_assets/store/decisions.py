@@ -1,5 +1,6 @@
 """What became of each sample, as `selection` stores it."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self, get_args
@@ -38,12 +39,13 @@ class Decision(msgspec.Struct, gc=False):
         for own, others in fallbacks.items():
             if sample.texts[own]:
                 alike = [own, *(name for name in others if sample.texts.get(name))]
-                left = [n for n in self.captions[own] if all(n in self.captions[f] for f in alike)]
+                left = sorted(set.intersection(*(set(self.captions[name]) for name in alike)))
                 self.captions.update((name, left.copy()) for name in alike)
 
     def keeps(self, field: str, number: int) -> bool:
         """Whether the sample is kept so far, and this item of the field with it."""
-        return self.status == "kept" and number in (self.captions.get(field) or [0])
+        survivors = self.captions.get(field) or [number]  # They are sorted.
+        return self.status == "kept" and survivors[bisect_right(survivors, number) - 1] == number
 
     def best_scores(self) -> dict[str, float]:
         """Per filter, the sample's score: that of its best item."""

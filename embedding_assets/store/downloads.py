@@ -53,6 +53,8 @@ class Download(msgspec.Struct, frozen=True, gc=False):
     policy: str = ""
     not_before: int = 0
     """The end of a pause that its host asked for, in seconds since 1970."""
+    redirect: str = ""
+    """The address that gave the bytes, if it is another."""
 
     @classmethod
     def of(cls, request: Request, ref: ImageRef, original: str, opt_out: str) -> Self:
@@ -112,7 +114,7 @@ def address_keys(addresses: list[str]) -> Array:
 
 def read_downloads(store: Store, shard: str) -> dict[Request, Download]:
     table, _ = tables.read_table(store.downloads(shard), tables.NoFacts)
-    columns = (table[name].to_pylist() for name in _SCHEMA.names)
+    columns = (table[name].to_pylist() for name in table.column_names)
     return {item.request: item for item in map(Download, *columns)}
 
 
@@ -165,12 +167,15 @@ class DownloadUpdate:
         with self._lock:
             self._waiting.append(item)
 
-    def add_bytes(self, request: Request, data: bytes, *, original: str, opt_out: str) -> None:
+    def add_bytes(
+        self, request: Request, data: bytes, *, original: str, opt_out: str, redirect: str
+    ) -> None:
         with self._lock:
             self._pack = self._pack or PackWriter(self._store)
-            self._waiting.append(Download.of(request, self._pack.add(data), original, opt_out))
+            item = Download.of(request, self._pack.add(data), original, opt_out)
+            self._waiting.append(msgspec.structs.replace(item, redirect=redirect))
 
-    def _settle(self) -> bool:
+    def settle(self) -> bool:
         """A pack is in place before any receipt names it. Returns whether anything was new."""
         with self._lock:
             pack, waiting, self._pack, self._waiting = self._pack, self._waiting, None, []
@@ -181,13 +186,13 @@ class DownloadUpdate:
 
     def checkpoint(self, *, now: bool = False) -> None:
         if now or time.monotonic() >= self._due:
-            if self._settle():
+            if self.settle():
                 write_downloads(self._store, self._shard, self.items.values(), UNFINISHED)
             self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def commit(self, inputs: str, needed: Collection[Request], round: int, runs: int) -> None:
         """A failure is forgotten unless it is `needed`. `runs` bounds the retries."""
-        self._settle()
+        self.settle()
         kept = [i for request, i in sorted(self.items.items()) if request in needed or not i.reason]
         own = [item for item in kept if item.request in needed]
         failed = sum(bool(item.reason) for item in own)

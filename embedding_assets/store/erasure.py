@@ -20,12 +20,41 @@ def is_image(mark: str) -> bool:
     return ":" not in mark
 
 
+_STUB = "erased: "
+
+
+def erased_mark(sample: Sample) -> str:
+    """Return the mark for which `stub_of` replaced the sample, or nothing."""
+    return sample.reason.removeprefix(_STUB) if sample.reason.startswith(_STUB) else ""
+
+
+def stub_of(sample: Sample, mark: str) -> Sample:
+    """Return what the store keeps of an erased sample: its key, and where its images are.
+
+    With those, a run still knows the sample's copies, and sees when an image is replaced.
+    """
+    images = {
+        name: ImageRef("") if ref.is_packed or ref.address else ref
+        for name, ref in sample.images.items()
+    }
+    return Sample(
+        sample.key, {name: [] for name in sample.texts}, images, "{}", "filtered", _STUB + mark
+    )
+
+
+def _kept_marks(sample: Sample) -> list[str]:
+    mark = erased_mark(sample)
+    return [mark] if mark and mark != key_mark(sample.key) else []
+
+
 def content_marks(sample: Sample) -> list[str]:
     """Those by which its exact copies are known."""
     if refs := sample.images.values():
         originals = (f"original:{ref.original}" for ref in refs if ref.original)
-        return [*(ref.digest for ref in refs if ref.digest), *originals]
-    return [f"texts:{digest_of(sorted(sample.texts.values()))}"] * any(sample.texts.values())
+        return [*(ref.digest for ref in refs if ref.digest), *originals, *_kept_marks(sample)]
+    if any(sample.texts.values()):
+        return [f"texts:{digest_of(sorted(sample.texts.values()))}"]
+    return _kept_marks(sample)
 
 
 def image_marks(ref: ImageRef) -> list[str]:
@@ -37,7 +66,7 @@ def image_marks(ref: ImageRef) -> list[str]:
 def matching_marks(sample: Sample) -> list[str]:
     """Those that make it an exact copy."""
     if refs := sample.images.values():
-        return [mark for ref in refs for mark in image_marks(ref)]
+        return [*(mark for ref in refs for mark in image_marks(ref)), *_kept_marks(sample)]
     return content_marks(sample)
 
 
@@ -50,6 +79,10 @@ class Erased:
     @cached_property
     def _marks(self) -> Collection[str]:
         return self._load()
+
+    def forget(self) -> None:
+        """Read the marks again when they are next needed."""
+        vars(self).pop("_marks", None)
 
     def __contains__(self, mark: object) -> bool:
         return mark in self._marks

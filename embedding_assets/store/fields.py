@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.references import ColumnName
-from embedding_assets.core.sample import Arrays, ImageRef, Sample
+from embedding_assets.core.sample import Arrays, ImageRef, Sample, item_name
 from embedding_assets.core.templates import template
 
 ReadImage = Callable[[ImageRef], bytes]
@@ -42,6 +42,10 @@ class Field(ABC):
     def digests(self, sample: Sample) -> list[str]:
         """One for each of the sample's items. Empty text for an item that cannot be read."""
 
+    def digest(self, sample: Sample, number: int) -> str | None:
+        """Return the digest of one item, or None if the sample has no such item."""
+        return next(iter(self.digests(sample)[number:]), None)
+
     @abstractmethod
     def read(self, sample: Sample, number: int, read_image: ReadImage) -> Any: ...
 
@@ -69,6 +73,10 @@ class TextField(Field):
     def digests(self, sample: Sample) -> list[str]:
         return [digest_text(text) for text in sample.texts.get(self.name) or [""]]
 
+    def digest(self, sample: Sample, number: int) -> str | None:
+        texts = sample.texts.get(self.name) or [""]
+        return digest_text(texts[number]) if number < len(texts) else None
+
     def read(self, sample: Sample, number: int, read_image: ReadImage) -> str:
         return (sample.texts[self.name] or [""])[number]
 
@@ -82,10 +90,10 @@ class ImageField(Field):
     modality = "image"
 
     def digests(self, sample: Sample) -> list[str]:
-        return [sample.images[self.name].digest if self.name in sample.images else ""]
+        return [ref.digest for ref in sample.refs(self.name)] or [""]
 
     def read(self, sample: Sample, number: int, read_image: ReadImage) -> bytes:
-        return read_image(sample.images[self.name])
+        return read_image(sample.images[item_name(self.name, number)])
 
 
 @dataclass(frozen=True)
@@ -105,7 +113,7 @@ class PromptedImage(ImageField):
         return template(self.prompt).fill(values, blank="")
 
     def digests(self, sample: Sample) -> list[str]:
-        [image] = super().digests(sample)
+        image = super().digests(sample)[0]
         return [digest_of(image, self.prompt_for(sample)) if image and self.quoted else image]
 
 

@@ -8,7 +8,7 @@ import errno
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from embedding_assets.core.digests import digest_file
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import S3, locate
+from embedding_assets.core.options import S3, locate, resolved
 from embedding_assets.store.buckets import Buckets
 from embedding_assets.store.known import Known
 from embedding_assets.store.s3 import ObjectStorage, get_object
@@ -61,7 +61,7 @@ class Location:
         if self.is_local:
             return self._at(posixpath.join(self.text, str(name)).rstrip("/") or "/")
         scheme, _, rest = self.text.partition("://")
-        return self._at(f"{scheme}://{posixpath.normpath(f'{rest}/{name}')}")
+        return self._at(f"{scheme}://{resolved(f'{rest}/{name}').rstrip('/')}")
 
     def _at(self, text: str) -> "Location":
         return Location(text, self.storage, self.guards)
@@ -133,7 +133,7 @@ class Location:
         try:
             return self.stat()
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
                 raise
             return None
 
@@ -343,3 +343,11 @@ class Locator:
         if text.startswith(S3):
             return Location(text, self._storage, self._guards)
         return Location(local(locate(self.base, text)).text, None, self._guards)
+
+
+def sync_folders(folders: Iterable[Location]) -> None:
+    """Make the renames in these folders outlast a power cut. A bucket needs no such step."""
+    for folder in {folder for folder in folders if folder.is_local}:
+        with suppress(FileNotFoundError), ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            os.fsync(descriptor)

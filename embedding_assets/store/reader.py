@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.references import ArrayRef, ColumnName
-from embedding_assets.core.sample import Array, Arrays, Sample
+from embedding_assets.core.sample import Array, Arrays, Sample, field_and_number
 from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.decisions import Decision, decisions_of
 from embedding_assets.store.fields import Field, ReadImage
@@ -138,13 +138,13 @@ class ShardReader(ShardTables):
     def _first_items(self, column: ColumnName) -> dict[str, Item]:
         """Each sample's first item, if it is done and was computed from the sample's input."""
         if column not in self._firsts:
-            digests, samples = self.fields[column.field].digests, self.samples
+            digest, samples = self.fields[column.field].digest, self.samples
             self._firsts[column] = {
                 key: first
                 for key, (first, *_) in self.column(column).items.items()
                 if first.state == "done"
                 and key in samples
-                and [first.digest] == digests(samples[key])[:1]
+                and first.digest == digest(samples[key], 0)
             }
         return self._firsts[column]
 
@@ -159,18 +159,19 @@ class ShardReader(ShardTables):
             others = ", ".join(str(item.number) for item in items if item.state == "done")
             hint = f" It has the item(s) {others}." if others else ""
             raise NotStoredError(f"{key!r} has no item {number} in {column}{why}.{hint}")
-        digests = self.fields[column.field].digests(self.samples[key])
-        if [items[number].digest] != digests[number : number + 1]:
+        if items[number].digest != self.fields[column.field].digest(self.samples[key], number):
             raise self._behind(column)
         return items[number]
 
     def array(self, key: str, ref: ArrayRef, number: int = 0) -> Array:
         return array_in(self.column(ref.column).read(self.item(key, ref.column, number)), ref)
 
-    def image_header(self, key: str, field: str) -> ImageHeader:
+    def image_header(self, key: str, name: str) -> ImageHeader:
+        """Return the header of the image that the sample holds under this `item_name`."""
+        field, number = field_and_number(name)
         reader = self.headers(field)
         for item in self._current_items(reader, self.fields[field], self.samples[key]):
-            if item.state == "done":
+            if item.state == "done" and item.number == number:
                 return ImageHeader.of(reader.read(item))
         raise self._behind(f"The header of {key!r}")
 
@@ -232,9 +233,9 @@ class KeptSample(NamedTuple):
         """The digest of the order of its fields and scores, which other digests do not see."""
         return digest_of([*self.sample.texts], [*self.sample.images], [*self.decision.scores])
 
-    def numbers(self, ref: ArrayRef) -> list[int]:
-        """The items of a column that belong in an export."""
-        return self.decision.captions.get(ref.field) or [0]
+    def numbers(self, ref: ArrayRef) -> Sequence[int]:
+        """Return the items of a column that belong in an export."""
+        return self.decision.captions.get(ref.field) or range(len(self.sample.refs(ref.field)) or 1)
 
     def _first_item(self, ref: ArrayRef) -> Item:
         return self.shard.item(self.key, ref.column, self.numbers(ref)[0])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store.column_update import ColumnUpdate
-from embedding_assets.store.columns import Column, ColumnReader
+from embedding_assets.store.columns import Column, ColumnReader, is_encoder_error
 from embedding_assets.store.digest_map import prefixes
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reuse_index import ReuseIndex
@@ -91,11 +91,13 @@ def _take(
     *,
     ours: bool,
 ) -> None:
-    """Another store's failures are not taken, as their cause may lie in its machine."""
+    """Encoder errors and another store's failures are not taken, as their cause may have passed."""
     items = reader.with_digests(digests)
     whole = reader.column.whole_segments(reader.header.facts) if items else {}
     for item in sorted(items, key=lambda item: (item.segment, item.row)):
-        usable = item.segment in whole or (ours and item.state == "failed")
+        usable = item.segment in whole or (
+            ours and item.state == "failed" and not is_encoder_error(item)
+        )
         if usable and update.lacks(item.digest):
             with suppress(DamagedFileError):  # It is found elsewhere, or computed.
                 update.take(reader, item, copy=meanwhile is not None)

@@ -1,6 +1,7 @@
 """Samples as a Parquet table. A scan's listings and the manifests share this shape."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -32,6 +33,17 @@ class ManifestFacts(msgspec.Struct):
     """The images that could not be opened, which a new permission may change."""
 
 
+class SourceFacts(msgspec.Struct):
+    """What exports need to know of the source as a whole, as all their files must agree on it."""
+
+    features: dict[str, Any] = {}
+    """The types of source columns, as the datasets library writes them."""
+    extensions: dict[str, str] = {}
+    """For each image field, the extension of its members in a tar."""
+    lists: list[str] = []
+    """The image fields in which some sample has several images."""
+
+
 class ScanFacts(msgspec.Struct):
     """Of the whole scan, in the header of the source's order."""
 
@@ -41,6 +53,9 @@ class ScanFacts(msgspec.Struct):
     """The cached listings of tars and HDF5 files that are in use."""
     shard_size: int = 1000
     """The default that the store began with, which it keeps. Early stores do not record it."""
+    source: SourceFacts = msgspec.field(default_factory=SourceFacts)
+    erased: list[str] = []
+    """In the cached listing of a file, the marks of the samples whose content it lacks."""
 
 
 def samples_table(samples: Sequence[Sample]) -> pa.Table:
@@ -53,9 +68,11 @@ def samples_table(samples: Sequence[Sample]) -> pa.Table:
     for field in samples[0].texts if samples else ():
         texts = [sample.texts[field] for sample in samples]
         columns[f"text:{field}"] = pa.array(texts, pa.list_(pa.string()))
-    for field in samples[0].images if samples else ():
-        refs = [msgspec.structs.astuple(sample.images[field]) for sample in samples]
-        columns[f"image:{field}"] = pa.array(refs, _IMAGE)
+    for name in dict.fromkeys(name for sample in samples for name in sample.images):
+        refs = (sample.images.get(name) for sample in samples)
+        columns[f"image:{name}"] = pa.array(
+            [r and msgspec.structs.astuple(r) for r in refs], _IMAGE
+        )
     return pa.table(columns)
 
 
@@ -70,7 +87,8 @@ def samples_of(table: pa.Table) -> list[Sample]:
         elif kind == "image":
             parts = (part.to_pylist() for part in table[name].flatten())
             for sample, *values in zip(samples, *parts, strict=True):
-                sample.images[field] = ImageRef(*values)
+                if values[0] is not None:
+                    sample.images[field] = ImageRef(*values)
     return samples
 
 

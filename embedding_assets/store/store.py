@@ -14,8 +14,9 @@ from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError,
 from embedding_assets.core.references import ColumnName
 from embedding_assets.store import files, locks, tables
 from embedding_assets.store.cache import local_job
+from embedding_assets.store.erasure import NOTHING_ERASED, Erased
 from embedding_assets.store.leases import Lease, sweep_leases
-from embedding_assets.store.locations import Location, surveying
+from embedding_assets.store.locations import Location, surveying, sync_folders
 from embedding_assets.store.marker import MARKER, OtherStores, encode_marker, owner_of
 from embedding_assets.store.tables import F, Header, LazyTable
 
@@ -26,16 +27,16 @@ _EARLIER = r"earlier/([0-9]{5,}|order)/[0-9a-f]{32}\.parquet"
 _COLUMN = r"(embeddings/[^/]+|preprocessed/(texts|headers|pixels))/[^/]+"
 _OWN_FILES = re.compile(
     rf"(scan|downloads|manifest|selection)/{_TABLE}"
-    r"|downloads/rounds/[0-9]{5,}\.json|images/[0-9a-f]{32}\.tar"
+    r"|downloads/(rounds/[0-9]{5,}|placeholders)\.json|images/[0-9a-f]{32}\.tar"
     rf"|selection/dataset/({_TABLE}|all\.parquet)"
     r"|scan/order\.parquet|scan/last\.json|footers\.parquet|scan/parts/[0-9a-f]{32}\.parquet"
-    r"|models/(pin|folder|fact)-[0-9a-f]{32}\.json"
+    r"|models/((pin|folder|fact)-[0-9a-f]{32}|outputs-[0-9a-f]{16})\.json"
     rf"|ledgers/[^/]+-[0-9a-f]{{16}}/({_TABLE}|all\.parquet)"
     rf"|{_COLUMN}/current\.json"
     rf"|{_COLUMN}/([0-9a-f]{{16}}|v[0-9]+)/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
     rf"|(scan|manifest|selection(/dataset)?|{_COLUMN}/[0-9a-f]{{16}})/{_EARLIER}"
     r"|selection/split_copies\.json"
-    r"|exclusions/(keys|erased|near|folder-[0-9a-f]{32})\.json"
+    r"|exclusions/(keys|erased|samples|near|folder-[0-9a-f]{32})\.json"
     rf"|exclusions/vectors/[0-9a-f]{{16}}/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
     r"|index/[0-9a-f]{16}/[0-9a-f]{32}\.arrow"
     r"|versions/([0-9]{5,}|pages/[0-9a-f]{32})\.json"
@@ -66,6 +67,8 @@ class Store:
 
     on_wait: Callable[[str], None] | None = None
     """Is told when a lock keeps this job waiting."""
+    erased: Erased = NOTHING_ERASED
+    """What a scan must not write into the store again. The graph sets this."""
 
     def __init__(self, root: Location, pipeline: str, others: Iterable[Location] = ()) -> None:
         self.root = root
@@ -76,12 +79,14 @@ class Store:
         self.last_scan = root / "scan" / "last.json"
         self.parts = root / "scan" / "parts"
         self.download_receipts = root / "downloads"
+        self.placeholders = self.download_receipts / "placeholders.json"
         self.packs = root / "images"
         self.manifests = root / "manifest"
         self.preprocessed = root / "preprocessed"
         self.selections = root / "selection"
         self.split_copies = self.selections / "split_copies.json"
         self.exclusions = root / "exclusions"
+        self.erased_samples = self.exclusions / "samples.json"
         self.ledgers = root / "ledgers"
         self.models = root / "models"
         self.versions = root / "versions"
@@ -289,6 +294,7 @@ class Store:
             before = tables.header_in(data, tables.NoFacts)
             if before and (old := self.table_id(path, before)) != self.table_id(path, header):
                 self.write(earlier_copies(path) / f"{old}.parquet", data)
+                sync_folders([earlier_copies(path), earlier_copies(path).parent, path.parent])
         self.write_table(path, table, header)
 
     def write_json(self, path: Location, value: object) -> None:

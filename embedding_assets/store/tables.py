@@ -130,6 +130,10 @@ class LazyTable:
     def __len__(self) -> int:
         return int(self._file.metadata.num_rows)
 
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._file.schema_arrow.names)
+
     def __getitem__(self, name: str) -> pa.ChunkedArray:
         if name not in self._decoded:
             self._decoded[name] = self._file.read([name], use_threads=False)[name]

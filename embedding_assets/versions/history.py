@@ -15,6 +15,7 @@ from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
+from embedding_assets.store.samples import SourceFacts
 from embedding_assets.store.store import Store
 
 _RECORD = re.compile(r"([0-9]{5,})\.json")
@@ -49,6 +50,7 @@ class Version(msgspec.Struct, kw_only=True):
     counts: dict[str, int]
     changes: dict[str, int] | None = None
     """Kept samples added, removed and changed. None if the version before could not be read."""
+    source: SourceFacts = msgspec.field(default_factory=SourceFacts)
     tags: list[str] = []
     erased: dict[str, str] = {}
     """The kept samples that were excluded later and that `gc` has erased, each with the reason."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from embedding_assets.exports.base import Output, Scope
+from embedding_assets.exports.ordering import VectorTable
 from embedding_assets.pipeline.loading import pipeline_from_bytes
 from embedding_assets.store.fields import ReadImage
 from embedding_assets.store.ledger import Entry
@@ -17,7 +18,11 @@ class Replay:
     def __init__(self, history: History, version: Version) -> None:
         file: Path = history.other_file(version.file) or history.pipeline.file
         name = f"the pipeline file of version {version.number}"
-        self.pipeline = pipeline_from_bytes(version.text.encode(), file, name)
+        self.pipeline = pipeline_from_bytes(version.text.encode(), file, name, is_past=True)
+        exports = self.pipeline.spec.exports
+        for label, export in exports.items():  # The version says which vectors its files had.
+            if isinstance(export, VectorTable) and f"exports.{label}.arrays" not in version.options:
+                exports[label] = export.model_copy(update={"arrays": {}})
         self.store = Snapshot(history.store, version)
 
     def reader(
@@ -34,7 +39,8 @@ class Replay:
     ) -> Iterator[tuple[str, list[Output]]]:
         """Those of each partition."""
         options, memo = self.pipeline.spec.exports[export], dict[str, object]()
-        about = self.pipeline.spec.origin(self.store.version.options), options.split, memo
+        version = self.store.version
+        about = self.pipeline.spec.origin(version.options, version.source), options.split, memo
         packing = enumerate(self.store.packing(export))
         ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=keys) for n, keys in packing}
         for partition in ["all"] if options.spans_shards else dataset.shards():

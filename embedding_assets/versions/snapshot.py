@@ -118,6 +118,10 @@ class Snapshot(Store):
             return table, header
         return self._earlier(table), tables.read_header(self._earlier(table), ReceiptFacts)
 
+    def find(self, table: Location) -> Location:
+        """Return the file that holds this version's copy of a table."""
+        return self._find(table)[0]
+
     def receipts(self, shard: str) -> Iterator[tuple[Column, Location]]:
         """Of each of its columns, the file that holds the shard's receipt."""
         for home, fingerprint in self.version.fingerprints.items() if self.ids(shard) else ():

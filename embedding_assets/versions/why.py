@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from embedding_assets.core.errors import PipelineError, reason_code
 from embedding_assets.filters.base import Filter
 from embedding_assets.store.decisions import Decision
+from embedding_assets.store.downloads import downloads_if_any
 from embedding_assets.store.reader import ShardReader
 from embedding_assets.store.tables import NoFacts
 from embedding_assets.versions.history import History, Version
@@ -46,6 +47,8 @@ def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[
     with replay.reader(images.read, key.__eq__, [name]) as dataset:
         shard = dataset.shard(name)
         sample, decision = shard.samples[key], shard.decisions[key]
+        downloads = downloads_if_any(replay.store, name).values() if spec.download else ()
+        redirects = {item.url: item.redirect for item in downloads if item.redirect}
         made_by = {
             name: {"model": spec.models[name].model, "prompt": field.origin.prompt_for(sample)}
             for name, field in spec.generated_fields.items()
@@ -82,6 +85,7 @@ def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[
                     "file": str(images.file_of(ref)),
                     "member": ref.member,
                     "digest": ref.digest,
+                    **({"redirect": redirects[ref.address]} if ref.address in redirects else {}),
                 }
                 for field, ref in sample.images.items()
             },

@@ -41,7 +41,7 @@ def test_each_comparison_keeps_the_same_rows_of_a_typed_and_an_untyped_table(pro
         ("year", {"between": [2005, 2010]}, lambda v: 2005 <= v <= 2010),
         ("year", {"not_equals": 2010.0}, lambda v: v != 2010),
         ("lang", {"in": ["en", "no"]}, lambda v: v in ("en", "no")),
-        ("lang", {"not_in": "en"}, lambda v: v != "en"),
+        ("lang", {"not_in": ["en"]}, lambda v: v != "en"),
         ("safe", {"equals": False}, lambda v: not v),
         ("day", {"between": ["2021-01-01", "2021-12-31"]}, lambda v: v.startswith("2021")),
         ("label", {"in": ["cat", "7"]}, lambda v: v in ("cat", 7)),

@@ -11,7 +11,7 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.stages.embed import EmbedStage
 from tests.dagster_use.conftest import SHARDS, STAGES, WHOLES
-from tests.kit.dagster import failure_of
+from tests.kit.dagster import History, failure_of
 from tests.kit.data import jpeg, read_tars
 
 
@@ -265,3 +265,20 @@ def test_an_export_that_spans_shards_is_one_asset_built_after_them(history, phot
     assert len(read_tars(photos / "shards")) == 8
     history.refresh()
     assert history.shards("filtered_shards") == [None]
+
+
+def test_dataset_is_unsynced_after_a_backfill_of_one_asset_and_after_a_changed_option(photos):
+    history = History(photos)
+    with history.instance:
+        history.refresh()
+        assert history.unsynced("dataset") == []
+        photos.edit_caption("0001", "another caption")
+        history.materialize(["raw_manifest"], ["00000"])
+        assert history.unsynced("dataset") != []
+
+        history.refresh()
+        assert history.unsynced("dataset") == []
+        photos.configure(filters=[photos.spec["filters"][0] | {"threshold": -0.999}])
+        assert history.unsynced("dataset") != []
+        history.refresh()
+        assert history.unsynced("dataset") == []

@@ -121,14 +121,14 @@ def test_an_error_that_hits_every_input_is_not_stored(project, after):
 
 
 def test_an_error_that_does_not_come_again_fails_nothing(texts, project):
-    fragile(project, "len(calls) < 3")
+    fragile(project, "2 < len(calls) < 5")
     assert lengths(texts(["a", "bb"], kind=KIND)) == [1, 2]
 
 
 @pytest.mark.parametrize("error", [PipelineError, ConnectionError, ImportError])
 def test_an_error_that_is_not_about_an_input_stops_at_once(project, error):
     fragile(project, HAS_BAD, f"{error.__name__}(f'at call {{len(calls)}}')")
-    with pytest.raises(error, match=r"^at call 1$"):
+    with pytest.raises(error, match=r"^at call 3$"):  # The first two are the probe.
         loaded(project, "text", kind=KIND).encode(["a", "bad", "c"])
 
 

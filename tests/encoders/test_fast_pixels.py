@@ -118,4 +118,5 @@ def test_nvjpeg_takes_plain_jpegs_and_the_cpu_the_rest(seen, monkeypatch):
     assert result["reasons"] == {"image_truncated": 1}
     assert given == [(project / f"img/{n}.jpg").read_bytes() for n in (0, 1, 3)]
     assert seen.distance("auto") <= 2
-    assert seen.recorded("auto")["decoder"] == "nvjpeg"
+    assert "decoder" not in seen.recorded("auto")  # It refused the one request that it got.
+    assert ["nvJPEG refused" in warning for warning in result["warnings"]] == [True]

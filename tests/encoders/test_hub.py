@@ -9,10 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 
 from embedding_assets import load_encoder
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.encoders import checkpoints
+from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.pipeline.loading import load_pipeline
 from tests.encoders.plain import assert_close
@@ -41,10 +44,11 @@ class Handler(BaseHTTPRequestHandler):
         if not (hub.commits / commit).exists():
             return self.reply(404)
         if is_question:
-            files = [{"rfilename": path.name} for path in (hub.commits / commit).iterdir()]
+            paths = filter(Path.is_file, (folder := hub.commits / commit).rglob("*"))
+            files = [{"rfilename": str(path.relative_to(folder))} for path in paths]
             described = {"id": "org/bert", "sha": commit, "siblings": files}
             return self.reply(200, json.dumps(described).encode())
-        body = (hub.commits / commit / parts[5]).read_bytes()
+        body = (hub.commits / commit).joinpath(*parts[5:]).read_bytes()
         headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit}
         return self.reply(200, body, **headers)
 
@@ -171,6 +175,7 @@ def test_offline_a_snapshot_with_no_ref_is_used_if_it_is_the_only_one(texts, pro
         for file in (hub.commits / NEW).iterdir():
             huggingface_hub.hf_hub_download("org/bert", file.name, revision=commit)
         assert not list(hub.cache.glob("*/refs/*"))
+        (hub.cache / f"models--org--bert/snapshots/{commit}/.gitattributes").touch()
         hub.set_offline(True)
 
     download(OLD)
@@ -202,4 +207,28 @@ def test_corrections_are_told_with_neither_the_hub_nor_its_cache(texts, project,
     shutil.rmtree(hub.cache)
     pipeline = load_pipeline(project.file)
     encoder = pipeline.spec.encoders["it"]
-    assert corrections_of(encoder, encoder.resolve(project.root, pipeline.store())) == []
+    found = corrections_of(encoder, encoder.resolve(project.root, pipeline.store()))
+    assert [correction.name for correction in found] == ["fix_text_false"]
+
+
+def test_a_cache_that_may_lack_modules_json_does_not_pass_for_the_whole_model(texts, hub):
+    for file in (hub.commits / NEW).iterdir():
+        huggingface_hub.hf_hub_download("org/bert", file.name, revision=NEW)
+    hub.set_offline(True)
+    with pytest.raises(EmbeddingAssetsError, match="hf download org/bert"):
+        texts(["a cat"], model="org/bert")
+    hub.set_offline(False)
+    assert_close(texts(["a cat"], model="org/bert")[0], hub.vector(NEW))
+
+
+def test_a_store_that_a_partial_cache_struck_is_corrected(texts, project, hub, models, monkeypatch):
+    from sentence_transformers import SentenceTransformer
+
+    (model := SentenceTransformer(models.bert)).save(str(hub.commits / NEW))
+    partial = [file.name for file in Path(models.bert).iterdir()]
+    with monkeypatch.context() as patch:  # As an earlier release pinned it and ran it.
+        patch.setattr(checkpoints, "find_commit", lambda *_: (NEW, partial, False))
+        patch.setattr(TextEncoder, "_refuse_a_partial_snapshot", lambda *_: None)
+        wrong = texts(["a cat"], model="org/bert")[0]
+    assert not np.allclose(wrong, model.encode("a cat"), atol=0.01)
+    assert_close(texts(["a cat"], model="org/bert")[0], model.encode("a cat"))

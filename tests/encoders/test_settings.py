@@ -74,7 +74,7 @@ def item(text="A Cat", info=CPU, failure=""):
     ],
 )
 def test_only_a_text_model_that_was_run_wrongly_has_a_correction(tmp_path, files, options, names):
-    found = corrections(tmp_path, files, **options)
+    found = {n: c for n, c in corrections(tmp_path, files, **options).items() if not c.concerns}
     assert list(found) == names
     for correction in found.values():
         assert correction.affects(item(info=HALF))
@@ -117,7 +117,7 @@ checkpoint = encoder.resolve(pathlib.Path(sys.argv[1]), None)
 from embedding_assets.legacy.encoders import corrections_of
 print(len(corrections_of(encoder, checkpoint)), "torch" in sys.modules)
 """
-    assert subprocess.check_output([sys.executable, "-c", script, tmp_path]) == b"1 False\n"
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path]) == b"2 False\n"
 
 
 @pytest.mark.parametrize(

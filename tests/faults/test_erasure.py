@@ -74,7 +74,7 @@ def test_the_excluded_go_from_every_file_and_a_tagged_version_says_so(photos):
     said = photos.do("gc", "--dry-run").out
     assert "Version 1 would lose 4 kept samples" in said
     assert contents(photos.root) == before
-    assert "Erased the arrays and pixels of 4 excluded samples" in photos.do("gc").out
+    assert "Erased the content and arrays of 4 excluded samples" in photos.do("gc").out
     gone = {name for name, data in before.items() if data and not (photos / name).exists()}
     assert gone == {line.split()[2] for line in said.splitlines() if line[:12] == "would remove"}
     assert_is_erased(photos)

@@ -131,13 +131,14 @@ def test_images_with_rarer_names_are_read_and_the_rest_are_counted(project):
     assert project.run()["kept"] == 6
 
 
-def test_masks_are_warned_of_and_ignore_leaves_them_out(project):
+def test_masks_are_passed_over_and_counted_unless_they_are_asked_for(project):
     for name in ("a.jpg", "a-masklabel.png", "face_mask.jpg"):
         project.write(f"in/10_car/{name}", jpeg(0))
     project.write("in/10_car/a-masklabel.txt", "its caption goes with it")
     [warning] = run_source(project, "folder", "in")["warnings"]
     assert "10_car/a-masklabel.png" in warning
-    assert "source.ignore" in warning
+    assert set(project.outcomes()) == {"10_car/a.jpg", "10_car/face_mask.jpg"}
+    assert run_source(project, "folder", "in", masks="keep")["kept"] == 3
 
     assert run_source(project, "folder", "in", ignore="*-masklabel.png")["warnings"] == []
     assert set(project.outcomes()) == {"10_car/a.jpg", "10_car/face_mask.jpg"}

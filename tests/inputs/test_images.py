@@ -186,7 +186,7 @@ def test_a_dirty_folder_is_embedded_by_content_and_bad_files_fail(project, model
         assert outcomes[name][1].startswith(reason)
         with pytest.raises(KeyError):
             data.get(name, "dino/image")
-    assert read_tars(project / "shards")["png.jpg"]["png"] == exact["png.jpg"][0]
+    assert read_tars(project / "shards")["png.jpg"]["jpg"] == exact["png.jpg"][0]
 
 
 def test_a_program_that_uses_us_keeps_its_own_pillow_settings():

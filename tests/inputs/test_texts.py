@@ -191,13 +191,18 @@ def test_a_dotted_name_that_no_row_has_is_named_and_a_column_of_that_name_wins(p
 
 @pytest.mark.parametrize("form", [*TYPED, "csv"])
 @pytest.mark.parametrize(
-    ("caption", "warnings"),
-    [("['a cat', 'a pet']", 1), ("['a' 'b']", 1), ('{"raw": "a"}', 1), ("[draft] a cat [1]", 0)],
+    ("caption", "texts", "warnings"),
+    [
+        ("['a cat', \"it's\"]", ["a cat", "it's"], 0),
+        ("['a'\n 'b']", ["a", "b"], 0),
+        ('{"raw": "a"}', ['{"raw": "a"}'], 1),
+        ("[draft] a cat [1]", ["[draft] a cat [1]"], 0),
+    ],
 )
-def test_a_printed_list_is_one_text_and_is_named(project, form, caption, warnings):
+def test_a_printed_list_gives_its_candidates(project, form, caption, texts, warnings):
     found = scan_row(project, form, caption, "caption")
-    assert found.samples[0].texts == {"caption": [caption]}
-    assert ["printed list" in warning for warning in found.warnings] == [True] * warnings
+    assert found.samples[0].texts == {"caption": texts}
+    assert ["printed object" in warning for warning in found.warnings] == [True] * warnings
 
 
 @pytest.mark.parametrize("form", ["folder", "webdataset", "table", "hdf5"])

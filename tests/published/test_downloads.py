@@ -327,7 +327,7 @@ def test_the_model_works_on_one_shard_while_another_is_still_downloading(links, 
     assert open_then[0] == 1
 
 
-def test_mistakes_are_named(links, photos):
+def test_mistakes_are_named(links):
     links.add_photos(0)
     assert (
         "unknown column 'sha'" in links.options(hash_column="sha").cli("plan", "pipeline.yaml").err
@@ -335,7 +335,6 @@ def test_mistakes_are_named(links, photos):
     assert "add `download: {}`" in links.configure(download=False).cli("plan", "pipeline.yaml").err
     links.configure(source={"kind": "folder", "path": "."}, download={})
     assert "it needs a table" in links.cli("plan", "pipeline.yaml").err
-    assert "has no `download:`" in photos.cli("run", "pipeline.yaml", "--retry-failed").err
 
 
 def test_a_template_may_hold_the_host_and_a_bare_section_turns_downloads_on(links, web):

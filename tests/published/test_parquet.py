@@ -7,9 +7,11 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xxhash
 
 from embedding_assets.core.errors import PipelineError, SourceChangedError
-from embedding_assets.sources.tabular import huggingface, parquet
+from embedding_assets.sources.tabular import parquet
+from embedding_assets.sources.tabular.columnar import ColumnarFile
 from tests.encoders.plain import assert_close
 from tests.kit import reference
 from tests.kit.data import jpeg, read_tars
@@ -53,8 +55,7 @@ def test_init_then_run_gives_the_bytes_the_captions_the_split_and_the_labels(pro
     project.write("pets/figure.png", jpeg(9))
     project.write("pets/dataset_infos.json", '{"default": {"description": ""}}')
     samples = init_and_run(project, "pets")
-    keys = [f"data/train-00000-of-00001/{n:07d}" for n in range(5)]
-    keys.append("data/test-00000-of-00001/0000000")
+    keys = [xxhash.xxh3_128_hexdigest(jpeg(n)) for n in range(6)]
     assert sorted(samples) == sorted(keys)
     for n, key in enumerate(keys):
         name = ["tabby cat", "guide dog"][n % 2]
@@ -74,7 +75,8 @@ def test_a_new_file_alone_is_read_and_computed(project, written, models):
     with mock.patch.object(parquet, "digest_bytes", wraps=parquet.digest_bytes) as hashed:
         assert computed(project.run()) == {"dino/image": 2}
     assert hashed.call_count == 2
-    for n, sample in enumerate(read_tars(project / "shards").values()):
+    for n in range(5):
+        sample = read_tars(project / "shards")[xxhash.xxh3_128_hexdigest(jpeg(n))]
         assert sample["txt"] == [b"tabby cat", b"guide dog"][n % 2]
         file = project.write("one.jpg", jpeg(n))
         assert_close(sample["v.npy"], reference.image_vector(models.dino, file))
@@ -103,7 +105,7 @@ def test_a_cell_may_be_bytes_a_path_or_nothing(project):
 
 @pytest.mark.parametrize(
     "source",
-    [{"texts": {"t": "image"}}, {"images": {"i": "img/{image}"}}, {"images": {"i": "{all}"}}],
+    [{"texts": {"t": "image"}}, {"images": {"i": "img/{image}"}}, {"images": {"i": "{all}.jpg"}}],
 )
 def test_bytes_that_are_not_named_as_one_image_are_refused(project, source):
     plain(project, image=[jpeg(0)], all=[[jpeg(0)]])
@@ -111,14 +113,13 @@ def test_bytes_that_are_not_named_as_one_image_are_refused(project, source):
         project.configure(source={"kind": "table", "path": "data", **source}).run()
 
 
-def test_init_asks_among_several_image_columns_or_subsets(project):
+def test_init_takes_several_image_columns_and_asks_among_subsets(project):
     plain(project, "d/en/train/0.parquet", left=[jpeg(0)], right=[jpeg(1)], hash=[b"1234"])
     plain(project, "d/en/test/0.parquet", left=[jpeg(2)], right=[jpeg(3)], hash=[b"1234"])
-    assert "among: left, right." in project.cli("init", "d").err
-    assert [s["jpg"] for s in init_and_run(project, "d", "--image", "right").values()] == [
-        jpeg(3),
-        jpeg(1),
-    ]
+    pairs = {s["jpg"]: s["right.jpg"] for s in init_and_run(project, "d").values()}
+    assert pairs == {jpeg(0): jpeg(1), jpeg(2): jpeg(3)}
+    chosen = init_and_run(project, "d", "--image", "right", "--force")
+    assert {sample["jpg"] for sample in chosen.values()} == {jpeg(1), jpeg(3)}
     plain(project, "d/fr/train/0.parquet", left=[jpeg(0)])
     assert "subsets with other columns: en, fr." in project.cli("init", "d", "--force").err
 
@@ -129,9 +130,10 @@ def test_a_row_group_is_decoded_once_and_few_are_held_when_rows_come_in_order(pr
     with project.configure(source=HELD).graph() as graph:
         project.cli("run", "pipeline.yaml", "--job-offset", "0", "--job-count", "1")
         refs = [s.images["image"] for s in graph.dataset.shard("00000").samples.values()]
+        refs.sort(key=lambda ref: ref.offset)
         random.Random(0).shuffle(refs if shuffled else [])
-        read, held = pq.ParquetFile.read_row_group, []
-        with mock.patch.object(pq.ParquetFile, "read_row_group", autospec=True) as decoded:
+        read, held = ColumnarFile.pieces, []
+        with mock.patch.object(ColumnarFile, "pieces", autospec=True) as decoded:
             decoded.side_effect = read
             for ref in refs:
                 assert graph.images.read(ref) == b"%d" % ref.offset
@@ -143,20 +145,6 @@ def test_a_row_group_is_decoded_once_and_few_are_held_when_rows_come_in_order(pr
         for ref in (refs[0], refs[-1]):
             with pytest.raises(SourceChangedError):
                 graph.images.read(ref)
-
-
-@pytest.mark.parametrize(
-    ("path", "split"),
-    [
-        ("d/data/restval-00001-of-00004-9f3a.parquet", "restval"),
-        ("d/default/validation/0000.parquet", "validation"),
-        ("d/train/cats_val2.parquet", "validation"),
-        ("/test/d/data/part-00000-of-00002.parquet", None),
-        ("d/data/contest.parquet", None),
-    ],
-)
-def test_a_file_s_split_follows_its_name_or_folder(path, split):
-    assert huggingface.split_of(path) == split
 
 
 def test_a_dataset_on_the_hub_is_pinned_and_then_needs_no_network(

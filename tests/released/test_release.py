@@ -6,10 +6,12 @@ docs/development.md.
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 
 import msgspec
 import numpy as np
@@ -40,6 +42,25 @@ def assert_holds_what_was_released(release, name):
             np.testing.assert_array_equal(found, array, strict=True)
 
 
+def tar_contents(release):
+    """Each exported tar's members. An image goes without its extension, as those of one field have
+    been given the same."""
+
+    def members(path):
+        with tarfile.open(path) as tar:
+            return [
+                (re.sub(r"\.(jpg|png|webp)$", "", m.name), tar.extractfile(m).read()) for m in tar
+            ]
+
+    return {path: members(path) for path in release.root.glob("out/*/*.tar")}
+
+
+def changed_files(before, after):
+    """Those that `tar_contents` does not cover."""
+    changed = (path for path in before | after if before.get(path) != after.get(path))
+    return [path for path in changed if not re.search(r"\.tar$|ledgers/webdataset", path)]
+
+
 def written_files(release):
     """The identity and bytes of each segment, selection and exported file, and each receipt's and
     ledger's version. In a copy the scan's files are written again, as they follow file times."""
@@ -65,14 +86,14 @@ def written_files(release):
 def test_a_released_store_opens_whole_and_a_run_changes_nothing(release, name):
     file = f"{name}.yaml"
     assert_holds_what_was_released(release, name)
-    before = written_files(release)
+    before, tars = written_files(release), tar_contents(release)
     assert release.cli("verify", file).status == 0
     planned = computed(release.cli("plan", file, "--json").json())
     planned.pop("patches/image", None)  # With `only: kept`, a plan gives an upper bound.
     assert not any(planned.values())
     assert not any(computed(release.cli("run", file, "--json").json()).values())
-    after = written_files(release)
-    assert [path for path in before | after if before.get(path) != after.get(path)] == []
+    assert changed_files(before, written_files(release)) == []
+    assert tar_contents(release) == tars
     assert release.cli("verify", file).status == 0
     assert release.cli("gc", file).status == 0
     assert_holds_what_was_released(release, name)
@@ -81,7 +102,7 @@ def test_a_released_store_opens_whole_and_a_run_changes_nothing(release, name):
 @pytest.mark.parametrize("name", [pytest.param("table", marks=needs_the_extras), *PIPELINES[1:]])
 def test_exports_are_known_by_their_content_when_every_stage_is_built_again(release, name):
     """A ledger's own digests are compared only once something before it has changed."""
-    before = written_files(release)
+    before, tars = written_files(release), tar_contents(release)
     store = release / "stores" / name
     # The table's scores could come out a last digit apart on another processor. So its selection
     # stays, which takes the release's decoders.
@@ -90,9 +111,9 @@ def test_exports_are_known_by_their_content_when_every_stage_is_built_again(rele
     for path in [*store.glob("embeddings/**/*.parquet"), *store.glob("ledgers/*/*.parquet")]:
         forget_inputs(path)
     assert not any(computed(release.cli("run", f"{name}.yaml", "--json").json()).values())
-    after = written_files(release)
-    exported = [path for path in before | after if not path.startswith("stores/")]
-    assert [path for path in exported if before.get(path) != after.get(path)] == []
+    changed = changed_files(before, written_files(release))
+    assert [path for path in changed if not path.startswith("stores/")] == []
+    assert tar_contents(release) == tars
     assert_holds_what_was_released(release, name)
 
 

@@ -5,6 +5,7 @@ made again. The host that served its images is gone, so any new download would f
 """
 
 import json
+import re
 import tarfile
 
 import pyarrow as pa
@@ -28,7 +29,7 @@ def tagged(release):
 
 
 @pytest.mark.parametrize("name", [pytest.param("links", marks=needs_the_extras), "texts"])
-def test_the_store_opens_whole_and_a_run_changes_nothing(tagged, name):
+def test_the_store_opens_whole_and_a_run_changes_only_what_leaked(tagged, name):
     file, before = f"{name}.yaml", written_files(tagged)
     history = tagged.cli("history", file, "--json").json()
     assert_holds_what_was_released(tagged, name)
@@ -38,8 +39,15 @@ def test_the_store_opens_whole_and_a_run_changes_nothing(tagged, name):
     assert not any(computed(tagged.cli("run", file, "--json").json()).values())
 
     after = written_files(tagged)
-    assert [path for path in before | after if before.get(path) != after.get(path)] == []
-    assert tagged.cli("history", file, "--json").json() == history
+    changed = [path for path in before | after if before.get(path) != after.get(path)]
+    # The Hugging Face export loses its unlisted columns, and hashed splits gain a filter.
+    allowed = r"out/hub/|stores/links/(ledgers/huggingface|selection/)"
+    assert [path for path in changed if not re.match(allowed, path)] == []
+    now = tagged.cli("history", file, "--json").json()["versions"]
+    assert now[: len(history["versions"])] == history["versions"]
+    assert not any(
+        n for version in now[len(history["versions"]) :] for n in version["changes"].values()
+    )
     assert tagged.cli("gc", file).status == 0
     assert tagged.cli("verify", file).status == 0
     assert_holds_what_was_released(tagged, name)
@@ -58,7 +66,11 @@ def test_a_tag_is_exported_byte_for_byte_after_a_run_and_gc(tagged, version):
     found = {path.relative_to(tagged / "again").as_posix(): path for path in files}
     assert found.keys() == expected.keys()
     for path, digest in expected.items():
-        if pa.__version__ == PYARROW or not path.endswith(".parquet"):
+        if path.startswith("hub/data"):  # It was the release's fault to publish every column.
+            assert "label" not in pq.read_schema(found[path]).names
+        elif path.startswith("hub/"):
+            assert "models/" not in found[path].read_text()
+        elif pa.__version__ == PYARROW or not path.endswith(".parquet"):
             assert xxhash.xxh3_128_hexdigest(found[path].read_bytes()) == digest, path
 
 
@@ -70,12 +82,12 @@ def test_the_dagster_home_goes_on_and_shows_every_shard_as_fresh(tagged):
     tagged.spec["name"] = "links"
     history = History(tagged, tagged / "dagster_home")
     encoders = "generated_texts/described", "text_embeddings/clip_text"
-    before = [history.shards(asset) for asset in encoders]
+    before = [history.versions(asset) for asset in encoders]
 
     assert tagged.cli("run", "pipeline.yaml").status == 0
 
     with history.instance:
-        assert [history.shards(asset) for asset in encoders] == before
+        assert [history.versions(asset) for asset in encoders] == before
         for asset in ("raw_manifest", "preprocessed_hdf5", *encoders, "tars", "dataset"):
             assert history.unsynced(asset) == []
 

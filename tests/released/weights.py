@@ -36,6 +36,8 @@ def add_weights(folder):
         file.unlink()
     repository = folder / "hub" / f"models--{HUB_NAME.replace('/', '--')}"
     shutil.copytree(folder / "models/bert", repository / "snapshots" / HUB_COMMIT)
+    (absent := repository / ".no_exist" / HUB_COMMIT).mkdir(parents=True)
+    (absent / "modules.json").touch()
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(HUB_COMMIT)
     return folder / "hub"

@@ -225,7 +225,7 @@ def test_datasets_reads_the_huggingface_export_with_images_and_splits(
             file = project / f"img/{row['key']}.jpg"
             np.testing.assert_array_equal(row["image"], Image.open(file))
             assert row["caption_all"] == captions[row["key"]]
-            assert row["label"] == project.kept[row["key"]]["label"]
+            assert not {"label", "owner", "weight"} & row.keys()
             assert_close(np.float32(row["dino_image"]), reference.image_vector(models.dino, file))
             vector = reference.text_vector(models.clip, row["caption"])
             assert_close(np.float32(row["text_caption"]), vector)
@@ -241,7 +241,7 @@ def test_datasets_reads_odd_split_names_and_images_that_were_arrays(labelled, lo
     assert loaded.num_rows == {"unassigned": 1, "held_out___1_": 1, "test": 5, "train": 22}
     np.testing.assert_array_equal(loaded["held_out___1_"][0]["image"], picture(1))
     export(labelled.configure(splits=None), {"kind": "huggingface", "path": "out"})
-    assert load_dataset(labelled / "out").num_rows == {"train": 29}
+    assert load_dataset(labelled / "out").num_rows == loaded.num_rows
 
 
 def test_the_card_names_models_commits_filters_and_counts_and_follows_them(exported, models):
@@ -250,10 +250,10 @@ def test_the_card_names_models_commits_filters_and_counts_and_follows_them(expor
     assert yaml.safe_load(front)["pretty_name"] == "photos"
     with project.graph() as graph:
         commit = graph.models.checkpoint("dino").identity
-    assert f"| dino/image | dino_image | {models.dino} | {commit} |" in card
+    assert f"| dino/image | dino_image | a local model | {commit} |" in card
     dropped = len(project.kept) - len(captions)
     assert dropped
-    assert f'| short\\_ | text_length | 8 or more characters | {{"min": 8}} | {dropped} |' in card
+    assert f'| short\\_ | text_length | {{"min": 8}} | {dropped} |' in card
     assert f"| val | {len(captions.keys() & project.keys_in('val'))} |" in card
     assert "| in the source |  | 30 |" in card
     assert "| failed | not_an_image | 1 |" in card

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -275,6 +276,11 @@ def test_a_pipeline_is_renamed(photos):
     assert len(embedding_assets.open_dataset(photos.file, 1).table()) == 8
 
 
+def as_an_earlier_release():
+    """Which let two files take turns in one store."""
+    return mock.patch("embedding_assets.execution.scheduler.last_run_by_another", return_value=None)
+
+
 def test_two_files_with_one_name_and_store_are_told_apart(photos):
     photos.run()
     loose = photos.write("loose.yaml", photos.file.read_text())
@@ -283,7 +289,10 @@ def test_two_files_with_one_name_and_store_are_told_apart(photos):
     with pytest.warns(UserWarning, match="that file's results, as yours has not been run"):
         embedding_assets.open_dataset(loose)
     call = photos.cli("run", "loose.yaml")
-    assert "has the same name and store" in call.err
+    assert (call.status, "a `store:` of its own" in call.err) == (2, True)
+    assert set(read_tars(photos / "shards")).isdisjoint(dropped)
+    with as_an_earlier_release():
+        assert photos.cli("run", "loose.yaml").status == 0
     with warnings.catch_warnings(action="error"):
         assert set(embedding_assets.open_dataset(loose).table()["status"]) == {"kept"}
     assert photos.cli("gc", "loose.yaml").status == 0
@@ -301,7 +310,8 @@ def test_another_files_version_never_becomes_ours(photos, then):
     strict = photos.write("strict.yaml", photos.file.read_text())
     ours["threshold"] = -1
     photos.configure()
-    assert photos.cli("run", strict).status == 0
+    with as_an_earlier_release():
+        assert photos.cli("run", strict).status == 0
     if then == "removed":
         strict.unlink()
     else:

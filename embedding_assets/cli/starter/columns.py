@@ -10,11 +10,12 @@ from embedding_assets.cli.starter.published import Annotations
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import WEB
-from embedding_assets.core.templates import BlankValueError, template
+from embedding_assets.core.templates import template
 from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.sources.base import as_texts
-from embedding_assets.sources.captions import CAPTION_COLUMNS, leaves, parsed
+from embedding_assets.sources.captions import CAPTION_COLUMNS, leaves, parsed, printed_list, turns
 from embedding_assets.sources.image_files import ImageFiles
+from embedding_assets.sources.table import BASE64_IMAGE, filled_in
 from embedding_assets.sources.tabular.rows import fold
 from embedding_assets.store.locations import Location
 
@@ -40,7 +41,12 @@ class Columns:
         self._columns = dict.fromkeys(name for row in rows for name in row)
         flat = [_flattened(row) for row in rows]
         names = dict.fromkeys(name for row in flat for name in row)
-        self._cells = {n: [" ".join(as_texts(row.get(n))).strip() for row in flat] for n in names}
+        self._cells = {n: [_joined(as_texts(row.get(n))) for row in flat] for n in names}
+        self._chats = [n for row in rows[:1] for n, value in row.items() if turns(parsed(value))]
+
+    def in_base64(self) -> list[str]:
+        """Return the columns whose cells are images in base64."""
+        return [c for c in self._cells if any(map(BASE64_IMAGE.fullmatch, self._cells[c][:5]))]
 
     def named(self, name: str) -> str:
         """The column that a flag names."""
@@ -82,7 +88,7 @@ class Columns:
         if chosen and "{" in chosen:
             return ImageColumn(chosen, roots[0], "", self._gives_addresses(chosen))
         if inside := [name for name in held if not chosen or fold(name) == fold(chosen)]:
-            column = self._one_of([name for name in inside if fold(name) == "image"] or inside)
+            column = next((name for name in inside if fold(name) == "image"), inside[0])
             paths = self._filled(column) if column in self._cells else []
             return ImageColumn(f"{{{column}}}", roots[0], column, _are_addresses(paths), True)
         columns = [self.named(chosen)] if chosen else [c for c in self._cells if c in self._columns]
@@ -112,8 +118,8 @@ class Columns:
         """A template, for each of the first rows that has its columns."""
         filled = []
         for row in self._rows[:40]:
-            with suppress(BlankValueError, ValueError):
-                filled.append(template(text).fill(row).strip())
+            with suppress(ValueError):
+                filled += [path.strip() for path in filled_in(template(text), row)]
         return filled
 
     def _gives_addresses(self, text: str) -> bool:
@@ -164,10 +170,13 @@ class Columns:
     def texts(self, taken: Sequence[str | None], *, required: bool) -> list[str]:
         """The caption's column: by its name, or else the only one that reads like sentences."""
         labels = [f"{c}_name" for c in self._cells if "".join(self._cells[c]).lstrip("-").isdigit()]
-        free = [c for c in self._cells if c not in (*taken, *labels) and self._filled(c)]
+        spoken_for = {*taken, *labels}
+        free = [c for c in self._cells if c not in spoken_for and self._filled(c)]
         for usual in CAPTION_COLUMNS:
             if found := [column for column in free if fold(column) == usual]:
                 return found[:1]
+        if answers := self._chats or [c for c in free if c.endswith(".assistant")]:
+            return answers[:1]
         found = [c for c in free if c in self._columns and _TEXT_NAME.fullmatch(fold(c))]
         inside = [
             c
@@ -180,11 +189,18 @@ class Columns:
         return found
 
 
+def _joined(texts: list[str]) -> str:
+    """Of a list of images, the first stands for all."""
+    is_image = texts and (_is_image_name(texts[0]) or WEB.match(texts[0]))
+    return " ".join(texts[:1] if is_image else texts).strip()
+
+
 def _flattened(row: dict[str, Any]) -> dict[str, list[object]]:
     """A column of objects becomes a column for each key: `caption.raw`."""
     flat: dict[str, list[object]] = {}
     for name, value in row.items():
-        for path, leaf in list(leaves(parsed(value), name)) or [(name, "")]:
+        value = printed_list(value) or turns(parsed(value)) or parsed(value)
+        for path, leaf in list(leaves(value, name)) or [(name, "")]:
             if path == name or path not in flat:  # Joined, a list of tokens would pass for prose.
                 flat.setdefault(path, []).append(leaf)
     return flat

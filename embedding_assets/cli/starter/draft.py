@@ -22,6 +22,7 @@ from embedding_assets.cli.starter.inspection import (
     inspect_source,
     kind_of,
 )
+from embedding_assets.cli.starter.trainer import trainer_config
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import HUB, checked_source
 from embedding_assets.core.sample import Sample
@@ -45,6 +46,8 @@ _TRAINER_FLAGS = re.compile(r"(?m)^# Trainer flags:(.*\n(?:#   .*\n)*)")
 class Draft:
     text: str
     messages: list[str]
+    other_files: dict[str, str]
+    """By name, the files that go beside the pipeline file."""
 
 
 def _found(place: str, locate: Locator, hub: HubDatasets) -> Location:
@@ -74,7 +77,7 @@ def draft(
         if kind in ("folder", "webdataset"):
             found.messages.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
         found.has_texts |= captioner is not None
-        text, messages = header + _body(found, kind), found.messages
+        text, messages = header + _body(found, kind, trial, base), found.messages
     elif not named.is_local:
         raise PipelineError(
             "With a recipe, `init` looks only at local files. Run it on a few of them, then put "
@@ -99,7 +102,13 @@ def draft(
         messages += captioner_hints(trial)
     size = shard_size_for(parse_spec(text, file.name), estimate_samples(source, kind, ignored))
     text = re.sub(r"(?m)^shard_size: (\d+)", lambda m: f"shard_size: {max(size, int(m[1]))}", text)
-    return Draft(text, [f"source: {kind}", *messages, *_doubts(trial)])
+    others = {}
+    if "--caption_extension" in text and kind == "folder":
+        config = trainer_config(
+            text, Path(source), ignored, f"{file.stem}_dataset.toml", captioner is not None
+        )
+        others, messages = {config.name: config.text}, [*messages, *config.messages]
+    return Draft(text, [f"source: {kind}", *messages, *_doubts(trial)], others)
 
 
 def _first_samples(spec: Spec, locate: Locator, ignored: frozenset[Location]) -> list[Sample]:
@@ -227,12 +236,18 @@ def _header(named: Location, source: Location, kind: str, found: Inspection, bas
     )
 
 
-def _body(found: Inspection, kind: str) -> str:
+def _body(found: Inspection, kind: str, trial: list[Sample], base: Path) -> str:
     """Return the encoders and the export that suit the source's fields."""
     name = "texts" if not found.has_images else "pairs" if found.has_texts else "images"
     body = Template((files(__package__) / f"for_{name}.yaml").read_text("utf-8")).substitute(
         text=next(iter(found.options.get("texts", ["caption"]))),
         image=next(iter(found.options.get("images", ["image"]))),
     )
+    rows = [sample.row for sample in trial]
+    if "kind: webdataset" in body:
+        columns = _written(list(dict.fromkeys(name for row in rows for name in row)), base)
+        body += f"    columns: {columns}  # Remove any source column that is private.\n"
+    if any(isinstance(row.get("split"), str) for row in rows):
+        body = "splits: {column: split}  # The splits that the dataset was published with.\n" + body
     by_tar = "# Each tar is a shard; set `shard_size` to change that."
     return f"{by_tar if kind == 'webdataset' else 'shard_size: 1000'}\n{body}"

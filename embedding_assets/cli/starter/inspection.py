@@ -1,5 +1,6 @@
 """What kind of source a path is, what its fields are, and about how large it is."""
 
+import re
 import tarfile
 from collections import Counter
 from contextlib import suppress
@@ -19,7 +20,8 @@ from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
 from embedding_assets.sources import hdf5, listing, tabular, webdataset
 from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import as_texts, printable
-from embedding_assets.sources.folder import split_name
+from embedding_assets.sources.folder import METADATA, is_image_column, split_name
+from embedding_assets.sources.table import TABLE_FOLDER
 from embedding_assets.sources.tabular.rows import Dialect, Request, Row, fold
 from embedding_assets.sources.tabular.shapes import row_evidence
 from embedding_assets.store.locations import Location, local
@@ -184,6 +186,32 @@ def _image_lines(image: ImageColumn | None) -> list[str]:
     return [f"image: {image.root / image.template} (--image)"]
 
 
+def _ids_repeat(source: Location, ignored: frozenset[Location]) -> bool:
+    """Whether two of a source's annotation files give one id to images, as splits may."""
+    files, seen = listing.find_files(source, tabular.SUFFIXES, ignored), set[str]()
+    for path in files if len(files) > 1 else ():
+        request = Request(path.name, [], Dialect(), Limits(), lambda message: None)
+        ids = {str(row.values.get("id")) for row in tabular.read_rows(path, request)}
+        if ids & seen:
+            return True
+        seen |= ids
+    return False
+
+
+def _further_images(
+    source: Location, first: Location, columns: list[str], held: list[str]
+) -> dict[str, str]:
+    """Return a template for each image field of a table that has several."""
+    start, found = "", held
+    if first.name in METADATA and any(map(is_image_column, columns)):
+        start = f"{{{TABLE_FOLDER}}}/" * listing.is_pattern(source.name + source.parent.name)
+        found = [column for column in columns if column == "file_name" or is_image_column(column)]
+    names = (
+        re.sub(r"[^\w-]|_?file_names?$", "", column, flags=re.ASCII) or "image" for column in found
+    )
+    return {name: f"{start}{{{column}}}" for name, column in zip(names, found, strict=True)}
+
+
 def _table(
     source: Location, flags: Flags, ignored: frozenset[Location], result: Inspection
 ) -> Inspection:
@@ -191,18 +219,30 @@ def _table(
     held = [] if flags.image == "none" else published.image_columns(first)
     rows = _first_rows(first, result, held)
     columns = Columns(first.name, [row.values for row in rows])
+    held += [] if flags.image == "none" else columns.in_base64()
     folder, images = listing.root_of(source), local(flags.images) if flags.images else None
     form = published.annotations_of([name for row in rows for name in row.values])
     form = form if ".json" in first.name else None
     key = columns.named(flags.key) if flags.key else form.key if form else columns.key()
-    if form and not flags.image:
+    if form and key == "id" and not flags.key and _ids_repeat(source, ignored):
+        key = None
+    others = {} if flags.image else _further_images(source, first, list(rows[0].values), held)
+    if first.name in METADATA and others:
+        image: ImageColumn | None = ImageColumn(next(iter(others.values())), folder, "")
+        result.options["on_duplicate"] = "merge"
+    elif form and not flags.image:
         roots = [images, images.parent] if images else published.folders_near(folder)
-        image: ImageColumn | None = columns.annotated(form, roots)
+        image = columns.annotated(form, roots)
     else:
         image = None if flags.image == "none" else columns.image(flags.image, folder, images, held)
     texts = [columns.named(name) for name in flags.texts if name != "none"]
     if not flags.texts:
-        taken = [key, image.column if image else None, *held]
+        taken = [
+            key,
+            image.column if image else None,
+            *held,
+            *filter(is_image_column, rows[0].values),
+        ]
         texts = list(form.texts) if form else columns.texts(taken, required=image is None)
     result.has_images, result.has_texts = image is not None, bool(texts)
     result.downloads = image is not None and image.is_on_the_web
@@ -214,10 +254,13 @@ def _table(
     default_key = "the digest of the text"
     if image:
         where = "address" if result.downloads else "path"
-        default_key = "each row's file and number" if is_held else f"each image's {where}"
+        default_key = "the digest of each image" if is_held else f"each image's {where}"
     result.messages.append(f"key: {f'the column {key!r}' if key else default_key} (--key)")
     if image:
-        result.options["images"] = {"image": image.template}
+        named = {field: text for field, text in others.items() if text != image.template}
+        name = next((field for field in others if field not in named), "image")
+        result.options["images"] = {name if named else "image": image.template, **named}
+        result.messages += [f"another image field: {text}" for text in named.values()]
         if image.root != folder:
             result.options["image_root"] = image.root
     result.messages += _image_lines(image)

@@ -4,18 +4,25 @@ import posixpath
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import HUB
+from embedding_assets.core.options import HUB, Limits
 from embedding_assets.images.decode import starts_like_an_image
-from embedding_assets.sources import listing
-from embedding_assets.sources.tabular import huggingface
+from embedding_assets.sources import listing, tabular
+from embedding_assets.sources.folder import METADATA, is_image_column
+from embedding_assets.sources.layout import split_named_in
 from embedding_assets.sources.tabular.annotations import KOHYA_TEXTS
-from embedding_assets.sources.tabular.parquet import can_hold_an_image, image_parts
+from embedding_assets.sources.tabular.columnar import (
+    ColumnarFile,
+    can_hold_images,
+    images_in,
+    is_columnar,
+)
+from embedding_assets.sources.tabular.rows import Dialect, Request
 from embedding_assets.store.locations import Location
 
 
@@ -54,21 +61,34 @@ def folders_near(folder: Location) -> list[Location]:
 
 
 def image_columns(table: Location) -> list[str]:
-    """Those of a Parquet file whose cells are images."""
-    with table.open() as file, suppress(pa.ArrowException):
-        parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-        names = [column.name for column in parquet.schema_arrow if can_hold_an_image(column.type)]
-        for batch in parquet.iter_batches(64, columns=names) if names else ():
-            return [name for name in names if _holds_images(batch[name])]
+    """Return the columns of a Parquet or Arrow file whose cells are images."""
+    with table.on_disk() as path, path.open("rb") as file, suppress(pa.ArrowException):
+        if is_columnar(file):
+            columns = ColumnarFile(file)
+            names = [column.name for column in columns.schema if can_hold_images(column.type)]
+            for batch in columns.pieces(names, 0) if names and columns.group_sizes() else ():
+                return [name for name in names if _holds_images(batch[name].to_pylist())]
     return []
 
 
-def _holds_images(column: pa.Array) -> bool:
+def _holds_images(cells: list[Any]) -> bool:
     """Or only their paths. The datasets library keeps sound and video in the same way."""
-    cells = [cell for cell in image_parts(column)["bytes"].to_pylist() if cell]
-    return any(starts_like_an_image(c[:16]) for c in cells) or (
-        not cells and column.type.num_fields > 0
+    images = [image for cell in cells for image in images_in(cell)]
+    held = [data for data, _ in images if data]
+    return any(starts_like_an_image(data[:16]) for data in held) or (
+        not held and any(p for _, p in images)
     )
+
+
+def _metadata_tables(folder: Location, names: Sequence[str]) -> Location | None:
+    """Return the metadata of an image folder whose rows have several images."""
+    for name in (name for name in names if posixpath.basename(name) in METADATA):
+        request = Request(name, [], Dialect(), Limits(), lambda message: None)
+        rows = islice(tabular.read_rows(folder / name, request), 100)
+        if any(is_image_column(column) for row in rows for column in row.values):
+            return folder / (f"**/{posixpath.basename(name)}" if "/" in name else name)
+        break
+    return None
 
 
 def tables_in(folder: Location, names: Sequence[str]) -> Location | None:
@@ -76,6 +96,12 @@ def tables_in(folder: Location, names: Sequence[str]) -> Location | None:
     coco = [n for n in names if re.fullmatch(r"(annotations/)?captions_(train|val)[0-9]+\.json", n)]
     if coco:
         return _coco_files(folder, coco)
+    if metadata := _metadata_tables(folder, names):
+        return metadata
+    if any(posixpath.basename(name) == "state.json" for name in names) and any(
+        name.endswith(".arrow") for name in names
+    ):
+        return folder  # `save_to_disk` wrote it.
     tables = [name for name in names if name.endswith(".parquet")]
     if not tables or any(name.endswith(".tar") for name in names):
         return None
@@ -96,8 +122,9 @@ def _but_for_the_card(names: Sequence[str]) -> list[str]:
 
 
 def _subset_of(name: str) -> str:
-    folder = posixpath.dirname(name)
-    return posixpath.dirname(folder) if huggingface.split_of(posixpath.basename(folder)) else folder
+    """Return a file's folder, up to where a split or a partition begins."""
+    parts = takewhile(lambda part: not ("=" in part or split_named_in(part)), name.split("/")[:-1])
+    return "/".join(parts)
 
 
 def _coco_files(folder: Location, names: list[str]) -> Location:

@@ -18,6 +18,12 @@ def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool
     return bool((first - second).norm() <= tolerance * first.norm())
 
 
+def values_of(output: torch.Tensor) -> list[float]:
+    """Return up to about a thousand values from all over an output."""
+    flat = output.cpu().double().nan_to_num(0, 0, 0).flatten()
+    return list(flat[:: 1 + len(flat) // 1000].tolist())
+
+
 def safe_sharing(name: str, model: Model) -> Sharing:
     """Which inputs may share a batch. A model whose two passes differ is refused."""
     probes, dtype = model.probes(), model.device.dtype
@@ -37,6 +43,7 @@ def safe_sharing(name: str, model: Model) -> Sharing:
         return agree(own, rows(probes[-2:])[1], dtype)
 
     alone = [rows([probe])[0] for probe in probes]
+    model.probe_values = values_of(alone[0])
     if not agree(alone[0], rows(probes[:1])[0], dtype):
         raise PipelineError(
             f"The model {name!r} gives different values each time it runs on the same input, so "

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,14 @@ _SEE_PADDING = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length"
 
 
 class _Margins(transformers.LogitsProcessor):  # type: ignore[misc]
-    """By how much each step's token won."""
+    """Notes by how much each step's token won, and at which position the new tokens start."""
 
     def __init__(self) -> None:
         self.steps: list[torch.Tensor] = []
+        self.start = 0
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.start = self.start if self.steps else input_ids.shape[1]
         best, second = scores.topk(2).values.unbind(1)
         self.steps.append(best - second)
         return scores
@@ -57,6 +60,7 @@ class ImageTextToText(CaptionModel):
         prompt: str,
         max_new_tokens: int,
         processor_settings: Mapping[str, Any],
+        template_settings: Mapping[str, Any],
     ) -> None:
         super().__init__(device)
         folder = checkpoint.folder() / (options.subfolder or "")
@@ -78,6 +82,11 @@ class ImageTextToText(CaptionModel):
         special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
         unasked = [re.escape(token) for token in special if token not in prompt]
         self._unasked = re.compile("|".join(sorted(unasked, key=len, reverse=True)) or "(?!)")
+        may_think = "enable_thinking" in str(getattr(self._processor, "chat_template", ""))
+        self._template_settings = ({"enable_thinking": False} if may_think else {}) | {
+            **template_settings
+        }
+        self.info["answer_alone"] = True
         self.info["processor"] = type(self._processor.image_processor).__name__
         # The trial costs as much as a few texts, so the store keeps its result.
         trial = "sharing", options.subfolder, processor_settings, self.info
@@ -122,6 +131,7 @@ class ImageTextToText(CaptionModel):
                 tokenize=True,
                 return_dict=True,
                 return_tensors="pt",
+                **self._template_settings,
             )
         else:
             inputs = processor(images=image, text=prompt or None, return_tensors="pt")
@@ -172,19 +182,34 @@ class ImageTextToText(CaptionModel):
         """A row in which the batch's rounding could have chosen a token is written again alone."""
         margins, written = _Margins(), []
         settings = {"max_new_tokens": self._max_new_tokens, "logits_processor": [margins]}
-        new = self._generate(batch, **settings).sequences[:, -len(margins.steps) :].tolist()
+        new = self._generate(batch, **settings).sequences[:, margins.start :].tolist()
         checks_ties = self.device.dtype == torch.float32 and len(new) > 1
         each = zip(batch["rows"], new, torch.stack(margins.steps, 1).cpu(), strict=True)
         for row, tokens, won_by in each:
             end = next((n for n, token in enumerate(tokens) if token in self._ends), len(tokens))
-            if (closest := won_by[: end + 1].min()).isnan():
+            if (closest := won_by[: min(end + 1, len(tokens))].min()).isnan():
                 raise SampleError("not_finite", "the model gave NaN; set `precision: float32`")
             if checks_ties and closest < _NEAR_TIE:
                 written += self._written(self.move(self.collate([row])))
             else:
-                text = self._tokenizer.decode(tokens[:end], skip_special_tokens=True)
-                written.append(Written(text, is_cut=end == len(tokens)))
+                # A model may force its end token at the limit, and no other token can then win.
+                is_cut = end == len(tokens) or (
+                    end == self._max_new_tokens - 1 and won_by[end].isinf()
+                )
+                written.append(Written(self._answer(row, tokens[:end]), bool(is_cut)))
         return written
+
+    def _answer(self, row: Prepared, tokens: list[int]) -> str:
+        """Return the text without the reasoning before it, which the prompt may have opened."""
+        decode = partial(self._tokenizer.decode, skip_special_tokens=False)
+        opening = (
+            decode(row.inputs["input_ids"][0, -8:].tolist()) if "input_ids" in row.inputs else ""
+        )
+        text = opening.rstrip().endswith("<think>") * "<think>" + decode(tokens)
+        if "think>" not in text:
+            return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        answer = text.rpartition("</think>")[2].partition("<think>")[0]
+        return re.sub(r"</?answer>", "", self._unasked.sub("", answer))
 
 
 def _small(arrays: Arrays) -> Arrays:

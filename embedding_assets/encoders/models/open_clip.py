@@ -13,7 +13,7 @@ from embedding_assets.compute.device import Device
 from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.libraries import OPEN_CLIP_CONFIG
+from embedding_assets.encoders.libraries import OPEN_CLIP_CONFIG, open_clip_weights
 from embedding_assets.encoders.models.loading import Tower
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 from embedding_assets.encoders.models.outputs import scaled
@@ -25,7 +25,7 @@ _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "pure_bf16", torch.float16
 _TEXT_PARTS = "text", "text_decoder", "transformer", "token_embedding"
 _NOT_APPLIED = (
     *("output", "pooling", "max_length", "attention_mask"),
-    *("tokenizer_subfolder", "pad_token_id", "projection"),
+    *("tokenizer_subfolder", "pad_token_id", "projection", "fix_text"),
 )
 
 
@@ -44,12 +44,29 @@ def _load(options: Output, checkpoint: Checkpoint, device: Device, unused: Seque
             f"{options.model!r} is an OpenCLIP checkpoint, which gives only its own vector, from "
             f"its own tokenizer. Remove `{given[0]}`."
         )
-    model = open_clip.create_model(_name(options, checkpoint), precision=_PRECISIONS[device.dtype])
+    name, precision = _name(options, checkpoint), _PRECISIONS[device.dtype]
+    text = _config(options, checkpoint)["model_cfg"].get("text_cfg", {})
+    if "text" in unused and text.get("hf_model_name"):
+        model = _without_text_tower(options, checkpoint, precision)
+    else:
+        model = open_clip.create_model(name, precision=precision)
     for part in unused:
         if hasattr(model, part):
             setattr(model, part, None)
     model.eval().requires_grad_(False).to(device.target)
     speed_up_linear_layers(model, device)
+    return model
+
+
+def _without_text_tower(options: Output, checkpoint: Checkpoint, precision: str) -> Any:
+    """Building a transformers text tower would need its repository, so a tiny one stands in."""
+    tiny = {"width": 8, "heads": 1, "layers": 1, "vocab_size": 8}
+    name = _name(options, checkpoint)
+    model = open_clip.create_model(name, load_weights=False, precision=precision, text_cfg=tiny)
+    file = open_clip_weights(options.model, checkpoint.names, options.subfolder or "")
+    weights = open_clip.factory.load_state_dict(str(checkpoint.folder() / file))
+    visual = {n.removeprefix("visual."): w for n, w in weights.items() if n.startswith("visual.")}
+    model.visual.load_state_dict(visual)
     return model
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import ftfy
 import torch
 
 from embedding_assets.compute.batching import Prepared
@@ -60,6 +61,7 @@ class TextModel(Model):
         pad_ids = options.pad_token_id, self._tokenizer.pad_token_id, end_token, 0
         self._pad_id: int = next(token for token in pad_ids if token is not None)
         self.info |= {"max_length": self._max_length, "pad_token_id": self._pad_id}
+        self.info |= {"fix_text": True} if options.fix_text else {}
 
         inputs = self._inputs(self.move(self.collate(self.prepare(["a small test"]))))
         self._readout = (
@@ -80,6 +82,7 @@ class TextModel(Model):
 
     def prepare(self, inputs: Sequence[str], prefix: str | None = None) -> list[Prepared]:
         prefix = self._prefix if prefix is None else prefix
+        inputs = list(map(ftfy.fix_text, inputs)) if self._options.fix_text else inputs
         # Some tokenizers give nothing at all for an empty text.
         return [
             Prepared(ids or [self._pad_id], self._padded_length or tokens or 1, remark=remark)

@@ -1,34 +1,38 @@
 """Reading a table as people really save it. The format is told by content."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.options import HUB
 from embedding_assets.sources.archives import refuse_other_than_a_table
+from embedding_assets.sources.base import as_texts
 from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular import delimited, huggingface, parquet, structured
+from embedding_assets.sources.tabular.columnar import ColumnarFile, is_columnar
 from embedding_assets.sources.tabular.rows import Request, Row
 from embedding_assets.store.locations import Location
 
-SUFFIXES = tuple(
-    f".{name}{packing}"
-    for name in ("csv", "tsv", "tab", "jsonl", "ndjson", "json", "parquet")
-    for packing in ("", ".gz")
+_FORMATS = "csv", "tsv", "tab", "jsonl", "ndjson", "json", "parquet"
+SUFFIXES = (*(f".{name}{packing}" for name in _FORMATS for packing in ("", ".gz")), ".arrow")
+_NO_TABLE = re.compile(
+    r"(.*/)?(dataset_infos?\.json|dataset_dict\.json|state\.json|cache-\w+\.arrow"
+    r"|(_temporary|_delta_log|_spark_metadata)/.*)"
 )
 _DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowInvalid)
 
 
 def is_no_table(path: str) -> bool:
-    """Older datasets on the hub keep their schema in this file."""
-    return path.rpartition("/")[2] == "dataset_infos.json"
+    """Whether this is one of the files that the datasets library or Spark keep beside tables."""
+    return bool(_NO_TABLE.fullmatch(path))
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -53,13 +57,18 @@ def count_rows(path: Location) -> int:
         return start.count(b"\n") * path.stat().size // max(raw.tell(), 1)
 
 
+def features_in(path: Location) -> dict[str, Any]:
+    """Return the types of a table's columns, if the datasets library wrote it."""
+    if path.name.endswith((".parquet", ".arrow")):
+        with suppress(pa.ArrowException), path.open() as file:  # `read_rows` names the damage.
+            return huggingface.features_of(ColumnarFile(file).schema) or {}
+    return {}
+
+
 def read_rows(path: Location, request: Request) -> Iterator[Row]:
     """The rows of one table, with the wanted columns spelt as the request spells them."""
-    split = huggingface.split_of(path.text) if path.text.startswith(HUB) else None
     try:
-        yield from _read_rows(
-            path, replace(request, path=path.text, added={"split": split} if split else {})
-        )
+        yield from _read_rows(path, replace(request, path=path.text))
     except UnicodeError as error:
         raise PipelineError(
             f"{request.name} cannot be decoded: {error}. Set `source.encoding` (`--encoding` for "
@@ -74,10 +83,8 @@ def read_rows(path: Location, request: Request) -> Iterator[Row]:
 def _read_rows(path: Location, request: Request) -> Iterator[Row]:
     with path.on_disk() as local, open_bytes(local) as file:
         refuse_other_than_a_table(file, request.name)
-        magic = file.read(4)
-        file.seek(0)
-        if magic == b"PAR1":
-            yield from parquet.parquet_rows(file, request)
+        if is_columnar(file):
+            yield from parquet.parquet_rows(ColumnarFile(file), request)
             return
         text, guessed = open_text(file, request.dialect.encoding, newline="")
         if guessed:
@@ -88,5 +95,7 @@ def _read_rows(path: Location, request: Request) -> Iterator[Row]:
         is_json = structured.looks_like_json(text.read(4096))
         rows = (structured.json_rows if is_json else delimited.delimited_rows)(text, request)
         if request.added:
-            rows = (row._replace(values={**request.added, **row.values}) for row in rows)
+            as_cells = {name: "".join(as_texts(value)) for name, value in request.added.items()}
+            added = request.added if is_json else as_cells
+            rows = (row._replace(values={**added, **row.values}) for row in rows)
         yield from rows

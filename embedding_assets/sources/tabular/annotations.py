@@ -2,14 +2,19 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.sources.base import FLOAT_ID
 
 KOHYA_TEXTS = ("caption", "tags")
 _COCO_NAME = re.compile(r"captions_((train|val|test)[0-9]*)\.json(\.gz)?")
+
+
+_SHARED_ID = SampleError(
+    "bad_row", "another image has the same id, so their captions cannot be told apart"
+)
 
 
 def _objects(value: object) -> bool:
@@ -39,8 +44,11 @@ def coco_rows(document: dict[str, Any], path: str) -> list[dict[str, Any]] | Non
         texts += [caption.strip()] if isinstance(caption, str) else []
     named = _COCO_NAME.fullmatch(name)
     shared = {"folder": named[1], "split": named[2]} if named else {}
+    distinct = {(_id(image.get("id")), str(image.get("file_name"))): image for image in images}
+    uses = Counter(number for number, _ in distinct)
     rows = [
-        shared | image | {"captions": captions.get(_id(image.get("id")), [])} for image in images
+        shared | image | {"captions": captions.get(number, []) if uses[number] == 1 else _SHARED_ID}
+        for (number, _), image in distinct.items()
     ]
     listed = {_id(row.get("id")) for row in rows}
     # The captions of an image that is not listed are accounted for as a sample with no image.

@@ -1,40 +1,25 @@
-"""Parquet tables, whose cells may hold images."""
+"""Parquet and Arrow tables, whose cells may hold images."""
 
 from collections.abc import Iterator
 from itertools import count, repeat
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from embedding_assets.core.digests import digest_bytes
-from embedding_assets.core.errors import PipelineError
-from embedding_assets.core.sample import ImageRef
+from embedding_assets.core.errors import PipelineError, SampleError
+from embedding_assets.core.options import Limits
+from embedding_assets.core.sample import ImageRef, item_name
+from embedding_assets.sources.base import text_too_long
 from embedding_assets.sources.image_files import size_problem
 from embedding_assets.sources.tabular import huggingface
+from embedding_assets.sources.tabular.columnar import (
+    ColumnarFile,
+    can_hold_images,
+    holds_bytes,
+    images_in,
+)
 from embedding_assets.sources.tabular.rows import Request, Row, require_columns, spell
-
-_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
-_ROWS_AT_ONCE, _IMAGES_AT_ONCE = 2048, 64
-
-
-def _holds_bytes(kind: pa.DataType) -> bool:
-    inner = (kind.field(index).type for index in range(kind.num_fields))
-    return kind in _BYTES or any(map(_holds_bytes, inner))
-
-
-def can_hold_an_image(kind: pa.DataType) -> bool:
-    """Bytes, or `{bytes, path}` as the datasets library writes an image."""
-    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-        kind = kind.field("bytes").type
-    return kind in _BYTES
-
-
-def image_parts(column: pa.Array | pa.ChunkedArray) -> dict[str, pa.Array | pa.ChunkedArray]:
-    """Its `bytes`, and its `path` if it has one."""
-    if not pa.types.is_struct(column.type):
-        return {"bytes": column}
-    return dict(zip((field.name for field in column.type), column.flatten(), strict=True))
 
 
 def _python_values(column: pa.Array) -> list[Any]:
@@ -51,10 +36,10 @@ def _columns_to_read(schema: pa.Schema, names: dict[str, str], request: Request)
     """Returns those that hold images, and takes other binary ones out of `names`."""
     images = []
     for column in schema:
-        if not _holds_bytes(column.type) or column.name not in names:
+        if not holds_bytes(column.type) or column.name not in names:
             continue
         name = names[column.name]
-        if name in request.images and can_hold_an_image(column.type):
+        if name in request.images and can_hold_images(column.type):
             images.append(column.name)
         elif request.uses(name):
             raise PipelineError(
@@ -67,48 +52,66 @@ def _columns_to_read(schema: pa.Schema, names: dict[str, str], request: Request)
     return images
 
 
-def parquet_rows(file: IO[bytes], request: Request) -> Iterator[Row]:
-    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    schema = table.schema_arrow
-    labels = huggingface.label_names(schema)
-    added = {**huggingface.split_column(request.path, schema), **request.added}
+def parquet_rows(table: ColumnarFile, request: Request) -> Iterator[Row]:
+    schema, labels = table.schema, huggingface.label_names(table.schema)
+    is_published = request.split and huggingface.features_of(schema) is not None
+    added = {**({"split": request.split} if is_published else {}), **request.added}
     made = [name for name in (*labels, *added) if name not in schema.names]
     spelt = spell([*schema.names, *made], request.wanted)
     require_columns(spelt, request)
     names = dict(zip([*schema.names, *made], spelt, strict=True))
     images, start = _columns_to_read(schema, names, request), 0
-    read = [name for name in dict.fromkeys(schema.names) if name in names]
-    size = _IMAGES_AT_ONCE if images else _ROWS_AT_ONCE
-    for batch in table.iter_batches(size, columns=read, use_threads=False):
-        cells, refs = {}, {}
+    for batch in table.batches([name for name in dict.fromkeys(schema.names) if name in names]):
+        cells: dict[str, list[Any]] = {}
+        held: list[dict[str, ImageRef | None]] = [{} for _ in range(len(batch))] if images else []
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            if name in images:
-                parts = image_parts(column)
-                refs[names[name]] = _refs(parts["bytes"], name, start, request)
-                column = parts.get("path", pa.nulls(len(batch)))
             cells[name] = _python_values(column)
+            if name in images:
+                cells[name] = list(
+                    _take_images(cells[name], name, names[name], held, start, request)
+                )
+            elif names[name] in request.texts and column.nbytes > request.limits.max_text_bytes:
+                cells[name] = [
+                    _unless_too_long(c, names[name], request.limits) for c in cells[name]
+                ]
         for name in made:
             cells[name] = labels[name](cells) if name in labels else [added[name]] * len(batch)
         rows = _rows(
             {names[n]: values for n, values in cells.items() if n in names}, start, request
         )
-        if refs:
-            held = (
-                dict(zip(refs, found, strict=True)) for found in zip(*refs.values(), strict=True)
-            )
+        if held:
             rows = (row._replace(images=own) for row, own in zip(rows, held, strict=True))
         yield from rows
         start += len(batch)
 
 
-def _refs(cells: pa.Array, column: str, start: int, request: Request) -> list[ImageRef | None]:
-    def ref(row: int, data: bytes) -> ImageRef:
-        problem = size_problem(len(data), request.limits)
-        digest = "" if problem else digest_bytes(data)
-        return ImageRef(request.name, len(data), "", row, column, digest, problem)
+def _unless_too_long(cell: Any, name: str, limits: Limits) -> Any:
+    """Drop a text that is past the limit at once, so that many of them do not pile up."""
+    if isinstance(cell, str) and len(cell) > limits.max_text_bytes:
+        return SampleError(*text_too_long(name, limits).split(": ", 1))
+    return cell
 
-    found = enumerate(cells.to_pylist(), start)
-    return [None if data is None else ref(row, data) for row, data in found]
+
+def _take_images(
+    cells: list[Any],
+    column: str,
+    name: str,
+    held: list[dict[str, ImageRef | None]],
+    start: int,
+    request: Request,
+) -> Iterator[Any]:
+    """Put each row's images into `held`, and yield their paths in place of the cell."""
+    for row, (cell, own) in enumerate(zip(cells, held, strict=True), start):
+        images, own[name] = images_in(cell), None
+        for number, (data, _) in enumerate(images):
+            if data is not None:
+                problem = size_problem(len(data), request.limits)
+                place = row, f"{column}[{number}]" if isinstance(cell, list) else column
+                digest = "" if problem else digest_bytes(data)
+                own[item_name(name, number)] = ImageRef(
+                    request.name, len(data), "", *place, digest, problem
+                )
+        yield [path for _, path in images] if isinstance(cell, list) else images[0][1]
 
 
 def _rows(columns: dict[str, list[Any]], start: int, request: Request) -> Iterator[Row]:
@@ -120,7 +123,9 @@ def _rows(columns: dict[str, list[Any]], start: int, request: Request) -> Iterat
     for number, cells in enumerate(rows, start + 1):
         values, problem = dict(zip(columns, cells, strict=True)), ""
         for name, error in values.items():
-            if isinstance(error, Exception):
+            if isinstance(error, SampleError):
+                values[name], problem = None, str(error)
+            elif isinstance(error, Exception):
                 values[name], what = None, f"has a value in {name!r} that cannot be read ({error})"
                 if request.uses(name):
                     problem = f"bad_row: {request.name} line {number} {what}"

@@ -48,9 +48,10 @@ class Request:
     images: Sequence[str] = ()
     """Those of `wanted` whose cells may be images."""
     path: str = ""
-    """With its folders, which may tell its split."""
-    added: Mapping[str, str] = field(default_factory=dict)
+    added: Mapping[str, Any] = field(default_factory=dict)
     """Columns that every row gets, unless it has its own."""
+    split: str | None = None
+    """The file's split, which its rows get if the datasets library wrote it."""
     _warned: set[str] = field(default_factory=set)
 
     def uses(self, column: str) -> bool:
@@ -80,7 +81,7 @@ class Row(NamedTuple):
     untyped: bool = False
     """Its values are all text, as in a CSV file."""
     images: Mapping[str, ImageRef | None] = {}
-    """For each column of images, the one in its cell. `values` has the cell's path, if any."""
+    """The images in the cells, by `item_name` of their column. `values` has their paths."""
 
 
 def fold(name: str) -> str:
@@ -90,8 +91,9 @@ def fold(name: str) -> str:
 def spell(columns: Iterable[str], wanted: Sequence[str]) -> list[str]:
     """`columns` without spaces around them, and in the letter case that the pipeline uses."""
     names = [name.strip() for name in columns]
-    spelling = {fold(name): name for name in wanted if name not in names}
-    return [name if name in wanted else spelling.get(fold(name), name) for name in names]
+    present, asked = set(names), set(wanted)
+    spelling = {fold(name): name for name in wanted if name not in present}
+    return [name if name in asked else spelling.get(fold(name), name) for name in names]
 
 
 def require_columns(columns: Sequence[str], request: Request, advice: str = "") -> None:

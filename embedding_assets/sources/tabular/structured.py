@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import chain
 from typing import IO, Any, Self
 
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import PipelineError, SampleError
+from embedding_assets.sources.captions import turns
 from embedding_assets.sources.tabular.annotations import coco_rows, kohya_rows
 from embedding_assets.sources.tabular.rows import (
     Request,
@@ -63,6 +64,8 @@ def json_rows(text: IO[str], request: Request) -> Iterator[Row]:
 
 def _row(number: int, value: object, where: str) -> Row:
     if isinstance(value, dict):
+        if isinstance(error := value.get("captions"), SampleError):
+            return Row(number, value | {"captions": []}, str(error))
         return Row(number, value)
     return Row(number, {}, f"bad_row: {where} {number} is not a JSON object")
 
@@ -93,11 +96,17 @@ def _rows_in(document: dict[str, Any], request: Request) -> list[Any] | None:
     if request.wanted and all(w in names or w.partition(".")[0] in names for w in request.wanted):
         return None  # It is itself a row.
     lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    return lists[0] if len(lists) == 1 else None
+    return lists[0] if len(lists) == 1 and turns(lists[0]) is None else None
 
 
 def _document_rows(text: IO[str], request: Request) -> Iterator[Row]:
     """The rows of one JSON document, numbered from 1. It is read whole."""
+    text.buffer.seek(limit := request.limits.max_file_bytes)  # type: ignore[attr-defined]
+    if text.buffer.read(1):  # type: ignore[attr-defined]
+        raise PipelineError(
+            f"{request.name} is one JSON document of over {limit:,} bytes, which would have to be "
+            "read whole. Save it as JSON Lines, or raise `limits.max_file_bytes`."
+        )
     text.seek(0)
     try:
         document = parse_json(text.read().lstrip("\ufeff"))

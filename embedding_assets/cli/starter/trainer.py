@@ -1,0 +1,69 @@
+"""The dataset config for kohya-ss/sd-scripts that goes with a recipe's pipeline file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from embedding_assets.encoders.vae import VaeEncoder
+from embedding_assets.images.decode import EXTENSIONS
+from embedding_assets.pipeline.loading import parse_spec
+from embedding_assets.sources import listing
+from embedding_assets.sources.folder import split_name
+from embedding_assets.store.locations import Location, local
+
+
+class TrainerConfig(NamedTuple):
+    name: str
+    text: str
+    messages: list[str]
+
+
+def _stops_the_trainer(file: Path) -> bool:
+    """The trainer refuses a caption file that has no bytes, or is not UTF-8."""
+    try:
+        return not file.read_bytes().decode()
+    except UnicodeError:
+        return True
+    except OSError:
+        return False
+
+
+def trainer_config(
+    pipeline_text: str, source: Path, ignored: frozenset[Location], name: str, is_captioned: bool
+) -> TrainerConfig:
+    """Describe each folder of images as a subset, with the buckets that the pipeline file has."""
+    encoder = parse_spec(pipeline_text, name).image_embeddings["vae"]
+    assert isinstance(encoder, VaeEncoder)
+    buckets, extension = encoder.buckets, re.findall(r"--caption_extension (\S+)", pipeline_text)[0]
+    general = {
+        "caption_extension": extension,
+        "resolution": buckets.resolution,
+        "enable_bucket": buckets.enable,
+        "min_bucket_reso": buckets.min,
+        "max_bucket_reso": buckets.max,
+        "bucket_reso_steps": buckets.step,
+        "bucket_no_upscale": not buckets.upscale,
+    }
+    tables: list[tuple[str, dict[str, Any]]] = [("[general]", general), ("[[datasets]]", {})]
+    bad: list[Path] = []
+    for prefix, names in listing.walk(local(source), ignored):
+        if stems := [stem for stem, kind in map(split_name, names) if kind in EXTENSIONS]:
+            subset: dict[str, Any] = {"image_dir": str(folder := source / prefix)}
+            if named := re.fullmatch(r"([0-9]+)_(.+)", folder.name):
+                subset["num_repeats"] = int(named[1])
+                subset |= {} if is_captioned else {"class_tokens": named[2]}
+            tables.append(("[[datasets.subsets]]", subset))
+            bad += filter(_stops_the_trainer, (folder / (stem + extension) for stem in stems))
+    text = "\n".join(
+        f"{title}\n"
+        + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in values.items())
+        for title, values in tables
+    )
+    messages = [f"trainer's dataset: --dataset_config {name}"]
+    if bad:
+        messages.append(
+            f"warning: the trainer stops at {len(bad)} empty or non-UTF-8 caption file(s). "
+            f"Fill, convert or delete them: {', '.join(map(str, bad[:20]))}"
+        )
+    return TrainerConfig(name, text, messages)

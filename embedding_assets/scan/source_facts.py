@@ -1,0 +1,31 @@
+"""Finds what exports need to know of the source as a whole."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+
+from embedding_assets.core.errors import EmbeddingAssetsError
+from embedding_assets.core.options import Limits
+from embedding_assets.core.sample import ImageRef
+from embedding_assets.images.decode import Picture
+from embedding_assets.sources.source_images import SourceImages
+
+_IMAGES_TRIED = 16
+
+
+def tar_extension(refs: Iterable[ImageRef], images: SourceImages, limits: Limits) -> str:
+    """Choose one extension for all images of a field, as loaders take it for the field's name.
+
+    It is the format of the first images if they have one, and otherwise `jpg`. Loaders tell the
+    real format from the bytes.
+    """
+    formats = set()
+    for ref in islice((ref for ref in refs if ref.path and not ref.problem), _IMAGES_TRIED):
+        with suppress(OSError, EmbeddingAssetsError):
+            if ref.address:
+                formats.add("png" if ref.address.lower().endswith(".png") else "jpg")
+            else:
+                data = images.read(ref) if ref.is_packed else images.reader.read(ref)
+                formats.add(Picture(data, limits.max_image_pixels).extension)
+    formats -= {"npy", "heic"}
+    return formats.pop() if len(formats) == 1 else "jpg"
