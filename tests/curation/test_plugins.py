@@ -139,7 +139,7 @@ def test_a_filter_an_export_and_a_source_follow_their_code_and_compute_only_chan
     assert mine.outcomes()["night"] == ("failed", "image_missing: night.png")
 
     edit(mine, "my_filter.py", "[1]", "[1] * float('nan')")
-    mine.configure(limits={"max_lost_share": 1})
+    edit(mine, "pipeline.yaml", "store: store", "store: store\nlimits: {max_lost_share: 1}")
     mine.run()
     assert mine.outcomes()["red"] == ("failed", "not_finite: brightness gave the score nan")
     assert not (mine / "lines/00000.jsonl").exists()

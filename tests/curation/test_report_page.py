@@ -4,8 +4,10 @@ import json
 import re
 import sys
 
+import numpy as np
 import pytest
 import yaml
+from PIL import ImageColor
 
 from tests.curation.takedowns import Takedowns
 from tests.kit.browser import browser_page, screenshot
@@ -70,6 +72,24 @@ def test_a_sample_that_another_limit_dropped_is_never_shown_as_kept(page, projec
     assert keys(section, ".side.filtered") == ["k00", "k03"]
     assert keys(section, ".others") == ["k02", "k05"]
     screenshot(page, "report-two-limits", full_page=True)
+
+
+def test_on_a_phone_a_slider_stays_put_and_the_orange_text_is_legible(page, project):
+    section = show(page, texts(project, range(1, 120), words(min=3)), "text_length")
+    size, slider, tops = page.viewport_size, section.locator("input[type=range]"), set()
+    page.set_viewport_size({"width": 375, "height": 700})
+    for key in ("Home", "PageUp", "PageUp", "End"):
+        slider.press(key)
+        tops.add(slider.evaluate("e => e.getBoundingClientRect().top + scrollY"))
+    page.set_viewport_size(size)
+    assert len(tops) == 1
+
+    def luminance(name):
+        colour = page.evaluate(f"getComputedStyle(document.body).getPropertyValue('--{name}')")
+        levels = np.array(ImageColor.getrgb(colour.strip())) / 255
+        return ((levels + 0.055) / 1.055) ** 2.4 @ [0.2126, 0.7152, 0.0722] + 0.05
+
+    assert min(map(luminance, ("page", "panel", "well"))) / luminance("filtered") >= 4.5
 
 
 def test_a_gate_on_the_aspect_alone_invents_no_minimum(page, project):

@@ -120,7 +120,7 @@ def test_a_dropped_row_costs_no_model_and_an_edited_cell_computes_only_its_row(p
     assert "keeps license in 'cc0'; dropped it" in said
 
     entry["in"] = ["none"]
-    assert run_without_a_model(photos.configure())["kept"] == 0
+    assert run_without_a_model(photos.configure(limits={"max_lost_share": 1}))["kept"] == 0
     photos.rows[3]["license"], entry["in"] = "cc0", ["cc0"]
     photos.save()
     assert run_without_a_model(photos.configure())["kept"] == 5

@@ -273,7 +273,7 @@ def test_dataset_is_unsynced_after_a_backfill_of_one_asset_and_after_a_changed_o
         history.refresh()
         assert history.unsynced("dataset") == []
         photos.edit_caption("0001", "another caption")
-        history.materialize(["raw_manifest"], ["00000"])
+        history.materialize(["raw_manifest"], ("00000", "00000"))
         assert history.unsynced("dataset") != []
 
         history.refresh()

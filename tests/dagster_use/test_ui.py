@@ -8,8 +8,11 @@ import urllib.request
 
 import pytest
 
+from embedding_assets.orchestration import internals
+from tests.dagster_use.test_own_project import MONITORED
 from tests.kit.browser import browser_page, screenshot
 from tests.kit.dagster import CHECKOUT, PROGRAMS, History, free_port, started, wait_for
+from tests.kit.hanging import has_ended, hung_process, with_a_hanging_encoder
 from tests.kit.project import Project
 
 pytestmark = pytest.mark.slow
@@ -84,6 +87,73 @@ def test_dagster_dev_in_the_checkout_shows_the_demo_and_a_click_builds_it(tmp_pa
         page.get_by_text("this shard: filtered: caption_similarity").wait_for()
         screenshot(page, "selection")
         page.get_by_text("dropped by the threshold").wait_for()
+
+
+def test_dataset_shows_what_is_stale_and_a_refresh_can_be_cancelled(photos, tmp_path):
+    """The launcher reports health, as the one for Kubernetes does."""
+    home, port = History(with_a_hanging_encoder(photos), tmp_path / "home", MONITORED), free_port()
+    instance, url = home.instance, f"http://127.0.0.1:{port}"
+    assets = "raw_manifest", "text_embeddings/hanging", "selection", "filtered_shards"
+    command = [PROGRAMS / "dagster", "dev", "-m", "embedding_assets.definitions", "-p", port]
+    environment = home.environment | {"PYTHONPATH": str(CHECKOUT)}
+    home.refresh()
+
+    def dataset_is_unsynced():
+        with page.expect_response(re.compile("op=AssetStaleStatusDataQuery")) as answered:
+            page.goto(f"{url}/assets/photos/dataset")
+        (node,) = answered.value.json()["data"]["assetNodes"]
+        if is_unsynced := node["staleStatus"] != "FRESH":
+            page.get_by_text("Unsynced").first.wait_for()
+        return is_unsynced
+
+    def launch_refresh():
+        before = instance.get_runs_count()
+        page.goto(f"{url}/assets/photos/refresh")
+        page.get_by_role("button", name="Materialize", exact=True).click()
+        wait_for(lambda: instance.get_runs_count() > before, "the launch")
+        return instance.get_runs(limit=1)[0].run_id
+
+    def ending_of(run_id):
+        wait_for(lambda: instance.get_run_by_id(run_id).is_finished, "the run's end")
+        return instance.get_run_by_id(run_id).status.value
+
+    with (
+        instance,
+        started(command, tmp_path / "dev.log", cwd=photos.root, env=environment),
+        browser_page() as page,
+    ):
+        wait_for(lambda: assets_at(url), "the UI")
+        page.add_init_script("localStorage.setItem('communityNux', '1')")
+        assert not dataset_is_unsynced()
+
+        photos.edit_caption("0001", "an edited caption")
+        assert home.materialize(["raw_manifest"], ("00000", "00002")).success
+        assert dataset_is_unsynced()
+
+        photos.write("hang", "")
+        run_id, hung = launch_refresh(), hung_process(photos)
+        assert internals.claims(instance, "gpu").holding == [run_id]
+        page.goto(f"{url}/runs/{run_id}")
+        page.get_by_role("button", name="Terminate").click()
+        page.get_by_role("button", name="Terminate 1 run").click()
+        assert ending_of(run_id) == "CANCELED"
+        wait_for(lambda: has_ended(hung), "the model's end")
+        assert not internals.claims(instance, "gpu").holding
+        assert [home.failed(asset) for asset in assets] == [[]] * 4
+        assert dataset_is_unsynced()
+
+        assert ending_of(launch_refresh()) == "SUCCESS"
+        assert not dataset_is_unsynced()
+        assert home.metadata("text_embeddings/hanging", "00000")["rows computed"] == 1
+        page.goto(f"{url}/runs")
+        page.get_by_text(run_id[:8]).first.wait_for()
+        assert not re.search("process|scanned", page.locator("body").inner_text())
+
+        photos.configure(filters=[{"kind": "text_length", "min": 3}])
+        page.goto(f"{url}/assets/photos/dataset")
+        page.get_by_role("button", name="Reload definitions").click()
+        page.get_by_text("Definitions reloaded").wait_for()
+        assert dataset_is_unsynced()
 
 
 def test_our_ui_command_serves_the_pipeline_from_the_home_beside_it(photos, tmp_path):

@@ -155,7 +155,7 @@ def test_a_dataset_on_the_hub_is_pinned_and_then_needs_no_network(
         old = hub.commit(first)
         samples = init_and_run(project, "hf://datasets/org/pets")
         assert project.spec["source"]["path"] == f"hf://datasets/org/pets@{old}"
-        assert [s["jpg"] for s in samples.values()] == [jpeg(n) for n in range(3)]
+        assert sorted(s["jpg"] for s in samples.values()) == sorted(map(jpeg, range(3)))
         assert hub.downloads == ["data/train-0.parquet"]
 
         source = project.spec["source"] | {"path": "hf://datasets/org/pets"}

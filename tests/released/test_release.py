@@ -29,11 +29,14 @@ from tests.released.surface import surface
 PIPELINES = ["table", pytest.param("folder", marks=needs_the_extras), "tars", "hdf5", "plugin"]
 
 
-def assert_holds_what_was_released(release, name):
+def assert_holds_what_was_released(release, name, erased=()):
+    """`erased` names the text fields that `gc` has since emptied in excluded samples."""
     data = embedding_assets.open_dataset(release / f"{name}.yaml")
     table = data.table().to_json(orient="records", lines=True, double_precision=12)
-    expected = (release / f"expected/{name}.json").read_text()
-    assert list(map(json.loads, table.splitlines())) == list(map(json.loads, expected.splitlines()))
+    expected = list(map(json.loads, (release / f"expected/{name}.json").read_text().splitlines()))
+    for row in expected:
+        row |= dict.fromkeys(erased if row["reason"].startswith("exclude") else (), "")
+    assert list(map(json.loads, table.splitlines())) == expected
     with np.load(release / f"expected/{name}.npz") as arrays:
         assert {label.split("|")[1] for label in arrays} == set(data.columns)
         for label, array in arrays.items():

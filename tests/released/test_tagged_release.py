@@ -50,7 +50,7 @@ def test_the_store_opens_whole_and_a_run_changes_only_what_leaked(tagged, name):
     )
     assert tagged.cli("gc", file).status == 0
     assert tagged.cli("verify", file).status == 0
-    assert_holds_what_was_released(tagged, name)
+    assert_holds_what_was_released(tagged, name, erased=("caption", "described"))
 
 
 @pytest.mark.parametrize("version", ["links first", "links second", "texts first"])

@@ -69,6 +69,16 @@ def test_a_card_names_the_files_of_each_split(project):
         }
 
 
+def test_init_leaves_out_the_tables_that_datasets_puts_in_no_split(project):
+    for name in ("train", "test"):
+        project.write(f"d/{name}.csv", f"text\nthe text of {name}\n")
+    project.write("d/all [classes].json", '[\n"cat",\n"dog"\n]')
+    table = ours(drafted(project, "d"))
+    assert dict(zip(table["split"], table["caption"], strict=True)) == {
+        split: rows["text"][0] for split, rows in load_dataset(project, project / "d").items()
+    }
+
+
 def test_partition_folders_give_the_columns_that_pyarrow_gives(project):
     rows = pa.table(
         {

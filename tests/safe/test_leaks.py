@@ -112,7 +112,7 @@ def test_after_a_takedown_and_gc_no_file_holds_the_text_the_row_or_the_picture(
         image_embeddings={"dino": {"model": models.dino}},
         filters=[
             {"kind": "exclude", "keys": "takedowns.txt"},
-            {"kind": "where", "column": "mail", "below": "m4"},
+            {"kind": "where", "column": "mail", "max": "m4"},
         ],
         exports=TARS | HUB,
     )

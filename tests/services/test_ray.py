@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.kit.dagster import History, wait_for
+from embedding_assets.orchestration import internals
+from tests.kit.dagster import History, started, wait_for
 from tests.kit.data import jpeg, read_tars
+from tests.kit.hanging import has_ended, hung_process, with_a_hanging_encoder
 from tests.kit.project import Photos, computed
 from tests.published.web import Links, Web
 
@@ -117,6 +120,40 @@ def test_killing_a_worker_in_mid_run_loses_nothing(pair, tmp_path):
     # The worker may have had other shards too, whose stored rows the next one reuses.
     assert sum(result["columns"]["a_witness/caption"].values()) == 16
     assert_same_results(near, far)
+
+
+def test_a_worker_whose_cuda_context_has_died_is_replaced(pair, tmp_path):
+    near, far = pair
+    hang = "hang.write_text(str(os.getpid()))\n            time.sleep(600)\n"
+    dies = (
+        "hang.write_text(str(os.getpid()))\n"
+        "        if hang.read_text() == str(os.getpid()):\n"
+        "            raise RuntimeError('CUDA error: an illegal memory access was encountered')\n"
+    )
+    far.write("witness.py", WITNESS.replace(hang, dies))
+    (tmp_path / "hang").touch()
+    assert any("A Ray worker died" in warning for warning in far.run()["warnings"])
+    assert_same_results(near, far)
+
+
+def test_a_cancelled_run_ends_its_workers_and_frees_the_gpu_slot(photos, cluster, tmp_path):
+    with_a_hanging_encoder(photos, compute={"engine": "ray", "address": cluster.address})
+    photos.configure(shard_size=8).write("hang", "")
+    home = History(photos, tmp_path / "home")
+    command = [sys.executable, "-m", "embedding_assets", "run", "pipeline.yaml"]
+    with (
+        home.instance,
+        started(command, tmp_path / "run.log", cwd=photos.root, env=home.environment) as process,
+    ):
+        hung = hung_process(photos)
+        assert internals.claims(home.instance, "gpu").holding
+        process.terminate()  # As Dagster's launchers cancel a run.
+        process.wait(120)
+        wait_for(lambda: has_ended(hung), "the worker's end")
+        assert not internals.claims(home.instance, "gpu").holding
+        assert all(run.is_finished for run in home.instance.get_runs())
+        assert home.failed("raw_manifest") == []
+    assert photos.run()["kept"] == 8
 
 
 def test_workers_can_share_a_gpu(pair, tmp_path):

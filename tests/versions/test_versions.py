@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -327,7 +328,8 @@ def test_another_files_version_never_becomes_ours(photos, then):
     with pytest.warns(UserWarning, match="ran last.*version 1|has changed") as said:
         assert set(photos.data().table()["status"]) == {"kept"}
     assert str(said[0].message).startswith(str(strict))
-    assert counts(photos.run()) == [3, 0, 0, 0]
+    with as_an_earlier_release() if then == "store moved" else nullcontext():
+        assert counts(photos.run()) == [3, 0, 0, 0]
     assert photos.cli("gc", FILE).status == 0
     left = [version["number"] for version in versions(photos)]
     assert left == ([2, 3] if then == "store moved" else [3])

@@ -1,5 +1,6 @@
 """What kind of source a path is, what its fields are, and about how large it is."""
 
+import glob
 import re
 import tarfile
 from collections import Counter
@@ -17,7 +18,7 @@ from embedding_assets.cli.starter.columns import Columns, ImageColumn
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import Limits
 from embedding_assets.images.decode import EXTENSIONS, starts_like_an_image
-from embedding_assets.sources import hdf5, listing, tabular, webdataset
+from embedding_assets.sources import hdf5, layout, listing, tabular, webdataset
 from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import as_texts, printable
 from embedding_assets.sources.folder import METADATA, is_image_column, split_name
@@ -103,7 +104,8 @@ def kind_of(
 def _rows(
     path: Location, options: dict[str, Any], warnings: list[str], images: list[str]
 ) -> list[Row]:
-    request = Request(path.name, [], Dialect(**options), Limits(), warnings.append, images=images)
+    dialect = Dialect(**{name: options[name] for name in options.keys() & Dialect.model_fields})
+    request = Request(path.name, [], dialect, Limits(), warnings.append, images=images)
     rows = [r for r in islice(tabular.read_rows(path, request), _ROWS_READ) if not r.problem]
     if not rows:
         raise PipelineError(f"{path} has no rows that can be read. It needs a header and rows.")
@@ -118,6 +120,7 @@ def _rows(
 
 def _first_rows(path: Location, result: Inspection, images: list[str]) -> list[Row]:
     """Sets `header` among the options if the table has none."""
+    earlier = result.messages.copy()
     rows = _rows(path, result.options, result.messages, images)
     if not rows[0].untyped or "header" in result.options:
         return rows
@@ -130,7 +133,7 @@ def _first_rows(path: Location, result: Inspection, images: list[str]) -> list[R
             f"Cannot tell whether {path.name} starts with a header or a row: {', '.join(names)}. "
             "Choose with `--header` or `--no-header`."
         )
-    result.options["header"], result.messages = False, []
+    result.options["header"], result.messages = False, earlier
     return _rows(path, result.options, result.messages, images)
 
 
@@ -212,10 +215,24 @@ def _further_images(
     return {name: f"{start}{{{column}}}" for name, column in zip(names, found, strict=True)}
 
 
+def _first_table(source: Location, ignored: frozenset[Location], result: Inspection) -> Location:
+    """Beside the tables of several splits, leave out those of none, as `datasets` does."""
+    found = listing.find_files(source, tabular.SUFFIXES, ignored, leave_out=tabular.is_no_table)
+    if not source.is_dir():
+        return found[0]
+    names = [path.relative_to(source) for path in found]
+    splits = layout.splits_of(source, names)
+    if len(set(splits.values())) < 2 or not (others := [n for n in names if n not in splits]):
+        return found[0]
+    result.options["ignore"] = [f"/{glob.escape(name)}" for name in others]
+    result.messages.append(f"left out, as they are in no split: {', '.join(others[:20])}")
+    return source / next(iter(splits))
+
+
 def _table(
     source: Location, flags: Flags, ignored: frozenset[Location], result: Inspection
 ) -> Inspection:
-    first = _first_file(source, tabular.SUFFIXES, ignored)
+    first = _first_table(source, ignored, result)
     held = [] if flags.image == "none" else published.image_columns(first)
     rows = _first_rows(first, result, held)
     columns = Columns(first.name, [row.values for row in rows])
