@@ -3,8 +3,11 @@
 import logging
 import math
 import os
+import signal
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from embedding_assets.compute.options import Compute
@@ -14,6 +17,7 @@ from embedding_assets.core.errors import (
     PipelineError,
     install_hint,
 )
+from embedding_assets.core.threads import POLL_SECONDS, in_background, result_of
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
@@ -120,6 +124,7 @@ class RayPool:
 
     def _connect(self, address: str | None) -> None:
         own = {} if address else {"include_dashboard": False}
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             self._ray.init(
                 address or "local", logging_level=logging.ERROR, log_to_driver=False, **own
@@ -129,6 +134,9 @@ class RayPool:
                 f"Ray could not be reached at {address} ({error}). Check `compute.address`, or "
                 "remove it to start Ray on this host."
             ) from None
+        # Ray's own handler exits at once, so a cancelled run would keep its GPU slot.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)
 
     def _hire(self) -> None:
         share = self.share
@@ -175,7 +183,11 @@ class RayPool:
         """The next task to end, and its result; or an error, if workers keep dying on it."""
         while True:
             self._hand_out(warn)
-            done, _ = self._ray.wait([*self._busy, *self._starting], timeout=_PATIENCE_SECONDS)
+            # On another thread, as Ray swallows the error with which Dagster cancels a run.
+            wait = partial(
+                self._ray.wait, [*self._busy, *self._starting], timeout=_PATIENCE_SECONDS
+            )
+            done, _ = result_of(in_background(wait), lambda: None, POLL_SECONDS)
             if not done:
                 if not self._busy:
                     warn(

@@ -64,7 +64,7 @@ class TableReader(ImageReader):
             self._make_room()
             with self.file_of(ref).on_disk(stamp) as local, open_bytes(local) as file:
                 pieces = ColumnarFile(file, footer).pieces([name], number)
-                column = pa.chunked_array([piece[0] for piece in pieces])
+                column = pa.chunked_array([pa.concat_arrays([piece[0]]) for piece in pieces])
             group = _Group(column, column.nbytes)
         self._groups[key], group.reads = group, group.reads + 1
         return images_in(group.cells[ref.offset - starts[number]].as_py())[place][0]

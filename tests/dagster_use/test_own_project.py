@@ -102,6 +102,7 @@ def test_a_project_keeps_its_own_compute_resource(history, photos, monkeypatch):
 
 MONITORED = """
 telemetry: {enabled: false}
+concurrency: {pools: {default_limit: 1, granularity: op}}
 run_monitoring: {enabled: true}
 run_launcher: {module: tests.dagster_use.launcher, class: HealthCheckingLauncher}
 """

@@ -98,10 +98,14 @@ def test_dataset_shows_what_is_stale_and_a_refresh_can_be_cancelled(photos, tmp_
     environment = home.environment | {"PYTHONPATH": str(CHECKOUT)}
     home.refresh()
 
+    def tells_of_dataset(response):
+        return "AssetStaleStatusData" in response.url and '"dataset"' in response.request.post_data
+
     def dataset_is_unsynced():
-        with page.expect_response(re.compile("op=AssetStaleStatusDataQuery")) as answered:
+        with page.expect_response(tells_of_dataset) as answered:
             page.goto(f"{url}/assets/photos/dataset")
-        (node,) = answered.value.json()["data"]["assetNodes"]
+        nodes = answered.value.json()["data"]["assetNodes"]
+        (node,) = (node for node in nodes if node["assetKey"]["path"][-1] == "dataset")
         if is_unsynced := node["staleStatus"] != "FRESH":
             page.get_by_text("Unsynced").first.wait_for()
         return is_unsynced
@@ -109,7 +113,7 @@ def test_dataset_shows_what_is_stale_and_a_refresh_can_be_cancelled(photos, tmp_
     def launch_refresh():
         before = instance.get_runs_count()
         page.goto(f"{url}/assets/photos/refresh")
-        page.get_by_role("button", name="Materialize", exact=True).click()
+        page.get_by_role("button", name=re.compile("Materialize$")).click()
         wait_for(lambda: instance.get_runs_count() > before, "the launch")
         return instance.get_runs(limit=1)[0].run_id
 
@@ -150,7 +154,7 @@ def test_dataset_shows_what_is_stale_and_a_refresh_can_be_cancelled(photos, tmp_
         assert not re.search("process|scanned", page.locator("body").inner_text())
 
         photos.configure(filters=[{"kind": "text_length", "min": 3}])
-        page.goto(f"{url}/assets/photos/dataset")
+        page.goto(f"{url}/asset-groups")
         page.get_by_role("button", name="Reload definitions").click()
         page.get_by_text("Definitions reloaded").wait_for()
         assert dataset_is_unsynced()

@@ -148,7 +148,7 @@ def test_a_cancelled_run_ends_its_workers_and_frees_the_gpu_slot(photos, cluster
         hung = hung_process(photos)
         assert internals.claims(home.instance, "gpu").holding
         process.terminate()  # As Dagster's launchers cancel a run.
-        process.wait(120)
+        process.wait(90)
         wait_for(lambda: has_ended(hung), "the worker's end")
         assert not internals.claims(home.instance, "gpu").holding
         assert all(run.is_finished for run in home.instance.get_runs())
