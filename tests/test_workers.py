@@ -14,7 +14,7 @@ from embedding_assets.core.errors import PipelineError, ProcessEndedError
 from embedding_assets.execution import host
 from embedding_assets.execution.scheduler import Scheduler
 from embedding_assets.orchestration.provenance import Recorder
-from embedding_assets.sources import file_set
+from embedding_assets.scan import rows
 from embedding_assets.sources.base import ImageReader
 from tests.faults.outputs import Everything, copy_of, results
 from tests.kit.dagster import CHECKOUT, History, wait_for
@@ -61,7 +61,7 @@ class Watch(Filter):
 @pytest.fixture
 def in_processes(monkeypatch):
     monkeypatch.setattr(host, "_IMAGES_WORTH_PROCESSES", 0)
-    monkeypatch.setattr(file_set, "_BYTES_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(rows, "_WORK_WORTH_PROCESSES", 0)
     before = set(psutil.Process().children())
     yield
     assert set(psutil.Process().children()) <= before

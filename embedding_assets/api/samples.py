@@ -17,9 +17,9 @@ from embedding_assets.core.source_columns import column_called
 from embedding_assets.core.splits import Splits, split_problem
 from embedding_assets.core.threads import in_order
 from embedding_assets.store.items import Items
+from embedding_assets.store.order import shards_of
 from embedding_assets.store.reader import NotStoredError
 from embedding_assets.store.shard_arrays import ShardArrays, Shards
-from embedding_assets.store.tables import NoFacts
 
 _decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -87,13 +87,11 @@ class Samples(NamedTuple):
         if self.keys is None:
             yield from ((name, None) for name in store.shards())
             return
-        order = store.read_table(store.order, NoFacts)[0]
-        found = order.filter(pc.is_in(order["key"], self.keys))
-        for key in self.keys.filter(pc.invert(pc.is_in(self.keys, found["key"])))[:1].to_pylist():
+        found = shards_of(store, self.keys)
+        known = pa.array([key for keys in found.values() for key in keys], self.keys.type)
+        for key in self.keys.filter(pc.invert(pc.is_in(self.keys, known)))[:1].to_pylist():
             raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
-        groups = found.group_by("shard", use_threads=False).aggregate([("key", "list")])
-        for name, keys in zip(groups["shard"].to_pylist(), groups["key_list"], strict=True):
-            yield name, keys.values
+        yield from ((name, pa.array(keys, pa.string())) for name, keys in found.items())
 
     def _part(
         self,

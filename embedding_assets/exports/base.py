@@ -161,6 +161,10 @@ class Export(Options):
         """The digest of a file that these options make from `values`."""
         return digest_of(self.code_version, self.settings(*_PLACEMENT), values)
 
+    @property
+    def claims_paths(self) -> bool:
+        return type(self).claim is not Export.claim
+
     def claim(self, sample: Sample) -> str | None:
         """For an export with files per sample: a name that no other sample may have.
 

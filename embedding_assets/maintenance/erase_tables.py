@@ -31,7 +31,8 @@ def erase_tables(graph: Graph, snapshots: list[Snapshot], erased: Erased) -> Non
         listed += [(s, marks[shard][s.key]) for s in samples if s.key in marks[shard]]
     remember_erased(store, listed)
     parts = tables.facts_of(store.order, ScanFacts).parts
-    erase_from_parts(store, parts, [(s, mark) for s, mark in listed if not erased_mark(s)])
+    whole = [(s, mark) for s, mark in listed if not erased_mark(s)]
+    erase_from_parts(store, parts, whole, are_rows=not graph.spec.source.parts_are_shards)
     last = LastScan.of(store)
     was_current = last.stored == stored_digest(store)
     labels = {entry.label for entry in graph.spec.exclusions}

@@ -17,6 +17,7 @@ from embedding_assets.maintenance.packs import collect_packs
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnReader, ReceiptFacts
 from embedding_assets.store.locations import Location, sync_folders
+from embedding_assets.store.order import page_files
 from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.segments import SegmentFacts
 from embedding_assets.store.store import Store, is_earlier_copy, shards_in
@@ -57,6 +58,7 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         others = {*receipts, *(history.path(version.number) for version in kept)}
         others |= {column.home / "current.json" for column in columns}
         others |= {store.parts / name for name in (order.facts.parts if order else ())}
+        others |= set(page_files(store) if order else ())
 
         def in_use() -> set[Location]:
             """Return the files that the versions and the present receipts need."""
@@ -133,7 +135,13 @@ def _files_of(store: Store, versions: list[Version]) -> dict[Location, list[Loca
 
 def _unneeded(store: Store, needed: set[Location], others: set[Location]) -> list[Location]:
     """Records come first, so that a crash leaves no version that lacks its files."""
-    homes = store.root / "embeddings", store.preprocessed, store.parts, store.versions
+    homes = (
+        store.root / "embeddings",
+        store.preprocessed,
+        store.parts,
+        store.key_pages,
+        store.versions,
+    )
     spare = [path for path in store.own_files() if path not in needed]
     found = [p for p in spare if p in others or is_earlier_copy(p) or any(map(p.is_inside, homes))]
     if any(path.is_inside(homes[0]) for path in found):

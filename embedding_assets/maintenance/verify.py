@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
+from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.gc import columns_in_use, require_store
 from embedding_assets.maintenance.packs import has_its_images, verify_packs
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.locations import Location
+from embedding_assets.store.order import page_files
 from embedding_assets.store.store import Store, is_earlier_copy
 from embedding_assets.versions.history import History, Version
 from embedding_assets.versions.snapshot import LostVersionError, Snapshot
@@ -99,6 +101,8 @@ def _expected_files(graph: Graph) -> Iterator[Location]:
     ]
     columns = [column for home in homes if (column := Column.current(home))]
     yield store.order
+    with suppress(DamagedFileError):
+        yield from page_files(store)
     for shard in store.shards():
         yield store.listing(shard)
         exported = any(stage.destination.ledger(shard).exists() for stage in graph.exports)

@@ -45,6 +45,10 @@ class ErasedSamples:
     def marks(self) -> list[str]:
         return sorted({mark for mark, _ in self._known.values()})
 
+    @property
+    def keys(self) -> list[str]:
+        return list(self._known)
+
     def applied(self, found: Found) -> Found:
         sample = found.sample
         if sample.key not in self._known or erased_mark(sample) or not (mark := self._mark(sample)):
@@ -70,7 +74,7 @@ class ErasedSamples:
 
 
 def erase_from_parts(
-    store: Store, parts: Iterable[str], erased: Sequence[tuple[Sample, str]]
+    store: Store, parts: Iterable[str], erased: Sequence[tuple[Sample, str]], *, are_rows: bool
 ) -> None:
     """Replace these samples by their stubs in the cached listings of the source's files.
 
@@ -87,7 +91,8 @@ def erase_from_parts(
     for path in (store.parts / name for name in (parts if erased else ())):
         with suppress(DamagedFileError):
             table, header = tables.read_table(path, ScanFacts)
-            samples, keyed = samples_of(table), by_key if "origin" in table.column_names else {}
+            samples = samples_of(table) if "row" in table.column_names else []  # Or an outline.
+            keyed = by_key if are_rows else {}
             marks = [by_content.get(content(s)) or keyed.get(s.key) for s in samples]
             if any(marks):
                 pairs = zip(samples, marks, strict=True)

@@ -46,8 +46,8 @@ def refuse_a_great_loss(
     unusable: int,
     blank_texts: int,
     suspect_shards: Collection[int],
-    gone: Collection[str],
-    sample_now: Callable[[str], Sample | None],
+    is_gone: Callable[[str], bool],
+    samples_now: Callable[[str], Iterable[Sample]],
 ) -> None:
     """The two counts are of the new scan. Listings are compared only if they allow a great loss."""
     headers = (tables.read_header(store.listing(shard), ShardFacts) for shard in store.shards())
@@ -59,9 +59,10 @@ def refuse_a_great_loss(
     causes: Counter[str] = Counter()
     examples: dict[str, str] = {}
     for number in sorted(suspect_shards):
+        present = {sample.key: sample for sample in samples_now(shard_name(number))}
         for before in samples_if_any(store.listing(shard_name(number))):
-            now = sample_now(before.key)
-            cause = _loss(before, now) if now else "no longer listed" * (before.key in gone)
+            now = present.get(before.key)
+            cause = _loss(before, now) if now else "no longer listed" * is_gone(before.key)
             if cause and not trouble_of(before):
                 causes[reason_code(cause)] += 1
                 examples.setdefault(reason_code(cause), f"{before.key!r} ({cause})")

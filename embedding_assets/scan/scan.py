@@ -1,41 +1,45 @@
 """The scan: list the source, give each key a shard, and store a listing for each shard."""
 
-import posixpath
+import math
 import threading
-from array import array
-from collections import Counter
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import accumulate, count, groupby, islice, repeat
-from operator import attrgetter
+from functools import cached_property
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import (
     PipelineError,
-    SampleError,
-    reason_code,
 )
+from embedding_assets.core.hashes import among, hashes_of, repeated
 from embedding_assets.core.memory import rare_collections
 from embedding_assets.core.options import HUB
-from embedding_assets.core.sample import Sample
+from embedding_assets.core.sample import Array, Sample
 from embedding_assets.core.threads import in_order
 from embedding_assets.download.content import check_hashes
-from embedding_assets.exports.base import Export
-from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.pipeline.named_columns import check_named_columns
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import sharding, signature
+from embedding_assets.scan.conflicts import Conflicts
 from embedding_assets.scan.erased import ErasedSamples, erase_from_parts
-from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines, trouble_of
+from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines
+from embedding_assets.scan.parts import TROUBLED, UNREADABLE, UNSETTLED, outline_rows
+from embedding_assets.scan.rows import SourceRows
 from embedding_assets.scan.source_facts import tar_extension
 from embedding_assets.scan.spool import Spool
-from embedding_assets.sources.base import Found, ScanContext, blocks, printable
+from embedding_assets.sources.base import blocks
 from embedding_assets.sources.listing import root_of
 from embedding_assets.store import tables
-from embedding_assets.store.erasure import erased_mark
+from embedding_assets.store.locations import Location
+from embedding_assets.store.order import order_table, page_file
 from embedding_assets.store.samples import ScanFacts, ShardFacts, SourceFacts, samples_table
 from embedding_assets.store.store import Store, shard_name
 from embedding_assets.store.tables import Header
@@ -46,300 +50,222 @@ class ScanCancelledError(Exception):
 
 
 class Scan:
-    """The source as it is now. Nothing is stored until `commit`."""
+    """The source as it is now. Nothing is stored until `commit`.
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        store: Store,
-        spool: Spool,
-        stop: threading.Event | None,
-        threads: int,
-    ) -> None:
-        self._pipeline, self._store, self._spool = pipeline, store, spool
-        spec = self._spec = pipeline.spec
-        self._context = ScanContext(
-            pipeline.locate,
-            spec.limits,
-            pipeline.own_folders(),
-            self._store,
-            spec.path_columns,
-            threads,
-            spec.download is not None,
-            wants_split=spec.splits is not None and spec.splits.column == "split",
-        )
-        self.warnings = self._context.warnings
-        self._positions: dict[str, int] = {}
-        self._troubled: dict[int, str] = {}
-        """The reason's code for each sample that cannot be used."""
-        self._blank = array("i")
-        """A sample's position, once for each of its text fields that is empty."""
-        self._claims: dict[str, dict[str, str]] = {name: {} for name in spec.exports}
-        self._claiming = {
-            n: e for n, e in spec.exports.items() if type(e).claim is not Export.claim
-        }
-        self._repeats, self._image_fields = 0, spec.source.image_fields
+    It holds about 30 bytes for each row. A row becomes a Python object only if it may conflict with
+    another, and is decoded only if its shard has changed.
+    """
 
-        earlier = sharding.earlier_shards(self._store)
-        assigned, part_starts, part = array("i"), [], ""
-        self._lists: set[str] = set()
-        self._folders: dict[str, set[str]] = {name: set() for name in self._claiming}
-        """For each export, the folders that the claimed paths lead through."""
-        self.erased = ErasedSamples(store, pipeline.images())
-        found = spec.source.samples(self._context)
-        for block in blocks(map(self.erased.applied, found) if self.erased.marks else found):
-            if stop is not None and stop.is_set():
-                raise ScanCancelledError
-            for name, same_part in groupby(block, attrgetter("part")):
-                if keys := self._take_all(list(same_part)):
-                    part_starts += [len(assigned)] * (name != part)
-                    part = name
-                    assigned.extend(map(earlier.pop, keys, repeat(sharding.UNASSIGNED)))
-        self._finish_reading()
-        self._assign_shards(np.array(assigned, np.int32), earlier, part_starts)
-
-    def _take_all(self, block: list[Found]) -> list[str]:
-        """Returns the keys of those that are samples of their own."""
-        samples, start = [found.sample for found in block], len(self._spool)
-        positions = dict(zip([sample.key for sample in samples], count(start), strict=False))
-        if len(positions) < len(block) or not self._positions.keys().isdisjoint(positions):
-            return [next(reversed(self._positions)) for found in block if self._take(found)]
-        self._positions |= positions
-        for position, sample in enumerate(samples, start):
-            plain = sample.status == "kept" and not sample.images and all(sample.texts.values())
-            if self._claiming or not plain:
-                self._admit(sample, position)
-        self._spool.extend(samples, [found.origin for found in block])
-        return list(positions)
-
-    def _take(self, found: Found) -> bool:
-        """Returns whether it is a sample of its own, and not a repeat of an earlier key."""
-        position = len(self._spool)
-        if found.sample.key in self._positions:
-            found = self._without_a_failed_rival(found)
-        if found.sample.key in self._positions and self._spec.source.on_duplicate == "merge":
-            self._part_from_another_image(found.sample)
-        sample = found.sample
-        if (first := self._positions.setdefault(sample.key, position)) != position:
-            self._take_repeat(found, first)
-            return False
-        self._admit(sample, position)
-        self._spool.extend([sample], [found.origin])
-        return True
-
-    def _admit(self, sample: Sample, position: int) -> None:
-        if sample.status == "kept":
-            self._claim_paths(sample)
-        if len(sample.images) > len(self._image_fields):
-            self._lists.update(name.partition("#")[0] for name in sample.images if "#" in name)
-        if trouble := trouble_of(sample):
-            self._troubled[position] = reason_code(trouble)
-        for texts in sample.texts.values():
-            if not texts:
-                self._blank.append(position)
-
-    def _without_a_failed_rival(self, found: Found) -> Found:
-        """Of two rows with one key, a failed row gives way, and is known by its origin instead."""
-        first = self._positions[found.sample.key]
-        if found.sample.status != "failed":
-            if first not in self._troubled or self._spool.sample(first).status != "failed":
-                return found
-            rival = Found(self._spool.sample(first), self._spool.origin(first), found.part)
-            del self._troubled[first]
-            self._admit(found.sample, first)
-            self._spool.replace(first, found.sample, found.origin)
-            found = rival
-        found.sample.key = printable(found.origin)
-        return found
-
-    def _part_from_another_image(self, sample: Sample) -> None:
-        """Only rows with one image are merged. Another image gets a key of its own."""
-        first = self._spool.sample(self._positions[sample.key])
-        for name, ref in sample.images.items():
-            ours, other = ref.digest or ref.path, first.images.get(name)
-            theirs = other and (other.digest or other.path)
-            if ours and theirs and ours != theirs:
-                sample.key = f"{sample.key}/{ours}"
-                return
-            if ours and not theirs and not erased_mark(first):
-                first.images[name] = ref
-                self._spool.replace(
-                    position := self._positions[sample.key], first, self._spool.origin(position)
-                )
-                self._troubled.pop(position, None)
-
-    def _take_repeat(self, found: Found, first: int) -> None:
-        policy = self._spec.source.on_duplicate
-        if policy == "refuse":
-            raise PipelineError(
-                f"The key {found.sample.key!r} is a duplicate, at {self._spool.origin(first)} "
-                f"and at {found.origin}. Choose a `source.key` that is unique, or set "
-                "`source.on_duplicate: first` to keep the first, or `merge` to make the texts "
-                "candidates of one sample."
-            )
-        self._repeats += 1
-        if policy == "merge":
-            sample = self._spool.sample(first)
-            for field, texts in found.sample.texts.items():
-                known = set(sample.texts[field])
-                sample.texts[field] += [text for text in texts if text not in known]
-            if sample.status == "kept":
-                self._claim_paths(sample)
-            self._spool.replace(first, sample, self._spool.origin(first))
-
-    def _claim_paths(self, sample: Sample) -> None:
-        for name, export in self._claiming.items():
-            try:
-                if claim := export.claim(sample):
-                    self._claim_folders(name, claim)
-            except SampleError as error:
-                sample.reject("failed", str(error))
-                return
-            if claim and (other := self._claims[name].setdefault(claim, sample.key)) != sample.key:
-                raise PipelineError(
-                    f"The samples {other!r} and {sample.key!r} would share the files named "
-                    f"{claim!r} in the export {name!r}. Rename or remove one of them, or change "
-                    "the export's path."
-                )
-
-    def _claim_folders(self, export: str, path: str) -> None:
-        """Fail a sample whose file would be another's folder, or the other way round."""
-        if not isinstance(self._claiming[export], PerSampleExport):
-            return
-        folders = list(accumulate(path.split("/")[:-1], posixpath.join))
-        if path in self._folders[export] or any(f in self._claims[export] for f in folders):
-            raise SampleError("bad_path", f"{path!r} would make one name both a file and a folder")
-        self._folders[export].update(folders)
-
-    def _finish_reading(self) -> None:
+    def __init__(self, pipeline: Pipeline, store: Store, rows: SourceRows, spool: Spool) -> None:
+        self._pipeline, self._store, self._spec = pipeline, store, pipeline.spec
+        self._rows, self._spool, self.warnings = rows, spool, rows.context.warnings
+        self._shard_of = np.full(len(rows.keys), sharding.UNASSIGNED, np.int32)
+        self._settle_conflicts()
+        self._count = int((self._shard_of != sharding.NO_SAMPLE).sum())
         spec = self._spec
-        if self._repeats and spec.source.on_duplicate == "first":
-            self._context.warn(f"{self._repeats} row(s) repeat an earlier key and were left out.")
-        for name, export in spec.exports.items():
-            for warning in export.review(self._claims.pop(name)):
-                self._context.warn(warning)
         if spec.download and spec.download.hash_column:
-            check_hashes(spec.download.hash_column, map(self._spool.sample, range(len(self))))
+            check_hashes(spec.download.hash_column, self._all_samples())
         if spec.generated_texts:
             self._warn_of_unused_captioners()
-        check_named_columns(spec, map(self._spool.sample, range(len(self))), self._context.warn)
+        check_named_columns(spec, self._all_samples(), rows.context.warn)
+        self._assign_shards()
+
+    def _settle_conflicts(self) -> None:
+        """Take the rows that repeat a key, claim a path or are erased through `Conflicts`."""
+        rows, source = self._rows, self._spec.source
+        self.erased = ErasedSamples(self._store, self._pipeline.images())
+        doubtful = np.concatenate([repeated(rows.keys), hashes_of(self.erased.keys)])
+        is_open = among(rows.keys, doubtful) | (rows.flags & UNSETTLED > 0)
+        while True:
+            self._spool.clear()
+            conflicts, positions = Conflicts(self._spec, self._spool), np.flatnonzero(is_open)
+            settled = source.with_final_keys(rows.found(positions), rows.context)
+            for found, position in zip(settled, positions.tolist(), strict=True):
+                conflicts.take(position, self.erased.applied(found))
+            self._opened, self._spooled = positions, np.array(conflicts.positions, np.int64)
+            slots = blocks(map(self._spool.sample, range(len(self._spooled))))
+            outline = np.concatenate([outline_rows([]), *map(outline_rows, slots)])
+            # A key that was changed may now be that of a row which seemed to need no settling.
+            changed = outline["key"][outline["key"] != rows.keys[self._spooled]]
+            if not (rivals := among(rows.keys, changed) & ~is_open).any():
+                break
+            is_open |= rivals
+        for warning in conflicts.warnings():
+            rows.context.warn(warning)
+        self._shard_of[positions], rows.flags[positions], rows.blank[positions] = (
+            sharding.NO_SAMPLE,
+            0,
+            0,
+        )
+        self._shard_of[at := self._spooled] = sharding.UNASSIGNED
+        rows.keys[at], rows.digests[at] = outline["key"], outline["digest"]
+        rows.flags[at], rows.blank[at] = outline["flags"] | UNSETTLED, outline["blank"]
+
+    def _slots(self, positions: Array) -> list[int]:
+        """Return the places in the spool of those rows whose conflicts have been settled."""
+        own = positions[self._rows.flags[positions] & UNSETTLED > 0]
+        return list(self._spooled.searchsorted(own).tolist())
+
+    def _samples_at(self, positions: Array) -> Iterator[Sample]:
+        """`positions` must be sorted."""
+        is_spooled = self._rows.flags[positions] & UNSETTLED > 0
+        plain = (found.sample for found in self._rows.found(positions[~is_spooled]))
+        spooled = map(self._spool.sample, self._slots(positions))
+        return (next(spooled if flag else plain) for flag in is_spooled)
+
+    def _in_chunks(self) -> Iterator[Array]:
+        """Yield the positions of each chunk's samples."""
+        for start, stop in pairwise(self._rows.chunk_starts.tolist()):
+            yield start + np.flatnonzero(self._shard_of[start:stop] != sharding.NO_SAMPLE)
+
+    def _all_samples(self) -> Iterator[Sample]:
+        return chain.from_iterable(map(self._samples_at, self._in_chunks()))
+
+    def _table_at(self, positions: Array) -> pa.Table:
+        """Return the samples at sorted positions, in any order."""
+        plain = self._rows.tables(positions[self._rows.flags[positions] & UNSETTLED == 0])
+        found = [table.drop_columns("origin") for table in plain]
+        if (slots := self._slots(positions)) or not found:
+            found.append(samples_table(list(map(self._spool.sample, slots))))
+        table = pa.concat_tables(found, promote_options="permissive")
+        return table.select(
+            [n for n, c in enumerate(table.columns) if c.null_count < max(len(c), 1)]
+        )
 
     def _warn_of_unused_captioners(self) -> None:
         spec = self._spec
         needed = [name for name in spec.needed_texts if name in spec.source.text_columns]
-        blank = map(self._spool.sample, self._blank if needed else ())
+        blank = self._samples_at(np.flatnonzero(self._rows.blank)) if needed else ()
         lacking = ((s.key, n) for s in blank for n in needed if not (s.reason or s.texts[n]))
         for key, name in islice(lacking, 1):
-            self._context.warn(
+            self._rows.context.warn(
                 f"Samples with no {name!r}, such as {key!r}, are filtered as no_text, because that "
                 f"field is encoded. To keep them, use {next(iter(spec.generated_texts))!r} in its "
                 f"place, with `fallback_for: {name}`."
             )
 
-    def _assign_shards(
-        self, shards: np.ndarray, gone: dict[str, int], part_starts: list[int]
-    ) -> None:
-        existing = len(self._store.shards())
+    def _assign_shards(self) -> None:
+        store, rows, shards, spec = self._store, self._rows, self._shard_of, self._spec
+        self._pages = {
+            digest_bytes(rows.keys[positions].tobytes()): slice(positions[0], positions[-1] + 1)
+            for positions in filter(len, self._in_chunks())
+        }
+        existing = len(store.shards())
+        gone = sharding.keep_earlier_shards(store, rows.keys, self._pages, shards)
         with closing(self._pipeline.images().reader) as images:
-            for key in sharding.follow_renames(self._store, images, self._spool, shards, gone):
-                del gone[key]
-        self._refuse_a_great_loss(shards, gone)
-        if not len(shards) and not existing:
-            source = self._pipeline.locate(self._spec.source.path)
+            sharding.follow_renames(store, images, self._samples_at, shards, gone)
+        troubled = rows.flags & TROUBLED > 0
+        suspects = {*gone.shards, *np.unique(shards[troubled | (rows.blank > 0)]).tolist()}
+        suspects.discard(sharding.UNASSIGNED)
+        if not self._count and not existing:
+            source = self._pipeline.locate(spec.source.path)
             problem = f"The source {source} holds no samples. Check `source:`."
             raise PipelineError(" ".join([problem, *self.warnings]))
-        before = tables.read_header(self._store.order, ScanFacts)
+        before = tables.read_header(store.order, ScanFacts)
         self._default_size = (
-            before.facts.shard_size if before else sharding.shard_size_for(self._spec, len(shards))
+            before.facts.shard_size if before else sharding.shard_size_for(spec, self._count)
         )
-        if part_starts and self._spec.shard_size is None:
-            sharding.fill_by_part(shards, existing, part_starts)
+        if spec.source.parts_are_shards and spec.shard_size is None:
+            sharding.fill_by_part(shards, existing, rows.part_starts)
         else:
-            sharding.fill_in_order(shards, existing, self._spec.shard_size or self._default_size)
-        self._shard_of = shards
-        counts = np.bincount(shards, minlength=existing)
-        members = np.split(np.argsort(shards, kind="stable"), counts.cumsum()[:-1])
-        self._members = {shard_name(number): found for number, found in enumerate(members)}
+            sharding.fill_in_order(shards, existing, spec.shard_size or self._default_size)
+        order = np.argsort(shards, kind="stable")
+        ends = shards.searchsorted(
+            np.arange(max(existing, shards.max(initial=-1) + 1) + 1, dtype=np.int32), sorter=order
+        )
+        self._members = {shard_name(n): order[a:b] for n, (a, b) in enumerate(pairwise(ends))}
         self.shards = list(self._members)
+        counts = len(gone) + int(troubled.sum()), int(rows.blank.sum())
+        refuse_a_great_loss(store, spec.limits, *counts, suspects, gone.__contains__, self._samples)
 
-    def _refuse_a_great_loss(self, shards: np.ndarray, gone: dict[str, int]) -> None:
-        def now(key: str) -> Sample | None:
-            return self._spool.sample(self._positions[key]) if key in self._positions else None
-
-        suspects = {*gone.values(), *shards[[*self._troubled, *self._blank]].tolist()}
-        counts = len(gone) + len(self._troubled), len(self._blank)
-        suspects.discard(sharding.UNASSIGNED)
-        refuse_a_great_loss(self._store, self._spec.limits, *counts, suspects, gone, now)
+    def _samples(self, shard: str) -> Iterator[Sample]:
+        return self._samples_at(self._members[shard])
 
     def troubles(self) -> list[str]:
-        return trouble_lines(map(self._spool.sample, self._troubled))
+        return trouble_lines(self._samples_at(np.flatnonzero(self._rows.flags & TROUBLED)))
 
     @property
     def lacked_permission(self) -> bool:
         """That can change while every stamp stays the same."""
-        return "text_unreadable" in self._troubled.values()
+        return bool((self._rows.flags & UNREADABLE).any())
 
     def __len__(self) -> int:
-        return len(self._spool)
+        return self._count
 
     def version(self, shard: str) -> str:
         """Follows a shard's samples with their stamps and locations, but not their order."""
-        digests = np.frombuffer(self._spool.digests, np.uint64)[self._members[shard]]
-        return digest_of(self._spec.source.code_version, digest_bytes(np.sort(digests).tobytes()))
-
-    def samples(self, shard: str) -> list[Sample]:
-        """In the order of their keys."""
-        return sorted(self._spool.samples(self._members[shard].tolist()), key=attrgetter("key"))
+        digests = np.sort(self._rows.digests[self._members[shard]])
+        return digest_of(self._spec.source.code_version, digest_bytes(digests.tobytes()))
 
     def table(self, shard: str) -> pa.Table:
-        return samples_table(self.samples(shard))
+        """Return a shard's listing, in the order of its keys."""
+        return self._table_at(self._members[shard]).sort_by("key")
+
+    @cached_property
+    def _order(self) -> pa.Table:
+        pages = ((page, self._shard_of[rows]) for page, rows in self._pages.items())
+        return order_table((page, shards[shards >= 0]) for page, shards in pages)
 
     def order_version(self) -> str:
-        keys = iter(self._positions)
-        digests = [digest_of(block) for block in iter(lambda: list(islice(keys, 1 << 16)), [])]
-        return digest_of(digests, digest_bytes(self._shard_of.tobytes()))
+        runs = (column.combine_chunks().flatten().to_numpy() for column in self._order.columns[1:])
+        return digest_of(list(self._pages), [digest_bytes(values.tobytes()) for values in runs])
 
-    def _changed_listings(self) -> Iterator[tuple[str, pa.Table, Header[ShardFacts]]]:
-        troubled = Counter(self._shard_of[list(self._troubled)].tolist())
-        for shard in self.shards:
-            if tables.version_of(self._store.listing(shard)) != (version := self.version(shard)):
-                samples = self.samples(shard)
-                size = sum([ref.size for s in samples if s.images for ref in s.images.values()])
-                blank = [texts for sample in samples for texts in sample.texts.values()].count([])
-                facts = ShardFacts(len(samples), len(samples) - troubled[int(shard)], size, blank)
-                yield shard, samples_table(samples), Header(version, version, facts)
+    def _changed_tables(self) -> Iterator[tuple[Location, pa.Table, Header[Any]]]:
+        """Yield the changed listings in order, and the new pages of keys while their chunks are at
+        hand."""
+        store, rows = self._store, self._rows
+        pages = deque(p for p in self._pages if not tables.version_of(page_file(store, p)))
+
+        def pages_before(position: float) -> Iterator[tuple[Location, pa.Table, Header[Any]]]:
+            while pages and (own := self._pages[pages[0]]).start <= position:
+                positions = own.start + np.flatnonzero(self._shard_of[own] >= 0)
+                keys = self._table_at(positions)["key"]
+                is_spooled = rows.flags[positions] & UNSETTLED > 0
+                keys = keys.take(np.argsort(np.argsort(is_spooled, kind="stable")))
+                header = Header("", page := pages.popleft(), tables.NoFacts())
+                yield page_file(store, page), pa.table({"key": keys}), header
+
+        for shard, members in self._members.items():
+            if tables.version_of(store.listing(shard)) != (version := self.version(shard)):
+                table = self.table(shard)
+                images = (table[name] for name in table.column_names if name.startswith("image:"))
+                size = sum(pc.sum(pc.struct_field(refs, "size")).as_py() or 0 for refs in images)
+                good = len(members) - np.count_nonzero(rows.flags[members] & TROUBLED)
+                facts = ShardFacts(len(members), int(good), size, int(rows.blank[members].sum()))
+                yield store.listing(shard), table, Header(version, version, facts)
+                yield from pages_before(members.max(initial=-1))
+        yield from pages_before(math.inf)
 
     def source_facts(self) -> SourceFacts:
         """A field keeps its extension, so that new samples make no tar be written again."""
         header, extensions = tables.read_header(self._store.order, ScanFacts), {}
         before = header.facts.source if header else SourceFacts()
         with closing(self._pipeline.images()) as images:
-            for field in self._image_fields:
-                refs = (self._spool.sample(n).images[field] for n in range(len(self)))
+            for field in self._spec.source.image_fields:
+                refs = (sample.images[field] for sample in self._all_samples())
                 known = before.extensions.get(field)
                 extensions[field] = known or tar_extension(refs, images, self._spec.limits)
-        return SourceFacts(self._context.features, extensions, sorted(self._lists))
+        return SourceFacts(self._rows.context.features, extensions, self._rows.lists)
 
     def commit(self) -> None:
         """Listings are replaced one by one, in order. No key moves, so any prefix is consistent."""
-        store = self._store
+        store, rows = self._store, self._rows
 
-        def encoded(listing: tuple[str, pa.Table, Header[ShardFacts]]) -> tuple[str, bytes]:
-            return listing[0], tables.encode_table(*listing[1:])
+        def encoded(table: tuple[Location, pa.Table, Header[Any]]) -> tuple[Location, bytes]:
+            return table[0], tables.encode_table(*table[1:])
 
-        with closing(in_order(encoded, self._changed_listings(), 1, 1)) as listings:
-            for shard, data in listings:
-                store.write(store.listing(shard), data)
-        version = self.order_version()
-        before, parts = tables.read_header(store.order, ScanFacts), self._context.parts_used
-        erase_from_parts(store, parts, self.erased.replaced)
-        source = self.source_facts()
-        summary = ScanFacts(len(self), self.warnings, parts, self._default_size, source)
-        if before is None or (before.version, before.facts) != (version, summary):
-            keys = pa.array(iter(self._positions), pa.large_string(), size=len(self))
-            shards = pa.array(self.shards, pa.string()).take(self._shard_of)
-            table = pa.table({"key": keys, "shard": shards})
-            store.supersede(store.order, table, Header(version, version, summary))
+        with closing(in_order(encoded, self._changed_tables(), 1, 1)) as changed:
+            for path, data in changed:
+                store.write(path, data)
+        version, source = self.order_version(), self.source_facts()
+        are_rows = not self._spec.source.parts_are_shards
+        chunks = rows.stored_chunks(self._opened)
+        erase_from_parts(store, chunks, self.erased.replaced, are_rows=are_rows)
+        facts = ScanFacts(len(self), self.warnings, rows.stored_files(), self._default_size, source)
+        before = tables.read_header(store.order, ScanFacts)
+        if before is None or (before.version, before.facts) != (version, facts):
+            store.upgrade()
+            store.supersede(store.order, self._order, Header(version, version, facts))
 
 
 @contextmanager
@@ -351,8 +277,19 @@ def look_at_source(
 ) -> Iterator[Scan]:
     store.check()
     _refuse_exports_into_the_source(pipeline)
-    with closing(Spool(store.scratch if store.writable else None)) as spool:
-        yield Scan(pipeline, store, spool, stop, threads or pipeline.spec.compute.threads)
+
+    def check() -> None:
+        if stop is not None and stop.is_set():
+            raise ScanCancelledError
+
+    with (
+        TemporaryDirectory(dir=store.scratch if store.writable else None) as folder,
+        closing(Spool(Path(folder))) as spool,
+    ):
+        threads = threads or pipeline.spec.compute.threads
+        yield Scan(
+            pipeline, store, SourceRows(pipeline, store, Path(folder), threads, check), spool
+        )
 
 
 @rare_collections()

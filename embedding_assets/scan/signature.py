@@ -1,6 +1,7 @@
 """Seeing that the source is as the last scan found it, from file stamps alone."""
 
 import uuid
+from contextlib import suppress
 from typing import Self
 
 import msgspec
@@ -12,6 +13,7 @@ from embedding_assets.sources.folder import FolderSource
 from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.store import tables
 from embedding_assets.store.caption_files import WrittenCaptions
+from embedding_assets.store.order import page_files
 from embedding_assets.store.store import Store
 
 
@@ -44,6 +46,8 @@ def source_signature(pipeline: Pipeline) -> str | None:
 
 def stored_digest(store: Store) -> str:
     paths = [store.order, *map(store.listing, store.shards())]
+    with suppress(DamagedFileError):
+        paths += page_files(store)
     return digest_of([tables.version_of(path) for path in paths])
 
 

@@ -3,12 +3,13 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
+import pyarrow as pa
 
 from embedding_assets.core.options import Limits, Name, OneOrMore, Options, SourceText
 from embedding_assets.core.sample import ImageRef, Sample
@@ -33,7 +34,7 @@ class Found(NamedTuple):
     origin: str
     """Where it is, for messages: `photos.csv line 12`."""
     part: str = ""
-    """Samples of one part share a shard, unless `shard_size` is set."""
+    """The name of the `Part` that holds it."""
 
 
 @dataclass
@@ -45,7 +46,6 @@ class ScanContext:
     store: Store | None = None
     path_columns: tuple[str, ...] = ()
     """Columns that give exports' paths or downloads' hashes. A table must have them, as text."""
-    threads: int = 1
     downloads: bool = False
     """Whether the pipeline fetches web addresses."""
     wants_split: bool = False
@@ -53,11 +53,23 @@ class ScanContext:
     features: dict[str, Any] = field(default_factory=dict)
     """The types of the source's columns, if it says them as the datasets library does."""
     warnings: list[str] = field(default_factory=list)
-    parts_used: list[str] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
         if (message := printable(message)) not in self.warnings:
             self.warnings.append(message)
+
+
+class Part(NamedTuple):
+    """A piece of a source that can be read by itself, such as one tar."""
+
+    name: str
+    read: Callable[[ScanContext], Iterable[Found]]
+    stamp: str = ""
+    """Changes whenever its samples may have. With none, every scan reads it."""
+    work: int = 0
+    """How long it takes to read, in bytes of a tar."""
+    is_as_listed: Callable[[pa.Table], bool] | None = None
+    """Whether the image files that a table of its samples names are unchanged."""
 
 
 class ImageReader:
@@ -93,6 +105,8 @@ class Source(Options):
     """Raised by hand when a change to the code changes what a scan finds."""
     images_are_files: ClassVar[bool] = True
     """Otherwise they lie inside the files that a scan reads."""
+    parts_are_shards: ClassVar[bool] = False
+    """Whether the samples of one part share a shard, unless `shard_size` is set."""
     names_addresses: ClassVar[bool] = False
     """Whether an image may be a web address."""
 
@@ -115,6 +129,13 @@ class Source(Options):
     @abstractmethod
     def samples(self, scan: ScanContext) -> Iterator[Found]:
         """Every sample, in source order, without decoding an image."""
+
+    def parts(self, scan: ScanContext) -> list[Part]:
+        return [Part("", self.samples)]
+
+    def with_final_keys(self, found: Iterable[Found], scan: ScanContext) -> Iterator[Found]:
+        """Settle the keys that depend on other parts. It may be given only those that repeat."""
+        return iter(found)
 
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
         """A digest that changes if any file does that a scan reads; None if there is no such."""

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -19,13 +19,15 @@ from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.sources.base import (
     Found,
     ImageReader,
+    Part,
     ScanContext,
     TextColumns,
+    printable,
 )
 from embedding_assets.sources.captions import Captions, is_inside
 from embedding_assets.sources.containers import ContainerReader
 from embedding_assets.sources.decoding import Encoded
-from embedding_assets.sources.file_set import FileSetSource, Part
+from embedding_assets.sources.file_set import Contents, FileSetSource
 from embedding_assets.sources.image_files import size_problem
 from embedding_assets.store.files import hdf5_reader
 from embedding_assets.store.locations import Location, Locator
@@ -61,16 +63,18 @@ class Hdf5Source(FileSetSource, Encoded):
     def reader(self, locate: Locator) -> ImageReader:
         return _Hdf5Reader(self.root(locate))
 
-    def samples(self, scan: ScanContext) -> Iterator[Found]:
+    def parts(self, scan: ScanContext) -> list[Part]:
         is_one_file = scan.locate(self.path).is_file()
-        for name, samples in self.parts(scan, self._read):
-            for sample in samples:
-                origin = f"{name} group {sample.key}"
-                if not is_one_file:  # Every file numbers its groups from 0.
-                    sample.key = f"{name}/{sample.key}"
-                yield Found(sample, origin)
 
-    def _read(self, path: Location, name: str, limits: Limits) -> Part:
+        def place(name: str, _: int, sample: Sample) -> Found:
+            origin = f"{name} group {sample.key}"
+            if not is_one_file:  # Every file numbers its groups from 0.
+                sample.key = printable(f"{name}/{sample.key}")
+            return Found(sample, origin, name)
+
+        return self.containers(scan, self._read, place)
+
+    def _read(self, path: Location, name: str, limits: Limits) -> Contents:
         samples = []
         datasets: dict[str, None] = {}
         groups = _Groups(self, name, limits)

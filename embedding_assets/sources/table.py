@@ -4,11 +4,11 @@ import base64
 import binascii
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice, product, starmap, takewhile
+from itertools import count, islice, product, takewhile
 from types import NoneType
 from typing import Annotated, Any, Self
 
@@ -24,6 +24,7 @@ from embedding_assets.sources.base import (
     FLOAT_ID,
     Found,
     ImageReader,
+    Part,
     ScanContext,
     TextColumns,
     as_texts,
@@ -36,7 +37,6 @@ from embedding_assets.sources.held_images import HeldImages
 from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.sources.made_up_keys import TO_MAKE, MadeUpKeys
 from embedding_assets.sources.parquet_reader import TableReader
-from embedding_assets.sources.parts import PartCache, with_origins
 from embedding_assets.sources.tabular.rows import LOCAL_NUMBER, Dialect, Request, Row, typed
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
@@ -52,6 +52,7 @@ BASE64_IMAGE = re.compile(
 """A data address, or the start of a JPEG, a PNG, a GIF or a WebP."""
 TABLE_FOLDER = "table_folder"
 """In an image's template, the folder of the row's own table."""
+_WORK_FOR_A_BYTE = 16
 _MOST_IMAGES = 256
 """In one cell."""
 _Template = Annotated[
@@ -98,38 +99,28 @@ class TableSource(FileSetSource, Dialect):
     def ignores(self, path: str) -> bool:
         return tabular.is_no_table(path) or super().ignores(path)
 
-    def samples(self, scan: ScanContext) -> Iterator[Found]:
-        found = self._all_rows(scan)
-        return found if self.key else map(MadeUpKeys(scan.store).give, found)
+    def with_final_keys(self, found: Iterable[Found], scan: ScanContext) -> Iterator[Found]:
+        return iter(found) if self.key else map(MadeUpKeys(scan.store).give, found)
 
-    def _all_rows(self, scan: ScanContext) -> Iterator[Found]:
+    def parts(self, scan: ScanContext) -> list[Part]:
         images = ImageFiles(self.root(scan.locate), scan.limits, scan.warn)
         files, held = self.files(scan), HeldImages(scan)
         splits, partitions = self.splits(scan, files), layout.partitions_of(list(files))
         is_asked_for = scan.wants_split or self.path.startswith(HUB)
         split_columns = layout.split_columns(splits, is_asked_for=is_asked_for)
         scan.features |= tabular.features_in(next(iter(files.values()))[0])
+        parts = []
         for name, (path, status) in files.items():
             added = split_columns.get(name, {}) | partitions[name]
             if any(TABLE_FOLDER in template(text).columns for text in self.images.values()):
                 added[TABLE_FOLDER] = posixpath.dirname(name) or "."
             read = partial(self._read, name, path, images, held, added, splits.get(name))
-            if len(files) == 1 and not (self.images and name.endswith((".parquet", ".arrow"))):
-                yield from read(scan)
-                continue
-            cache = PartCache(self, scan, name, status.stamp + digest_of(added, splits.get(name)))
-            scan.parts_used.append(cache.name)
-            if (known := cache.read()) is not None and images.are_as_listed(known[0]):
-                warnings = known[1]
-                yield from starmap(Found, with_origins(known[0]))
-            else:
-                for block in blocks(read(replace(scan, warnings=(warnings := [])))):
-                    cache.add([found.sample for found in block], [found.origin for found in block])
-                    yield from block
-                cache.commit(warnings)
-            for warning in warnings:
-                scan.warn(warning)
-        held.commit()
+            # A lone table of texts is as quick to read as its copy in the store would be.
+            is_kept = len(files) > 1 or (self.images and name.endswith((".parquet", ".arrow")))
+            stamp = digest_of(status.stamp, added, splits.get(name)) if is_kept else ""
+            check = images.are_as_listed if self.images else None
+            parts.append(Part(name, read, stamp, _WORK_FOR_A_BYTE * status.size, check))
+        return parts
 
     def _read(
         self,
@@ -145,6 +136,7 @@ class TableSource(FileSetSource, Dialect):
         table.request = replace(table.request, added=added, split=split)
         for rows in blocks(tabular.read_rows(path, table.request)):
             yield from table.plain(rows) or map(table.found, rows)
+        held.commit()
         for message in table.captions.unknown_names():
             raise PipelineError(f"{table.request.name}: {message}")
         for warning in table.captions.warnings():

@@ -3,7 +3,7 @@
 import posixpath
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,13 +18,14 @@ from embedding_assets.sources import img2dataset, listing
 from embedding_assets.sources.base import (
     Found,
     ImageReader,
+    Part,
     ScanContext,
     TextColumns,
     as_texts,
     printable,
 )
 from embedding_assets.sources.decoding import Encoded
-from embedding_assets.sources.file_set import FileSetSource, Part
+from embedding_assets.sources.file_set import Contents, FileSetSource
 from embedding_assets.sources.image_files import is_rarer_extension, may_be_an_image, size_problem
 from embedding_assets.sources.names import folded
 from embedding_assets.sources.sidecars import Sidecars
@@ -37,6 +38,7 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 class WebDatasetSource(FileSetSource, Encoded):
     suffixes = SUFFIXES
     images_are_files = False
+    parts_are_shards = True
 
     images: dict[Name, OneOrMore[str]] | None = None
     """Per field, the member's extension, or several to try. Unset, `image`: any image."""
@@ -64,15 +66,20 @@ class WebDatasetSource(FileSetSource, Encoded):
         table = f"{name.removesuffix('.tar')}.parquet"
         return table if name.endswith(".tar") and not self.ignores(table) else None
 
-    def samples(self, scan: ScanContext) -> Iterator[Found]:
+    def parts(self, scan: ScanContext) -> list[Part]:
+        def place(name: str, number: int, sample: Sample) -> Found:
+            return Found(sample, f"{name} sample {number}", name)
+
+        return self.containers(scan, partial(_read_tar, self), place)
+
+    def with_final_keys(self, found: Iterable[Found], scan: ScanContext) -> Iterator[Found]:
         first_tar: dict[str, str] = {}
         renamed, example = 0, ""
-        for name, samples in self.parts(scan, partial(_read_tar, self)):
-            for number, sample in enumerate(samples, start=1):
-                if first_tar.setdefault(sample.key, name) != name:
-                    sample.key = f"{name}/{sample.key}"
-                    renamed, example = renamed + 1, example or sample.key
-                yield Found(sample, f"{name} sample {number}", name)
+        for sample, origin, name in found:
+            if first_tar.setdefault(sample.key, name) != name:
+                sample.key = printable(f"{name}/{sample.key}")
+                renamed, example = renamed + 1, example or sample.key
+            yield Found(sample, origin, name)
         if renamed:
             scan.warn(
                 f"{renamed} key(s) are also in an earlier tar, and were given their tar's path "
@@ -275,7 +282,7 @@ def _names_an_image(extension: str) -> bool:
     return last in EXTENSIONS or last == "jxl" or is_rarer_extension(last)
 
 
-def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limits) -> Part:
+def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limits) -> Contents:
     tar = _Grouping(source, name, limits)
     whole, renamed = tar.read(path), []
     first: dict[str, int] = {}

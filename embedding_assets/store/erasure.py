@@ -5,7 +5,7 @@ original of a shrunk image, or the texts of a sample that has no image. A table 
 which it lacks arrays, and is stale once one of them is no longer excluded.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
 from embedding_assets.core.digests import digest_of
@@ -86,6 +86,9 @@ class Erased:
 
     def __contains__(self, mark: object) -> bool:
         return mark in self._marks
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._marks)
 
     def __bool__(self) -> bool:
         return bool(self._marks)

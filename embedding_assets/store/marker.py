@@ -9,7 +9,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "embedding-assets.json"
 
 

@@ -15,12 +15,12 @@ from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.decisions import Decision, decisions_of
 from embedding_assets.store.fields import Field, ReadImage
 from embedding_assets.store.locations import Location
+from embedding_assets.store.order import keys_in_order
 from embedding_assets.store.rows import KeyedRows
 from embedding_assets.store.samples import samples_of
 from embedding_assets.store.shard_tables import NotStoredError as NotStoredError
 from embedding_assets.store.shard_tables import ShardTables
-from embedding_assets.store.store import Store
-from embedding_assets.store.tables import NoFacts
+from embedding_assets.store.store import Store, shard_name
 
 _MOST_OPEN_SHARDS = 64
 
@@ -304,5 +304,8 @@ class DatasetReader:
 
     def order(self) -> dict[str, str]:
         """Each key's shard, in the order of the source."""
-        table, _ = self.store.read_table(self.store.order, NoFacts)
-        return dict(zip(table["key"].to_pylist(), table["shard"].to_pylist(), strict=True))
+        return {
+            key: shard_name(number)
+            for keys, shards in keys_in_order(self.store)
+            for key, number in zip(keys.to_pylist(), shards.tolist(), strict=True)
+        }

@@ -29,7 +29,7 @@ _OWN_FILES = re.compile(
     rf"(scan|downloads|manifest|selection)/{_TABLE}"
     r"|downloads/(rounds/[0-9]{5,}|placeholders)\.json|images/[0-9a-f]{32}\.tar"
     rf"|selection/dataset/({_TABLE}|all\.parquet)"
-    r"|scan/order\.parquet|scan/last\.json|footers\.parquet|scan/parts/[0-9a-f]{32}\.parquet"
+    r"|scan/order\.parquet|scan/last\.json|footers\.parquet|scan/(parts|keys)/[0-9a-f]{32}\.parquet"
     r"|models/((pin|folder|fact)-[0-9a-f]{32}|outputs-[0-9a-f]{16})\.json"
     rf"|ledgers/[^/]+-[0-9a-f]{{16}}/({_TABLE}|all\.parquet)"
     rf"|{_COLUMN}/current\.json"
@@ -78,6 +78,7 @@ class Store:
         self.order = root / "scan" / "order.parquet"
         self.last_scan = root / "scan" / "last.json"
         self.parts = root / "scan" / "parts"
+        self.key_pages = root / "scan" / "keys"
         self.download_receipts = root / "downloads"
         self.placeholders = self.download_receipts / "placeholders.json"
         self.packs = root / "images"
@@ -191,6 +192,11 @@ class Store:
 
     def take_over(self, pipeline: str | None = None) -> None:
         self.write(self.root / MARKER, encode_marker(pipeline or self.pipeline))
+
+    def upgrade(self) -> None:
+        """Mark the store as being of today's format, before writing what format 1 lacks."""
+        if (self.root / MARKER).read_bytes() != encode_marker(self.pipeline):
+            self.take_over()
 
     def close(self) -> None:
         if self._lease is not None:

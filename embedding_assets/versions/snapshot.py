@@ -13,6 +13,7 @@ from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ReceiptFacts
 from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
 from embedding_assets.store.locations import Location
+from embedding_assets.store.order import page_files
 from embedding_assets.store.store import Store, earlier_copies, shard_name
 from embedding_assets.store.tables import F, Header, LazyTable
 from embedding_assets.versions.history import Version
@@ -134,6 +135,7 @@ class Snapshot(Store):
         tars = [tar for name in packings for tar in self._page(name)]
         for name in (*self.version.pages, *packings, *tars):
             yield page_path(self, name), []
+        yield from ((path, []) for path in page_files(self))
         paths = (self.root / f / f"{s}.parquet" for s in self.shards() for f in self.ids(s))
         for path in (self.order, *paths):
             found, header = self._find(path)

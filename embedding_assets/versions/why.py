@@ -1,16 +1,17 @@
 """All that a version knows of one sample."""
 
 import difflib
+from itertools import islice
 from typing import Any
 
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from embedding_assets.core.errors import PipelineError, reason_code
 from embedding_assets.filters.base import Filter
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.downloads import downloads_if_any
+from embedding_assets.store.order import keys_in_order, shards_of
 from embedding_assets.store.reader import ShardReader
-from embedding_assets.store.tables import NoFacts
 from embedding_assets.versions.history import History, Version
 from embedding_assets.versions.replay import Replay
 from embedding_assets.versions.snapshot import Snapshot
@@ -27,10 +28,10 @@ def explain(history: History, key: str, name: str | None = None) -> dict[str, An
         if version.order not in seen:
             seen.add(version.order)
             snapshot = Snapshot(history.store, version)
-            order = snapshot.read_table(snapshot.order, NoFacts)[0]
-            for shard in order["shard"].filter(pc.equal(order["key"], key)).to_pylist():
+            for shard in shards_of(snapshot, pa.array([key], pa.string())):
                 return _found(Replay(history, version), shard, key, gone_since)
-            near = difflib.get_close_matches(key, order["key"][:_KEYS_COMPARED].to_pylist(), 1)
+            keys = (k for page, _ in keys_in_order(snapshot) for k in page[:_KEYS_COMPARED])
+            near = difflib.get_close_matches(key, list(map(str, islice(keys, _KEYS_COMPARED))), 1)
             hint = hint or "".join(f" Did you mean {other!r}?" for other in near)
         gone_since, version = version.number, history.before(version)
     is_whole = len(numbers := history.numbers()) == numbers[0]

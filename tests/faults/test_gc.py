@@ -120,5 +120,5 @@ def test_the_listing_of_a_deleted_tar_is_collected(project):
     (project / "in/0.tar").unlink()
     project.run()
     gc(project)
-    assert len(list((project / "store/scan/parts").iterdir())) == 1
+    assert len(list((project / "store/scan/parts").iterdir())) == 2  # An outline and a chunk.
     assert project.outcomes() == {"1": ("kept", "")}

@@ -118,7 +118,7 @@ class History:
         partitions = self.definitions().resolve_asset_graph().get(self.key(asset)).partitions_def
         shards = self.instance.get_dynamic_partitions(partitions.name)
         statuses = self.instance.get_status_by_partition(self.key(asset), shards, partitions)
-        return [s for s in shards if statuses[s] and statuses[s].value == "FAILED"]
+        return [s for s in shards if statuses and statuses[s] and statuses[s].value == "FAILED"]
 
     def unsynced(self, asset):
         """The shards that the UI shows as unsynced."""
