@@ -46,6 +46,13 @@ class ColumnType:
             for name, part in value.items():
                 self._parts.setdefault(name, ColumnType(structs=True)).add(part)
 
+    def examples(self) -> list[Any]:
+        """Return made-up values that give this type, so that types can be stored and joined."""
+        inner = self._inner.examples() if self._inner else []
+        parts = [{name: v} for name, part in self._parts.items() for v in [None, *part.examples()]]
+        usual = {"bool": True, "int": 0, "long": 1 << 60, "float": 0.5, "list": inner, "dict": {}}
+        return [*(usual.get(kind, "") for kind in sorted(self._kinds)), *parts]
+
     @property
     def arrow(self) -> pa.DataType:
         if self._inner and self._kinds == {"list"}:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import NamedTuple
 
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError, SourceChangedError
 from embedding_assets.execution.events import Notice, Outcome, Progress, Report, Started
 from embedding_assets.execution.freshness import Freshness
@@ -83,6 +84,11 @@ def _build(graph: Graph, stage: Stage, shard: Shard, state: Freshness, stats: Bu
         raise _stale_inputs(graph, stage, shard.name, state)
     if isinstance(stage, ExportStage):
         refuse_to_empty(graph, stage, shard.name, state)
+    if stage.spans_shards:
+        stats.by_shard = {
+            name: digest_of([state.shard_version(parent, name) for parent in stage.upstream])
+            for name in graph.store.shards()
+        }
     try:
         stage.build(shard, inputs, stats)
     except SourceChangedError:

@@ -11,16 +11,16 @@ from embedding_assets.core.options import HUB
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.summary import NothingUsableError, Summary, summarise
-from embedding_assets.exports.ordering import packing_of
+from embedding_assets.exports.packing import packing_of
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
-from embedding_assets.store.ledger import read_ledger
+from embedding_assets.store.ledger import page_in
 from embedding_assets.store.samples import ScanFacts
 from embedding_assets.store.store import Store
 from embedding_assets.versions.diff import KINDS, Diff
 from embedding_assets.versions.history import History, Version, options_of
-from embedding_assets.versions.snapshot import PAGE_SHARDS, LostVersionError, page_path
+from embedding_assets.versions.snapshot import PAGE_SHARDS, LostVersionError
 
 
 class _Draft(NamedTuple):
@@ -61,7 +61,7 @@ def _is_ours(history: History, version: Version | None, state: str) -> bool:
 
 
 def _has_its_pages(store: Store, version: Version) -> bool:
-    return all(page_path(store, n).exists() for n in (*version.pages, *version.packings.values()))
+    return all(store.page(n).exists() for n in (*version.pages, *version.packings.values()))
 
 
 def _options(graph: Graph) -> dict[str, Any]:
@@ -113,7 +113,9 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
         shards=len(shards),
         pages=[page({f: [id_of(f, shard) for shard in run] for f in folders}) for run in runs],
         packings={
-            stage.name: page([*map(page, packing_of(read_ledger(stage.destination.ledger(WHOLE))))])
+            stage.name: page(
+                [page_in(parts) or page(parts) for parts in packing_of(stage.ledger(WHOLE))]
+            )
             for stage in graph.exports
             if stage.export.is_packed
         },
@@ -128,8 +130,8 @@ def _commit(history: History, draft: _Draft) -> Version:
     store, (version, pages) = history.store, draft
     store.open()
     for name, content in pages.items():
-        if not page_path(store, name).exists():
-            store.write_json(page_path(store, name), content)
+        if not store.page(name).exists():
+            store.write_json(store.page(name), content)
     with store.lock("versions"):
         latest = next(iter(history), None)
         if latest and _is_ours(history, latest, version.state) and _has_its_pages(store, latest):

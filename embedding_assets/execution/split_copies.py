@@ -1,21 +1,26 @@
 """Copies that straddle splits, which make a model look better than it is."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of
+from embedding_assets.core.hashes import among, hashes_of, places_in, repeated
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.execution.graph import Graph
-from embedding_assets.filters.base import unit_length
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.near_copies import find_across
+from embedding_assets.filters.stored_vectors import StoredVectors
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.store import tables
+from embedding_assets.store.census import Census, Counted, digest_halves
 
 NEAR_UP_TO = 100_000
 """Kept samples. With more, only the report looks for near copies, as each run would pay for it."""
@@ -70,16 +75,6 @@ class SplitCopies(msgspec.Struct):
         ).rstrip()
 
 
-@dataclass
-class _Split:
-    contents: dict[str, list[Member]] = field(default_factory=dict)
-    vectors: bytearray = field(default_factory=bytearray)
-    """Of each content."""
-
-    def __len__(self) -> int:
-        return sum(map(len, self.contents.values()))
-
-
 def split_copies(
     graph: Graph, shards: Sequence[str], *, thorough: bool = False, remember: bool = False
 ) -> SplitCopies:
@@ -96,12 +91,23 @@ def split_copies(
         remark = f"With over {NEAR_UP_TO:,} samples, only the report looks for near copies."
     decisions = store.dataset_selection if spec.dataset_filters else store.selection
     columns = {*spec.late_columns, *filter(None, [column])}
-    receipts = (graph.encoders[name.encoder].column(name).receipt for name in sorted(columns))
-    read = (table(shard) for table in (store.manifest, decisions, *receipts) for shard in shards)
-    state = digest_of(spec.splits.settings(), column, remark, list(map(tables.version_of, read)))
-    if known := (tables.read_json(store.split_copies) or {}).get(state):
+    receipts = [graph.encoders[name.encoder].column(name).receipt for name in sorted(columns)]
+    settings = spec.splits.settings(), column
+    inputs = {
+        shard: digest_of(
+            settings, [tables.version_of(t(shard)) for t in (store.manifest, decisions, *receipts)]
+        )
+        for shard in shards
+    }
+    if known := (tables.read_json(store.split_copies) or {}).get(
+        state := digest_of(remark, inputs)
+    ):
         return msgspec.convert(known, SplitCopies)
-    pairs = list(_pairs(_read(graph, shards, column)))
+    pairs = []
+    if column or not spec.keeps_copies_in_one_split:
+        pairs = list(
+            _pairs(graph, Census(store, "splits", inputs, partial(_count, graph, column)), column)
+        )
     exact = sum(pair.cosine is None for pair in pairs)
     nearest = sorted(pairs, key=lambda pair: (-(pair.cosine or 2), pair.sample))
     # Half of each kind, where there are both.
@@ -128,34 +134,52 @@ def _near_column(spec: Spec) -> tuple[ColumnName | None, str]:
     return None, f"To find near copies, add an encoder of {modality}s with `output: pooled`."
 
 
-def _read(graph: Graph, shards: Sequence[str], column: ColumnName | None) -> list[_Split]:
-    """The largest first."""
-    splits, found = graph.spec.splits, defaultdict[str, _Split](_Split)
-    assert splits is not None
-    for name in shards:
-        with graph.dataset.open(name) as shard:
-            for kept in shard.kept():
-                if not (split := splits.of_sample(kept.sample)):
-                    continue
-                members = found[split].contents.setdefault(_COPIES.content(kept), [])
-                members.append(Member(kept.key, name, split))
-                if column and len(members) == 1:
-                    vector = unit_length(kept.array(ArrayRef(column, "embedding")))
-                    found[split].vectors += vector.astype(np.float32).tobytes()
-    return [found[name] for name in sorted(found, key=lambda name: (-len(found[name]), name))]
+def _count(graph: Graph, column: ColumnName | None, name: str) -> Counted:
+    """Return a row for each kept sample of a shard that is in a split."""
+    assert graph.spec.splits is not None
+    with graph.dataset.open(name) as shard:
+        found = [(kept, graph.spec.splits.of_sample(kept.sample)) for kept in shard.kept()]
+        samples, splits = [kept for kept, split in found if split], [s for _, s in found if s]
+        content, rest = digest_halves(list(map(_COPIES.content, samples)))
+        items = [kept.numbers(ArrayRef(column))[0] if column else 0 for kept in samples]
+    columns = {
+        "key": pa.array([kept.key for kept in samples], pa.string()),
+        "split": hashes_of(splits),
+    }
+    columns |= {"content": content, "rest": rest, "item": np.array(items, np.int32)}
+    return pa.table(columns), {"splits": Counter(splits)}
 
 
-def _pairs(splits: list[_Split]) -> Iterator[Pair]:
-    groups = [entry for split in splits for entry in split.contents.items()]
-    near: dict[int, tuple[int, float]] = {}
-    if len(splits) > 1 and splits[0].vectors:
-        values = np.frombuffer(b"".join(split.vectors for split in splits), np.float32)
-        sizes = [len(split.contents) for split in splits]
-        near = find_across(values.reshape(len(groups), -1), sizes, _COPIES.threshold)
-    firsts: dict[str, Member] = {}
-    for row, (content, members) in enumerate(groups):
-        if (first := firsts.setdefault(content, members[0])) != members[0]:
-            yield from (Pair(member, first, None) for member in members)
-        elif row in near:
-            other, cosine = near[row]
-            yield from (Pair(member, groups[other][1][0], cosine) for member in members)
+def _pairs(graph: Graph, census: Census, column: ColumnName | None) -> Iterator[Pair]:
+    sizes = sum((Counter(facts["splits"]) for facts in census.facts), Counter[str]())
+    names = sorted(sizes, key=lambda name: (-sizes[name], name))
+    splits, content, rest = census.columns(split=np.uint64, content=np.uint64, rest=np.uint64)
+    ranks = places_in(splits, hashes_of(names))
+    copies = np.flatnonzero(among(content, repeated(content)))
+    firsts, leaders = dict[tuple[int, int], int](), dict[tuple[int, int, int], int]()
+    followers: defaultdict[int, list[int]] = defaultdict(list)
+    """For the first sample of a content in one split, the others there."""
+    found: dict[int, tuple[int, float | None]] = {}
+    for row in copies[np.argsort(ranks[copies], kind="stable")].tolist():
+        digest = content.item(row), rest.item(row)
+        if (leader := leaders.setdefault((*digest, ranks.item(row)), row)) != row:
+            followers[leader].append(row)
+        elif (first := firsts.setdefault(digest, row)) != row:
+            found[row] = first, None
+    del splits, content, rest
+    if column and len(names) > 1:
+        rows = np.delete(np.arange(len(census)), np.array([*chain(*followers.values())], int))
+        rows = rows[np.argsort(ranks[rows], kind="stable")]
+        about = census, ArrayRef(column, "embedding"), rows, census.columns(item=np.int32)[0][rows]
+        with closing(StoredVectors(graph.dataset, *about)) as vectors:
+            vectors.fetch(np.arange(len(rows)))
+            near = find_across(vectors, np.bincount(ranks[rows]).tolist(), _COPIES.threshold)
+        found = {rows.item(n): (rows.item(o), cosine) for n, (o, cosine) in near.items()} | found
+    pairs = [(own, *found[row]) for row in found for own in (row, *followers.get(row, ()))]
+    wanted = sorted({row for pair in pairs for row in pair[:2]})
+    keys = census.take(np.array(wanted), "key")["key"].to_pylist() if wanted else []
+    members = {
+        row: Member(key, census.shard_at(row), names[ranks[row]])
+        for row, key in zip(wanted, keys, strict=True)
+    }
+    return (Pair(members[row], members[other], cosine) for row, other, cosine in pairs)

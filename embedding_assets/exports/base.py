@@ -14,7 +14,7 @@ from embedding_assets.core.sample import Sample
 from embedding_assets.core.splits import Splits
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
-from embedding_assets.store.reader import DatasetReader, KeptSample
+from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
 from embedding_assets.store.samples import SourceFacts
 
 _PLACEMENT = "existing", "path", "repack", "split"
@@ -74,10 +74,15 @@ class Scope:
     """For the export to keep what it would otherwise find out again for each shard."""
     check: Callable[[], None] = lambda: None
     """Raises once the run is to stop."""
+    shard_inputs: Mapping[str, str] = field(default_factory=dict)
+    """For each shard, a digest of all that its samples in the export follow from, if known."""
 
     def kept(self, shard: str | None = None) -> list[KeptSample]:
         """A shard's samples that belong in the export."""
-        return list(filter(self._belongs, self.dataset.shard(shard or self.shard).kept()))
+        return self.kept_in(self.dataset.shard(shard or self.shard))
+
+    def kept_in(self, shard: ShardReader) -> list[KeptSample]:
+        return list(filter(self._belongs, shard.kept()))
 
     def all_kept(self) -> Iterator[KeptSample]:
         """Those of every shard, a shard at a time."""
@@ -118,6 +123,10 @@ class Export(Options):
     def identity(self) -> tuple[object, ...]:
         """Names the ledgers, so that renaming an export or changing its options keeps them."""
         return self.kind, self.folder
+
+    @property
+    def ledger_name(self) -> str:
+        return f"{self.kind}-{digest_of(self.identity)[:16]}"
 
     @property
     def spans_shards(self) -> bool:

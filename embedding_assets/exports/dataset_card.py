@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
 
 import yaml
 
 from embedding_assets.core.errors import reason_code
-from embedding_assets.core.references import ArrayRef, ColumnName
+from embedding_assets.core.references import ArrayRef
 from embedding_assets.exports.base import Origin
 from embedding_assets.store.reader import ShardReader
 
@@ -16,22 +18,30 @@ _COMMIT_DIGITS = 40
 """Of a model on the hub. The digest of a folder or a plugin is shorter."""
 
 
+def facts_for_the_card(shard: ShardReader, origin: Origin) -> dict[str, Any]:
+    outcomes = Counter((d.status, reason_code(d.reason)) for d in shard.decisions.values())
+    commits = {}
+    for column in origin.models:
+        reader = shard.column(column)
+        for item in islice((item for item in reader.all_items() if item.state == "done"), 1):
+            commits[str(column)] = reader.info(item)["commit"]
+    return {"commits": commits, "outcomes": [(*outcome, n) for outcome, n in outcomes.items()]}
+
+
 class Card:
     """It holds no value of the source or of a list, and no local path. It holds no time either, so
     the same dataset has the same card."""
 
-    def __init__(self, origin: Origin, arrays: Mapping[str, ArrayRef]) -> None:
+    def __init__(
+        self, origin: Origin, arrays: Mapping[str, ArrayRef], shards: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """`shards` holds what `facts_for_the_card` gave for each."""
         self._origin, self._arrays = origin, arrays
-        self._commits: dict[ColumnName, str] = {}
+        commits = ChainMap(*(facts["commits"] for facts in shards))
+        self._commits = {column: commits.get(str(column), "") for column in origin.models}
         self._outcomes: Counter[tuple[str, str]] = Counter()
-
-    def add(self, shard: ShardReader) -> None:
-        self._outcomes.update((d.status, reason_code(d.reason)) for d in shard.decisions.values())
-        for column in self._origin.models.keys() - self._commits.keys():
-            reader = shard.column(column)
-            for item in (item for item in reader.all_items() if item.state == "done"):
-                self._commits[column] = reader.info(item)["commit"]
-                break
+        for status, code, count in (outcome for facts in shards for outcome in facts["outcomes"]):
+            self._outcomes[status, code] += count
 
     def text(self, splits: Mapping[str, int]) -> str:
         """`splits` gives the samples that each has in the files."""

@@ -40,7 +40,7 @@ class Destination:
         """`upgraded` turns a ledger's entry from an earlier release into today's."""
         self._upgraded = upgraded
         self.export, self.folder, self._store = export, folder, store
-        self._ledgers = store.ledgers / f"{export.kind}-{digest_of(export.identity)[:16]}"
+        self._ledgers = store.ledgers / export.ledger_name
         self._claims: dict[str, tuple[str, dict[str, Entry]]] = {}
         """Each ledger as it was last read, with its stamp."""
         self._has_ledgers = False
@@ -229,7 +229,8 @@ class Destination:
             if (status := path.status()) is None or not self._holds(entry):
                 return False
             entry = replace(entry, size=status.size, stamp=status.stamp)
-        entries[output.path] = replace(entry, basis=output.basis)
+        parts = list(output.parts) if self.export.is_packed else entry.parts
+        entries[output.path] = replace(entry, basis=output.basis, parts=parts)
         return True
 
     def _was_altered(self, output: Output, entry: Entry | None) -> bool:

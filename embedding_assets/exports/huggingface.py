@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -16,14 +16,15 @@ from embedding_assets.core.sample import Sample
 from embedding_assets.core.source_columns import ColumnType
 from embedding_assets.core.splits import Splits
 from embedding_assets.exports.base import Output, Scope, checked_path_length
-from embedding_assets.exports.dataset_card import Card
+from embedding_assets.exports.dataset_card import Card, facts_for_the_card
 from embedding_assets.exports.features import arrow_type, is_class_label
 from embedding_assets.exports.gathering import Gatherer
-from embedding_assets.exports.ordering import Packing, VectorTable
+from embedding_assets.exports.ordering import VectorTable
+from embedding_assets.exports.packing import Described, Packer
 from embedding_assets.exports.parquet import plain_values
 from embedding_assets.exports.table_rows import Rows
 from embedding_assets.images.decode import Picture
-from embedding_assets.store.reader import KeptSample
+from embedding_assets.store.reader import KeptSample, ShardReader
 from embedding_assets.store.samples import SourceFacts
 
 _IMAGES_IN_A_GROUP = 100
@@ -72,19 +73,29 @@ class HuggingFaceExport(VectorTable):
         checked_path_length(re.sub(r"\W", "_", self._split_of(sample)), len("-00000.parquet"))
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        card, source = Card(scope.origin, self.arrays), scope.origin.source
-        types = {column: ColumnType(structs=True) for column in self.written_columns((), source)}
-        shard_of: dict[str, str] = {}
-        splits: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for shard in scope.dataset.shards():
-            card.add(scope.dataset.shard(shard))
-            for kept in scope.kept(shard):
-                row = kept.sample.row if types else {}
-                cells = {column: row.get(column) for column in types}
-                for column, value in cells.items():
-                    types[column].add(value)
-                shard_of[kept.key] = shard
-                splits[self._split_of(kept.sample)][kept.key] = self._digest(kept, cells)
+        source = scope.origin.source
+        columns = self.written_columns((), source)
+
+        def describe(shard: ShardReader, samples: list[KeptSample]) -> Described:
+            rows = (kept.sample.row if columns else {} for kept in samples)
+            cells = [{column: row.get(column) for column in columns} for row in rows]
+            kinds = {c: ColumnType((own[c] for own in cells), structs=True) for c in columns}
+            return Described(
+                list(map(self._digest, samples, cells)),
+                [self._split_of(kept.sample) for kept in samples],
+                {
+                    "examples": {column: kind.examples() for column, kind in kinds.items()},
+                    "card": facts_for_the_card(shard, scope.origin),
+                },
+            )
+
+        packer = Packer(self, scope, describe)
+        facts = packer.census.facts
+        card = Card(scope.origin, self.arrays, [own["card"] for own in facts])
+        types = {
+            column: ColumnType((v for own in facts for v in own["examples"][column]), structs=True)
+            for column in columns
+        }
         features = {
             c: f for c, f in source.features.items() if c in types and arrow_type(f) is not None
         }
@@ -93,23 +104,25 @@ class HuggingFaceExport(VectorTable):
         rows = Rows(
             self.arrays, self.captions == "all", typed, source.lists, None, _image, group, features
         )
-        gatherer = Gatherer(scope, shard_of, rows.read, self.shuffle)
+        gatherer = Gatherer(scope, packer.samples_at, rows.read, self.shuffle)
         schema = (
             [(column, str(kind)) for column, kind in typed.items()],
             list(self.arrays),
             features,
             source.lists,
         )
-        named = _named(splits, scope)
-        for split, digests in named.items():
-            packing = Packing(scope.ledger, f"{split}/{self.seed if self.shuffle else ''}")
-            for number, members in enumerate(packing.pack(self.in_order(digests), self.repack)):
-                if keys := self.in_order(gatherer.by_shard(members)):
-                    content = self.content(schema, [digests[key] for key in keys])
-                    path = f"data/{split}-{number:05d}.parquet"
-                    output = gatherer.output(path, content, keys, rows.write)
-                    yield output._replace(parts=packing.parts(number, members))
-        text = card.text({split: len(digests) for split, digests in named.items()}).encode()
+        named = _named(packer.groups, scope)
+        for name, split in named.items():
+            for file in packer.files(
+                split, f"{name}/{self.seed if self.shuffle else ''}", self.repack
+            ):
+                if len(file.rows):
+                    path = f"data/{name}-{file.number:05d}.parquet"
+                    content = self.content(schema, file.digests)
+                    yield gatherer.output(path, content, file.rows, rows.write)._replace(
+                        parts=file.parts
+                    )
+        text = card.text({name: packer.groups[split] for name, split in named.items()}).encode()
 
         def write_card(file: Any, _: object) -> None:
             file.write(text)
@@ -122,13 +135,13 @@ class HuggingFaceExport(VectorTable):
         return digest_of(plain_values(kept), kept.order(), images, arrays, cells)
 
 
-def _named(splits: Mapping[str, dict[str, str]], scope: Scope) -> dict[str, dict[str, str]]:
-    """Under names that `datasets` takes, in the order of the pipeline file."""
+def _named(splits: Mapping[str, int], scope: Scope) -> dict[str, str]:
+    """Return the splits under names that `datasets` takes, in the order of the pipeline file."""
     options = scope.origin.splits
     order = [name for name in (options and options.names) or sorted(splits) if name in splits]
     names = {split: re.sub(r"\W", "_", split) or "unassigned" for split in order}
     if options is None and splits.keys() <= {""}:
-        return dict.fromkeys(["train"] * len(splits), splits.get("", {}))
+        return dict.fromkeys(["train"] * len(splits), "")
     counts = Counter(name.casefold() for name in names.values())
     for split, name in names.items():
         if counts[name.casefold()] > 1 or name.casefold() == "all":
@@ -136,7 +149,7 @@ def _named(splits: Mapping[str, dict[str, str]], scope: Scope) -> dict[str, dict
                 f"The split {split!r} cannot be named {name!r} in a Hugging Face dataset, as that "
                 "name is taken. Rename it; `source.values` maps a column to other names."
             )
-    return {name: splits[split] for split, name in names.items()}
+    return {name: split for split, name in names.items()}
 
 
 def _image(kept: KeptSample, field: str) -> bytes:

@@ -1,7 +1,7 @@
-"""The options of exports whose files hold many samples, and which samples share a file."""
+"""The options of exports whose files hold many samples."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
 from pydantic import NonNegativeInt, model_validator
@@ -11,11 +11,7 @@ from embedding_assets.core.options import LocationText, invalid
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.splits import Splits
 from embedding_assets.exports.base import Export
-from embedding_assets.store.ledger import Entry
 from embedding_assets.store.reader import KeptSample
-
-_MARK = "\0"
-"""No key holds it. It starts the first part of a file in a named packing."""
 
 
 class OrderedExport(Export):
@@ -35,7 +31,10 @@ class OrderedExport(Export):
         """The hash is not that of the splits, or a file would hold only one of them."""
         if not self.shuffle:
             return list(keys)
-        return sorted(keys, key=lambda key: digest_of("shuffle", self.seed, key))
+        return sorted(keys, key=self.place_in_the_shuffle)
+
+    def place_in_the_shuffle(self, key: str) -> str:
+        return digest_of("shuffle", self.seed, key)
 
     def has_each_caption(self, kept: KeptSample, ref: ArrayRef) -> bool:
         return self.captions == "all" and ref.field in kept.sample.texts
@@ -75,45 +74,3 @@ class VectorTable(OrderedExport):
         arrays = {f"{name.encoder}_{name.field}": ArrayRef(name) for name in vectors}
         is_set = "arrays" in self.model_fields_set
         return self if is_set else self.model_copy(update={"arrays": arrays})
-
-
-def packing_of(ledger: Mapping[str, Entry]) -> list[list[str]]:
-    """The parts of each repacked file."""
-    return [
-        ledger[p].parts for p in sorted(ledger, key=lambda p: int(re.sub("[^0-9]", "", p) or 0))
-    ]
-
-
-class Packing:
-    """Keys stay in their file. New ones fill the last file and then open new ones.
-
-    A ledger's packing counts only under the same `name`, so a new name packs all samples anew.
-    """
-
-    def __init__(self, ledger: Mapping[str, Entry], name: str) -> None:
-        self._prefix = name and f"{_MARK}{name}/"
-        self._earlier: dict[int, list[str]] = {}
-        for position, parts in enumerate(packing_of(ledger)):
-            start, _, number = parts[0].rpartition("/") if parts else ("", "", "")
-            if not name and not start.startswith(_MARK):
-                self._earlier[position] = parts
-            elif f"{start}/" == self._prefix:
-                self._earlier[int(number)] = parts[1:]
-
-    def pack(self, keys: Iterable[str], size: int) -> list[list[str]]:
-        waiting, files = dict.fromkeys(keys), []
-        for number in range(max(self._earlier, default=-1) + 1):
-            files.append([key for key in self._earlier.get(number, ()) if key in waiting][:size])
-            for key in files[-1]:
-                del waiting[key]
-        while files and not files[-1]:
-            files.pop()
-        for key in waiting:
-            if not files or len(files[-1]) >= size:
-                files.append([])
-            files[-1].append(key)
-        return files
-
-    def parts(self, number: int, keys: list[str]) -> list[str]:
-        """What the ledger keeps of a file."""
-        return [f"{self._prefix}{number}", *keys] if self._prefix else keys

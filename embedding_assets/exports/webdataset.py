@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Annotated, Any, BinaryIO, Self
 from urllib.parse import quote
 
+import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from embedding_assets.core.digests import digest_of, digest_text
@@ -19,10 +20,11 @@ from embedding_assets.exports.base import (
     Scope,
 )
 from embedding_assets.exports.gathering import Gatherer
-from embedding_assets.exports.ordering import OrderedExport, Packing
+from embedding_assets.exports.ordering import OrderedExport
+from embedding_assets.exports.packing import Described, Packer
 from embedding_assets.exports.tar import npy_bytes, write_tar
 from embedding_assets.store.fields import fallbacks
-from embedding_assets.store.reader import KeptSample
+from embedding_assets.store.reader import KeptSample, ShardReader
 from embedding_assets.store.samples import SourceFacts
 
 _LONGEST_NAME = 220
@@ -80,26 +82,33 @@ class WebDatasetExport(OrderedExport):
         return present if self.columns is None else self.columns
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        shard_of, digests, usual = {}, {}, scope.origin.source.extensions
-        for kept in scope.kept() if self.repack is None else scope.all_kept():
-            shard_of[kept.key], digests[kept.key] = kept.shard.name, self._digest(kept, usual)
-        gatherer = Gatherer(scope, shard_of, partial(self._record, usual), self.shuffle)
+        usual = scope.origin.source.extensions
+        record = partial(self._record, usual)
 
-        def tar(number: int, members: list[str]) -> Output:
-            by_shard = gatherer.by_shard(members)
-            keys = self.in_order(by_shard)
-            content = self.content([digests[key] for key in keys])
-            first = (scope.dataset.shard(shard_of[key]).kept_sample(key) for key in by_shard[:1])
-            order = "".join(kept.order() for kept in first) if self.scores else ""
-            path = f"{number:0{self.digits}d}.tar"
-            return gatherer.output(path, content, keys, _write)._replace(basis=order)
+        def describe(_: ShardReader | None, samples: list[KeptSample]) -> Described:
+            order = samples[0].order() if samples and self.scores else ""
+            digests = [self._digest(kept, usual) for kept in samples]
+            return Described(digests, [""] * len(samples), {"order": order})
 
         if self.repack is not None:
-            packing = Packing(scope.ledger, f"shuffle/{self.seed}" if self.shuffle else "")
-            for number, members in enumerate(packing.pack(self.in_order(digests), self.repack)):
-                yield tar(number, members)._replace(parts=packing.parts(number, members))
-        elif digests or self.split is None:  # Most shards may hold nothing of a split.
-            yield tar(int(scope.shard), list(digests))
+            packer = Packer(self, scope, describe)
+            gatherer = Gatherer(scope, packer.samples_at, record, self.shuffle)
+            for file in packer.files("", f"shuffle/{self.seed}" * self.shuffle, self.repack):
+                content = self.content(file.digests)
+                output = gatherer.output(self._name(file.number), content, file.rows, _write)
+                order = packer.facts_at(file.rows.min())["order"] if len(file.rows) else ""
+                yield output._replace(basis=order, parts=file.parts)
+        elif (samples := scope.kept()) or self.split is None:  # Most shards may lack a split.
+            digests, _, facts = describe(None, samples)
+            row_of = {kept.key: row for row, kept in enumerate(samples)}
+            rows = np.array([row_of[key] for key in self.in_order(row_of)], int)
+            gatherer = Gatherer(scope, partial(map, samples.__getitem__), record, self.shuffle)
+            content = self.content([digests[row] for row in rows])
+            output = gatherer.output(self._name(int(scope.shard)), content, rows, _write)
+            yield output._replace(basis=facts["order"])
+
+    def _name(self, number: int) -> str:
+        return f"{number:0{self.digits}d}.tar"
 
     def _digest(self, kept: KeptSample, usual: Mapping[str, str]) -> str:
         arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]

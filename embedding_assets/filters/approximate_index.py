@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 _PROBED_CELLS = 128
 _MOST_COMPARISONS = 2048
+_CANDIDATES = 4
 
 
 @contextmanager
@@ -52,32 +53,61 @@ def index_process() -> Iterator[Callable[..., Any]]:
 
 
 class _Index:
+    """A multi-index of product codes, which take a byte for about six dimensions."""
+
     def train(self, sample: NDArray[Any], bits: int, threshold: float) -> None:
         import faiss
 
-        sample = _even_width(sample)
-        index: Any = faiss.index_factory(sample.shape[1], f"IMI2x{bits},SQfp16")
-        index.by_residual = False
-        quantizer: Any = faiss.downcast_index(index.quantizer)
-        quantizer.pq.cp.niter, quantizer.pq.cp.min_points_per_centroid = 6, 1
-        index.train(sample)
+        # Narrow vectors lose too much in so few bytes, and take little room anyway.
+        each = 6 if sample.shape[1] >= 192 else 2
+        parts = 2 * -(-sample.shape[1] // (2 * each))
+        code_bits = min(8, len(sample).bit_length() - 1)
+        index: Any = faiss.index_factory(parts * each, f"IMI2x{bits},PQ{parts}x{code_bits}np")
+        index.by_residual, self._index = False, index
+        for quantizer in (faiss.downcast_index(index.quantizer).pq, index.pq):  # type: ignore[attr-defined]
+            quantizer.cp.niter, quantizer.cp.min_points_per_centroid = 6, 1
+        index.train(sample := self._padded(sample))
+        errors = np.square(index.pq.decode(index.pq.compute_codes(sample[-4096:])) - sample[-4096:])
+        self._set_up(threshold, float(np.quantile(errors.sum(axis=1), 0.99)))
+
+    def _set_up(self, threshold: float, error: float) -> None:
+        """`error` is the squared distance between a vector and its code, at its larger values."""
         # The further apart two copies may be, the more cells can lie between them.
         effort = min(max((1 - threshold) / 0.05, 1), 4) ** 2
-        index.nprobe = round(_PROBED_CELLS * effort)
-        index.max_codes = round(_MOST_COMPARISONS * effort)
-        self._index = index
+        self._index.nprobe = round(_PROBED_CELLS * effort)
+        self._index.max_codes = round(_MOST_COMPARISONS * effort)
+        self._error, self._farthest = error, 2 * (1 - threshold) + 2 * error + 0.02
 
-    def add(self, vectors: NDArray[Any], rows: NDArray[Any]) -> None:
-        self._index.add_with_ids(_even_width(vectors), rows)
+    def save(self, path: str) -> None:
+        import faiss
 
-    def nearest(self, vectors: NDArray[Any]) -> Any:
-        """For each, an added row that is probably the nearest, or -1."""
-        return self._index.search(_even_width(vectors), 1)[1][:, 0]
+        faiss.write_index(self._index, path)
+        with open(path, "ab") as file:  # FAISS does not read past the index's end.
+            file.write(np.float64(self._error).tobytes())
+            file.flush()
+            os.fsync(file.fileno())
 
+    def load(self, path: str, threshold: float) -> None:
+        import faiss
 
-def _even_width(vectors: NDArray[Any]) -> NDArray[Any]:
-    """A multi-index cuts each vector in half."""
-    return np.pad(vectors, ((0, 0), (0, 1))) if vectors.shape[1] % 2 else vectors
+        self._index = faiss.read_index(path)
+        self._set_up(threshold, np.fromfile(path, offset=os.path.getsize(path) - 8).item())
+
+    def add(self, vectors: NDArray[Any], ids: NDArray[Any]) -> None:
+        self._index.add_with_ids(self._padded(vectors), ids)
+
+    def remove(self, ids: NDArray[Any]) -> None:
+        if len(ids):
+            self._index.remove_ids(ids)
+
+    def candidates(self, vectors: NDArray[Any]) -> tuple[Any, Any]:
+        """Return pairs that may be near: a position in `vectors`, and an id."""
+        distances, ids = self._index.search(self._padded(vectors), _CANDIDATES)
+        is_near = (ids >= 0) & (distances < self._farthest)
+        return is_near.nonzero()[0], ids[is_near]
+
+    def _padded(self, vectors: NDArray[Any]) -> NDArray[Any]:
+        return np.pad(vectors, ((0, 0), (0, self._index.d - vectors.shape[1])))
 
 
 def _serve() -> None:

@@ -1,18 +1,20 @@
 """The three kinds of filter. Gates run first, then sample filters, then dataset filters."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from embedding_assets.core.digests import raised
 from embedding_assets.core.options import Name, Options
 from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.core.sample import Array, Sample
+from embedding_assets.store.census import Census
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import ImageHeader, KeptSample, ShardReader
+from embedding_assets.store.reader import DatasetReader, ImageHeader, KeptSample, ShardReader
 
 Decider: TypeAlias = Callable[[Decision], None]
 """Scores one sample that is kept so far, and may reject it or some of its captions."""
@@ -118,12 +120,55 @@ class SampleFilter(Filter):
     def decider(self, shard: ShardReader, context: FilterContext) -> Decider: ...
 
 
+class Verdicts(NamedTuple):
+    """The samples that a dataset filter drops, each as its position in the census."""
+
+    dropped: Array
+    """Sorted."""
+    originals: Array
+    """The sample in whose favour each is dropped, or -1."""
+    details: Array
+    """A number that the filter wants back when it gives the reason."""
+
+
+class Population(NamedTuple):
+    """Every sample that `selection` kept, as one dataset filter sees them."""
+
+    census: Census
+    label: str
+    is_kept: Array
+    """Which of them the filters before this one have kept."""
+    dataset: DatasetReader
+    check: Callable[[], None]
+    """Raises once the run is to stop."""
+
+    def column(self, name: str, dtype: type) -> Array:
+        """Return one of the filter's `traits`, for all samples."""
+        return self.census.columns(**{f"{self.label}/{name}": dtype})[0]
+
+    def take(self, positions: Array, *names: str) -> pa.Table:
+        """Return some samples' `key`, and these of the filter's `traits`."""
+        table = self.census.take(positions, "key", *(f"{self.label}/{name}" for name in names))
+        return table.rename_columns(["key", *names])
+
+
 class DatasetFilter(Filter):
-    """Decides only after seeing every shard."""
+    """Decides only after seeing every shard. What it needs of a shard is kept in a census."""
+
+    def add_score(self, decision: Decision) -> None:
+        """Give a score to a sample that has reached the filter."""
 
     @abstractmethod
-    def fit(self, samples: Iterable[KeptSample]) -> Decider:
-        """Go once through the samples that are kept so far. The order of shards must not count."""
+    def traits(self, samples: Sequence[KeptSample]) -> dict[str, Array]:
+        """Return the numbers by which it judges these samples, which are those of one shard."""
+
+    @abstractmethod
+    def judge(self, population: Population) -> Verdicts:
+        """The order of the shards must not count."""
+
+    @abstractmethod
+    def drop(self, decision: Decision, original: str, detail: float) -> None:
+        """Apply one of its verdicts. `original` is a key."""
 
 
 def unit_length(vectors: Array) -> Array:

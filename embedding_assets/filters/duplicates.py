@@ -1,26 +1,28 @@
 """Keeps one sample of each group of copies, across all shards."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Self
 
 import numpy as np
+import pyarrow.compute as pc
 from pydantic import Field, model_validator
 
 from embedding_assets.core.digests import digest_of
+from embedding_assets.core.hashes import among, places_in, repeated
 from embedding_assets.core.options import invalid
 from embedding_assets.core.references import ArrayRef, Reference
-from embedding_assets.filters.base import DatasetFilter, Decider, unit_length
-from embedding_assets.filters.near_copies import find_originals
+from embedding_assets.core.sample import Array
+from embedding_assets.filters.base import DatasetFilter, Population, Verdicts
+from embedding_assets.filters.near_copy_search import NearCopySearch
+from embedding_assets.filters.stored_vectors import StoredVectors
+from embedding_assets.store.census import digest_halves
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample
 
-
-class _Rank(NamedTuple):
-    """Sorts the sample to keep first. Pixels and bytes are negated."""
-
-    pixels: int
-    bytes: int
-    key: str
+_EXACT = 2.0
+"""In a verdict, in place of a near copy's cosine."""
+_BEST_FIRST = [("pixels", "descending"), ("bytes", "descending"), ("key", "ascending")]
 
 
 class Duplicates(DatasetFilter):
@@ -70,44 +72,78 @@ class Duplicates(DatasetFilter):
             parts = [kept.captions(name) for name in sample.texts]
         return digest_of(parts if any(parts) else sample.key)
 
-    def fit(self, samples: Iterable[KeptSample]) -> Decider:
-        numbers: dict[str, int] = {}
-        """Each distinct content's index in `best` and `values`."""
-        best: list[_Rank] = []
-        values, members = bytearray(), {}
-        for kept in samples:
-            rank = _rank(kept)
-            number = members[kept.key] = numbers.setdefault(self.content(kept), len(best))
-            if number < len(best):
-                best[number] = min(best[number], rank)
-                continue
-            best.append(rank)
-            if self.column is not None:
-                vector = unit_length(kept.array(self.column))
-                values += vector.astype(np.float32).tobytes()
+    def traits(self, samples: Sequence[KeptSample]) -> dict[str, Array]:
+        content, rest = digest_halves(list(map(self.content, samples)))
+        sizes = np.array(list(map(_pixels_and_bytes, samples)), np.int64).reshape(-1, 2)
+        found = {"content": content, "rest": rest, "pixels": sizes[:, 0], "bytes": sizes[:, 1]}
+        if (column := self.column) is not None:
+            # A sample whose rank or vector has changed counts as a new one in the search.
+            about = zip(samples, sizes.tolist(), strict=True)
+            ids = (digest_of(kept.key, size, kept.checksums(column)[0]) for kept, size in about)
+            found["id"] = (digest_halves(list(ids))[0] >> np.uint64(1)).astype(np.int64)
+            found["item"] = np.array([kept.numbers(column)[0] for kept in samples], np.int32)
+        return found
 
-        near: dict[int, tuple[str, float]] = {}
-        if values:
-            order = sorted(range(len(best)), key=best.__getitem__)
-            vectors = np.frombuffer(values, np.float32).reshape(len(best), -1)[order]
-            del values
-            originals, cosines = find_originals(vectors, self.threshold, exact=self.exact)
-            for row in np.flatnonzero(originals >= 0):
-                near[order[row]] = best[order[originals[row]]].key, float(cosines[row])
+    def judge(self, population: Population) -> Verdicts:
+        copies, bests = exact_copies(population, _BEST_FIRST)
+        dropped, originals = copies[copies != bests], bests[copies != bests]
+        details = np.full(len(dropped), _EXACT)
+        is_best = population.is_kept.copy()
+        is_best[dropped] = False
+        if self.column is not None and is_best.any():
+            near, theirs, cosines = self._near_copies(population, np.flatnonzero(is_best))
+            at = places_in(originals, near)  # The copies of a near copy go the way that it goes.
+            originals[at >= 0], details[at >= 0] = theirs[at[at >= 0]], cosines[at[at >= 0]]
+            dropped, originals = np.append(dropped, near), np.append(originals, theirs)
+            details = np.append(details, cosines)
+        order = np.argsort(dropped)
+        return Verdicts(dropped[order], originals[order], details[order])
 
-        def decide(decision: Decision) -> None:
-            number = members[decision.key]
-            original, score = near.get(number, (best[number].key, 1.0))
-            if original != decision.key:
-                decision.scores[f"{self.label}/"] = [score]
-                what = "near copy" if number in near else "copy"
-                decision.reject("filtered", f"{self.label}: {what} of {original}")
+    def _near_copies(self, population: Population, rows: Array) -> tuple[Array, Array, Array]:
+        """Return the near copies among these samples, their originals and their cosines."""
+        assert self.column is not None
+        table = population.take(rows, "pixels", "bytes", "id", "item")
+        order = pc.sort_indices(table, _BEST_FIRST).to_numpy()
+        rows, ids, items = (
+            rows[order],
+            table["id"].to_numpy()[order],
+            table["item"].to_numpy()[order],
+        )
+        del table, order
+        store, about = population.dataset.store, (population.census, self.column, rows, items)
+        with closing(StoredVectors(population.dataset, *about, population.check)) as vectors:
+            search = NearCopySearch(store, f"near-{self.label}", self.threshold, exact=self.exact)
+            originals, cosines = search.update(ids, vectors)
+        is_copy = originals >= 0
+        return rows[is_copy], rows[originals[is_copy]], cosines[is_copy]
 
-        return decide
+    def drop(self, decision: Decision, original: str, detail: float) -> None:
+        decision.scores[f"{self.label}/"] = [min(detail, 1.0)]
+        what = "copy" if detail == _EXACT else "near copy"
+        decision.reject("filtered", f"{self.label}: {what} of {original}")
 
 
-def _rank(kept: KeptSample) -> _Rank:
-    images = kept.sample.images
+def exact_copies(population: Population, best_first: list[tuple[str, str]]) -> tuple[Array, Array]:
+    """Return the kept samples that may share their content, and the best sample of that content.
+
+    The filter's traits must have the content's digest, in the halves `content` and `rest`.
+    """
+    contents, is_kept = population.column("content", np.uint64), population.is_kept
+    rows = np.flatnonzero(among(contents, repeated(contents[is_kept])) & is_kept)
+    if not len(rows):
+        return rows, rows
+    table = population.take(rows, "content", "rest", *(n for n, _ in best_first if n != "key"))
+    order = pc.sort_indices(table, [("content", "ascending"), ("rest", "ascending"), *best_first])
+    rows, digests = (
+        rows[order],
+        [table[half].take(order).to_numpy() for half in ("content", "rest")],
+    )
+    is_first = np.append(True, (np.diff(digests[0]) | np.diff(digests[1])) > 0)
+    return rows, rows[is_first][is_first.cumsum() - 1]
+
+
+def _pixels_and_bytes(kept: KeptSample) -> tuple[int, int]:
+    if not (images := kept.sample.images):
+        return 0, 0
     headers = (kept.shard.image_header(kept.key, field) for field in images)
-    pixels = sum(header.width * header.height for header in headers)
-    return _Rank(-pixels, -sum(ref.size for ref in images.values()), kept.key)
+    return sum(h.width * h.height for h in headers), sum(ref.size for ref in images.values())

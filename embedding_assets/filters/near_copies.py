@@ -1,10 +1,11 @@
-"""Which vectors are near copies of earlier ones, in about linear time."""
+"""Which vectors are near copies of earlier ones, in about linear time and in bounded memory."""
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,114 +15,184 @@ from embedding_assets.filters.approximate_index import index_process
 
 EXACT_UP_TO = 50_000
 """With no more vectors than this, none is missed."""
-
+KEPT, UNDECIDED = -1, -2
+"""In place of a row's original."""
 _BLOCK = 1024
 _TRAINING_PER_CENTROID = 32
+_MOST_BITS = 12
 
 
-def find_originals(vectors: Array, threshold: float, *, exact: bool = False) -> tuple[Array, Array]:
-    """Go through unit float32 `vectors` in order, keeping each that is not near a kept one.
+class Vectors(Protocol):
+    """Unit float32 vectors, which need not be in memory. A NumPy array is one kind."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Array, /) -> Array: ...
+
+
+class Index(Protocol):
+    def add(self, vectors: Array, rows: Array) -> None: ...
+
+    def candidates(self, vectors: Array) -> tuple[Array, Array]:
+        """Return pairs that may be near: a position in `vectors`, and a row that was added."""
+
+
+def find_originals(
+    vectors: Vectors, threshold: float, *, exact: bool = False
+) -> tuple[Array, Array]:
+    """Go through the vectors in order, keeping each that is not near a kept one.
 
     Returns, for each row, the earlier kept row whose cosine with it is above `threshold` (-1 if the
     row is kept), and that cosine. The index only proposes, so it can miss a copy but never invent
     one. It holds only kept rows, so a crowd of copies costs no more than as many other rows.
     """
-    with _index(vectors, threshold, exact=exact) as (nearest_of, add):
-        return _sweep(vectors, threshold, nearest_of, add)
+    originals, cosines = np.full(len(vectors), UNDECIDED), np.zeros(len(vectors))
+    with new_index(vectors, np.arange(len(vectors)), threshold, exact=exact) as index:
+        decide(vectors, threshold, index, originals, cosines)
+    return originals, cosines
 
 
 def find_across(
-    vectors: Array, sizes: Sequence[int], threshold: float
+    vectors: Vectors, sizes: Sequence[int], threshold: float
 ) -> dict[int, tuple[int, float]]:
-    """Of unit float32 `vectors` that lie in groups of these `sizes`, the rows that are near a row
-    of an earlier group. Each has that row, and their cosine."""
+    """Of vectors that lie in groups of these `sizes`, return the rows that are near a row of an
+    earlier group. Each has that row, and their cosine."""
     found: dict[int, tuple[int, float]] = {}
-    with _index(vectors, threshold, exact=False) as (nearest_of, add):
+    with new_index(vectors, np.arange(len(vectors)), threshold, exact=False) as index:
         for start, stop in pairwise(accumulate(sizes, initial=0)):
-            blocks = [np.arange(n, min(n + _BLOCK, stop)) for n in range(start, stop, _BLOCK)]
-            for rows in blocks if start else ():
-                nearest = nearest_of(vectors[rows])
-                cosines = np.einsum("ij,ij->i", vectors[rows], vectors[nearest], dtype=np.float64)
-                for n in np.flatnonzero((nearest >= 0) & (cosines > threshold)):
-                    found[int(rows[n])] = int(nearest[n]), min(float(cosines[n]), 1)
-            for rows in blocks if stop < len(vectors) else ():
-                add(vectors[rows], rows)
+            for rows in _blocks(np.arange(start, stop) if start else np.empty(0, int)):
+                at, others, cosines = _near_pairs(vectors, vectors[rows], threshold, index)
+                pairs = zip(others.tolist(), cosines.tolist(), strict=True)
+                found.update(zip(rows[at].tolist(), pairs, strict=True))
+            for rows in _blocks(
+                np.arange(start, stop) if stop < len(vectors) else np.empty(0, int)
+            ):
+                index.add(vectors[rows], rows)
     return found
 
 
-@contextmanager
-def _index(
-    vectors: Array, threshold: float, *, exact: bool
-) -> Iterator[tuple[Callable[[Array], Array], Callable[[Array, Array], None]]]:
-    """An empty index that suits the vectors, as its `nearest` and its `add`."""
-    if not exact and len(vectors) > EXACT_UP_TO:
-        # About one cell for each vector, so that a search costs the same at any size.
-        bits = round(math.log2(len(vectors)) / 2)
-        sample = vectors[:: max(1, len(vectors) // (_TRAINING_PER_CENTROID << bits))]
-        # A crowd of copies would draw many centroids, and its kept row be lost among their cells.
-        sample = sample[find_originals(sample, threshold, exact=True)[0] < 0]
-        if len(sample) >= 1 << bits:  # Otherwise nearly all are copies, and few rows are kept.
-            try:
-                with index_process() as call:
-                    call("train", sample, bits, threshold)
-                    yield partial(call, "nearest"), partial(call, "add")
-                    return
-            except ChildProcessError as error:
-                raise EmbeddingAssetsError(
-                    f"The process that searches for near copies ended ({error}). Check that there "
-                    "is enough memory and that faiss-cpu is installed, or set `exact: true` on "
-                    "the filter."
-                ) from None
-    index = _ExactIndex(vectors)
-    yield index.nearest, index.add
+def _blocks(rows: Array) -> Iterator[Array]:
+    return (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
 
 
-class _ExactIndex:
-    """Holds only row numbers, and compares one block with another at a time."""
+def _near_pairs(
+    vectors: Vectors, block: Array, threshold: float, index: Index
+) -> tuple[Array, Array, Array]:
+    """Return the candidates whose true cosine is above the threshold, the nearest last."""
+    at, rows = index.candidates(block)
+    cosines = np.einsum("ij,ij->i", block[at], vectors[rows], dtype=np.float64) if len(at) else at
+    order = (near := np.flatnonzero(cosines > threshold))[np.argsort(cosines[near], kind="stable")]
+    return at[order], rows[order], np.minimum(cosines[order], 1)
 
-    def __init__(self, vectors: Array) -> None:
-        self._vectors, self._rows = vectors, np.empty(0, int)
 
-    def add(self, _: Array, rows: Array) -> None:
+def decide(
+    vectors: Vectors, threshold: float, index: Index, originals: Array, cosines: Array
+) -> None:
+    """Decide the `UNDECIDED` rows, in place. `index` must hold the rows that are `KEPT`.
+
+    A row that is kept now may drop a later one that was kept before, whose own copies are then
+    decided anew.
+    """
+    while True:
+        originals[(originals >= 0) & (originals[originals.clip(0)] != KEPT)] = UNDECIDED
+        if not len(waiting := np.flatnonzero(originals == UNDECIDED)):
+            return
+        for rows in _blocks(waiting):
+            block = vectors[rows]
+            at, others, found = _near_pairs(vectors, block, threshold, index)
+            is_kept = originals[others] == KEPT
+            earlier = is_kept & (others < rows[at])
+            originals[rows[at[earlier]]], cosines[rows[at[earlier]]] = (
+                others[earlier],
+                found[earlier],
+            )
+            is_left = originals[rows] == UNDECIDED
+            _decide_within(block[is_left], rows[is_left], threshold, originals, cosines)
+            later = is_kept & (others > rows[at]) & (originals[rows[at]] == KEPT)
+            originals[others[later]], cosines[others[later]] = rows[at[later]], found[later]
+            if (stays := originals[rows] == KEPT).any():
+                index.add(block[stays], rows[stays])
+
+
+def _decide_within(
+    block: Array, rows: Array, threshold: float, originals: Array, cosines: Array
+) -> None:
+    within, kept = np.tril(block @ block.T > threshold, -1), np.ones(len(rows), bool)
+    for row in np.flatnonzero(within.any(axis=1)):
+        if len(earlier := np.flatnonzero(within[row] & kept)):
+            found = block[earlier].astype(np.float64) @ block[row]
+            if found.max() > threshold:
+                kept[row] = False
+                originals[rows[row]] = rows[earlier[found.argmax()]]
+                cosines[rows[row]] = min(found.max(), 1)
+    originals[rows[kept]] = KEPT
+
+
+class ExactIndex:
+    """Compares a block with all vectors that were added, which it keeps in a file."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._rows = file, np.empty(0, int)
+
+    def add(self, vectors: Array, rows: Array) -> None:
+        self._file.seek(len(self._rows) * vectors[0].nbytes)
+        self._file.write(np.ascontiguousarray(vectors, np.float32).data)
         self._rows = np.concatenate([self._rows, rows])
 
-    def nearest(self, vectors: Array) -> Array:
-        """Of equally near rows, the first."""
+    def candidates(self, vectors: Array) -> tuple[Array, Array]:
+        """Each gets its nearest row; of equally near rows, the first."""
         nearest, best = np.full(len(vectors), -1), np.full(len(vectors), -np.inf)
-        for start in range(0, len(self._rows), _BLOCK):
-            rows = self._rows[start : start + _BLOCK]
-            cosines = vectors @ self._vectors[rows].T
+        self._file.seek(0)
+        for rows in _blocks(self._rows):
+            added = np.frombuffer(self._file.read(len(rows) * vectors[0].nbytes), np.float32)
+            cosines = vectors @ added.reshape(len(rows), -1).T
             top = cosines.argmax(axis=1)
             found = cosines[np.arange(len(vectors)), top]
             nearest, best = np.where(found > best, rows[top], nearest), np.maximum(found, best)
-        return nearest
+        return np.flatnonzero(nearest >= 0), nearest[nearest >= 0]
 
 
-def _sweep(
-    vectors: Array,
-    threshold: float,
-    nearest_of: Callable[[Array], Array],
-    add: Callable[[Array, Array], None],
-) -> tuple[Array, Array]:
-    originals, cosines = np.full(len(vectors), -1), np.zeros(len(vectors))
-    for start in range(0, len(vectors), _BLOCK):
-        rows = np.arange(start, min(start + _BLOCK, len(vectors)))
-        if start:
-            nearest = nearest_of(vectors[rows])
-            found = np.einsum("ij,ij->i", vectors[rows], vectors[nearest], dtype=np.float64)
-            near = (nearest >= 0) & (found > threshold)
-            originals[rows[near]], cosines[rows[near]] = nearest[near], found[near]
-            rows = rows[~near]
-        block = vectors[rows]
-        within = np.tril(block @ block.T > threshold, -1)
-        kept = np.ones(len(rows), bool)
-        for row in np.flatnonzero(within.any(axis=1)):
-            if len(earlier := np.flatnonzero(within[row] & kept)):
-                found = block[earlier].astype(np.float64) @ block[row]
-                if found.max() > threshold:
-                    kept[row] = False
-                    originals[rows[row]] = rows[earlier[found.argmax()]]
-                    cosines[rows[row]] = found.max()
-        if kept.any():
-            add(block[kept], rows[kept])
-    return originals, np.minimum(cosines, 1)
+class ApproximateIndex:
+    """A FAISS index in another process. It knows rows by ids, which outlast a change of rows."""
+
+    def __init__(self, call: Callable[..., Any], ids: Array) -> None:
+        self.call, self._ids, self._by_id = call, ids, np.argsort(ids)
+
+    def add(self, vectors: Array, rows: Array) -> None:
+        self.call("add", vectors, self._ids[rows])
+
+    def candidates(self, vectors: Array) -> tuple[Array, Array]:
+        at, ids = self.call("candidates", vectors)
+        return at, self._by_id[self._ids.searchsorted(ids, sorter=self._by_id)]
+
+
+@contextmanager
+def approximate_index(ids: Array) -> Iterator[ApproximateIndex]:
+    try:
+        with index_process() as call:
+            yield ApproximateIndex(call, ids)
+    except ChildProcessError as error:
+        raise EmbeddingAssetsError(
+            f"The process that searches for near copies ended ({error}). Check that there is "
+            "enough memory and that faiss-cpu is installed, or set `exact: true` on the filter."
+        ) from None
+
+
+@contextmanager
+def new_index(vectors: Vectors, ids: Array, threshold: float, *, exact: bool) -> Iterator[Index]:
+    """Make an empty index that suits the vectors."""
+    if not exact and len(vectors) > EXACT_UP_TO:
+        # About one cell for each vector, so that a search costs the same at any size.
+        bits = min(round(math.log2(len(vectors)) / 2), _MOST_BITS)
+        step = max(1, len(vectors) // (_TRAINING_PER_CENTROID << bits))
+        sample = vectors[np.arange(0, len(vectors), step)]
+        # A crowd of copies would draw many centroids, and its kept row be lost among their cells.
+        sample = sample[find_originals(sample, threshold, exact=True)[0] < 0]
+        if len(sample) >= 1 << bits:  # Otherwise nearly all are copies, and few rows are kept.
+            with approximate_index(ids) as index:
+                index.call("train", sample, bits, threshold)
+                del sample
+                yield index
+            return
+    with tempfile.TemporaryFile() as file:
+        yield ExactIndex(file)

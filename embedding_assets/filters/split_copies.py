@@ -1,10 +1,14 @@
 """Keeps exact copies from straddling hashed splits. A pipeline with such splits always has it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+import numpy as np
+
+from embedding_assets.core.sample import Array
 from embedding_assets.core.splits import Splits
-from embedding_assets.filters.base import DatasetFilter, Decider
-from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.base import DatasetFilter, Population, Verdicts
+from embedding_assets.filters.duplicates import Duplicates, exact_copies
+from embedding_assets.store.census import digest_halves
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample
 
@@ -16,20 +20,22 @@ class CopiesAcrossSplits(DatasetFilter):
 
     splits: Splits
 
-    def fit(self, samples: Iterable[KeptSample]) -> Decider:
-        shares = self.splits.shares
-        smallest_first = [name for name, _ in sorted(shares, key=lambda entry: -entry[1])][::-1]
-        members: dict[str, tuple[int, str]] = {}
-        best: dict[str, tuple[int, str]] = {}
-        for kept in samples:
-            rank = smallest_first.index(self.splits.of_sample(kept.sample))
-            members[kept.key] = rank, (content := _COPIES.content(kept))
-            best[content] = min(best.get(content, (rank, kept.key)), (rank, kept.key))
+    @property
+    def _smallest_first(self) -> list[str]:
+        return [name for name, _ in sorted(self.splits.shares, key=lambda entry: -entry[1])][::-1]
 
-        def decide(decision: Decision) -> None:
-            rank, content = members[decision.key]
-            if (first := best[content])[0] != rank:
-                reason = f"copy of {first[1]}, which is in {smallest_first[first[0]]}"
-                decision.reject("filtered", f"{self.label}: {reason}")
+    def traits(self, samples: Sequence[KeptSample]) -> dict[str, Array]:
+        content, rest = digest_halves(list(map(_COPIES.content, samples)))
+        rank_of = {name: rank for rank, name in enumerate(self._smallest_first)}
+        ranks = [rank_of[self.splits.of_sample(kept.sample)] for kept in samples]
+        return {"content": content, "rest": rest, "split": np.array(ranks, np.int32)}
 
-        return decide
+    def judge(self, population: Population) -> Verdicts:
+        copies, bests = exact_copies(population, [("split", "ascending"), ("key", "ascending")])
+        ranks = population.column("split", np.int32) if len(copies) else copies
+        order = (found := np.flatnonzero(ranks[copies] != ranks[bests]))[np.argsort(copies[found])]
+        return Verdicts(copies[order], bests[order], ranks[bests[order]].astype(float))
+
+    def drop(self, decision: Decision, original: str, detail: float) -> None:
+        split = self._smallest_first[int(detail)]
+        decision.reject("filtered", f"{self.label}: copy of {original}, which is in {split}")

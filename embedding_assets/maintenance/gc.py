@@ -14,8 +14,10 @@ from embedding_assets.execution.graph import Graph
 from embedding_assets.maintenance.compaction import Copies
 from embedding_assets.maintenance.erase import Erasure, are_filters_fresh, erase
 from embedding_assets.maintenance.packs import collect_packs
+from embedding_assets.stages.base import WHOLE
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnReader, ReceiptFacts
+from embedding_assets.store.ledger import pages_of, read_ledger
 from embedding_assets.store.locations import Location, sync_folders
 from embedding_assets.store.order import page_files
 from embedding_assets.store.samples import ScanFacts
@@ -59,6 +61,7 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
         others |= {column.home / "current.json" for column in columns}
         others |= {store.parts / name for name in (order.facts.parts if order else ())}
         others |= set(page_files(store) if order else ())
+        others |= _state_of_dataset_wide_steps(graph)
 
         def in_use() -> set[Location]:
             """Return the files that the versions and the present receipts need."""
@@ -106,6 +109,19 @@ def _remove(store: Store, paths: list[Location], result: Collection, dry_run: bo
             path.prune(store.root)
 
 
+def _state_of_dataset_wide_steps(graph: Graph) -> set[Location]:
+    """Return the censuses that the pipeline file uses, and the pages that any ledger names."""
+    store, spec = graph.store, graph.spec
+    names = [export.ledger_name for export in spec.exports.values() if export.is_packed]
+    names += ["filters", *(f"near-{entry.label}" for entry in spec.dataset_filters)]
+    names += ["marks"] * bool(spec.exclusions) + ["splits"] * bool(spec.splits)
+    ledgers = (
+        read_ledger(store.ledgers / name / f"{WHOLE}.parquet") for name in store.ledgers.names()
+    )
+    pages = {store.page(page) for ledger in ledgers for page in pages_of(ledger)}
+    return pages | {path for name in names for path in (store.censuses / name).files_below()}
+
+
 def _kept_versions(history: History) -> list[Version]:
     """Those with a tag, the latest, and the latest of each file that still uses the store."""
     kept: list[Version] = []
@@ -135,13 +151,8 @@ def _files_of(store: Store, versions: list[Version]) -> dict[Location, list[Loca
 
 def _unneeded(store: Store, needed: set[Location], others: set[Location]) -> list[Location]:
     """Records come first, so that a crash leaves no version that lacks its files."""
-    homes = (
-        store.root / "embeddings",
-        store.preprocessed,
-        store.parts,
-        store.key_pages,
-        store.versions,
-    )
+    homes = [store.root / "embeddings", store.preprocessed, store.versions]
+    homes += store.parts, store.key_pages, store.censuses
     spare = [path for path in store.own_files() if path not in needed]
     found = [p for p in spare if p in others or is_earlier_copy(p) or any(map(p.is_inside, homes))]
     if any(path.is_inside(homes[0]) for path in found):

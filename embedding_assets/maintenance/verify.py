@@ -43,7 +43,7 @@ def verify(graph: Graph) -> Verification:
     with store.alone() if may_write else nullcontext():
         segments: dict[Location, tuple[str, Location]] = {}
         for path in [path for path in store.own_files() if not path.name.endswith((".h5", ".tar"))]:
-            is_page = path.name.endswith(".arrow")  # Of the index. Its name is its digest.
+            is_page = path.name.endswith((".arrow", ".faiss"))  # These are named by their digests.
             intact = path.name.startswith(path.digest()) if is_page else tables.is_intact(path)
             if not result.record(path, intact):
                 remove(path)

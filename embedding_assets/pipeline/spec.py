@@ -135,14 +135,22 @@ class Spec(Options):
     def dataset_filters(self) -> list[Exclude | DatasetFilter]:
         """Those that need every shard."""
         own = [entry for entry in self.filters if isinstance(entry, DatasetFilter)]
-        images = self.source.image_fields
-        finds_copies = any(
-            isinstance(e, Duplicates) and not (images and e.column and e.column.field not in images)
-            for e in own
-        )
-        if self.splits and len(self.splits.shares) > 1 and not finds_copies:
+        if self.splits and len(self.splits.shares) > 1 and not self._drops_exact_copies:
             own.append(CopiesAcrossSplits(kind="split_copy", splits=self.splits))
         return [*self.exclusions, *own]
+
+    @property
+    def _drops_exact_copies(self) -> bool:
+        images = self.source.image_fields
+        return any(
+            isinstance(e, Duplicates) and not (images and e.column and e.column.field not in images)
+            for e in self.filters
+        )
+
+    @property
+    def keeps_copies_in_one_split(self) -> bool:
+        """Whether the filters leave no exact copy in two splits."""
+        return bool(self.splits and self.splits.shares) or self._drops_exact_copies
 
     @property
     def filters_in_order(self) -> list[Filter]:

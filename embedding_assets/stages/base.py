@@ -1,7 +1,7 @@
 """A stage: one asset's work, checked and done one partition at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypeAlias
@@ -50,6 +50,8 @@ class BuildStats:
     """Images hashed or decoded, samples decided, or files written and removed."""
     servers: set[int] = field(default_factory=set)
     """The numbers of the model servers that worked on it."""
+    by_shard: Mapping[str, str] = field(default_factory=dict)
+    """For a stage that spans shards, the digest of what it reads of each."""
 
     def figures(self) -> "BuildStats":
         """What is kept after the build, and may pass to another process."""

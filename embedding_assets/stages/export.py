@@ -13,7 +13,7 @@ from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
 from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
-from embedding_assets.store.ledger import LedgerFacts, read_ledger
+from embedding_assets.store.ledger import Entry, LedgerFacts, pages_of, read_ledger
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import ScanFacts, SourceFacts
@@ -63,16 +63,24 @@ class ExportStage(Stage):
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         order = tables.version_of(self.store.order) if self.spans_shards else None
+        return digest_of(self.settings(), upstream_versions, order, *self._other_inputs(partition))
+
+    def _other_inputs(self, partition: str) -> list[object]:
         others: list[object] = [*self._spec.orders(), *self.export.orders(), self.source]
         if self.export.folder is None:  # It follows the images, wherever they go.
             others.append(tables.version_of(self.store.listing(partition)))
         if self.export.describes_pipeline:
             origin = self._origin()
             others += origin.name, list(origin.models.items()), origin.filters
-        return digest_of(self.settings(), upstream_versions, order, *others)
+        return others
+
+    def ledger(self, partition: str) -> dict[str, Entry]:
+        return read_ledger(self.destination.ledger(partition))
 
     def version(self, partition: str, inputs: str) -> str | None:
-        return self.destination.version(partition, inputs)
+        pages = pages_of(self.ledger(partition)) if self.export.is_packed else []
+        is_whole = all(self.store.page(page).exists() for page in pages)
+        return self.destination.version(partition, inputs) if is_whole else None
 
     def _replaced(self) -> list[Destination]:
         """What exports of other kinds wrote at this path, unless the pipeline still has them."""
@@ -104,10 +112,11 @@ class ExportStage(Stage):
         with self.dataset, stats.clock.timing("write"):
             if not self.spans_shards:
                 self.dataset.hold(shard.open(self.dataset))
-            ledger = read_ledger(destination.ledger(partition))
-            about = self._origin(), self.export.split, self._memo, stats.check
+            own = self.spans_shards and digest_of(self.settings(), self._other_inputs(partition))
+            by_shard = {name: digest_of(own, read) for name, read in stats.by_shard.items()}
+            about = self._origin(), self.export.split, self._memo, stats.check, by_shard
             outputs = self.export.outputs(
-                Scope(self.dataset, partition, destination.folder, ledger, *about)
+                Scope(self.dataset, partition, destination.folder, self.ledger(partition), *about)
             )
             stats.done += destination.update(partition, outputs, inputs, stats.progress, stats.warn)
         destination.add_to_index(partition)

@@ -1,6 +1,6 @@
 """Ledgers: the files that an export wrote, which are the only ones it may replace or remove."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import pyarrow as pa
@@ -22,7 +22,7 @@ class Entry(msgspec.Struct, frozen=True):
     """A file is rewritten when this changes, and may carry over what it held while it does not.
     Empty stands for any."""
     parts: list[str] = []
-    """What is ours inside the file: datasets of a shared file, or the keys of a repacked tar."""
+    """What is ours inside the file: datasets of a shared file, or the page of a repacked one."""
     stamp: str = ""
     """The file's, when it was last known to have `digest`."""
 
@@ -46,3 +46,21 @@ def read_ledger(path: Location) -> dict[str, Entry]:
     except DamagedFileError:
         return {}
     return {row["path"]: Entry(**row) for row in table.to_pylist()}
+
+
+_PAGE = "\0\0"
+"""No key holds a NUL."""
+
+
+def page_parts(page: str) -> list[str]:
+    """Return the `parts` of a repacked file, whose keys are in that page of the store."""
+    return [_PAGE + page]
+
+
+def page_in(parts: Sequence[str]) -> str:
+    """The reverse of `page_parts`. It is empty for a ledger of format 1, which has the keys."""
+    return parts[0].removeprefix(_PAGE) if parts and parts[0].startswith(_PAGE) else ""
+
+
+def pages_of(ledger: Mapping[str, Entry]) -> list[str]:
+    return [page for entry in ledger.values() if (page := page_in(entry.parts))]

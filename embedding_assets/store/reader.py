@@ -294,13 +294,19 @@ class DatasetReader:
         self._open.move_to_end(name)
         return self._open[name]
 
+    def only(self, name: str) -> ShardReader:
+        """Return the shard and close all others, for a reader that takes them in order."""
+        if name not in self._open:
+            self.__exit__()
+        return self.shard(name)
+
     def shards(self) -> Sequence[str]:
         return self.store.shards()
 
     def kept(self) -> Iterator[KeptSample]:
         """The kept samples, shard by shard."""
         for name in self.shards():
-            yield from self.shard(name).kept()
+            yield from self.only(name).kept()
 
     def order(self) -> dict[str, str]:
         """Each key's shard, in the order of the source."""

@@ -35,6 +35,7 @@ _OWN_FILES = re.compile(
     rf"|{_COLUMN}/current\.json"
     rf"|{_COLUMN}/([0-9a-f]{{16}}|v[0-9]+)/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
     rf"|(scan|manifest|selection(/dataset)?|{_COLUMN}/[0-9a-f]{{16}})/{_EARLIER}"
+    rf"|census/[^/]+/({_TABLE}|copies\.parquet|[0-9a-f]{{32}}\.faiss)"
     r"|selection/split_copies\.json"
     r"|exclusions/(keys|erased|samples|near|folder-[0-9a-f]{32})\.json"
     rf"|exclusions/vectors/[0-9a-f]{{16}}/({_TABLE}|[0-9]{{5,}}-[0-9a-f]{{32}}\.h5)"
@@ -89,6 +90,7 @@ class Store:
         self.exclusions = root / "exclusions"
         self.erased_samples = self.exclusions / "samples.json"
         self.ledgers = root / "ledgers"
+        self.censuses = root / "census"
         self.models = root / "models"
         self.versions = root / "versions"
         self._footers, self._read_footers = root / "footers.parquet", False
@@ -123,6 +125,10 @@ class Store:
 
     def dataset_selection(self, shard: str) -> Location:
         return self.selections / "dataset" / f"{shard}.parquet"
+
+    def page(self, name: str) -> Location:
+        """A list that versions and ledgers share, named by its digest."""
+        return self.versions / "pages" / f"{name}.json"
 
     def shards(self) -> list[str]:
         """Every shard so far. Shards are numbered without gaps and are never removed."""

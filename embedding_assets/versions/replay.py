@@ -7,7 +7,7 @@ from embedding_assets.exports.base import Output, Scope
 from embedding_assets.exports.ordering import VectorTable
 from embedding_assets.pipeline.loading import pipeline_from_bytes
 from embedding_assets.store.fields import ReadImage
-from embedding_assets.store.ledger import Entry
+from embedding_assets.store.ledger import Entry, page_parts
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
 from embedding_assets.versions.history import History, Version
@@ -42,7 +42,7 @@ class Replay:
         version = self.store.version
         about = self.pipeline.spec.origin(version.options, version.source), options.split, memo
         packing = enumerate(self.store.packing(export))
-        ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=keys) for n, keys in packing}
+        ledger = {f"{n}.tar": Entry(f"{n}.tar", parts=page_parts(page)) for n, page in packing}
         for partition in ["all"] if options.spans_shards else dataset.shards():
             with dataset:
                 scope = Scope(dataset, partition, folder, ledger, *about)

@@ -29,10 +29,6 @@ class LostVersionError(EmbeddingAssetsError):
         )
 
 
-def page_path(store: Store, name: str) -> Location:
-    return store.versions / "pages" / f"{name}.json"
-
-
 class Snapshot(Store):
     """For reading. Each table is still in its place, or among that place's earlier copies."""
 
@@ -57,15 +53,18 @@ class Snapshot(Store):
 
     def _page(self, name: str) -> Any:
         if name not in self._pages:
-            if (page := tables.read_json(page_path(self, name))) is None:
-                raise LostVersionError(self.version, page_path(self, name))
+            if (page := tables.read_json(self.page(name))) is None:
+                raise LostVersionError(self.version, self.page(name))
             self._pages[name] = page
         return self._pages[name]
 
-    def packing(self, export: str) -> list[list[str]]:
-        """The keys of each tar, if the export is repacked."""
+    def packing(self, export: str) -> list[str]:
+        """Return the page of each file, if the export is repacked. It lists the file's keys."""
         name = self.version.packings.get(export)
-        return [self._page(tar) for tar in self._page(name)] if name else []
+        for page in (pages := list(self._page(name)) if name else []):
+            if not self.page(page).exists():
+                raise LostVersionError(self.version, self.page(page))
+        return pages
 
     def ids(self, shard: str) -> dict[str, str]:
         """Of a shard's tables, by their folders."""
@@ -134,7 +133,7 @@ class Snapshot(Store):
         packings = list(self.version.packings.values())
         tars = [tar for name in packings for tar in self._page(name)]
         for name in (*self.version.pages, *packings, *tars):
-            yield page_path(self, name), []
+            yield self.page(name), []
         yield from ((path, []) for path in page_files(self))
         paths = (self.root / f / f"{s}.parquet" for s in self.shards() for f in self.ids(s))
         for path in (self.order, *paths):
