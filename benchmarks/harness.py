@@ -7,13 +7,16 @@ import statistics
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import yaml
 
 from embedding_assets import open_dataset
@@ -168,3 +171,34 @@ def process(command: list[str]) -> Usage:
     *output, usage = done.stdout.splitlines()
     seconds, peak = map(float, usage.split())
     return Usage(seconds, peak / (1e6 if sys.platform == "darwin" else 1e3), "\n".join(output))
+
+
+class Totals(NamedTuple):
+    """Of a command and all its processes together."""
+
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    """The peak, with shared pages split (PSS). It is sampled five times a second."""
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds:,.1f} | {self.cpu_seconds:,.1f} | {self.megabytes:,.0f}"
+
+
+def totals(command: list[str]) -> Totals:
+    environment = {name: value for name, value in os.environ.items() if name != "DAGSTER_HOME"}
+    peak, start, before = 0, time.perf_counter(), sum(os.times()[2:4])
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        with psutil.Popen(command, stdout=output, stderr=errors, env=environment) as run:
+            while run.poll() is None:
+                with suppress(psutil.Error):
+                    family = run, *run.children(recursive=True)
+                    peak = max(peak, sum(member.memory_full_info().pss for member in family))
+                time.sleep(0.2)
+        for file in (output, errors):
+            file.seek(0)
+        if run.returncode:
+            raise SystemExit(errors.read())
+        cpu = sum(os.times()[2:4]) - before
+        return Totals(time.perf_counter() - start, cpu, peak / 1e6, output.read())

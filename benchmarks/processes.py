@@ -7,19 +7,16 @@ import math
 import re
 import subprocess
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 
 from benchmarks import baselines, data, stream
 from benchmarks.encoders import DINO, best_batch, tars_of
-from benchmarks.harness import Ours, Row, alternate, faster, process, require_close, timed
+from benchmarks.harness import Ours, Row, alternate, faster, process, require_close, timed, totals
 
 _SAMPLES_PER_SECOND = 100
 
@@ -64,18 +61,6 @@ def gil(folder: Path) -> Iterator[Row]:
         )
 
 
-def _peak_pss(command: list[str]) -> float:
-    """The most megabytes that a command's processes took together, with shared pages split."""
-    peak = 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
-        while run.poll() is None:
-            with suppress(psutil.Error):
-                family = run, *run.children(recursive=True)
-                peak = max(peak, sum(member.memory_full_info().pss for member in family))
-            time.sleep(0.2)
-    return peak / 1e6
-
-
 def workers(folder: Path, counts: tuple[int, int] = (2, 8)) -> Iterator[Row]:
     """The accelerator is slower than the workers, so each holds all that it may."""
     source = data.tars(folder / "in", 16_000)
@@ -83,7 +68,7 @@ def workers(folder: Path, counts: tuple[int, int] = (2, 8)) -> Iterator[Row]:
 
     def peak(count: int) -> float:
         ours.clear()
-        return _peak_pss([*ours.arguments("run", 300), f"--workers={count}"])
+        return totals([*ours.arguments("run", 300), f"--workers={count}"]).megabytes
 
     check = partial(stream.check_tars, ours.folder / "shards", source)
     few, many = alternate({count: partial(peak, count) for count in counts}, check).values()
