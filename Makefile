@@ -6,7 +6,7 @@ MAIN := -m 'not slow and not services'
 OUR_LOGIC := faults versions test_reruns.py test_random_edits.py test_random_pipeline_edits.py
 LOWEST := $(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable
 
-.PHONY: install demo ui test test-slow test-services services-s3 services-other test-lowest bench lint constraints
+.PHONY: install demo ui test test-slow test-services services-s3 services-other test-lowest bench bench-large lint constraints
 
 install: $(VENV)/.with-dev
 
@@ -65,10 +65,15 @@ bench: install .venv-daft .venv-img2dataset
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scan
 	$(BIN)/python -m benchmarks.versions
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.segments
 	$(BIN)/python -m benchmarks.duplicates
 	$(BIN)/python -m pytest -q -s -m services -k few_requests | grep Requests
+
+# It takes about an hour on two cores, and 20 GB of disk.
+bench-large: install
+	$(BIN)/python -m benchmarks.scale 20000000
 
 lint: install
 	$(BIN)/ruff check

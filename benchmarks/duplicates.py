@@ -1,15 +1,21 @@
 """Recall and time of the near-duplicate search: `python -m benchmarks.duplicates`.
 
 One row in 50 gets a partner at a random place, with a cosine at most 0.005 above the threshold:
-the hardest pairs that must still be found. Reading the vectors from a store is not timed.
+the hardest pairs that must still be found. The figures are of whole `run` processes: one that adds
+the filter to a store which has the vectors, and one after 1% more rows have come.
 """
 
 import argparse
-import time
+import tempfile
+from itertools import product
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from embedding_assets.filters.near_copies import find_originals
+from benchmarks.harness import Ours, totals
+from embedding_assets import open_dataset
 
 _CHUNK = 50_000
 
@@ -60,28 +66,73 @@ def recall(originals, pairs):
     return float(np.mean((originals[pairs] >= 0).any(axis=1)))
 
 
+_MODEL = """
+import os
+import numpy as np
+from embedding_assets.plugins import TextEncoder
+
+class Planted(TextEncoder):
+    file: str
+    width: int
+
+    def encode(self, model, texts):
+        with open(self.file, "rb") as file:
+            rows = [os.pread(file.fileno(), 4 * self.width, 4 * self.width * int(t)) for t in texts]
+        return np.frombuffer(b"".join(rows), np.float32).reshape(len(texts), -1).copy()
+"""
+
+
+def measure(folder, make, count, width, threshold):
+    """Yield the figures of a first search, and of one after 1% more rows."""
+    vectors, pairs = planted(make, total := count + count // 100, width, threshold)
+    vectors.astype(np.float32, copy=False).tofile(folder / "vectors")
+    del vectors
+    (folder / "planted.py").write_text(_MODEL)
+    (folder / "in").mkdir()
+    model = {"kind": "planted:Planted", "file": str(folder / "vectors"), "width": width}
+    spec = {
+        "source": {"kind": "table", "path": "in", "key": "id", "texts": {"id": "id"}},
+        "text_embeddings": {"v": model},
+    }
+
+    def add_rows(first, last):
+        for start in range(first, last, 20_000):
+            keys = [f"{n:09d}" for n in range(start, min(start + 20_000, last))]
+            pq.write_table(pa.table({"id": keys}), folder / f"in/{start:09d}.parquet")
+
+    def search(rows):
+        near = {"kind": "duplicates", "column": "v/id", "threshold": threshold}
+        usage = totals((ours := Ours(folder, **spec, filters=[near])).arguments())
+        originals = np.zeros(rows, int)
+        for batch in open_dataset(ours.file).batches([]):
+            originals[batch["key"].cast(pa.int64())] = -1
+        return rows, usage, recall(originals, pairs[pairs.max(axis=1) < rows])
+
+    add_rows(0, count)
+    totals(Ours(folder, **spec).arguments())
+    yield search(count)
+    add_rows(count, total)
+    yield search(total)
+
+
 def main():
     makers = {make.__name__: make for make in (isotropic, clustered)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[2_000_000])
     parser.add_argument("--data", nargs="+", choices=makers, default=list(makers))
     parser.add_argument("--width", type=int, default=384)
     parser.add_argument("--threshold", type=float, default=0.95)
     options = parser.parse_args()
-    print("| data | vectors | pairs | recall | seconds | CPU seconds | growth |")
+    print(
+        "| Data | Vectors | Their MB | Recall | Seconds | CPU seconds | Peak MB of all processes |"
+    )
     print("|-|-:|-:|-:|-:|-:|-:|")
-    for name in options.data:
-        times = []
-        for count in options.sizes:
-            vectors, pairs = planted(makers[name], count, options.width, options.threshold)
-            wall, cpu = time.perf_counter(), time.process_time()
-            originals, _ = find_originals(vectors, options.threshold)
-            times.append(time.perf_counter() - wall)
-            print(
-                f"| {name} | {count:,} | {len(pairs):,} | {recall(originals, pairs):.1%} | "
-                f"{times[-1]:.1f} | {time.process_time() - cpu:.1f} | {times[-1] / times[0]:.1f} |",
-                flush=True,
-            )
+    for name, count in product(options.data, options.sizes):
+        with tempfile.TemporaryDirectory() as folder:
+            found = measure(Path(folder), makers[name], count, options.width, options.threshold)
+            for rows, usage, share in found:
+                size = rows * options.width * 4 / 1e6
+                print(f"| {name} | {rows:,} | {size:,.0f} | {share:.1%} | {usage} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Rates are differences between a larger and a smaller dataset, which takes start-
 import json
 import math
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -17,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import data, stream, web
-from benchmarks.harness import Ours, Row, alternate, faster, process
+from benchmarks.harness import Ours, Row, alternate, faster, process, timed
 from embedding_assets import open_dataset
 
 _IMG2DATASET = Path(__file__).parent.parent / ".venv-img2dataset/bin/python"
@@ -176,3 +177,22 @@ def parquet(folder: Path, sizes: tuple[int, int] = (3000, 15_000)) -> Iterator[R
             f"{large:,.0f} MB, {small:,.0f} MB",
         )
         yield Row(work, f"{sizes[0]:,} images", figures, large / small, 1.3, True)
+
+
+def shuffled_parquet(folder: Path, count: int = 30_000) -> Iterator[Row]:
+    """One epoch of `torch()` with decoded images, which take more room than a reader may hold."""
+    source = {"kind": "table", "key": "id", "images": {"image": "{image}"}}
+    ours = Ours(folder, source=source | {"path": str(_parquet_files(folder / "in", count, 100))})
+    ours.command()
+
+    def epoch(order: list[int]) -> float:
+        train = open_dataset(ours.file).torch(["image"])
+        return timed(lambda: sum(train[index]["image"].shape[0] for index in order))
+
+    orders = {
+        "in order": list(range(count)),
+        "shuffled": random.Random(0).sample(range(count), count),
+    }
+    taken = alternate({name: partial(epoch, order) for name, order in orders.items()}, lambda: None)
+    work = "Shuffled `torch()` over images in Parquet"
+    yield faster(work, "in order", count, taken["shuffled"], taken["in order"], 0.2)

@@ -18,6 +18,7 @@ GRID = 32
 """An image's vector is its pixels at this spacing: 147 values for 224 pixels."""
 TEXT_SPEED = 10
 REPORT = "simulated accelerator:"
+FIRST_BATCH = "simulated accelerator has begun"
 
 
 def in_child_processes(statement: str, patch=setattr) -> None:
@@ -44,9 +45,12 @@ class Event:
 class Accelerator:
     def __init__(self, rate: float, count: int = 1) -> None:
         self.rate, self._count, self._last_start, self._free = rate, count, 0.0, 0.0
-        self.worked = 0.0
+        self.worked, self._has_begun = 0.0, False
 
     def launch(self, images: float) -> None:
+        if images > 3 and not self._has_begun:  # The trials of a loaded model are smaller.
+            self._has_begun = True
+            os.write(2, f"{FIRST_BATCH}\n".encode())
         _sleep_until(self._last_start)
         self._last_start = max(time.perf_counter(), self._free)
         self._free = self._last_start + images / self.rate

@@ -6,10 +6,13 @@ Each figure is a difference between a larger and a smaller dataset, which takes 
 import io
 import json
 import math
+import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tarfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -208,3 +211,31 @@ def free(folder: Path) -> Iterator[Row]:
         for name, target in targets.items():
             work = f"A model that costs nothing{regime}"
             yield faster(work, name, pair.added, seconds[regime], seconds[name], target)
+
+
+def first_batch(folder: Path, counts: tuple[int, int] = (5, 500)) -> Iterator[Row]:
+    """The tars are hard links to one, which the scan reads as it would any other."""
+    (tar,) = data.tars(folder / "one", 1000).glob("*.tar")
+
+    def seconds(count: int) -> float:
+        source = folder / f"in{count}"
+        if not source.exists():
+            source.mkdir()
+            for number in range(count):
+                os.link(tar, source / f"{number:05d}.tar")
+        (ours := pipeline(folder / str(count), source, preprocess={"cache_pixels": False})).clear()
+        start, command = time.perf_counter(), ours.arguments("run", RATE)
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        ) as run:
+            if not any(line.startswith(simulated.FIRST_BATCH) for line in run.stderr):
+                raise SystemExit("No batch reached the model.")
+            taken = time.perf_counter() - start
+            run.terminate()
+            run.communicate()
+        return taken
+
+    taken = alternate({count: partial(seconds, count) for count in counts}, lambda: None)
+    few, many = taken.values()
+    work, figures = f"Time to the first batch, {counts[1]} tars", f"{many:.1f} s, {few:.1f} s"
+    yield Row(work, f"{counts[0]} tars", figures, many / few, 1.2, at_most=True)

@@ -2,13 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import pyarrow as pa
 
+from embedding_assets.api.batches import record_batches
 from embedding_assets.api.lookup import Lookup
 from embedding_assets.api.matrix import read_matrix
 from embedding_assets.api.samples import MissingColumnError, Request, Samples
@@ -21,6 +22,7 @@ from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.execution.graph import Graph
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.signature import LastScan
+from embedding_assets.sources.parquet_reader import SharedUnpacking
 from embedding_assets.store.reader import DatasetReader, NotStoredError
 from embedding_assets.store.shard_arrays import Shards
 from embedding_assets.versions.history import History
@@ -87,10 +89,6 @@ class Dataset:
     def _shards(self) -> Shards:
         return Shards(self._new_reader(), self._together)
 
-    @cached_property
-    def _shard_of(self) -> dict[str, str]:
-        return self._reader.order()
-
     @property
     def columns(self) -> list[str]:
         """Every `encoder/field` of the pipeline."""
@@ -105,7 +103,7 @@ class Dataset:
         """
         from embedding_assets.api.table import read_table
 
-        return read_table(self._spec, self._reader, self._shard_of, _listed(columns))
+        return read_table(self._spec, self._reader, _listed(columns))
 
     def _check(self, column: ColumnName) -> None:
         if column not in self._spec.columns:
@@ -118,9 +116,7 @@ class Dataset:
         """
         ref = ArrayRef.parse(f"{column}:{array}" if array else column)
         self._check(ref.column)
-        if key not in self._shard_of:
-            raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
-        return self._lookup.array(self._shard_of[key], key, ref, item)
+        return self._lookup.array(key, ref, item)
 
     @cached_property
     def _lookup(self) -> Lookup:
@@ -193,23 +189,60 @@ class Dataset:
 
         if captions not in ("first", "random"):
             raise PipelineError(unknown("`captions` value", captions, ["first", "random"]))
+        refs, request = self._request(columns, every_caption=captions == "random")
+        spec = self._spec
+        ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column], ref)]
+        parts = Samples(self._shards(), spec.splits, split).parts(request)
+        with self._naming_all_columns():
+            return TorchDataset(
+                refs, request, parts, ragged, SharedUnpacking(self._read_image), transform
+            )
+
+    def batches(self, columns: Sequence[str], split: str | None = None) -> pa.RecordBatchReader:
+        """Stream the kept samples as Arrow record batches, in the order of `matrix`.
+
+        Each has `key`, and each of `columns`: pooled vectors as fixed-size lists, a text field's
+        first surviving text, a source column, or `split`. Only one shard is in memory at a time.
+        """
+        refs, request = self._request(columns, every_caption=False)
+        other = [
+            n
+            for n, ref in refs.items()
+            if "embedding" not in self._spec.columns[ref.column].array_names
+        ]
+        for name in (*request.images, *other):
+            raise PipelineError(
+                f"`batches` gives pooled vectors, and {name} has none. Use `torch`."
+            )
+        with self._naming_all_columns():
+            samples = Samples(self._shards(), self._spec.splits, split)
+            return record_batches(samples, refs, request, _listed(columns))
+
+    def _request(
+        self, columns: Sequence[str], *, every_caption: bool
+    ) -> tuple[dict[str, ArrayRef], Request]:
+        """Sort the names into stored columns, fields and source columns."""
         spec, names = self._spec, [name for name in _listed(columns) if name != "key"]
         refs = {n: ref for n in names if (ref := ArrayRef.parse(n)).column in spec.columns}
-        own = [*(field.name for field in spec.fields), *["split"] * bool(spec.splits)]
-        request = Request(
+        return refs, Request(
             list(dict.fromkeys(ref.column for ref in refs.values())),
             [name for name in spec.field_names("text") if name in names],
             [name for name in spec.field_names("image") if name in names],
-            [name for name in names if name not in refs and name not in own],
+            [name for name in names if name not in refs and name not in self._own_names],
             splits="split" in names and bool(spec.splits),
-            every_caption=captions == "random",
+            every_caption=every_caption,
         )
-        ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column], ref)]
-        parts = Samples(self._shards(), spec.splits, split).parts(request)
+
+    @property
+    def _own_names(self) -> list[str]:
+        return [*(field.name for field in self._spec.fields), *["split"] * bool(self._spec.splits)]
+
+    @contextmanager
+    def _naming_all_columns(self) -> Iterator[None]:
         try:
-            return TorchDataset(refs, request, parts, ragged, self._read_image, transform)
+            yield
         except MissingColumnError as error:
-            valid = [*self.columns, *own, *error.source_columns]
+            valid = [*self.columns, *self._own_names, *error.source_columns]
             raise NotStoredError(unknown("column", error.name, dict.fromkeys(valid))) from None
 
     def _read_image(self, ref: ImageRef) -> bytes:

@@ -1,14 +1,21 @@
 """Single arrays by key, at the same cost however many shards there are."""
 
 from bisect import bisect_left
+from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
+from embedding_assets.api.samples import strings
+from embedding_assets.core.hashes import hashes_of, joined
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array
+from embedding_assets.sources.base import printable
 from embedding_assets.store.items import Items
+from embedding_assets.store.order import keys_in_order, shards_of
 from embedding_assets.store.reader import NotStoredError, array_in
 from embedding_assets.store.shard_arrays import ShardArrays, Shards
+from embedding_assets.store.store import shard_name
 
 
 class Lookup:
@@ -18,7 +25,30 @@ class Lookup:
         self._shards = shards
         self._known: dict[tuple[str, ColumnName], tuple[pa.Array, Array, Items]] = {}
 
-    def array(self, shard: str, key: str, ref: ArrayRef, number: int) -> Array:
+    @cached_property
+    def _hashed_keys(self) -> tuple[Array, Array]:
+        """The hash of every key in ascending order, and each one's shard."""
+        pages = [(hashes_of(strings(k)), s) for k, s in keys_in_order(self._shards.dataset.store)]
+        hashes = joined((hashes for hashes, _ in pages), np.uint64)
+        order = np.argsort(hashes)
+        return hashes[order], joined((shards for _, shards in pages), np.int32)[order]
+
+    def array(self, key: str, ref: ArrayRef, number: int) -> Array:
+        hashes, shards = self._hashed_keys
+        is_text = isinstance(key, str) and key == printable(key)
+        wanted = hashes_of([key] * is_text)
+        found = [
+            shard_name(n)
+            for h in wanted
+            for n in shards[hashes.searchsorted(h) : hashes.searchsorted(h, "right")]
+        ]
+        if len(found) > 1:  # Two keys share a hash.
+            found = list(shards_of(self._shards.dataset.store, pa.array([key])))
+        if not found:
+            raise NotStoredError(f"There is no sample with the key {key!r}. Keys are strings.")
+        return self._array_in(found[0], key, ref, number)
+
+    def _array_in(self, shard: str, key: str, ref: ArrayRef, number: int) -> Array:
         if (shard, ref.column) not in self._known:
             arrays = ShardArrays(self._shards, shard)
             if not len(arrays):

@@ -42,7 +42,7 @@ def read_matrix(
         arrays = part.items[ref.column].read(0)
         break
     else:
-        return [], _no_rows(samples, ref)
+        return [], example_of(samples, ref)
     first, name = array_in(arrays, ref), ref.array or next(iter(arrays))
     whole_files = pooled and samples.keys is None
     parts: Iterable[Part] = samples.parts(Request([ref.column], checksums=not whole_files))
@@ -81,11 +81,20 @@ def _in_the_order_of(wanted: pa.Array, parts: list[Part], ref: ArrayRef) -> Part
     return Part(keys.take(order), items={ref.column: items})
 
 
-def _no_rows(samples: Samples, ref: ArrayRef) -> Array:
-    """With the shape and dtype of any kept sample's array, if there is one."""
+def example_of(samples: Samples, ref: ArrayRef) -> Array:
+    """Return a matrix of no rows, with the shape and dtype of any kept sample's array."""
     for part in samples._replace(split=None, keys=None).parts(Request([ref.column])):
         return array_in(part.items[ref.column].read(0), ref)[None][:0]
     return np.empty((0, 0), np.float32)
+
+
+def stacked(items: Items, example: Array) -> Array:
+    """Return pooled vectors as one matrix."""
+    out = np.empty((len(items.places), *example.shape[1:]), example.dtype)
+    copy = _Copier("embedding", whole_files=False)
+    if not all(copy(_Copy(items, *found, out)) for found in items.by_segment()):
+        raise PipelineError("The vectors differ in width, so they make no matrix. Use `torch`.")
+    return out
 
 
 class _Copier(threading.local):
@@ -102,15 +111,15 @@ class _Copier(threading.local):
             return self._one_by_one(copy)
         if len(self._buffer) < size:
             self._buffer = np.empty(size, np.uint8)
-        if (stacked := segment.all_rows(self._name, self._buffer)) is None:
+        if (all_rows := segment.all_rows(self._name, self._buffer)) is None:
             return not self._whole_files and self._one_by_one(copy)
-        if stacked.shape[1:] != out.shape[1:]:
+        if all_rows.shape[1:] != out.shape[1:]:
             return False
         rows, start, stop = items.places["row"][positions], positions[0], positions[-1] + 1
-        if stop - start == len(positions) and rows.max() < len(stacked):
-            stacked.take(rows, 0, out[start:stop], mode="clip")  # "raise" would copy twice.
+        if stop - start == len(positions) and rows.max() < len(all_rows):
+            all_rows.take(rows, 0, out[start:stop], mode="clip")  # "raise" would copy twice.
         else:
-            out[positions] = stacked[rows]
+            out[positions] = all_rows[rows]
         return True
 
     def _one_by_one(self, copy: _Copy) -> bool:

@@ -1,53 +1,60 @@
 """Every sample as a row of a pandas table."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedding_assets.core.errors import unknown
-from embedding_assets.core.sample import Sample
+from embedding_assets.core.sample import Sample, Status
 from embedding_assets.core.source_columns import ColumnType, as_type, column_called, name_beside
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.store.decisions import Decision
+from embedding_assets.store.order import keys_in_order
 from embedding_assets.store.reader import DatasetReader, NotStoredError
 from embedding_assets.store.samples import samples_if_any
 
 
-def read_table(
-    spec: Spec, dataset: DatasetReader, order: Iterable[str], columns: Sequence[str]
-) -> pd.DataFrame:
+def read_table(spec: Spec, dataset: DatasetReader, columns: Sequence[str]) -> pd.DataFrame:
     texts, scores = spec.field_names("text"), [entry.label for entry in spec.filters]
-    own = ["key", "shard", "status", "reason", *texts, *scores, *["split"] * bool(spec.splits)]
-    rows: dict[str, dict[Any, Any]] = {}
-    seen: dict[str, Any] = {}
-    for shard, sample, decision in _samples(dataset):
-        source = sample.row if columns else {}
-        seen |= source
-        rows[sample.key] = {
-            "key": sample.key,
-            "shard": shard,
-            "status": decision.status if decision else "pending",
-            "reason": decision.reason if decision else "",
-            **{field: list(sample.texts.get(field, [])) for field in texts},
-            **(decision.best_scores() if decision else {}),
-            **({"split": spec.splits.of_sample(sample)} if spec.splits else {}),
-            **{(name,): source.get(column_called(name, source) or "") for name in columns},
-        }
-    ordered = [rows[key] for key in order if key in rows]
+    kinds = dict.fromkeys(["key", "shard", "status", "reason"], pa.large_string())
+    kinds |= dict.fromkeys(texts, pa.large_list(pa.large_string()))
+    kinds |= dict.fromkeys(scores, pa.float64())
+    kinds |= {"split": pa.large_string()} if spec.splits else {}
+    own, schema, seen = list(kinds), pa.schema(kinds), dict[str, Any]()
+    parts, cells = [schema.empty_table()], {name: list[Any]() for name in columns}
+    for shard in dataset.store.shards():
+        pairs = list(_samples(dataset, shard))
+        parts.append(pa.table(_columns(spec, shard, pairs), schema))
+        for row in (sample.row for sample, _ in pairs if columns):
+            seen |= row
+            for name, found in cells.items():
+                found.append(row.get(column_called(name, row) or ""))
+    whole = pa.concat_tables(parts)
+    keys = [
+        c.cast(pa.large_string()) for page, _ in keys_in_order(dataset.store) for c in page.chunks
+    ]
+    order = (
+        pc.index_in(pa.chunked_array(keys, pa.large_string()), whole["key"]).drop_null().to_numpy()
+    )
+    whole = whole.take(order)
+    table: pd.DataFrame = whole.drop_columns(texts).to_pandas()
     for field in texts:
         listed = field in spec.source.text_columns and spec.source.has_candidates(field)
-        if not listed and all(len(row[field]) < 2 for row in ordered):
-            for row in ordered:
-                row[field] = "".join(row[field])
-    table = pd.DataFrame(ordered, columns=own).astype(dict.fromkeys(scores, "float64"))
+        if listed or (pc.max(pc.list_value_length(whole[field])).as_py() or 0) > 1:
+            values = pd.Series(whole[field].to_pylist(), dtype=object)
+        else:
+            values = pc.binary_join(whole[field], pa.scalar("", pa.large_string())).to_pandas()
+        table.insert(own.index(field), field, values)
     for name in dict.fromkeys(columns):
-        is_in_source, values = column_called(name, seen) is not None, [r[name,] for r in ordered]
-        if name in own and (not is_in_source or _as_text(values) == table[name].tolist()):
+        is_in_source, found = column_called(name, seen) is not None, [cells[name][n] for n in order]
+        if name in own and (not is_in_source or _as_text(found) == table[name].tolist()):
             continue
-        if ordered and not is_in_source:
+        if len(order) and not is_in_source:
             raise NotStoredError(unknown("source column", name, seen))
-        table[name_beside(name, table.columns)] = _series(values)
+        table[name_beside(name, table.columns)] = _series(found)
     return table
 
 
@@ -64,13 +71,26 @@ def _series(values: list[Any]) -> "pd.Series[Any]":
     return pd.Series([as_type(value, kind) for value in values], dtype=nullable)
 
 
-def _samples(dataset: DatasetReader) -> Iterator[tuple[str, Sample, Decision | None]]:
-    store = dataset.store
-    for name in store.shards():
-        shard = dataset.shard(name) if store.has(store.manifest(name)) else None
+def _columns(spec: Spec, shard: str, pairs: list[tuple[Sample, Decision]]) -> dict[str, Any]:
+    samples, scores = [sample for sample, _ in pairs], [d.best_scores() for _, d in pairs]
+    return {
+        "key": [sample.key for sample in samples],
+        "shard": [shard] * len(pairs),
+        "status": [decision.status for _, decision in pairs],
+        "reason": [decision.reason for _, decision in pairs],
+        **{f: [sample.texts.get(f, []) for sample in samples] for f in spec.field_names("text")},
+        **{f.label: [own.get(f.label) for own in scores] for f in spec.filters},
+        **({"split": list(map(spec.splits.of_sample, samples))} if spec.splits else {}),
+    }
+
+
+def _samples(dataset: DatasetReader, name: str) -> Iterator[tuple[Sample, Decision]]:
+    store, pending = dataset.store, Decision("", {}, cast(Status, "pending"))
+    with dataset.open(name) as shard:
+        is_built = store.has(store.manifest(name))
         for sample in samples_if_any(store.listing(name), store.read_table):
-            built = shard.samples.get(sample.key) if shard else None
-            if shard and built and built.texts == built.texts | sample.texts:
-                yield name, built, shard.decisions.get(sample.key)
+            built = shard.samples.get(sample.key) if is_built else None
+            if built and built.texts == built.texts | sample.texts:
+                yield built, shard.decisions.get(sample.key, pending)
             else:
-                yield name, sample, None
+                yield sample, pending

@@ -6,7 +6,7 @@ It holds a few large arrays and no Python object for each sample, so a forked wo
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -41,7 +41,10 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         transform: "Callable[[Image.Image], Any] | None",
     ) -> None:
         """`ragged` names those of `arrays` that have a row for each token of a text."""
-        parts = list(parts)
+        self._cells = {
+            name: _Cells() for name in (*request.source_columns, *["split"] * request.splits)
+        }
+        parts = list(map(self._without_cells, parts))
         self._arrays, self._request = dict(arrays), request
         self._read_image, self._transform = read_image, transform
         self._keys = _joined([part.keys for part in parts], pa.large_string())
@@ -49,9 +52,8 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         self._values = {f: _joined([part.values[f] for part in parts]) for f in request.images}
         for field in request.texts:
             self._values[field] = _joined([p.values[field] for p in parts], pa.large_string())
-        cells = {c: [cell for p in parts for cell in p.cells[c]] for c in request.source_columns}
-        cells |= {"split": [name for p in parts for name in p.splits]} if request.splits else {}
-        self._cells = {name: _Cells(values) for name, values in cells.items()}
+        for cells in self._cells.values():
+            cells.finish()
         self._starts: dict[str, Array] = {}
         """Of each sample's entries, in a field where some have several."""
         for field in parts[0].counts if parts else ():
@@ -59,6 +61,12 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
                 self._starts[field] = counts.cumsum()
         self.collate = Collate({name: self._padding(arrays[name]) for name in ragged})
         """A DataLoader's `collate_fn`."""
+
+    def _without_cells(self, part: Part) -> Part:
+        """Take the Python objects out of a shard's part before the next is read."""
+        for name, cells in self._cells.items():
+            cells.extend(part.cells.get(name, part.splits))
+        return replace(part, cells={}, splits=())
 
     def _padding(self, ref: ArrayRef) -> int:
         segments = self._items[ref.column].segments if ref.array == "input_ids" else ()
@@ -131,21 +139,27 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
 class _Cells:
     """A source column. Numbers are of one type, and a list of them is a tensor."""
 
-    def __init__(self, values: list[Any]) -> None:
-        kind = ColumnType(values).arrow
+    def __init__(self) -> None:
+        self._type, self._parts, self._is_nested = ColumnType(), list[pa.Array](), False
+
+    def extend(self, values: Sequence[Any]) -> None:
+        for value in values:
+            self._type.add(value)
+        self._is_nested |= any(isinstance(value, list | dict) for value in values)
+        self._parts.append(pa.array(map(msgspec.json.encode, values), pa.large_binary()))
+
+    def finish(self) -> None:
+        self._values, self._parts = _joined(self._parts, pa.large_binary()), []
+        kind = self._kind = self._type.arrow
         self._numbers = pa.types.is_list(kind) and pa.types.is_primitive(kind.value_type)
-        self._is_json = not self._numbers and any(isinstance(v, list | dict) for v in values)
-        if self._is_json:
-            self._values = pa.array(map(msgspec.json.encode, values), pa.large_binary())
-            return
-        values = [as_type(value, kind) for value in values]
-        self._values = pa.array(values, pa.large_string() if kind == pa.string() else kind)
 
     def __getitem__(self, index: int) -> Any:
-        value = self._values[index].as_py()
-        if self._numbers and value is not None and None not in value:
-            return torch.tensor(value)
-        return msgspec.json.decode(value) if self._is_json else value
+        value = msgspec.json.decode(self._values[index].as_py())
+        if self._is_nested and not self._numbers:
+            return value
+        value = pa.scalar(as_type(value, self._kind), self._kind).as_py()
+        is_whole = self._numbers and value is not None and None not in value
+        return torch.tensor(value) if is_whole else value
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,9 @@ class Graph:
         same goes for the columns and files that filters name."""
         self.selection.check()
         self.exclusions.lists()
+        self.fetch_new_models()
+
+    def fetch_new_models(self) -> None:
         for name, stage in self.encoders.items():
             if not all(stage.column(column).folder.exists() for column in stage.columns):
                 self.models.checkpoint(name).folder()

@@ -65,8 +65,17 @@ class Scheduler:
         graph.store.on_wait = lambda message: report(Notice(message, is_wait=True))
         self.freshness = Freshness(graph.store)
 
-    def scan(self, stop: threading.Event | None = None, *, retry: bool = True) -> ScanFacts:
-        """With `retry`, the caller goes on to build what is stale, transient failures included."""
+    def scan(
+        self,
+        stop: threading.Event | None = None,
+        *,
+        retry: bool = True,
+        build: Callable[[Step], None] | None = None,
+    ) -> ScanFacts:
+        """With `retry`, the caller goes on to build what is stale, transient failures included.
+
+        With `build`, a new store's first shards go through the models while the scan goes on.
+        """
         graph, start = self._graph, time.perf_counter()
         graph.images.close()  # A tar that is held open may have been replaced.
         if other := last_run_by_another(history := History(graph.pipeline, graph.store)):
@@ -75,7 +84,12 @@ class Scheduler:
                 raise PipelineError(sharing_warning(history, other, consequence))
             self._report(Notice(sharing_warning(history, other, "This run takes its place.")))
         shared, threads = self._share.is_array_job, graph.compute.threads
-        facts = scan_source(graph.pipeline, graph.store, stop, shared=shared, threads=threads)
+        # No address is requested, and no other job's shard is built, before the scan's checks.
+        may_start = graph.encoders and not graph.downloads and self._share == EVERYTHING
+        early = partial(self._build_early, build) if build and may_start else None
+        facts = scan_source(
+            graph.pipeline, graph.store, stop, shared=shared, threads=threads, build_early=early
+        )
         graph.preprocess.dataset_size = facts.samples
         for stage in graph.exports:
             stage.source = facts.source
@@ -86,6 +100,13 @@ class Scheduler:
             self._report(Notice(warning))
         self._report(Scanned(time.perf_counter() - start))
         return facts
+
+    def _build_early(self, build: Callable[[Step], None], shards: list[str], samples: int) -> None:
+        """Nothing is selected or exported until the scan has passed its guards."""
+        graph = self._graph
+        graph.preprocess.dataset_size = samples
+        graph.fetch_new_models()
+        build(Step(0, graph.stages[: graph.stages.index(graph.selection)], shards))
 
     def retry_failed(self) -> None:
         """Before the scan: have every failed download and every `encoder_error` tried again."""

@@ -4,6 +4,7 @@ A shuffled file draws on every shard. Read file by file, each sample would open 
 again, and a source's row group. So one pass deals the samples out to a spool for each file.
 """
 
+import io
 import os
 import pickle
 import shutil
@@ -99,9 +100,7 @@ class Gatherer(Generic[R]):
         for owner, kept in zip(owners, self._samples_at(rows), strict=True):
             if owner < len(ends):
                 self._scope.check()
-                buffers[owner] += (
-                    data := pickle.dumps(self._record(kept), pickle.HIGHEST_PROTOCOL)
-                )
+                buffers[owner] += (data := _pickled(self._record(kept)))
                 ends[owner].append(ends[owner][-1] + len(data))
                 room, buffered = room - len(data), buffered + len(data)
             while room < 0 and len(ends) > 1:
@@ -113,3 +112,18 @@ class Gatherer(Generic[R]):
                 flush()
         flush()
         self._ends.update(zip(paths, ends, strict=False))
+
+
+def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Array:
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+class _Pickler(pickle.Pickler):
+    """NumPy's own way of pickling takes longer than all else that is done with a small vector."""
+
+    dispatch_table = {np.ndarray: lambda a: (_array, (a.tobytes(), a.dtype.str, a.shape))}
+
+
+def _pickled(record: object) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(record)
+    return file.getvalue()

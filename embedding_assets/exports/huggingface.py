@@ -62,15 +62,14 @@ class HuggingFaceExport(VectorTable):
         self._splits = splits
         return super().completed(vectors, splits)
 
-    def _split_of(self, sample: Sample) -> str:
-        """Without `splits` in the pipeline file, a sample keeps the split that its source gives."""
-        if self._splits is not None:
-            return self._splits.of_sample(sample)
-        split = sample.row.get("split") if '"split":' in sample.row_json else None
-        return split.strip() if isinstance(split, str) else ""
+    @property
+    def claims_paths(self) -> bool:
+        """A split's name is part of a path, unless the pipeline file gives the names."""
+        return self._splits is None or self._splits.names is None
 
     def claim(self, sample: Sample) -> None:
-        checked_path_length(re.sub(r"\W", "_", self._split_of(sample)), len("-00000.parquet"))
+        split = _split_of(self._splits, sample)
+        checked_path_length(re.sub(r"\W", "_", split), len("-00000.parquet"))
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         source = scope.origin.source
@@ -82,7 +81,7 @@ class HuggingFaceExport(VectorTable):
             kinds = {c: ColumnType((own[c] for own in cells), structs=True) for c in columns}
             return Described(
                 list(map(self._digest, samples, cells)),
-                [self._split_of(kept.sample) for kept in samples],
+                [_split_of(scope.origin.splits, kept.sample) for kept in samples],
                 {
                     "examples": {column: kind.examples() for column, kind in kinds.items()},
                     "card": facts_for_the_card(shard, scope.origin),
@@ -133,6 +132,14 @@ class HuggingFaceExport(VectorTable):
         images = [ref.digest for ref in kept.sample.images.values()]
         arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]
         return digest_of(plain_values(kept), kept.order(), images, arrays, cells)
+
+
+def _split_of(splits: Splits | None, sample: Sample) -> str:
+    """Without `splits` in the pipeline file, a sample keeps the split that its source gives."""
+    if splits is not None:
+        return splits.of_sample(sample)
+    split = sample.row.get("split") if '"split":' in sample.row_json else None
+    return split.strip() if isinstance(split, str) else ""
 
 
 def _named(splits: Mapping[str, int], scope: Scope) -> dict[str, str]:

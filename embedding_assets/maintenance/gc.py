@@ -11,6 +11,7 @@ from pathlib import Path
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
+from embedding_assets.filters.base import DatasetFilter
 from embedding_assets.maintenance.compaction import Copies
 from embedding_assets.maintenance.erase import Erasure, are_filters_fresh, erase
 from embedding_assets.maintenance.packs import collect_packs
@@ -113,7 +114,8 @@ def _state_of_dataset_wide_steps(graph: Graph) -> set[Location]:
     """Return the censuses that the pipeline file uses, and the pages that any ledger names."""
     store, spec = graph.store, graph.spec
     names = [export.ledger_name for export in spec.exports.values() if export.is_packed]
-    names += ["filters", *(f"near-{entry.label}" for entry in spec.dataset_filters)]
+    judges = [entry.label for entry in spec.dataset_filters if isinstance(entry, DatasetFilter)]
+    names += ["filters"] * bool(judges) + [f"near-{label}" for label in judges]
     names += ["marks"] * bool(spec.exclusions) + ["splits"] * bool(spec.splits)
     ledgers = (
         read_ledger(store.ledgers / name / f"{WHOLE}.parquet") for name in store.ledgers.names()

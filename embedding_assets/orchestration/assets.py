@@ -71,12 +71,14 @@ def built(
     stages: list[Stage],
     partitions: Sequence[str],
     recorder: provenance.Recorder,
+    *,
+    may_repeat: bool = False,
 ) -> Iterator[tuple[Outcome, dict[str, Any]]]:
     """Build the partitions, and yield each outcome that this run has yet to record."""
     worker, started = worker_of(context), None
     others = internals.assets_of_the_run(context).keys() - context.selected_asset_keys
     follows_refresh = names.asset_key(graph.pipeline, "refresh") in others
-    if context.retry_number or follows_refresh:  # A retry goes through the whole range again.
+    if may_repeat or follows_refresh or context.retry_number:  # A retry repeats the whole range.
         started = context.instance.get_run_records(dg.RunsFilter([context.run_id]))[0].start_time
     for outcome in worker.engine(graph).update(stages, partitions, RunLog(context)):
         stage = graph.stage(outcome.stage)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from embedding_assets.execution.events import (
     unreported,
 )
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.scheduler import Scheduler
+from embedding_assets.execution.scheduler import Scheduler, Step
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import names, provenance
 from embedding_assets.stages.base import WHOLE
@@ -54,19 +54,29 @@ class Planner:
         )
 
     def scan(
-        self, stop: threading.Event | None = None, *, again: bool = True, retry: bool = True
+        self,
+        stop: threading.Event | None = None,
+        *,
+        again: bool = True,
+        retry: bool = True,
+        build: Callable[[Step], None] | None = None,
     ) -> ScanFacts:
-        """Scan, and register the new shards in ascending order, which ranges follow."""
-        store, name = self._graph.store, str(names.partitions(self._pipeline).name)
+        """Scan, and register the new shards."""
+        store = self._graph.store
         facts = (
-            self.scheduler.scan(stop, retry=retry)
+            self.scheduler.scan(stop, retry=retry, build=build)
             if again
             else tables.facts_of(store.order, ScanFacts)
         )
+        self.register_shards()
+        return facts
+
+    def register_shards(self) -> None:
+        """They are added in ascending order, which ranges follow."""
+        store, name = self._graph.store, str(names.partitions(self._pipeline).name)
         known = set(self._instance.get_dynamic_partitions(name))
         if new := [shard for shard in store.shards() if shard not in known]:
             self._instance.add_dynamic_partitions(name, new)
-        return facts
 
     def ranges(self, partitions: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
         """Consecutive shards, no more in a range than one run may take."""

@@ -1,5 +1,6 @@
 """The unpartitioned assets that start things: `source_scan` and `refresh`."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -39,9 +40,12 @@ class RefreshConfig(dg.Config):
     retry_failed: bool = Field(False, description="Try failed downloads and encoder errors again.")
 
 
-def _scan(context: dg.OpExecutionContext, planner: Planner, *, retry: bool) -> dict[str, Any]:
+def _scan(
+    context: dg.OpExecutionContext, planner: Planner, build: Callable[[Step], None] | None = None
+) -> dict[str, Any]:
+    """A caller that gives `build` goes on to build what is stale."""
     begin(context)
-    facts = planner.scan(again=not worker_of(context).scanned, retry=retry)
+    facts = planner.scan(again=not worker_of(context).scanned, retry=bool(build), build=build)
     return {"samples": facts.samples, "warnings": len(facts.warnings)}
 
 
@@ -60,7 +64,7 @@ def source_scan_asset(wiring: Wiring) -> dg.AssetsDefinition:
     def source_scan(context: dg.AssetExecutionContext) -> dg.MaterializeResult[None]:
         step = context.op_execution_context
         with working_on(step, pipeline) as graph:
-            found = _scan(step, Planner(graph, step.instance, RunLog(step)), retry=False)
+            found = _scan(step, Planner(graph, step.instance, RunLog(step)))
             found["shards"] = len(graph.store.shards())
             return dg.MaterializeResult(metadata=found, data_version=_VERSION)
 
@@ -97,7 +101,7 @@ class _Refresh:
         self._context, self._wiring, self._worker = context, wiring, worker_of(context)
         self._planner = Planner(graph, context.instance, RunLog(context), share)
         self._graph, self._has_built, self._takes_all = graph, False, share == EVERYTHING
-        self._gpu, self._holds_gpu = ExitStack(), False
+        self._gpu, self._holds_gpu, self._began_early = ExitStack(), False, False
 
     def run(self, retry_failed: bool) -> dict[str, Any]:
         context, wiring, scheduler = self._context, self._wiring, self._planner.scheduler
@@ -105,10 +109,10 @@ class _Refresh:
         if retry_failed:
             scheduler.retry_failed()
         selected, tags = internals.assets_of_the_run(context), wiring.starter_tags(context.instance)
-        found = _scan(context, self._planner, retry=True)
-        if (key := names.asset_key(wiring.pipeline, "source_scan")) not in selected:
-            context.log_event(dg.AssetMaterialization(key, metadata=found, tags=tags))
         with self._gpu:
+            found = _scan(context, self._planner, self._build_early)
+            if (key := names.asset_key(wiring.pipeline, "source_scan")) not in selected:
+                context.log_event(dg.AssetMaterialization(key, metadata=found, tags=tags))
             summary = scheduler.run(self._build)
         for evaluation in evaluations(self._graph) if self._has_built else ():
             context.instance.report_runless_asset_event(evaluation)
@@ -121,7 +125,19 @@ class _Refresh:
             totals = whole.totals | (summary.changes() or {})
         return totals | model_metadata(self._worker.model_time)
 
+    def _build_early(self, step: Step) -> None:
+        """During the scan. The models stay loaded for the shards that follow."""
+        self._planner.register_shards()
+        self._build_and_record(step)
+        self._began_early = True
+
     def _build(self, step: Step) -> None:
+        self._build_and_record(step)
+        if self._graph.compute.engine != "ray":  # Its actors go on to the next phase.
+            self._gpu.close()
+            self._holds_gpu = False
+
+    def _build_and_record(self, step: Step) -> None:
         context, graph, self._has_built = self._context, self._graph, True
         if not self._holds_gpu and any(stage.uses_model for stage in step.stages):
             self._gpu.enter_context(holding_the_gpu(context, graph))
@@ -133,8 +149,6 @@ class _Refresh:
             if instance.is_persistent and len(step.stages) * len(step.partitions) > _MOST_EVENTS:
                 apart = ChildProcess(partial(Recorder, instance.get_ref(), *about), "The recorder")
                 reporter = stack.enter_context(closing(apart)).remote
-            for outcome in built(context, graph, step.stages, step.partitions, recorder):
+            work = step.stages, step.partitions
+            for outcome in built(context, graph, *work, recorder, may_repeat=self._began_early):
                 reporter.report(*outcome, *own_step)
-        if graph.compute.engine != "ray":  # Its actors go on to the next phase.
-            self._gpu.close()
-            self._holds_gpu = False

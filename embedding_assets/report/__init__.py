@@ -40,10 +40,13 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
         for name in shards:
             with graph.dataset.open(name) as shard:
                 for key, decision in shard.decisions.items():
-                    findings.add(name, decision, passed=shard.filtered[key].status == "kept")
+                    passed = decision.status == "kept" or shard.filtered[key].status == "kept"
+                    findings.add(name, decision, passed=passed)
         cards = Cards([entry.label for entry in pipeline.spec.exclusions])
         copies = split_copies(graph, shards, thorough=True) if pipeline.spec.splits else None
-        data = {"splitCopies": copies and across_splits(copies, cards)} | sections(findings, cards)
+        data = {"splitCopies": copies and across_splits(copies, cards)} | sections(
+            findings, cards, graph.store
+        )
         cards.fill(graph.dataset, pipeline.spec.limits)
         problems = {
             "shard(s) are not up to date, and are left out": len(pending),

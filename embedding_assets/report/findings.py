@@ -1,10 +1,13 @@
 """What one pass over the decisions leaves: counts, every score, and where examples are."""
 
 from array import array
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import pyarrow as pa
 
 from embedding_assets.core.errors import reason_code
 from embedding_assets.filters.base import Filter, Gate
@@ -21,6 +24,38 @@ class SampleRef(NamedTuple):
     key: str
 
 
+class SampleList:
+    """Many samples, with their keys in Arrow arrays. They are added shard by shard."""
+
+    def __init__(self) -> None:
+        self._shards: list[str] = []
+        self._starts: list[int] = []
+        self._stored: list[pa.Array] = []
+        self._recent: list[str] = []
+        self._count = 0
+
+    def append(self, shard: str, key: str) -> None:
+        if not self._shards or self._shards[-1] != shard:
+            self._store()
+            self._shards.append(shard)
+            self._starts.append(self._count)
+        self._recent.append(key)
+        self._count += 1
+
+    def _store(self) -> None:
+        if self._recent:
+            self._stored.append(pa.array(self._recent, pa.large_string()))
+            self._recent = []
+
+    def keys(self) -> pa.ChunkedArray:
+        self._store()
+        return pa.chunked_array(self._stored, pa.large_string())
+
+    def __getitem__(self, number: int) -> SampleRef:
+        shard = self._shards[bisect_right(self._starts, number) - 1]
+        return SampleRef(shard, self.keys()[number].as_py())
+
+
 class Loss(NamedTuple):
     """A reason for which samples leave the funnel."""
 
@@ -35,7 +70,7 @@ class Scores:
     """The samples that one filter's slider sorts into kept and dropped."""
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
-    samples: list[SampleRef] = field(default_factory=list)
+    samples: SampleList = field(default_factory=SampleList)
     dropped: int = 0
     others: list[SampleRef] = field(default_factory=list)
     """Examples of the rest that it dropped: for another limit, or with no score. Of an
@@ -70,15 +105,13 @@ class Findings:
         self.losses: Counter[Loss] = Counter()
         self.examples: defaultdict[Loss, list[SampleRef]] = defaultdict(list)
         self.scores = [Scores() for _ in filters]
-        self.copies: list[defaultdict[str, list[SampleRef]]] = [defaultdict(list) for _ in filters]
-        """For a `duplicates` filter: under each kept key, the samples dropped in its favour."""
-        self.shard_of: dict[str, str] = {}
+        self.copies = [(SampleList(), SampleList()) for _ in filters]
+        """For a `duplicates` filter: the dropped samples, and the key that each one copies."""
         self._steps = {entry.label: step for step, entry in enumerate(filters)}
 
     def add(self, shard: str, decision: Decision, *, passed: bool) -> None:
         """`passed` says that no filter dropped it, though an encoder may have failed it since."""
         self.samples += 1
-        self.shard_of[decision.key] = shard
         sample, code = SampleRef(shard, decision.key), reason_code(decision.reason)
         items = [deciding_item(entry, decision) for entry in self.filters]
         if passed:
@@ -86,7 +119,8 @@ class Findings:
         elif decision.status == "filtered" and code in self._steps:
             last = self._steps[code]
             if isinstance(entry := self.filters[last], Duplicates):
-                self.copies[last][entry.original_of(decision)].append(sample)
+                self.copies[last][0].append(*sample)
+                self.copies[last][1].append(shard, entry.original_of(decision))
         else:
             last = max((step for step, item in enumerate(items) if item), default=-1)
         if decision.status != "kept":
@@ -100,7 +134,7 @@ class Findings:
             sorted_by_score = item and not (dropped and _fails_another_limit(entry, item[0]))
             if item and sorted_by_score:
                 scores.values.append(item[0])
-                scores.samples.append(sample)
+                scores.samples.append(*sample)
                 scores.dropped += dropped
             is_example = dropped and (isinstance(entry, Exclude) or not sorted_by_score)
             if is_example and len(scores.others) < _EXAMPLES:

@@ -1,20 +1,25 @@
 """The funnel, the filters and the failures, as the page's script reads them."""
 
-import heapq
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedding_assets.execution.split_copies import SplitCopies
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.report.cards import MOST_CARDS, Cards
 from embedding_assets.report.findings import Findings, SampleRef
 from embedding_assets.report.slider import slider
+from embedding_assets.store.order import shards_of
+from embedding_assets.store.store import Store
 
 _MOST_REASONS = 30
 _MOST_GROUPS = 24
 _COPIES_SHOWN = 4
 
 
-def sections(findings: Findings, cards: Cards) -> dict[str, Any]:
+def sections(findings: Findings, cards: Cards, store: Store) -> dict[str, Any]:
     losses = sorted(findings.losses.items(), key=lambda entry: (entry[0].step, -entry[1]))
     labels = [entry.label for entry in findings.filters]
     others = [(loss, count) for loss, count in losses if loss.code not in labels]
@@ -37,8 +42,8 @@ def sections(findings: Findings, cards: Cards) -> dict[str, Any]:
                 "reached": findings.samples - sum(n for loss, n in losses if loss.step < step),
                 "dropped": dropped,
                 "last": step == len(labels) - 1,
-                "groupCount": len(findings.copies[step]),
-                "groups": _groups(findings, step, cards),
+                "groupCount": pc.count_distinct(findings.copies[step][1].keys()).as_py(),
+                "groups": _groups(findings, step, cards, store),
                 "otherCount": dropped - scores.dropped * (not isinstance(entry, Exclude)),
                 "others": [cards.add(sample, entry) for sample in scores.others],
             }
@@ -68,15 +73,24 @@ def across_splits(copies: SplitCopies, cards: Cards) -> dict[str, Any]:
     return {"text": str(copies), "count": copies.count, "pairs": pairs}
 
 
-def _groups(findings: Findings, step: int, cards: Cards) -> list[dict[str, Any]]:
+def _groups(findings: Findings, step: int, cards: Cards, store: Store) -> list[dict[str, Any]]:
     """The largest groups of copies, each with the kept sample first."""
-    most = _MOST_GROUPS // max(1, sum(map(bool, findings.copies)))
-    largest = heapq.nsmallest(most, findings.copies[step].items(), lambda e: (-len(e[1]), e[0]))
+    copies, originals = findings.copies[step][0], findings.copies[step][1].keys()
+    if not len(originals):
+        return []
+    most = _MOST_GROUPS // sum(len(own.keys()) > 0 for own, _ in findings.copies)
+    sizes = pa.Table.from_struct_array(pc.value_counts(originals))
+    largest = sizes.sort_by([("counts", "descending"), ("values", "ascending")])[:most]
+    found = shards_of(store, largest["values"].combine_chunks())
+    shard_of = {key: shard for shard, keys in found.items() for key in keys}
     return [
         {
-            "kept": cards.add(SampleRef(findings.shard_of[key], key)),
-            "copies": [cards.add(sample) for sample in copies[:_COPIES_SHOWN]],
-            "count": len(copies),
+            "kept": cards.add(SampleRef(shard_of[key], key)),
+            "copies": [
+                cards.add(copies[number])
+                for number in np.flatnonzero(pc.equal(originals, key))[:_COPIES_SHOWN].tolist()
+            ],
+            "count": count,
         }
-        for key, copies in largest
+        for key, count in zip(*largest.to_pydict().values(), strict=True)
     ]

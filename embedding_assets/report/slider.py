@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import yaml
 from pydantic import ValidationError
 
@@ -130,8 +131,7 @@ def _order(entry: Filter, scores: Scores) -> Array:
     """From the lowest score to the highest. Of equal ones, a fraction keeps the first keys."""
     order = np.arange(len(scores.values))
     if isinstance(entry, TopFraction):
-        keys = [sample.key for sample in scores.samples]
-        order = np.array(sorted(range(len(keys)), key=keys.__getitem__, reverse=entry.keeps_above))
+        order = pc.sort_indices(scores.samples.keys()).to_numpy()[:: -1 if entry.keeps_above else 1]
     return order[np.argsort(np.asarray(scores.values)[order], kind="stable")]
 
 

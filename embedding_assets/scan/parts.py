@@ -93,6 +93,7 @@ class PartReader:
         spec, self._store, self._scratch = pipeline.spec, store, scratch
         source, self.context = spec.source, scan_context(pipeline, store)
         self.parts = {part.name: part for part in source.parts(self.context)}
+        self.work = sum(part.work for part in self.parts.values())
         self._claiming = [export for export in spec.exports.values() if export.claims_paths]
         self._claims = digest_of(
             [export.settings() for export in self._claiming],
@@ -124,14 +125,14 @@ class PartReader:
             if table is None or header is None or header.inputs != self._inputs(name):
                 return None
             facts, numbers = header.facts, range(len(header.facts.chunks))
-            chunks = (self._stored_chunk(name, number, facts) for number in numbers)
+            chunks = (self.stored_chunk(name, number, facts) for number in numbers)
             if part.is_as_listed and not all(map(part.is_as_listed, chunks)):
                 return None
             rows = np.empty(len(table), ROW)
             for column in table.column_names:
                 rows[column] = table[column].to_numpy()
             if facts.claims != self._claims:
-                chunks = (self._stored_chunk(name, number, facts) for number in numbers)
+                chunks = (self.stored_chunk(name, number, facts) for number in numbers)
                 flags = joined((self._unsettled(samples_of(chunk)) for chunk in chunks), np.uint8)
                 rows["flags"] = rows["flags"] & ~np.uint8(UNSETTLED) | flags
                 self._keep(name, Outline(rows, facts))
@@ -205,7 +206,7 @@ class PartReader:
         with pa.ipc.new_file(str(self._scratch / file), table.schema) as writer:
             writer.write_table(table)
 
-    def _stored_chunk(self, name: str, number: int, facts: PartFacts) -> pa.Table:
+    def stored_chunk(self, name: str, number: int, facts: PartFacts) -> pa.Table:
         path = self._store.parts / self.file_name(name, number)
         table, header = tables.read_table(path, ScanFacts)
         is_current = (header.inputs, header.version) == (
@@ -223,7 +224,7 @@ class PartReader:
         if parked.exists():
             return pa.ipc.open_file(pa.memory_map(str(parked))).read_all()
         try:
-            table = self._stored_chunk(name, number, facts)
+            table = self.stored_chunk(name, number, facts)
         except DamagedFileError:
             if self.read(name).facts.chunks != facts.chunks:
                 raise EmbeddingAssetsError(f"{name} changed during the scan. Run again.") from None

@@ -1,7 +1,7 @@
 """Every row of a source, as a few numbers each. A row itself is read only when it is asked for."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import lru_cache, partial
 from pathlib import Path
@@ -20,6 +20,8 @@ from embedding_assets.sources.base import Found
 from embedding_assets.store.samples import samples_of
 from embedding_assets.store.store import Store
 
+OnPart = Callable[[PartReader, str, Outline], None]
+
 _WORK_WORTH_PROCESSES = 128 << 20
 _REMOTE_READERS = 8
 _BLOCK = 1024
@@ -35,16 +37,21 @@ class SourceRows:
         scratch: Path,
         threads: int,
         check: Callable[[], None],
+        on_part: OnPart | None = None,
     ) -> None:
-        """`check` raises once the scan is to stop."""
+        """`check` raises once the scan is to stop. `on_part` is told of each part, in order."""
         self._pipeline, self._store, self._scratch = pipeline, store, scratch
         reader = self._reader = PartReader(pipeline, store, scratch)
         self.context, names = reader.context, list(reader.parts)
         is_remote = not pipeline.locate(pipeline.spec.source.path).is_local
         known = dict(zip(names, map(reader.known, names), strict=True))
         new = [name for name in names if known[name] is None]
-        known.update(zip(new, self._read(new, threads, is_remote, check), strict=True))
-        outlines = {name: outline for name, outline in known.items() if outline is not None}
+        outlines = {}
+        with closing(self._read(new, threads, is_remote, check)) as read:
+            for name in names:
+                outlines[name] = known.pop(name) or next(read)
+                if on_part is not None:
+                    on_part(reader, name, outlines[name])
         self._facts = {name: outline.facts for name, outline in outlines.items()}
         self.keys, self.digests, self.flags, self.blank = (
             joined((outline.rows[column] for outline in outlines.values()), ROW[column].type)
@@ -59,7 +66,7 @@ class SourceRows:
 
     def _read(
         self, names: list[str], threads: int, is_remote: bool, check: Callable[[], None]
-    ) -> Iterator[Outline]:
+    ) -> Generator[Outline, None, None]:
         """Many local files are read in processes, and remote tars on threads."""
         reader, store, own = self._reader, self._store, threading.local()
         work = sum(reader.parts[name].work for name in names)

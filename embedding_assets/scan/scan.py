@@ -3,9 +3,10 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property, partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import (
@@ -23,16 +23,18 @@ from embedding_assets.core.hashes import among, hashes_of, repeated
 from embedding_assets.core.memory import rare_collections
 from embedding_assets.core.options import HUB
 from embedding_assets.core.sample import Array, Sample
-from embedding_assets.core.threads import in_order
+from embedding_assets.core.threads import POLL_SECONDS, in_background, in_order
 from embedding_assets.download.content import check_hashes
 from embedding_assets.pipeline.named_columns import check_named_columns
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import sharding, signature
 from embedding_assets.scan.conflicts import Conflicts
 from embedding_assets.scan.erased import ErasedSamples, erase_from_parts
+from embedding_assets.scan.head_start import HeadStart
+from embedding_assets.scan.listings import listing_header, listing_version
 from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines
 from embedding_assets.scan.parts import TROUBLED, UNREADABLE, UNSETTLED, outline_rows
-from embedding_assets.scan.rows import SourceRows
+from embedding_assets.scan.rows import OnPart, SourceRows
 from embedding_assets.scan.source_facts import tar_extension
 from embedding_assets.scan.spool import Spool
 from embedding_assets.sources.base import blocks
@@ -40,13 +42,18 @@ from embedding_assets.sources.listing import root_of
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
 from embedding_assets.store.order import order_table, page_file
-from embedding_assets.store.samples import ScanFacts, ShardFacts, SourceFacts, samples_table
+from embedding_assets.store.samples import ScanFacts, SourceFacts, samples_table
 from embedding_assets.store.store import Store, shard_name
 from embedding_assets.store.tables import Header
 
 
 class ScanCancelledError(Exception):
     """The scan was told to stop, and has changed nothing."""
+
+
+def is_new(store: Store) -> bool:
+    """Whether nothing rests on the store's listings yet, so that its keys may go to any shard."""
+    return not store.order.exists() and not store.selections.names()
 
 
 class Scan:
@@ -150,8 +157,10 @@ class Scan:
             digest_bytes(rows.keys[positions].tobytes()): slice(positions[0], positions[-1] + 1)
             for positions in filter(len, self._in_chunks())
         }
-        existing = len(store.shards())
-        gone = sharding.keep_earlier_shards(store, rows.keys, self._pages, shards)
+        existing, gone = 0, sharding.Gone(rows.keys[:0], shards[:0])
+        if not is_new(store):
+            existing = len(store.shards())
+            gone = sharding.keep_earlier_shards(store, rows.keys, self._pages, shards)
         with closing(self._pipeline.images().reader) as images:
             sharding.follow_renames(store, images, self._samples_at, shards, gone)
         troubled = rows.flags & TROUBLED > 0
@@ -170,9 +179,8 @@ class Scan:
         else:
             sharding.fill_in_order(shards, existing, spec.shard_size or self._default_size)
         order = np.argsort(shards, kind="stable")
-        ends = shards.searchsorted(
-            np.arange(max(existing, shards.max(initial=-1) + 1) + 1, dtype=np.int32), sorter=order
-        )
+        count = max(len(store.shards()), shards.max(initial=-1) + 1)
+        ends = shards.searchsorted(np.arange(count + 1, dtype=np.int32), sorter=order)
         self._members = {shard_name(n): order[a:b] for n, (a, b) in enumerate(pairwise(ends))}
         self.shards = list(self._members)
         counts = len(gone) + int(troubled.sum()), int(rows.blank.sum())
@@ -193,9 +201,7 @@ class Scan:
         return self._count
 
     def version(self, shard: str) -> str:
-        """Follows a shard's samples with their stamps and locations, but not their order."""
-        digests = np.sort(self._rows.digests[self._members[shard]])
-        return digest_of(self._spec.source.code_version, digest_bytes(digests.tobytes()))
+        return listing_version(self._spec, self._rows.digests[self._members[shard]])
 
     def table(self, shard: str) -> pa.Table:
         """Return a shard's listing, in the order of its keys."""
@@ -226,13 +232,10 @@ class Scan:
                 yield page_file(store, page), pa.table({"key": keys}), header
 
         for shard, members in self._members.items():
-            if tables.version_of(store.listing(shard)) != (version := self.version(shard)):
+            if tables.version_of(store.listing(shard)) != self.version(shard):
+                outline = rows.digests[members], rows.flags[members], rows.blank[members]
                 table = self.table(shard)
-                images = (table[name] for name in table.column_names if name.startswith("image:"))
-                size = sum(pc.sum(pc.struct_field(refs, "size")).as_py() or 0 for refs in images)
-                good = len(members) - np.count_nonzero(rows.flags[members] & TROUBLED)
-                facts = ShardFacts(len(members), int(good), size, int(rows.blank[members].sum()))
-                yield store.listing(shard), table, Header(version, version, facts)
+                yield store.listing(shard), table, listing_header(self._spec, table, *outline)
                 yield from pages_before(members.max(initial=-1))
         yield from pages_before(math.inf)
 
@@ -274,6 +277,7 @@ def look_at_source(
     store: Store,
     stop: threading.Event | None = None,
     threads: int | None = None,
+    on_part: OnPart | None = None,
 ) -> Iterator[Scan]:
     store.check()
     _refuse_exports_into_the_source(pipeline)
@@ -287,9 +291,27 @@ def look_at_source(
         closing(Spool(Path(folder))) as spool,
     ):
         threads = threads or pipeline.spec.compute.threads
-        yield Scan(
-            pipeline, store, SourceRows(pipeline, store, Path(folder), threads, check), spool
-        )
+        rows = SourceRows(pipeline, store, Path(folder), threads, check, on_part)
+        yield Scan(pipeline, store, rows, spool)
+
+
+@contextmanager
+def _look_with_a_head_start(
+    pipeline: Pipeline, store: Store, threads: int, build: Callable[[list[str], int], None]
+) -> Iterator[Scan]:
+    """Scan on another thread, while this one has the first shards built."""
+    stop, early = threading.Event(), HeadStart(pipeline.spec, store, threads)
+    with ExitStack() as stack:
+        looking = look_at_source(pipeline, store, stop, threads, early.offer)
+        scan = in_background(partial(stack.enter_context, looking))
+        try:
+            while not wait([scan], POLL_SECONDS).done:
+                if shards := early.take():
+                    build(shards, early.expected_samples)
+        finally:
+            stop.set()
+            wait([scan])
+        yield scan.result()
 
 
 @rare_collections()
@@ -300,10 +322,12 @@ def scan_source(
     *,
     shared: bool = False,
     threads: int | None = None,
+    build_early: Callable[[list[str], int], None] | None = None,
 ) -> ScanFacts:
     """Scan and store the result.
 
     With `shared`, a scan that another job finishes while this one waits is taken as its own.
+    During a new store's long scan, `build_early` gets shards and the expected number of samples.
     """
     before = signature.LastScan.of(store) if shared else signature.LastScan()
     store.open()
@@ -314,7 +338,12 @@ def scan_source(
         if last.id == before.id or last.pipeline != pipeline.digest:
             seen = signature.source_signature(pipeline)
             if not signature.is_unchanged(pipeline, store, seen):
-                with look_at_source(pipeline, store, stop, threads) as scan:
+                threads = threads or pipeline.spec.compute.threads
+                with (
+                    _look_with_a_head_start(pipeline, store, threads, build_early)
+                    if build_early and store.root.is_local and is_new(store)
+                    else look_at_source(pipeline, store, stop, threads)
+                ) as scan:
                     scan.commit()
                     seen = None if scan.lacked_permission else seen
                 signature.remember(pipeline, store, seen, scan.erased.marks)

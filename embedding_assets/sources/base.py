@@ -193,6 +193,7 @@ class Source(Options):
 
 
 TextColumns = dict[Name, OneOrMore[str]]
+_BLOCK = 1024
 _BAD_TEXT = "bad_text: a value or file name is not valid Unicode; check `source.encoding`"
 _ABSENT = ImageRef("", problem="image_missing: the sample has no image")
 
@@ -200,7 +201,7 @@ _ABSENT = ImageRef("", problem="image_missing: the sample has no image")
 def blocks(values: Iterable[T]) -> Iterator[list[T]]:
     """Some work costs far less for a thousand rows at once than for each."""
     remaining = iter(values)
-    return iter(lambda: list(islice(remaining, 1024)), [])
+    return iter(lambda: list(islice(remaining, _BLOCK)), [])
 
 
 def plain_samples(

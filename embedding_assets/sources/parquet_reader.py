@@ -1,15 +1,24 @@
 """Reading images out of Parquet and Arrow files, a row group at a time."""
 
+import os
 import re
+import shutil
+import tempfile
 import threading
+import weakref
 from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.sources.base import ImageReader
 from embedding_assets.sources.tabular import open_bytes
@@ -23,7 +32,48 @@ _MOST_BYTES = 1 << 30
 class _Group:
     cells: pa.ChunkedArray
     size: int
+    unpacked: Path | None
+    """Where it goes if memory runs out before its rows have been read."""
     reads: int = 0
+
+
+_UNPACKED: ContextVar[Path | None] = ContextVar("unpacked", default=None)
+
+
+class SharedUnpacking:
+    """Reads images in any order, in this process and in those that it is forked or pickled into.
+
+    Row groups that do not fit in memory are unpacked into one temporary folder for all of them, so
+    that each is decoded once.
+    """
+
+    def __init__(self, read: Callable[[ImageRef], bytes]) -> None:
+        self._read, self._folder = read, Path(tempfile.mkdtemp(prefix="embedding-assets-"))
+        weakref.finalize(self, _remove_if_owner, self._folder, os.getpid())
+
+    def __call__(self, ref: ImageRef) -> bytes:
+        token = _UNPACKED.set(self._folder)
+        try:
+            return self._read(ref)
+        finally:
+            _UNPACKED.reset(token)
+
+
+def _remove_if_owner(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unpack(cells: pa.ChunkedArray, file: Path) -> None:
+    """It leaves a tenth of the disk free. A group that finds no room is decoded again."""
+    draft = file.with_suffix(f".{os.getpid()}")
+    with suppress(OSError):
+        total, _, free = shutil.disk_usage(file.parent)
+        if not file.exists() and free - cells.nbytes > total // 10:
+            with pa.ipc.new_file(str(draft), (table := pa.table([cells], ["cells"])).schema) as out:
+                out.write_table(table)
+            draft.rename(file)
+    draft.unlink(missing_ok=True)
 
 
 class TableReader(ImageReader):
@@ -34,7 +84,7 @@ class TableReader(ImageReader):
         self._tables, self._lock = tables, threading.Lock()
         self._groups: dict[tuple[str, str, int], _Group] = {}
         """The one that was used last is at the end."""
-        self._footer = lru_cache(64)(self._read_footer)
+        self._footer = lru_cache(4096)(self._read_footer)
 
     def file_of(self, ref: ImageRef) -> Location:
         return (self._tables if ref.member else self.root) / ref.path
@@ -61,11 +111,15 @@ class TableReader(ImageReader):
         listed = re.fullmatch(r"(?s)(.*)\[([0-9]+)\]", ref.member)
         name, place = (listed[1], int(listed[2])) if listed else (ref.member, 0)
         if (group := self._groups.pop(key := (ref.path, name, number), None)) is None:
+            unpacked = (folder := _UNPACKED.get()) and folder / digest_of(key, stamp)
+            if unpacked and unpacked.exists():
+                cells = pa.ipc.open_file(pa.memory_map(str(unpacked))).read_all()[0]
+                return images_in(cells[ref.offset - starts[number]].as_py())[place][0]
             self._make_room()
             with self.file_of(ref).on_disk(stamp) as local, open_bytes(local) as file:
                 pieces = ColumnarFile(file, footer).pieces([name], number)
                 column = pa.chunked_array([pa.concat_arrays([piece[0]]) for piece in pieces])
-            group = _Group(column, column.nbytes)
+            group = _Group(column, column.nbytes, unpacked)
         self._groups[key], group.reads = group, group.reads + 1
         return images_in(group.cells[ref.offset - starts[number]].as_py())[place][0]
 
@@ -77,7 +131,8 @@ class TableReader(ImageReader):
         for key in used_up[:-3]:  # Other threads may still be reading the last few.
             del groups[key]
         while len(groups) > 1 and sum(group.size for group in groups.values()) > _MOST_BYTES:
-            del groups[next(iter(groups))]
+            if (oldest := groups.pop(next(iter(groups)))).unpacked:
+                _unpack(oldest.cells, oldest.unpacked)
 
     def close(self) -> None:
         with self._lock:

@@ -67,6 +67,11 @@ class ShardReader(ShardTables):
     def __exit__(self, *_: object) -> None:
         for reader in self._columns.values():
             reader.close()
+        # These refer to the reader, so they would stay until the garbage collector's next pass.
+        for name in ("samples", "selected", "filtered", "decisions"):
+            vars(self).pop(name, None)
+        for known in (self._current, self._columns, self._firsts):
+            known.clear()
 
     @cached_property
     def samples(self) -> Mapping[str, Sample]:

@@ -147,6 +147,8 @@ WRITES = {
     "marker": r"store/embedding-assets\.json",
     "listing": r"store/scan/\d+\.parquet",
     "order": r"store/scan/order\.parquet",
+    "page of keys": r"store/scan/keys/.*",
+    "census": r"store/census/.*",
     "scan note": r"store/scan/last\.json",
     "model note": r"store/models/.*",
     "manifest": r"store/manifest/.*",

@@ -9,6 +9,7 @@ from tests.kit.project import computed
 FILES = {
     "listing": "store/scan/00001.parquet",
     "order": "store/scan/order.parquet",
+    "page of keys": "store/scan/keys/*.parquet",
     "manifest": "store/manifest/00000.parquet",
     "texts": "store/preprocessed/texts/*/*/00000-*.h5",
     "headers": "store/preprocessed/headers/*/*/00000-*.h5",
