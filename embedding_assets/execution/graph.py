@@ -60,7 +60,7 @@ class Graph:
         """Every stage that runs a model."""
         self.selection = SelectStage(spec, dataset, queries, erased)
         self.last_filter: SelectStage | DatasetSelectStage = (
-            DatasetSelectStage(spec, dataset, self.exclusions)
+            DatasetSelectStage(spec, dataset, self.exclusions, self.compute.device)
             if spec.dataset_filters
             else self.selection
         )

@@ -1,10 +1,11 @@
 """Copies that straddle splits, which make a model look better than it is."""
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import msgspec
@@ -103,19 +104,10 @@ def split_copies(
         state := digest_of(remark, inputs)
     ):
         return msgspec.convert(known, SplitCopies)
-    pairs = []
+    found = SplitCopies(0, 0, [], str(column) if column else None, remark)
     if column or not spec.keeps_copies_in_one_split:
-        pairs = list(
-            _pairs(graph, Census(store, "splits", inputs, partial(_count, graph, column)), column)
-        )
-    exact = sum(pair.cosine is None for pair in pairs)
-    nearest = sorted(pairs, key=lambda pair: (-(pair.cosine or 2), pair.sample))
-    # Half of each kind, where there are both.
-    first = min(exact, max(_EXAMPLES // 2, _EXAMPLES - (len(pairs) - exact)))
-    examples = [*nearest[:first], *nearest[exact:]][:_EXAMPLES]
-    found = SplitCopies(
-        exact, len(pairs) - exact, examples, str(column) if column else None, remark
-    )
+        census = Census(store, "splits", inputs, partial(_count, graph, column))
+        found.exact, found.near, found.examples = _compare(graph, census, column)
     if remember:
         store.open()
         store.write_json(store.split_copies, {state: found})
@@ -150,7 +142,10 @@ def _count(graph: Graph, column: ColumnName | None, name: str) -> Counted:
     return pa.table(columns), {"splits": Counter(splits)}
 
 
-def _pairs(graph: Graph, census: Census, column: ColumnName | None) -> Iterator[Pair]:
+def _compare(
+    graph: Graph, census: Census, column: ColumnName | None
+) -> tuple[int, int, list[Pair]]:
+    """Return the number of exact copies in a larger split, that of near ones, and examples."""
     sizes = sum((Counter(facts["splits"]) for facts in census.facts), Counter[str]())
     names = sorted(sizes, key=lambda name: (-sizes[name], name))
     splits, content, rest = census.columns(split=np.uint64, content=np.uint64, rest=np.uint64)
@@ -175,11 +170,22 @@ def _pairs(graph: Graph, census: Census, column: ColumnName | None) -> Iterator[
             vectors.fetch(np.arange(len(rows)))
             near = find_across(vectors, np.bincount(ranks[rows]).tolist(), _COPIES.threshold)
         found = {rows.item(n): (rows.item(o), cosine) for n, (o, cosine) in near.items()} | found
-    pairs = [(own, *found[row]) for row in found for own in (row, *followers.get(row, ()))]
+
+    def pairs_of(rows: Iterable[int]) -> Iterator[tuple[int, int, float | None]]:
+        return ((own, *found[row]) for row in rows for own in (row, *followers.get(row, ())))
+
+    exact = sum(cosine is None for *_, cosine in pairs_of(found))
+    near_count = sum(1 for _ in pairs_of(found)) - exact
+    # Half of each kind, where there are both.
+    first_kind = (pair for pair in pairs_of(found) if pair[2] is None)
+    pairs = list(islice(first_kind, max(_EXAMPLES // 2, _EXAMPLES - near_count)))
+    second_kind = (pair for pair in pairs_of(found) if pair[2] is not None)
+    pairs += heapq.nlargest(_EXAMPLES - len(pairs), second_kind, lambda pair: pair[2] or 0)
     wanted = sorted({row for pair in pairs for row in pair[:2]})
     keys = census.take(np.array(wanted), "key")["key"].to_pylist() if wanted else []
     members = {
         row: Member(key, census.shard_at(row), names[ranks[row]])
         for row, key in zip(wanted, keys, strict=True)
     }
-    return (Pair(members[row], members[other], cosine) for row, other, cosine in pairs)
+    examples = [Pair(members[row], members[other], cosine) for row, other, cosine in pairs]
+    return exact, near_count, sorted(examples, key=lambda pair: (-(pair.cosine or 2), pair.sample))

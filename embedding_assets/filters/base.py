@@ -139,6 +139,8 @@ class Population(NamedTuple):
     is_kept: Array
     """Which of them the filters before this one have kept."""
     dataset: DatasetReader
+    device: str
+    """As `compute.device` names it."""
     check: Callable[[], None]
     """Raises once the run is to stop."""
 

@@ -112,7 +112,13 @@ class Duplicates(DatasetFilter):
         del table, order
         store, about = population.dataset.store, (population.census, self.column, rows, items)
         with closing(StoredVectors(population.dataset, *about, population.check)) as vectors:
-            search = NearCopySearch(store, f"near-{self.label}", self.threshold, exact=self.exact)
+            search = NearCopySearch(
+                store,
+                f"near-{self.label}",
+                self.threshold,
+                exact=self.exact,
+                device=population.device,
+            )
             originals, cosines = search.update(ids, vectors)
         is_copy = originals >= 0
         return rows[is_copy], rows[originals[is_copy]], cosines[is_copy]

@@ -3,15 +3,20 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from embedding_assets.compute.child_process import ChildProcess
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.approximate_index import index_process
+
+if TYPE_CHECKING:
+    from embedding_assets.compute.gpu_index import GpuIndex
 
 EXACT_UP_TO = 50_000
 """With no more vectors than this, none is missed."""
@@ -19,7 +24,6 @@ KEPT, UNDECIDED = -1, -2
 """In place of a row's original."""
 _BLOCK = 1024
 _TRAINING_PER_CENTROID = 32
-_MOST_BITS = 12
 
 
 class Vectors(Protocol):
@@ -178,12 +182,28 @@ def approximate_index(ids: Array) -> Iterator[ApproximateIndex]:
         ) from None
 
 
+def _gpu_index(device: str) -> "GpuIndex":
+    from embedding_assets.compute.gpu_index import GpuIndex
+
+    return GpuIndex(device)
+
+
 @contextmanager
-def new_index(vectors: Vectors, ids: Array, threshold: float, *, exact: bool) -> Iterator[Index]:
-    """Make an empty index that suits the vectors."""
+def new_index(
+    vectors: Vectors, ids: Array, threshold: float, *, exact: bool, device: str = "cpu"
+) -> Iterator[Index]:
+    """Make an empty index that suits the vectors. A large exact one is on a GPU if there is one."""
+    if exact and len(vectors) > EXACT_UP_TO and device != "cpu":
+        make = partial(_gpu_index, device)
+        with closing(ChildProcess(make, "The search for near copies", runs_models=True)) as child:
+            if child.remote.has_a_gpu():
+                yield child.remote
+                return
     if not exact and len(vectors) > EXACT_UP_TO:
-        # About one cell for each vector, so that a search costs the same at any size.
-        bits = min(round(math.log2(len(vectors)) / 2), _MOST_BITS)
+        # About one cell for each vector, so that a search costs the same at any size. A cell
+        # takes 200 bytes, so past a million of them, each holds about 16 vectors.
+        bits = round(math.log2(len(vectors)) / 2)
+        bits = max(min(bits, 10), bits - 2)
         step = max(1, len(vectors) // (_TRAINING_PER_CENTROID << bits))
         sample = vectors[np.arange(0, len(vectors), step)]
         # A crowd of copies would draw many centroids, and its kept row be lost among their cells.

@@ -35,8 +35,11 @@ class NearCopySearch:
     """With an approximate index, only new vectors and the copies of gone ones are searched for.
     An exact search starts anew whenever anything has changed, so it equals a clean build's."""
 
-    def __init__(self, store: Store, name: str, threshold: float, *, exact: bool) -> None:
+    def __init__(
+        self, store: Store, name: str, threshold: float, *, exact: bool, device: str
+    ) -> None:
         self._store, self._threshold, self._exact = store, threshold, exact
+        self._device = device
         self._result = store.censuses / name / "copies.parquet"
 
     def update(self, ids: Array, vectors: StoredVectors) -> tuple[Array, Array]:
@@ -62,7 +65,8 @@ class NearCopySearch:
                         )
         originals[:] = UNDECIDED
         vectors.fetch(np.arange(len(ids)))
-        with near_copies.new_index(vectors, ids, self._threshold, exact=is_exact) as fresh:
+        about = vectors, ids, self._threshold
+        with near_copies.new_index(*about, exact=is_exact, device=self._device) as fresh:
             header = Header(inputs, version, _Facts(trained_for=len(ids)))
             return self._search(fresh, ids, vectors, originals, cosines, header)
 

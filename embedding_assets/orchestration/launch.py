@@ -1,5 +1,6 @@
 """Running `refresh` in this process, for our command line."""
 
+import logging
 import shutil
 from contextlib import closing
 from functools import partial
@@ -46,6 +47,8 @@ def _instance(home: Path, report: Report) -> dg.DagsterInstance:
 def refresh(graph: Graph, shards: str | None, report: Report, scanned: bool) -> None:
     """Bring the pipeline up to date. What ends the run is raised as the core raised it."""
     pipeline, compute = graph.pipeline, graph.compute
+    # It would print a traceback for a Ctrl-C that comes while Dagster closes a connection.
+    logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
     with (
         _instance(prepare_home(pipeline), report) as instance,
         closing(Worker(report, scanned, graph)) as worker,

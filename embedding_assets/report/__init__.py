@@ -2,6 +2,7 @@
 
 import uuid
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from embedding_assets.report.sections import across_splits, sections
 from embedding_assets.scan.scan import source_has_changed
 from embedding_assets.store import files
 from embedding_assets.store.locations import local
+from embedding_assets.store.order import shards_of
 from embedding_assets.versions.history import History
 from embedding_assets.versions.warnings import last_run_by_another, sharing_warning
 
@@ -45,7 +47,7 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
         cards = Cards([entry.label for entry in pipeline.spec.exclusions])
         copies = split_copies(graph, shards, thorough=True) if pipeline.spec.splits else None
         data = {"splitCopies": copies and across_splits(copies, cards)} | sections(
-            findings, cards, graph.store
+            findings, cards, partial(shards_of, graph.store)
         )
         cards.fill(graph.dataset, pipeline.spec.limits)
         problems = {

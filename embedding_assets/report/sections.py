@@ -1,5 +1,6 @@
 """The funnel, the filters and the failures, as the page's script reads them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,16 @@ from embedding_assets.filters.exclude import Exclude
 from embedding_assets.report.cards import MOST_CARDS, Cards
 from embedding_assets.report.findings import Findings, SampleRef
 from embedding_assets.report.slider import slider
-from embedding_assets.store.order import shards_of
-from embedding_assets.store.store import Store
+
+ShardsOf = Callable[[pa.Array], dict[str, list[str]]]
+"""Sorts keys into their shards."""
 
 _MOST_REASONS = 30
 _MOST_GROUPS = 24
 _COPIES_SHOWN = 4
 
 
-def sections(findings: Findings, cards: Cards, store: Store) -> dict[str, Any]:
+def sections(findings: Findings, cards: Cards, shards_of: ShardsOf) -> dict[str, Any]:
     losses = sorted(findings.losses.items(), key=lambda entry: (entry[0].step, -entry[1]))
     labels = [entry.label for entry in findings.filters]
     others = [(loss, count) for loss, count in losses if loss.code not in labels]
@@ -43,7 +45,7 @@ def sections(findings: Findings, cards: Cards, store: Store) -> dict[str, Any]:
                 "dropped": dropped,
                 "last": step == len(labels) - 1,
                 "groupCount": pc.count_distinct(findings.copies[step][1].keys()).as_py(),
-                "groups": _groups(findings, step, cards, store),
+                "groups": _groups(findings, step, cards, shards_of),
                 "otherCount": dropped - scores.dropped * (not isinstance(entry, Exclude)),
                 "others": [cards.add(sample, entry) for sample in scores.others],
             }
@@ -73,7 +75,9 @@ def across_splits(copies: SplitCopies, cards: Cards) -> dict[str, Any]:
     return {"text": str(copies), "count": copies.count, "pairs": pairs}
 
 
-def _groups(findings: Findings, step: int, cards: Cards, store: Store) -> list[dict[str, Any]]:
+def _groups(
+    findings: Findings, step: int, cards: Cards, shards_of: ShardsOf
+) -> list[dict[str, Any]]:
     """The largest groups of copies, each with the kept sample first."""
     copies, originals = findings.copies[step][0], findings.copies[step][1].keys()
     if not len(originals):
@@ -81,7 +85,7 @@ def _groups(findings: Findings, step: int, cards: Cards, store: Store) -> list[d
     most = _MOST_GROUPS // sum(len(own.keys()) > 0 for own, _ in findings.copies)
     sizes = pa.Table.from_struct_array(pc.value_counts(originals))
     largest = sizes.sort_by([("counts", "descending"), ("values", "ascending")])[:most]
-    found = shards_of(store, largest["values"].combine_chunks())
+    found = shards_of(largest["values"].combine_chunks())
     shard_of = {key: shard for shard, keys in found.items() for key in keys}
     return [
         {

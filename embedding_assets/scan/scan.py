@@ -243,11 +243,15 @@ class Scan:
         """A field keeps its extension, so that new samples make no tar be written again."""
         header, extensions = tables.read_header(self._store.order, ScanFacts), {}
         before = header.facts.source if header else SourceFacts()
+        source = self._spec.source
+        by_name = source.parts_are_shards and not self._pipeline.locate(source.path).is_local
         with closing(self._pipeline.images()) as images:
             for field in self._spec.source.image_fields:
                 refs = (sample.images[field] for sample in self._all_samples())
                 known = before.extensions.get(field)
-                extensions[field] = known or tar_extension(refs, images, self._spec.limits)
+                extensions[field] = known or tar_extension(
+                    refs, images, self._spec.limits, by_name=by_name
+                )
         return SourceFacts(self._rows.context.features, extensions, self._rows.lists)
 
     def commit(self) -> None:

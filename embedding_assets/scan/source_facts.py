@@ -13,17 +13,20 @@ from embedding_assets.sources.source_images import SourceImages
 _IMAGES_TRIED = 16
 
 
-def tar_extension(refs: Iterable[ImageRef], images: SourceImages, limits: Limits) -> str:
+def tar_extension(
+    refs: Iterable[ImageRef], images: SourceImages, limits: Limits, *, by_name: bool
+) -> str:
     """Choose one extension for all images of a field, as loaders take it for the field's name.
 
     It is the format of the first images if they have one, and otherwise `jpg`. Loaders tell the
-    real format from the bytes.
+    real format from the bytes. `by_name` saves fetching a tar from a bucket once more.
     """
     formats = set()
     for ref in islice((ref for ref in refs if ref.path and not ref.problem), _IMAGES_TRIED):
         with suppress(OSError, EmbeddingAssetsError):
-            if ref.address:
-                formats.add("png" if ref.address.lower().endswith(".png") else "jpg")
+            if name := ref.address or ref.member * by_name:
+                extension = name.lower().rpartition(".")[2]
+                formats.add(extension if extension in ("png", "webp") else "jpg")
             else:
                 data = images.read(ref) if ref.is_packed else images.reader.read(ref)
                 formats.add(Picture(data, limits.max_image_pixels).extension)

@@ -13,6 +13,7 @@ from embedding_assets.core.digests import digest_of, several
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.hashes import among, hashes_of
 from embedding_assets.filters.base import DatasetFilter, Population, Verdicts
+from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
 from embedding_assets.stages.exclusion_match import Match, first_match
@@ -40,10 +41,16 @@ class DatasetSelectStage(Stage):
         "shards. Only shards whose decisions changed are exported again."
     )
 
-    def __init__(self, spec: Spec, dataset: DatasetReader, exclusions: Exclusions) -> None:
+    def __init__(
+        self, spec: Spec, dataset: DatasetReader, exclusions: Exclusions, device: str
+    ) -> None:
         self._filters, self._exclusions = spec.dataset_filters, exclusions
         self._judges = [entry for entry in self._filters if isinstance(entry, DatasetFilter)]
-        self.uses_model = any(entry.column for entry in spec.exclusions)
+        self._device = device
+        # Both may use a GPU, so the asset takes its turn with the encoders.
+        self.uses_model = any(entry.column for entry in spec.exclusions) or any(
+            isinstance(entry, Duplicates) and entry.exact for entry in self._judges
+        )
         reads: list[Product] = [
             Table.MANIFEST,
             Table.PREPROCESSED,
@@ -129,7 +136,9 @@ class DatasetSelectStage(Stage):
             census = Census(store, "filters", judged, count, stats.progress)
             is_kept, verdicts = np.ones(len(census), bool), list[Verdicts]()
             for entry in self._judges:
-                population = Population(census, entry.label, is_kept, self.dataset, stats.check)
+                population = Population(
+                    census, entry.label, is_kept, self.dataset, self._device, stats.check
+                )
                 verdicts.append(entry.judge(population))
                 is_kept[verdicts[-1].dropped] = False
         with stats.clock.timing("write"):

@@ -14,6 +14,7 @@ from tests.encoders.plain import assert_close
 from tests.kit.dagster import CHECKOUT
 from tests.kit.data import encoded, picture
 from tests.kit.project import Photos, computed
+from tests.scale.kit import Files, numbered
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ class Lengths(TextEncoder):
 """
 
 
-def on_the_stand_in(project, code=CHECKOUT, **settings):
+def on_the_stand_in(project, code=CHECKOUT, as_a_job=True, **settings):
     """Run the pipeline. Returns the call, and the counts of each process that used a device."""
     shutil.rmtree(logs := project / "logs", ignore_errors=True)
     logs.mkdir()
@@ -40,7 +41,7 @@ def on_the_stand_in(project, code=CHECKOUT, **settings):
     call = project.command(
         json.dumps({"logs": str(logs), **settings}),
         *("run", "pipeline.yaml", "--json", f"--workers={workers}"),
-        *("--job-offset=0", "--job-count=1"),
+        *("--job-offset=0", "--job-count=1") * as_a_job,
         module="tests.cuda.stand_in",
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (code, CHECKOUT)))},
     )
@@ -104,6 +105,23 @@ def test_both_devices_work_with_no_option_set_and_each_server_keeps_to_its_own(t
     assert sorted(used) == [["operations on cuda:0"], ["operations on cuda:1"]]
     assert all(found["late copies"] for found in counts)
     assert_equals_a_run_on_the_cpu(photos, 0.05)  # A GPU computes in bfloat16 by default.
+
+
+def test_a_large_exact_search_for_near_copies_runs_on_the_gpu(project):
+    planted = {f"z{n}": f"topic{n}-{n * 4000 + 7}" for n in range(3)}
+    files = numbered(3, 17_000) | {3: [(key, f"{text} a") for key, text in planted.items()]}
+    project = Files(project.root, files)
+    project.run()
+    project.configure(filters=[{"kind": "duplicates", "column": "v/t", "exact": True}])
+
+    call, counts = on_the_stand_in(project, as_a_job=False, in_processes=True)
+
+    assert call.json()["filtered"] == 3
+    assert sum(found["operations on cuda:0"] for found in counts) > 50
+    assert {key: reason for key, (_, reason) in project.outcomes().items() if reason} == {
+        key: f"duplicates: near copy of {text.replace('topic', 'k')}"
+        for key, text in planted.items()
+    }
 
 
 def test_a_list_of_devices_leaves_the_others_alone(photos):

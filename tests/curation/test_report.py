@@ -187,7 +187,7 @@ def test_a_million_rows_give_exact_counts_in_under_20_megabytes():
             decision.reject("filtered", f"duplicates: copy of {number % 7000 + 1:<<200}")
         findings.add(f"{number // 1000:05d}", decision, passed=decision.status == "kept")
     cards = Cards()
-    data = sections(findings, cards)
+    data = sections(findings, cards, lambda keys: {"00000": keys.to_pylist()})
     cards.fill(_Hardest(), Limits())
     page = render(data, cards)
     assert len(page) < 20_000_000
