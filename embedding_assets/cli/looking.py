@@ -17,12 +17,18 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
         "report.html"
     ),
+    thorough: Annotated[
+        bool,
+        typer.Option(
+            "--thorough", help="Look for near copies across splits, however long it takes."
+        ),
+    ] = False,
 ) -> None:
     """Write one HTML file that shows what each filter kept and dropped. It works offline."""
     from embedding_assets.report import write_report
 
     output = output.expanduser().absolute()
-    for warning in write_report(load_pipeline(file), output):
+    for warning in write_report(load_pipeline(file), output, thorough=thorough):
         remark(f"warning: {warning}")
     say(f"Wrote {shown(output)} ({size(output.stat().st_size)}). Open it in a browser.")
 

@@ -23,7 +23,9 @@ from embedding_assets.pipeline.spec import Spec
 from embedding_assets.store import tables
 from embedding_assets.store.census import Census, Counted, digest_halves
 
-NEAR_UP_TO = 100_000
+NEAR_UP_TO, NEAR_IN_A_REPORT = 100_000, 1_000_000
+"""The most kept samples among which a run, and a report, look for near copies unasked."""
+_UP_TO = 100_000
 """Kept samples. With more, only the report looks for near copies, as each run would pay for it."""
 
 _EXAMPLES = 24
@@ -77,19 +79,16 @@ class SplitCopies(msgspec.Struct):
 
 
 def split_copies(
-    graph: Graph, shards: Sequence[str], *, thorough: bool = False, remember: bool = False
+    graph: Graph, shards: Sequence[str], *, near_up_to: float | None = None, remember: bool = False
 ) -> SplitCopies:
     """Among shards that are up to date. What the store remembers of that state is used."""
     store, spec = graph.store, graph.spec
     assert spec.splits is not None
     column, remark = _near_column(spec)
-    if (
-        column
-        and not thorough
-        and sum(graph.last_filter.tally(s).kept for s in shards) > NEAR_UP_TO
-    ):
+    most = near_up_to or NEAR_UP_TO
+    if column and sum(graph.last_filter.tally(s).kept for s in shards) > most:
         column = None
-        remark = f"With over {NEAR_UP_TO:,} samples, only the report looks for near copies."
+        remark = f"With over {most:,} samples, only `report --thorough` looks for near copies."
     decisions = store.dataset_selection if spec.dataset_filters else store.selection
     columns = {*spec.late_columns, *filter(None, [column])}
     receipts = [graph.encoders[name.encoder].column(name).receipt for name in sorted(columns)]

@@ -6,6 +6,7 @@ The samples are known by their rows in a census. A page of the store lists the k
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -162,8 +163,11 @@ class Packer:
         return self.census.facts[self.census.starts.searchsorted(row, "right") - 1]
 
     def samples_at(self, rows: Array) -> Iterator[KeptSample]:
-        """Yield the samples at sorted rows. The last shard stays open, for the next file."""
+        """Yield the samples at sorted rows. A shard that gives many of them stays open."""
+        dataset = self._scope.dataset
         for number, own in by_range(rows, self.census.starts):
-            shard = self._scope.dataset.only(self.census.shards[number])
-            shard.in_bulk = len(own) > len(shard.samples) // 8
-            yield from map(shard.kept_sample, self._keys(number).take(own).to_pylist())
+            name, keys = self.census.shards[number], self._keys(number)
+            is_few = len(own) <= len(keys) // 32
+            with dataset.open(name) if is_few else nullcontext(dataset.only(name)) as shard:
+                shard.only_keys, shard.in_bulk = keys.take(own) if is_few else None, not is_few
+                yield from map(shard.kept_sample, keys.take(own).to_pylist())

@@ -1,5 +1,6 @@
 """One HTML file that shows what a pipeline kept and dropped, and works offline."""
 
+import math
 import uuid
 from datetime import UTC, datetime
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.split_copies import split_copies
+from embedding_assets.execution.split_copies import NEAR_IN_A_REPORT, split_copies
 from embedding_assets.execution.summary import summarise
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.report.cards import Cards
@@ -24,7 +25,7 @@ from embedding_assets.versions.history import History
 from embedding_assets.versions.warnings import last_run_by_another, sharing_warning
 
 
-def write_report(pipeline: Pipeline, path: Path) -> list[str]:
+def write_report(pipeline: Pipeline, path: Path, *, thorough: bool = False) -> list[str]:
     """Covers the shards that are up to date with the last scan. Returns the page's warnings."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise PipelineError(f"{path} is not an HTML file. Give `-o` a name that ends in .html.")
@@ -45,7 +46,8 @@ def write_report(pipeline: Pipeline, path: Path) -> list[str]:
                     passed = decision.status == "kept" or shard.filtered[key].status == "kept"
                     findings.add(name, decision, passed=passed)
         cards = Cards([entry.label for entry in pipeline.spec.exclusions])
-        copies = split_copies(graph, shards, thorough=True) if pipeline.spec.splits else None
+        most = math.inf if thorough else NEAR_IN_A_REPORT
+        copies = split_copies(graph, shards, near_up_to=most) if pipeline.spec.splits else None
         data = {"splitCopies": copies and across_splits(copies, cards)} | sections(
             findings, cards, partial(shards_of, graph.store)
         )

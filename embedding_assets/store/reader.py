@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.references import ArrayRef, ColumnName
@@ -21,6 +22,7 @@ from embedding_assets.store.samples import samples_of
 from embedding_assets.store.shard_tables import NotStoredError as NotStoredError
 from embedding_assets.store.shard_tables import ShardTables
 from embedding_assets.store.store import Store, shard_name
+from embedding_assets.store.tables import F, Header
 
 _MOST_OPEN_SHARDS = 64
 
@@ -57,6 +59,8 @@ class ShardReader(ShardTables):
         self.fields, self.read_image = dataset.fields, dataset.read_image
         self.in_bulk = False
         """Set by a stage, which reads most rows. Small vectors are then read a file at a time."""
+        self.only_keys: pa.Array | None = None
+        """Set before the first read, it hides all other samples, which then cost no time."""
         self._current: dict[object, ColumnReader] = {}
         self._columns: dict[Column, ColumnReader] = {}
         self._firsts: dict[ColumnName, dict[str, Item]] = {}
@@ -72,6 +76,12 @@ class ShardReader(ShardTables):
             vars(self).pop(name, None)
         for known in (self._current, self._columns, self._firsts):
             known.clear()
+
+    def _read(self, path: Location, facts: type[F]) -> tuple[pa.Table, Header[F]]:
+        table, header = super()._read(path, facts)
+        if self.only_keys is not None:
+            table = table.filter(pc.is_in(table["key"], self.only_keys))
+        return table, header
 
     @cached_property
     def samples(self) -> Mapping[str, Sample]:
@@ -108,7 +118,7 @@ class ShardReader(ShardTables):
 
     def reader(self, column: Column, *, missing_ok: bool = False) -> ColumnReader:
         if column not in self._columns:
-            receipt, read = column.receipt(self.name), self._store.read_table
+            receipt, read = column.receipt(self.name), self._read
             self._columns[column] = ColumnReader(column, receipt, read, missing_ok=missing_ok)
             self._columns[column].in_bulk = self.in_bulk
         return self._columns[column]

@@ -61,7 +61,7 @@ def test_in_a_large_dataset_only_the_report_looks_for_near_copies(photos, monkey
     monkeypatch.setattr(split_copies, "NEAR_UP_TO", 7)
     [warning] = photos.run()["warnings"]
     assert warning.startswith("1 kept sample(s)")
-    assert warning.endswith("only the report looks for near copies.")
+    assert warning.endswith("only `report --thorough` looks for near copies.")
     assert report_data(photos)["splitCopies"]["count"] == 2
 
 

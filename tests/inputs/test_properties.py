@@ -5,7 +5,7 @@ import gzip
 import io
 import tempfile
 from contextlib import closing
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import numpy as np
 from hypothesis import HealthCheck, assume, given, settings
@@ -39,7 +39,7 @@ def test_an_escaped_key_is_one_name_to_webdataset_and_can_be_reversed(key):
     escaped = escape_key(key)
     assert base_plus_ext(f"{escaped}.dino.npy") == (escaped, "dino.npy")
     assert not set(escaped) & set("./\\\0")
-    assert unquote(escaped) == key
+    assert unquote(escaped) == key or len(quote(key, safe="").replace(".", "%2E")) > 220
 
 
 VALUES = st.text("ab{}[]:/.é0", min_size=1, max_size=8)

@@ -7,6 +7,7 @@ made again. The host that served its images is gone, so any new download would f
 import json
 import re
 import tarfile
+from importlib import metadata
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,6 +22,10 @@ from tests.released.test_release import assert_holds_what_was_released, written_
 
 PYARROW = "27.0.0"
 """A Parquet file names the release that wrote it, so only this one gives the same bytes."""
+HAS_ITS_LIBRARIES = all(
+    metadata.version(name).partition("+")[0] == used
+    for name, used in {"torch": "2.14.1", "transformers": "5.27.1", "tokenizers": "0.23.3"}.items()
+)
 
 
 @pytest.fixture
@@ -42,6 +47,9 @@ def test_the_store_opens_whole_and_a_run_changes_only_what_leaked(tagged, name):
     changed = [path for path in before | after if before.get(path) != after.get(path)]
     # The Hugging Face export loses its unlisted columns, and hashed splits gain a filter.
     allowed = r"out/hub/|stores/links/(ledgers/huggingface|selection/)"
+    # Under other libraries, rows are checked and their receipts written again. Where rows have been
+    # erased, that gives a receipt a new id.
+    allowed += r"|stores/links/embeddings/.*/00000(/\w+)?\.parquet" * (not HAS_ITS_LIBRARIES)
     assert [path for path in changed if not re.match(allowed, path)] == []
     now = tagged.cli("history", file, "--json").json()["versions"]
     assert now[: len(history["versions"])] == history["versions"]
@@ -87,7 +95,11 @@ def test_the_dagster_home_goes_on_and_shows_every_shard_as_fresh(tagged):
     assert tagged.cli("run", "pipeline.yaml").status == 0
 
     with history.instance:
-        assert [history.versions(asset) for asset in encoders] == before
+        for asset, versions in zip(encoders, before, strict=True):
+            changed = {
+                shard for shard, now in history.versions(asset).items() if now != versions[shard]
+            }
+            assert changed <= (set() if HAS_ITS_LIBRARIES else {"00000"})
         for asset in ("raw_manifest", "preprocessed_hdf5", *encoders, "tars", "dataset"):
             assert history.unsynced(asset) == []
 
