@@ -12,6 +12,9 @@ import xxhash
 
 from embedding_assets.core.sample import Array
 
+_MOST_IN_A_TABLE = 1 << 20
+"""Arrow's hash table takes about 90 bytes for each value, so more values are taken in groups."""
+
 
 def hashes_of(texts: Iterable[str]) -> Array:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, texts)), np.uint64)
@@ -27,11 +30,22 @@ def among(values: Array, others: Array) -> Array:
     """Return a mask of the values that are in `others`."""
     if not len(others):
         return np.zeros(len(values), bool)
-    return np.asarray(pc.is_in(pa.array(values), pa.array(others)))
+    return np.asarray(places_in(values, others) >= 0)
 
 
 def places_in(values: Array, others: Array) -> Array:
     """Return the first position of each value in `others`, or -1."""
+    if (groups := min(len(others) // _MOST_IN_A_TABLE + 1, 255)) == 1:
+        return _places(values, others)
+    own, theirs = ((numbers % groups).astype(np.uint8) for numbers in (values, others))
+    found = np.empty(len(values), np.int32)
+    for group in range(groups):
+        at, rivals = np.flatnonzero(own == group), np.flatnonzero(theirs == group)
+        found[at] = np.append(rivals, -1)[_places(values[at], others[rivals])]
+    return found
+
+
+def _places(values: Array, others: Array) -> Array:
     return np.asarray(pc.index_in(pa.array(values), pa.array(others)).fill_null(-1))
 
 

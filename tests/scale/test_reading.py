@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from embedding_assets.core import hashes
 from embedding_assets.api import batches
 from embedding_assets.sources import parquet_reader
 from embedding_assets.sources.tabular.columnar import ColumnarFile
@@ -52,3 +53,11 @@ def test_shuffled_images_that_do_not_fit_in_memory_decode_each_row_group_once(pr
         for n in np.random.default_rng(0).permutation(200):
             np.testing.assert_array_equal(train[n]["image"].permute(1, 2, 0), images[n])
     assert decoded.call_count == 10
+
+
+def test_hashes_are_found_in_groups_as_they_are_all_at_once(monkeypatch):
+    values, others = np.random.default_rng(0).integers(-300, 300, (2, 400))
+    expected = [others.tolist().index(value) if value in others else -1 for value in values]
+    monkeypatch.setattr(hashes, "_MOST_IN_A_TABLE", 7)
+    assert hashes.places_in(values, others).tolist() == expected
+    assert hashes.among(values, others).tolist() == [place >= 0 for place in expected]
