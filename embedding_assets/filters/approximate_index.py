@@ -19,7 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _PROBED_CELLS = 128
-_MOST_COMPARISONS = 2048
+_MOST_COMPARISONS = 8192
+"""For an index with up to two vectors in a cell. A fuller one needs more for the same recall."""
 _CANDIDATES = 4
 
 
@@ -75,7 +76,7 @@ class _Index:
         # The further apart two copies may be, the more cells can lie between them.
         effort = min(max((1 - threshold) / 0.05, 1), 4) ** 2
         self._index.nprobe = round(_PROBED_CELLS * effort)
-        self._index.max_codes = round(_MOST_COMPARISONS * effort)
+        self._comparisons = _MOST_COMPARISONS * effort
         self._error, self._farthest = error, 2 * (1 - threshold) + 2 * error + 0.02
 
     def save(self, path: str) -> None:
@@ -102,6 +103,8 @@ class _Index:
 
     def candidates(self, vectors: NDArray[Any]) -> tuple[Any, Any]:
         """Return pairs that may be near: a position in `vectors`, and an id."""
+        fullness = max(1, self._index.ntotal / (2 * self._index.nlist))
+        self._index.max_codes = round(self._comparisons * fullness)
         distances, ids = self._index.search(self._padded(vectors), _CANDIDATES)
         is_near = (ids >= 0) & (distances < self._farthest)
         return is_near.nonzero()[0], ids[is_near]
