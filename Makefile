@@ -71,7 +71,7 @@ bench: install .venv-daft .venv-img2dataset
 	$(BIN)/python -m benchmarks.duplicates
 	$(BIN)/python -m pytest -q -s -m services -k few_requests | grep Requests
 
-# It takes about an hour on two cores, and 20 GB of disk.
+# It takes about 70 minutes on two cores, and 20 GB of disk.
 bench-large: install
 	$(BIN)/python -m benchmarks.scale 20000000
 

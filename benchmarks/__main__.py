@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import encoders, generation, processes, published, reruns, stream
+from benchmarks import documents, encoders, generation, processes, published, reruns, stream
 from benchmarks.harness import HEADER
 
 CASES = {
@@ -27,6 +27,7 @@ CASES = {
         encoders.pooled,
         encoders.captions,
         encoders.preprocessing,
+        documents.documents,
         generation.generate,
         reruns.unchanged,
         reruns.changed,

@@ -16,6 +16,7 @@ from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.select import SelectStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
 from tests.released.fixture import needs_the_extras
+from tests.retrieval.kit import RAISED
 
 TEXTS = {"text_embeddings/clip_text", "text_embeddings/tokens"}
 IMAGES = {"image_embeddings/clip_image", "image_embeddings/patches"}
@@ -120,7 +121,7 @@ def raise_version(monkeypatch, kind):
 
 def test_every_kind_has_a_case():
     tables = SOURCE_KINDS, TEXT_KINDS, IMAGE_KINDS, FILTER_KINDS, EXPORT_KINDS
-    assert {kind for table in tables for kind in table.values()} <= set(CASES)
+    assert {kind for table in tables for kind in table.values()} <= {*CASES, *RAISED}
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,19 @@ def record_batches(
     def values(part: Part, name: str, rows: slice) -> pa.Array:
         if name in refs:
             items = part.items[refs[name].column].take(np.arange(len(part.keys))[rows])
-            return pa.FixedSizeListArray.from_arrays(
-                stacked(items, examples[name]).ravel(), type=kinds[name]
+            found = stacked(items.take(np.flatnonzero(stored := items.are_stored)), examples[name])
+            if not found.size:
+                return pa.nulls(len(stored), kinds[name])
+            vectors = pa.FixedSizeListArray.from_arrays(found.ravel(), type=kinds[name])
+            return (
+                vectors
+                if stored.all()
+                else vectors.take(pa.array(stored.cumsum() - 1, mask=~stored))
             )
         if name in part.cells:
             return pa.array([as_type(v, kinds[name]) for v in part.cells[name][rows]], kinds[name])
-        found = part.keys if name == "key" else part.values.get(name, part.splits)
-        return pa.array(found[rows], pa.string())
+        texts = part.keys if name == "key" else part.values.get(name, part.splits)
+        return pa.array(texts[rows], pa.string())
 
     def batches() -> Iterator[pa.RecordBatch]:
         for part in samples.parts(request):

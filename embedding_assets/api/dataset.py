@@ -5,15 +5,17 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from embedding_assets.api.batches import record_batches
 from embedding_assets.api.lookup import Lookup
 from embedding_assets.api.matrix import read_matrix
 from embedding_assets.api.samples import MissingColumnError, Request, Samples
-from embedding_assets.api.search import Hit, Search
+from embedding_assets.api.search import Search
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, unknown
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, ImageRef
@@ -143,30 +145,59 @@ class Dataset:
     @cached_property
     def _search(self) -> Search:
         with Graph(self._history.pipeline) as graph:  # Today's lists count for a version too.
-            return Search(self._pipeline, self._new_reader(), graph.exclusions.known())
+            return Search(self._pipeline, self._shards(), graph.exclusions.known())
 
     def search(
         self,
-        text: str | None = None,
+        text: str | Sequence[str] | None = None,
         *,
-        image: "Input | None" = None,
+        image: "Input | Sequence[Input] | None" = None,
+        key: str | Sequence[str] | None = None,
+        vector: npt.ArrayLike | None = None,
         k: int = 10,
         column: str | None = None,
+        all: bool = False,
     ) -> "pd.DataFrame":
-        """The `k` samples nearest to a text or an image, best first: key, score, status, text.
+        """Return the `k` kept samples nearest to a query, best first: key, score, status, text.
 
-        `image` is a path, encoded bytes or a Pillow image. `column` is needed where several fit.
-        The score is a cosine. Filtered samples are compared too, but excluded ones never are.
+        The query is a text, an `image` (a path, encoded bytes or a Pillow image), a sample's `key`
+        or a `vector`. For a list of queries, the column `query` gives each one's position. The
+        score is a cosine. A column of chunks gives the best `text`, `item`, `start` and `end`.
+
+        `column` is needed where several fit. `all` also covers filtered samples, but never
+        excluded ones.
         """
         import pandas as pd
 
-        if text is not None and image is None:
-            hits = self._search.by_text(text, k, column)
-        elif image is not None and text is None:
-            hits = self._search.by_image(image, k, column)
+        if len(given := [q for q in (text, image, key, vector) if q is not None]) != 1:
+            raise TypeError("Give one of a text, `image`, `key` and `vector`.")
+        search, query = self._search, cast(Any, given[0])
+        is_list = isinstance(query, Iterable) and not isinstance(query, str | bytes)
+        is_list = np.ndim(query) > 1 if vector is not None else is_list
+        if not (queries := list(query) if is_list else [query]):
+            raise PipelineError("The list of queries is empty. Give at least one.")
+        if vector is not None:
+            asked = search.column(column, "a vector"), np.asarray(queries, np.float64)
+        elif key is not None:
+            asked = search.by_keys(queries, column)
         else:
-            raise TypeError("Give either a text or `image`.")
-        return pd.DataFrame(hits, columns=list(Hit._fields))
+            asked = (search.by_images if text is None else search.by_texts)(queries, column)
+        found = search.results(asked, k, None if key is None else queries, kept_only=not all)
+        return pd.DataFrame(found).drop(columns=[] if is_list else ["query"])
+
+    def neighbors(self, column: str, k: int, against: str | None = None) -> "pd.DataFrame":
+        """Return the `k` nearest others of each kept sample: key, neighbor, rank, score.
+
+        A sample's vector in `column` is compared with the others' in `against`, which is the same
+        column unless it is given. If that holds chunks, `item` names the best one. The search is
+        exact, and holds only a part of the vectors in memory.
+        """
+        import pandas as pd
+
+        own, other = (self._search.column(name, "a sample") for name in (column, against or column))
+        names = ["key", "neighbor", "rank", "score", *["item"] * (other.field in self._spec.chunks)]
+        found = [table.select(names) for table in self._search.neighbors(own, other, k)]
+        return pa.concat_tables(found).to_pandas() if found else pd.DataFrame(columns=names)
 
     def torch(
         self,

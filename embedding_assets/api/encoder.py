@@ -13,6 +13,7 @@ from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.encoders.base import ImageEncoder
+from embedding_assets.encoders.precomputed import Precomputed
 from embedding_assets.images.decode import Picture
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import load_pipeline, parse_spec
@@ -30,7 +31,9 @@ class Encoder:
         name: str,
         model: str | None,
         device: str | None,
+        modality: str | None = None,
     ) -> None:
+        """`modality` chooses the tower of a `precomputed` encoder's model."""
         if isinstance(pipeline, Pipeline):
             spec, base, store = pipeline.spec, pipeline.base, pipeline.store()
         elif os.fspath(pipeline) in recipes.names() and not os.path.isfile(pipeline):
@@ -46,6 +49,8 @@ class Encoder:
         if model is not None:
             options = options.model_copy(update={"model": model, "revision": None})
             base = Path.cwd()
+        if isinstance(options, Precomputed):
+            options = options.for_queries(modality or options.modality)
         checkpoint = options.resolve(base, store)
         self._inference = options.load(checkpoint, spec.compute.overridden(device=device))
         self._max_pixels = spec.limits.max_image_pixels

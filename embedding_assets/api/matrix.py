@@ -38,14 +38,14 @@ def read_matrix(
     samples: Samples, ref: ArrayRef, pooled: bool, threads: int
 ) -> tuple[list[str], Array]:
     """In the order of `samples.keys`, if there are any."""
-    for part in samples.parts(Request([ref.column])):
+    for part in _with_arrays(samples, Request([ref.column])):
         arrays = part.items[ref.column].read(0)
         break
     else:
         return [], example_of(samples, ref)
     first, name = array_in(arrays, ref), ref.array or next(iter(arrays))
     whole_files = pooled and samples.keys is None
-    parts: Iterable[Part] = samples.parts(Request([ref.column], checksums=not whole_files))
+    parts: Iterable[Part] = _with_arrays(samples, Request([ref.column], checksums=not whole_files))
     if samples.keys is not None:
         parts = [_in_the_order_of(samples.keys, list(parts), ref)]
     store = samples.shards.dataset.store
@@ -74,6 +74,16 @@ def read_matrix(
     return keys, out
 
 
+def _with_arrays(samples: Samples, request: Request) -> Iterator[Part]:
+    """Leave out the samples that lack the column, as its field is optional."""
+    for part in samples.parts(request):
+        [(column, items)] = part.items.items()
+        if (at := np.flatnonzero(items.are_stored)).size == len(part.keys):
+            yield part
+        elif at.size:
+            yield Part(part.keys.take(at), items={column: items.take(at)})
+
+
 def _in_the_order_of(wanted: pa.Array, parts: list[Part], ref: ArrayRef) -> Part:
     keys = pa.concat_arrays([part.keys.cast(pa.large_string()) for part in parts])
     order = pc.index_in(wanted, keys).drop_null()
@@ -83,7 +93,7 @@ def _in_the_order_of(wanted: pa.Array, parts: list[Part], ref: ArrayRef) -> Part
 
 def example_of(samples: Samples, ref: ArrayRef) -> Array:
     """Return a matrix of no rows, with the shape and dtype of any kept sample's array."""
-    for part in samples._replace(split=None, keys=None).parts(Request([ref.column])):
+    for part in _with_arrays(samples._replace(split=None, keys=None), Request([ref.column])):
         return array_in(part.items[ref.column].read(0), ref)[None][:0]
     return np.empty((0, 0), np.float32)
 

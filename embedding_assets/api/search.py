@@ -1,72 +1,87 @@
-"""The stored vectors that are nearest to a text or an image, one shard at a time."""
+"""`search` and `neighbors`: turns queries into vectors, and the nearest vectors into results."""
 
-import heapq
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from embedding_assets.api.encoder import Encoder, Input
+from embedding_assets.api.matrix import stacked
+from embedding_assets.api.nearest import ShardVectors, nearest, ranks_of
+from embedding_assets.api.samples import strings
 from embedding_assets.core.errors import PipelineError, SampleError, reason_code, unknown
-from embedding_assets.core.references import ArrayRef, ColumnName
+from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import unit_length
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.serving.models import Models
 from embedding_assets.stages.exclusion_match import Exclusion, first_match
 from embedding_assets.stages.queries import Queries
-from embedding_assets.store.reader import DatasetReader, NotStoredError, ShardReader
+from embedding_assets.store.order import shards_of
+from embedding_assets.store.reader import NotStoredError, ShardReader
+from embedding_assets.store.shard_arrays import ShardArrays, Shards
+from embedding_assets.store.store import shard_name
 from embedding_assets.versions.snapshot import Snapshot
 
+_QUERY_BYTES_AT_ONCE = 128 << 20
 
-class Hit(NamedTuple):
-    key: str
-    score: float
-    """The cosine; of several candidate texts, the best."""
-    status: str
-    text: str
-    """The text that matched, or else the sample's first."""
+Asked = tuple[ColumnName, Array]
+"""The column to search, and a vector for each query."""
 
 
 class Search:
     """Keeps the models that it loads, for the next query."""
 
-    def __init__(
-        self, pipeline: Pipeline, dataset: DatasetReader, exclusions: list[Exclusion]
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, shards: Shards, exclusions: list[Exclusion]) -> None:
         """It never returns what `exclusions` take, or what an `exclude` filter has dropped."""
         self._exclusions, self._labels = exclusions, {e.label for e in pipeline.spec.exclusions}
-        spec, self._pipeline, self._dataset = pipeline.spec, pipeline, dataset
-        self._models = Models(pipeline, dataset.store, spec.compute)
+        spec = self._spec = pipeline.spec
+        self._pipeline, self._shards, self._dataset = pipeline, shards, shards.dataset
+        self._models = Models(pipeline, shards.dataset.store, spec.compute)
         self._queries = Queries(spec, self._models)
-        self._vectors = {n: e for n, e in spec.columns.items() if "embedding" in e.array_names}
+        self._pooled = {n: e for n, e in spec.columns.items() if "embedding" in e.array_names}
         self._image_encoders: dict[str, Encoder] = {}
 
-    def by_text(self, text: str, count: int, wanted: str | None) -> list[Hit]:
-        if not text.strip():
+    def by_texts(self, texts: Sequence[str], wanted: str | None) -> Asked:
+        if not all(isinstance(text, str) and text.strip() for text in texts):
             raise PipelineError("The query is empty. Give a text to search for.")
-        fitting = [name for name in self._vectors if self._queries.text_model(name)]
-        images = [name for name in fitting if self._vectors[name].modality != "text"]
-        column = self._choose(wanted, fitting, images or fitting, "a text")
-        return self._nearest(
-            column, self._queries.text_vectors(column, [text], searching=True)[0], count
-        )
+        fitting = [name for name in self._pooled if self._queries.text_model(name)]
+        usable = [name for name in fitting if self._pooled[name].model] or fitting
+        images = [name for name in usable if self._pooled[name].modality != "text"]
+        column = self._for_a_model(self._choose(wanted, fitting, images or usable, "a text"))
+        return column, self._queries.text_vectors(column, texts, searching=True)
 
-    def by_image(self, image: Input, count: int, wanted: str | None) -> list[Hit]:
-        if isinstance(image, str | Path) and not Path(image).is_file():
-            raise PipelineError(f"There is no file {image}. Give the path of an image.")
-        fitting = [name for name, encoder in self._vectors.items() if encoder.modality != "text"]
-        column = self._choose(wanted, fitting, fitting, "an image")
+    def by_images(self, images: Sequence[Input], wanted: str | None) -> Asked:
+        for path in (i for i in images if isinstance(i, str | Path) and not Path(i).is_file()):
+            raise PipelineError(f"There is no file {path}. Give the path of an image.")
+        usual = [name for name, encoder in self._pooled.items() if encoder.modality != "text"]
+        fitting = list(dict.fromkeys([*usual, *self._spec.precomputed]))
+        column = self._for_a_model(self._choose(wanted, fitting, usual or fitting, "an image"))
         if (name := column.encoder) not in self._image_encoders:
-            self._image_encoders[name] = Encoder(self._pipeline, name, None, "cpu")
+            self._image_encoders[name] = Encoder(self._pipeline, name, None, "cpu", "image")
         try:
-            vector = self._image_encoders[name].encode(image)["embedding"][0]
+            return column, self._image_encoders[name].encode(images)["embedding"]
         except SampleError as error:
             raise PipelineError(
                 f"The query cannot be used ({error}). Give another image."
             ) from None
-        return self._nearest(column, vector, count)
+
+    def by_keys(self, keys: Sequence[str], wanted: str | None) -> Asked:
+        column, found = self.column(wanted, "a key"), dict[str, Array]()
+        for name, own in shards_of(self._dataset.store, pa.array(map(str, keys))).items():
+            for shard in self._vectors(column, [name], kept_only=False):
+                vectors = self._of_each_sample(column, shard)
+                found |= {k: vectors[n] for n, k in enumerate(strings(shard.keys)) if k in own}
+        for key in (key for key in keys if key not in found):
+            raise NotStoredError(f"No sample with the key {key!r} has a vector in {column}.")
+        return column, np.stack([found[key] for key in keys])
+
+    def column(self, wanted: str | None, query: str) -> ColumnName:
+        """Choose among all columns of pooled vectors."""
+        return self._choose(wanted, list(self._pooled), list(self._pooled), query)
 
     def _choose(
         self, wanted: str | None, fitting: list[ColumnName], best: list[ColumnName], query: str
@@ -84,7 +99,10 @@ class Search:
             )
         if wanted is not None and wanted not in by_name:
             raise PipelineError(f"To search by {query}: {unknown('column', wanted, by_name)}")
-        column = by_name[wanted] if wanted else best[0]
+        return by_name[wanted] if wanted else best[0]
+
+    def _for_a_model(self, column: ColumnName) -> ColumnName:
+        """Refuse a column whose vectors are not what its model would now give."""
         store = self._dataset.store
         if store.followed(store.embeddings(column)) != self._models.fingerprint(column.encoder):
             is_past = isinstance(store, Snapshot)
@@ -95,43 +113,105 @@ class Search:
             )
         return column
 
-    def _nearest(self, column: ColumnName, query: Array, count: int) -> list[Hit]:
-        if count < 1:
-            raise PipelineError(f"`k` is {count}. Ask for at least one result.")
-        hits = self._hits(column, unit_length(query))
-        return heapq.nsmallest(count, hits, key=lambda hit: (-hit.score, hit.key))
+    def results(
+        self, asked: Asked, count: int, own_keys: Sequence[str] | None, *, kept_only: bool
+    ) -> dict[str, list[Any]]:
+        """Return the hits as columns. `own_keys` are the samples that the queries come from."""
+        column, queries = asked
+        _check_count(count)
+        if queries.ndim != 2 or not np.isfinite(queries).all() or not queries.any(axis=1).all():
+            raise PipelineError("A query vector must be a list of finite numbers, not all zero.")
+        shards = self._vectors(column, self._dataset.shards(), kept_only=kept_only)
+        own = None if own_keys is None else pa.array(own_keys, pa.large_string())
+        hits = nearest(unit_length(queries).astype(np.float32), shards, count, own).to_pylist()
+        by_shard = defaultdict(list)
+        for hit in hits:
+            by_shard[hit["shard"]].append(hit)
+        for number, some in by_shard.items():
+            with self._dataset.open(shard_name(number)) as shard:
+                shard.only_keys = pa.array([hit["key"] for hit in some], pa.string())
+                for hit in some:
+                    hit |= _described(shard, column.field, hit["key"], hit["item"])
+        names = ["query", "key", "score", "status", "text"]
+        names += ["item", "start", "end"] * (column.field in self._spec.chunks)
+        return {name: [hit[name] for hit in hits] for name in names}
 
-    def _hits(self, column: ColumnName, query: Array) -> Iterator[Hit]:
-        for name in self._dataset.store.shards():
-            with self._dataset:
-                shard = self._dataset.shard(name)
-                hits = _hits_in(shard, column, query)
-                yield from (hit for hit in hits if not self._is_excluded(shard, hit.key))
+    def neighbors(self, column: ColumnName, against: ColumnName, count: int) -> Iterator[pa.Table]:
+        """Take the kept samples in blocks, and compare each block with every shard."""
+        _check_count(count)
+        shards, keys, vectors = self._dataset.shards(), list[pa.Array](), list[Array]()
 
-    def _is_excluded(self, shard: ShardReader, key: str) -> bool:
-        decision = shard.decisions.get(key) if self._labels else None
-        if decision is not None and reason_code(decision.reason) in self._labels:
-            return True
-        return bool(self._exclusions and first_match(self._exclusions, shard.samples[key]))
+        def answered() -> pa.Table:
+            own, others = pa.concat_arrays(keys), self._vectors(against, shards, kept_only=True)
+            hits = nearest(np.concatenate(vectors), others, count, own)
+            del keys[:], vectors[:]
+            found = own.take(hits["query"]), hits["key"], ranks_of(hits) + 1, hits["score"]
+            return pa.table([*found, hits["item"]], ["key", "neighbor", "rank", "score", "item"])
+
+        for shard in self._vectors(column, shards, kept_only=True):
+            keys.append(shard.keys.cast(pa.large_string()))
+            vectors.append(self._of_each_sample(column, shard))
+            if sum(some.nbytes for some in vectors) >= _QUERY_BYTES_AT_ONCE:
+                yield answered()
+        if keys:
+            yield answered()
+
+    def _of_each_sample(self, column: ColumnName, shard: ShardVectors) -> Array:
+        """A sample's vector is that of its first item. For chunks, it is the mean of them all."""
+        if column.field not in self._spec.chunks:
+            return np.asarray(shard.vectors[shard.starts])
+        return unit_length(np.add.reduceat(shard.vectors, shard.starts)).astype(np.float32)
+
+    def _vectors(
+        self, column: ColumnName, names: Sequence[str], *, kept_only: bool
+    ) -> Iterator[ShardVectors]:
+        for name in names:
+            if not len(shard := ShardArrays(self._shards, name)):
+                continue
+            starts, items = shard.all_items(column)
+            owners = np.repeat(np.arange(len(shard)), np.diff(starts, append=len(items.places)))
+            rows = np.arange(len(owners))
+            if kept_only:
+                if not len(kept := shard.kept()):
+                    continue
+                counts, numbers = shard.survivors(column.field, kept, every=True)
+                rows = starts[own := np.repeat(kept, counts)] + numbers
+                shard.require_stored(column, items.take(rows), own, numbers)
+            rows = rows[
+                items.are_stored[rows] & ~self._are_excluded(name, len(shard))[owners[rows]]
+            ]
+            if len(rows):
+                positions, firsts = np.unique(owners[rows], return_index=True)
+                vectors = stacked(items.take(rows), items.read(rows[0])["embedding"][None])
+                vectors = vectors.astype(np.float32, copy=False)
+                lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))
+                vectors /= np.maximum(lengths, 1e-30)[:, None]
+                keys = shard.values("key").take(positions)
+                yield ShardVectors(name, keys, firsts, rows - starts[owners[rows]], vectors)
+
+    def _are_excluded(self, name: str, count: int) -> Array:
+        if not (self._labels or self._exclusions):
+            return np.zeros(count, bool)
+        with self._dataset.open(name) as shard:
+            dropped = {
+                k for k, d in shard.decisions.items() if reason_code(d.reason) in self._labels
+            }
+            samples = shard.samples.values()
+            return np.array(
+                [bool(s.key in dropped or first_match(self._exclusions, s)) for s in samples]
+            )
 
 
-def _hits_in(shard: ShardReader, column: ColumnName, query: Array) -> Iterator[Hit]:
-    stored = shard.column(column).all_items()
-    items = [item for item in stored if item.state == "done" and item.key in shard.samples]
-    if not items:
-        return
-    vectors = np.stack([shard.array(item.key, ArrayRef(column), item.number) for item in items])
-    if vectors.shape[1] != len(query):
-        raise PipelineError(
-            f"{column} has {vectors.shape[1]} dimensions and the query has {len(query)}. Search a "
-            "column of a model such as SigLIP or CLIP."
-        )
-    # Summed row by row, so that equal vectors tie wherever they are.
-    scores = (unit_length(vectors) * query).sum(axis=1).tolist()
-    best: dict[str, tuple[float, int]] = {}
-    for item, score in zip(items, scores, strict=True):
-        best[item.key] = max(best.get(item.key, (-2, 0)), (score, item.number))
-    for key, (score, number) in best.items():
-        texts, decision = shard.samples[key].texts, shard.decisions.get(key)
-        shown = texts.get(column.field, [])[number:] or next(filter(None, texts.values()), [""])
-        yield Hit(key, score, decision.status if decision else "pending", shown[0])
+def _check_count(count: int) -> None:
+    if count < 1:
+        raise PipelineError(f"`k` is {count}. Ask for at least one result.")
+
+
+def _described(shard: ShardReader, field: str, key: str, number: int) -> dict[str, Any]:
+    """The text is the one that matched, or else the sample's first."""
+    sample, decision = shard.samples[key], shard.decisions.get(key)
+    matched = sample.texts.get(field, [])[number:]
+    start, end = sample.span(field, number) if matched else (0, 0)
+    text = (matched or next(filter(None, sample.texts.values()), [""]))[0]
+    status = decision.status if decision else "pending"
+    return {"status": status, "text": text, "start": start, "end": end}

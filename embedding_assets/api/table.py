@@ -43,7 +43,11 @@ def read_table(spec: Spec, dataset: DatasetReader, columns: Sequence[str]) -> pd
     table: pd.DataFrame = whole.drop_columns(texts).to_pandas()
     for field in texts:
         listed = field in spec.source.text_columns and spec.source.has_candidates(field)
-        if listed or (pc.max(pc.list_value_length(whole[field])).as_py() or 0) > 1:
+        if (
+            listed
+            or field in spec.chunks
+            or (pc.max(pc.list_value_length(whole[field])).as_py() or 0) > 1
+        ):
             values = pd.Series(whole[field].to_pylist(), dtype=object)
         else:
             values = pc.binary_join(whole[field], pa.scalar("", pa.large_string())).to_pandas()

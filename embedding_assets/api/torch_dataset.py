@@ -18,7 +18,7 @@ from embedding_assets.api.buckets import BucketSampler
 from embedding_assets.api.samples import Part, Request
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.references import ArrayRef
-from embedding_assets.core.sample import Array, Arrays, ImageRef
+from embedding_assets.core.sample import Array, ImageRef
 from embedding_assets.core.source_columns import ColumnType, as_type
 from embedding_assets.images.decode import Picture
 from embedding_assets.store.items import Items
@@ -84,12 +84,11 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
             for field, starts in self._starts.items()
         }
         element = {"key": self._keys[index].as_py()}
-        read: dict[object, Arrays] = {
-            column: items.read(drawn.get(column.field, index))
-            for column, items in self._items.items()
-        }
+        places = ((c, items, drawn.get(c.field, index)) for c, items in self._items.items())
+        read = {c: items.read(at) for c, items, at in places if items.places.item(at)[0] >= 0}
         for name, ref in self._arrays.items():
-            element[name] = torch.from_numpy(array_in(read[ref.column], ref))
+            arrays = read.get(ref.column)  # An optional field may have none.
+            element[name] = arrays and torch.from_numpy(array_in(arrays, ref))
         for field in self._request.texts:
             element[field] = self._values[field][drawn.get(field, index)].as_py()
         for field in self._request.images:
@@ -99,6 +98,8 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         return element
 
     def _image(self, ref: ImageRef) -> Any:
+        if not ref.digest:
+            return None
         picture = Picture(self._read_image(ref), sys.maxsize)  # Its size has been admitted.
         if picture.tensor is not None:
             return torch.from_numpy(picture.tensor)
@@ -128,7 +129,11 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         shapes = [np.zeros((len(self), 1), np.int32)]
         for ref in (self._arrays[name] for name in names if len(self)):
             items = self._items[ref.column]
-            found = items.shapes(ref.array or next(iter(items.read(0))))
+            if not len(at := np.flatnonzero(items.are_stored)):
+                continue
+            stored = items.take(at).shapes(ref.array or next(iter(items.read(at[0]))))
+            found = np.zeros((len(items.places), stored.shape[1]), np.int32)
+            found[at] = stored
             shapes.append(
                 found[self._starts[ref.field][:-1]] if ref.field in self._starts else found
             )
@@ -176,7 +181,7 @@ class Collate:
         batch: Element = {}
         for name in elements[0]:
             values = [element[name] for element in elements]
-            if name not in self.padding:
+            if name not in self.padding or any(value is None for value in values):
                 batch[name] = _stacked(values)
                 continue
             batch[name] = torch.nn.utils.rnn.pad_sequence(values, True, self.padding[name])

@@ -13,6 +13,7 @@ from embedding_assets.core.memory import limit_arenas, rare_collections
 def main() -> None:
     """Exit status: 0 done, 1 the run failed, 2 the call or the pipeline file is wrong."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("LANCE_LOG", "error")  # It warns of every table that it creates.
     limit_arenas()
     atexit.register(gc.freeze)  # Or Python spends seconds on collecting torch as it exits.
     from embedding_assets.cli import looking, versions  # noqa: F401 - they add commands to `app`.

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,15 +17,54 @@ if TYPE_CHECKING:
     from embedding_assets.pipeline.pipeline import Pipeline
 
 app = typer.Typer(
-    help="Embeddings, encoder caches and filtered shards that recompute only what changed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
-File = Annotated[Path, typer.Argument(help="The pipeline file.", show_default=False)]
+USUAL_FILE = Path("pipeline.yaml")
+File = Annotated[Path, typer.Argument(help="The pipeline file.")]
+FileOrNext = Annotated[
+    str | None,
+    typer.Argument(metavar="[FILE]", help=f"The pipeline file. Left out, it is {USUAL_FILE}."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        say(f"embedding-assets {version('embedding-assets')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the release's number.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Embeddings, encoder caches and filtered shards that recompute only what changed."""
+
+
+def file_and_words(words: Sequence[str | None], needed: str = "") -> tuple[Path, list[str]]:
+    """Divide a command's arguments into its pipeline file, which may be left out, and the rest.
+
+    `needed` names the argument that must follow, if one must.
+    """
+    given = [word for word in words if word is not None]
+    first = given[0] if given else ""
+    is_file = first.lower().endswith((".yaml", ".yml")) or (not needed and os.path.isfile(first))
+    has_file = len(given) == len(words) or is_file
+    file, rest = (Path(first), given[1:]) if has_file else (USUAL_FILE, given)
+    if needed and not rest:
+        raise PipelineError(f"Give {needed}, after the pipeline file if that is not {USUAL_FILE}.")
+    return file, rest
 
 
 def load_pipeline(file: Path) -> "Pipeline":
@@ -63,16 +103,14 @@ def init(
     source: Annotated[
         str,
         typer.Argument(
-            help="Images, tables, tars or HDF5: a path, or an address such as hf://datasets/owner/name."
+            help="Images, documents, tables, tars or HDF5: a path, or an address such as hf://datasets/owner/name."
         ),
     ],
     recipe: Annotated[
         str | None, typer.Option(help="clip_text, factify, flux, lumina, sd3, sdxl, wit or yfcc.")
     ] = None,
     images: Annotated[Path | None, typer.Option(help="The folder of a table's images.")] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
-        "pipeline.yaml"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = USUAL_FILE,
     key: Annotated[str | None, typer.Option(help="A table's key column.")] = None,
     image: Annotated[
         str | None, typer.Option(help="Its image column, a template, or `none`.")
@@ -86,6 +124,12 @@ def init(
     encoding: Annotated[str | None, typer.Option(help="The texts' encoding, such as gbk.")] = None,
     captioner: Annotated[
         str | None, typer.Option(help="A model to generate the captions that a folder lacks.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The text model, for a source that has no images.")
+    ] = None,
+    kind: Annotated[
+        str | None, typer.Option(help="For a mixed folder: documents, folder (of images) or table.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
@@ -107,7 +151,9 @@ def init(
             "With a recipe, set `header` and `encoding` under `source:` in the file that "
             "`init` writes."
         )
-    flags = Flags(key, image, tuple(text or ()), images and absolute(images), header, encoding)
+    flags = Flags(
+        key, image, tuple(text or ()), images and absolute(images), header, encoding, model, kind
+    )
     made = draft(str(place), file, recipe, flags, captioner)
     file.parent.mkdir(parents=True, exist_ok=True)
     for name in made.other_files:
@@ -121,7 +167,7 @@ def init(
 
 
 @app.command()
-def plan(file: File, json: Json = False) -> None:
+def plan(file: File = USUAL_FILE, json: Json = False) -> None:
     """Show what a run would compute and why. It loads no model and changes nothing."""
     from embedding_assets.cli import results
     from embedding_assets.execution.plan import make_plan
@@ -138,7 +184,7 @@ def plan(file: File, json: Json = False) -> None:
 
 @app.command()
 def run(
-    file: File,
+    file: File = USUAL_FILE,
     shards: Annotated[str | None, typer.Option(help="Only these shards, as 3 or 0...9.")] = None,
     device: Annotated[
         str | None, typer.Option(help="auto, cpu, cuda, mps, or GPUs: cuda:0,cuda:2.")
@@ -174,7 +220,7 @@ def run(
 
 @app.command()
 def ui(
-    file: File,
+    file: File = USUAL_FILE,
     port: Annotated[int, typer.Option(help="The port to listen on, on loopback.")] = 3000,
 ) -> None:
     """Open the Dagster UI on the pipeline, with its schedule and sensor running."""
@@ -198,7 +244,7 @@ def ui(
 
 
 @app.command()
-def verify(file: File) -> None:
+def verify(file: File = USUAL_FILE) -> None:
     """Read every stored and exported byte, and mark what is damaged for the next run to fix."""
     from embedding_assets.maintenance import verify as stage
 
@@ -220,7 +266,7 @@ def verify(file: File) -> None:
 
 @app.command()
 def gc(
-    file: File,
+    file: File = USUAL_FILE,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only say what would be done.")
     ] = False,

@@ -7,13 +7,21 @@ from typing import Annotated
 
 import typer
 
-from embedding_assets.cli.commands import File, Json, app, load_pipeline
+from embedding_assets.cli.commands import (
+    USUAL_FILE,
+    File,
+    FileOrNext,
+    Json,
+    app,
+    file_and_words,
+    load_pipeline,
+)
 from embedding_assets.cli.terminal import aligned, remark, say, say_json, shown, size
 
 
 @app.command()
 def report(
-    file: File,
+    file: File = USUAL_FILE,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
         "report.html"
     ),
@@ -35,8 +43,13 @@ def report(
 
 @app.command()
 def search(
-    file: File,
-    query: Annotated[str, typer.Argument(help="A text; with --image, the path of an image.")],
+    first: FileOrNext = None,
+    text: Annotated[
+        str | None,
+        typer.Argument(metavar="QUERY", help="A text, an image's path or a sample's key."),
+    ] = None,
+    key: Annotated[bool, typer.Option("--key", help="Search by a sample's own vector.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Also find filtered samples.")] = False,
     image: Annotated[bool, typer.Option("--image", help="Search by an image.")] = False,
     count: Annotated[int, typer.Option("-k", min=1, help="How many results.")] = 10,
     column: Annotated[
@@ -44,19 +57,22 @@ def search(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Find the samples whose stored vectors are nearest to a text or an image."""
+    """Find the kept samples whose vectors are nearest to a text, an image or another sample."""
     from embedding_assets.api.dataset import open_dataset
 
+    file, [query] = file_and_words([first, text], "a query")
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
         data = open_dataset(file)
     for warning in raised:
         remark(f"warning: {warning.message}")
     if image:
-        found = data.search(image=Path(query).expanduser(), k=count, column=column)
+        found = data.search(image=Path(query).expanduser(), k=count, column=column, all=everything)
+    elif key:
+        found = data.search(key=query, k=count, column=column, all=everything)
     else:
         if os.path.isfile(query):
             remark("Searching for that as a text. To search by the file, add --image.")
-        found = data.search(query, k=count, column=column)
+        found = data.search(query, k=count, column=column, all=everything)
     hits = found.to_dict("records")
     if json:
         say_json({"results": hits})
@@ -67,4 +83,4 @@ def search(
         ]
         say("\n".join(aligned(rows)))
     else:
-        remark("No sample has a vector in that column.")
+        remark("No kept sample has a vector in that column. `--all` covers filtered ones too.")

@@ -72,7 +72,10 @@ def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
     ]
     for name, export in spec.exports.items():
         folder = shown(pipeline.folder_of(export))
-        rows.append([name, f"{counted(run.written[name], 'file')} changed in {folder}"])
+        written = counted(run.written[name], "file") + " changed"
+        if export.kind == "lance":
+            written = counted(run.written[name], "row") + " added or deleted"
+        rows.append([name, f"{written} in {folder}"])
     if summary.pending and len(summary.pending) == summary.shards:
         where, outcomes = counted(summary.shards, "shard"), "not yet filtered or exported"
     lines = [f"{spec.name}: {where}: {outcomes}.", *aligned(rows)]

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from embedding_assets.cli.commands import File, Json, app, load_pipeline
+from embedding_assets.cli.commands import (
+    USUAL_FILE,
+    File,
+    FileOrNext,
+    Json,
+    app,
+    file_and_words,
+    load_pipeline,
+)
 from embedding_assets.cli.terminal import (
     aligned,
     changes_text,
@@ -22,7 +30,7 @@ from embedding_assets.core.errors import PipelineError
 if TYPE_CHECKING:
     from embedding_assets.versions.history import History
 
-_MOST_KEYS = 20
+_MOST_KEYS, _MOST_CHARACTERS = 20, 2000
 _SHOWN = ("number", "time", "tags", "counts", "changes", "models", "options")
 
 VersionOption = Annotated[
@@ -41,7 +49,7 @@ def _history(file: Path, *, takes_latest: bool = False) -> "History":
 
 
 @app.command()
-def history(file: File, json: Json = False) -> None:
+def history(file: File = USUAL_FILE, json: Json = False) -> None:
     """List the dataset's versions. Each completed run that changed something recorded one."""
 
     found = _history(file)
@@ -74,12 +82,15 @@ def history(file: File, json: Json = False) -> None:
 
 @app.command()
 def tag(
-    file: File,
-    name: Annotated[str, typer.Argument(help="The tag, such as paper-v1.")],
+    first: FileOrNext = None,
+    word: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="The tag, such as paper-v1.")
+    ] = None,
     version: VersionOption = None,
     delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
 ) -> None:
     """Name a version. `gc` keeps all that a tagged version needs, but for excluded samples."""
+    file, [name] = file_and_words([first, word], "the tag's name")
     if delete and version is not None:
         raise PipelineError("`--delete` finds the tag by its name. Leave out `--version`.")
     found = _history(file, takes_latest=version is None and not delete)
@@ -94,7 +105,7 @@ def tag(
 
 @app.command()
 def diff(
-    file: File,
+    given: FileOrNext = None,
     old: Annotated[str | None, typer.Argument(help="Unset, the version before the latest.")] = None,
     new: Annotated[str | None, typer.Argument(help="Unset, the latest.")] = None,
     json: Json = False,
@@ -102,6 +113,8 @@ def diff(
     """Show which kept samples were added, removed or changed between two versions, and why."""
     from embedding_assets.versions.diff import KINDS, Diff, changed_options
 
+    file, versions = file_and_words([given, old, new])
+    old, new = [*versions, None, None][:2]
     found = _history(file, takes_latest=new is None)
     second = found.find(new)
     if (first := found.before(second) if old is None else found.find(old)) is None:
@@ -133,16 +146,23 @@ def diff(
 
 @app.command()
 def why(
-    file: File,
-    key: Annotated[str, typer.Argument(help="The sample's key.")],
+    first: FileOrNext = None,
+    word: Annotated[str | None, typer.Argument(metavar="KEY", help="The sample's key.")] = None,
     version: VersionOption = None,
     json: Json = False,
 ) -> None:
     """Show one sample's row, scores and outcome, and the files that hold it."""
     from embedding_assets.versions.why import explain
 
+    file, [key] = file_and_words([first, word], "a sample's key")
     found = explain(_history(file, takes_latest=version is None), key, version)
     say_json(found) if json else say("\n".join(_why_lines(found)))
+
+
+def _quoted(text: str) -> str:
+    """A document is cut short. `--json` gives all of it."""
+    rest = len(text) - _MOST_CHARACTERS
+    return repr(text[:_MOST_CHARACTERS]) + f" and {rest:,} more characters" * (rest > 0)
 
 
 def _why_lines(found: dict[str, Any]) -> list[str]:
@@ -160,7 +180,9 @@ def _why_lines(found: dict[str, Any]) -> list[str]:
     rows += [["split", found["split"]]] if found["split"] else []
     for field, texts in found["texts"].items():
         marks = found["status"] == "kept"
-        rows += [[field, repr(t["text"]) + " (dropped)" * (marks and not t["kept"])] for t in texts]
+        rows += [
+            [field, _quoted(t["text"]) + " (dropped)" * (marks and not t["kept"])] for t in texts
+        ]
         rows += [["", f"from {t['model']}, asked {t['prompt']!r}"] for t in texts if "model" in t]
     for field, image in found["images"].items():
         rows.append([field, f"{paths([image['file']])} {image['member']}"])
@@ -177,7 +199,8 @@ def _why_lines(found: dict[str, Any]) -> list[str]:
 
 @app.command()
 def export(
-    file: File,
+    file: File = USUAL_FILE,
+    *,
     to: Annotated[str, typer.Option(help="A new folder, or an s3:// address.", show_default=False)],
     version: VersionOption = None,
 ) -> None:
@@ -205,7 +228,7 @@ def export(
 
 
 @app.command()
-def rename(file: File) -> None:
+def rename(file: File = USUAL_FILE) -> None:
     """After you change `name:` in the file, hand the store over to the new name."""
     from embedding_assets.maintenance.gc import require_store
     from embedding_assets.store.marker import owner_of

@@ -27,6 +27,8 @@ class Stacked(Sequence[Arrays]):
 
 
 Status: TypeAlias = Literal["kept", "filtered", "failed"]
+Span: TypeAlias = tuple[int, int]
+"""Where a chunk starts and ends in the text that it was cut from, in characters."""
 
 PACKED = "store://"
 """Starts the path of an image that lies in one of the store's packs."""
@@ -99,6 +101,15 @@ class Sample(msgspec.Struct, gc=False):
         names = takewhile(self.images.__contains__, (item_name(field, n) for n in count()))
         return [self.images[name] for name in names]
 
+    @property
+    def source_texts(self) -> dict[str, list[str]]:
+        """Its texts without their chunks, as the scan lists them."""
+        return self.texts
+
+    def span(self, field: str, number: int) -> Span:
+        """Return where one item of a text field lies. A text that is no chunk is all of itself."""
+        return 0, len(self.texts[field][number])
+
     def reject(self, status: Status, reason: str) -> None:
         """Keep the sample from being encoded. The first reason given is kept."""
         if self.status == "kept":
@@ -108,3 +119,24 @@ class Sample(msgspec.Struct, gc=False):
         """All that a data version may depend on: no location, stamp or source position."""
         images = {field: ref.digest or ref.problem for field, ref in self.images.items()}
         return self.key, self.texts, images, self.row_json, self.status, self.reason
+
+
+class ChunkedSample(Sample, gc=False):
+    """A sample of a manifest, in which some text fields hold the chunks of others."""
+
+    spans: dict[str, list[Span]] = {}
+    """For each field of chunks, the span of each item."""
+
+    @classmethod
+    def of(cls, sample: Sample) -> "ChunkedSample":
+        return sample if isinstance(sample, cls) else cls(*msgspec.structs.astuple(sample))
+
+    @property
+    def source_texts(self) -> dict[str, list[str]]:
+        return {field: texts for field, texts in self.texts.items() if field not in self.spans}
+
+    def span(self, field: str, number: int) -> Span:
+        return self.spans[field][number] if field in self.spans else super().span(field, number)
+
+    def content(self) -> tuple[object, ...]:
+        return *super().content(), self.spans

@@ -1,9 +1,17 @@
 """The kinds of encoder. Only `models/` imports torch, and only when a model loads."""
 
-from embedding_assets.encoders.base import ImageEncoder
+from embedding_assets.encoders.base import Encoder, ImageEncoder
+from embedding_assets.encoders.precomputed import PrecomputedImages, PrecomputedTexts
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.encoders.vae import VaeEncoder
 from embedding_assets.encoders.vision import VisionEncoder
 
-TEXT_KINDS: dict[str, type[TextEncoder]] = {"transformers": TextEncoder}
-IMAGE_KINDS: dict[str, type[ImageEncoder]] = {"transformers": VisionEncoder, "vae": VaeEncoder}
+TEXT_KINDS: dict[str, type[Encoder]] = {
+    "transformers": TextEncoder,
+    "precomputed": PrecomputedTexts,
+}
+IMAGE_KINDS: dict[str, type[ImageEncoder]] = {
+    "transformers": VisionEncoder,
+    "vae": VaeEncoder,
+    "precomputed": PrecomputedImages,
+}

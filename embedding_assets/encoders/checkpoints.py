@@ -104,12 +104,16 @@ class Checkpoint:
     def has(self, folder: str, name: str) -> bool:
         return str(PurePosixPath(folder, name)) in self.names
 
+    def file(self, folder: str, name: str) -> Path:
+        """Return one of its files, downloaded if need be."""
+        return self._fetch(str(PurePosixPath(folder, name)))
+
     def read_json(self, folder: str, name: str) -> Any:
         """A settings file, or an empty mapping if the model has none of that name."""
         if not self.has(folder, name):
             return {}
         try:
-            return json.loads(self._fetch(str(PurePosixPath(folder, name))).read_bytes())
+            return json.loads(self.file(folder, name).read_bytes())
         except ValueError as error:
             raise PipelineError(
                 f"{name} of the model {self.name!r} is not JSON ({error}). Copy the model again."

@@ -6,17 +6,20 @@ from itertools import groupby
 from typing import Self
 
 from embedding_assets.compute.options import Compute
+from embedding_assets.encoders.precomputed import Precomputed
 from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.serving.models import Models
 from embedding_assets.serving.pool import ServerPool
 from embedding_assets.stages.base import WHOLE, Stage
+from embedding_assets.stages.chunking import Chunker
 from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.stages.manifest import ManifestStage
+from embedding_assets.stages.precomputed import PrecomputedStage
 from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.queries import Queries
 from embedding_assets.stages.reference_vectors import ReferenceVectors
@@ -52,12 +55,17 @@ class Graph:
         self.downloads = (
             DownloadStage(spec, dataset, queries, erased, threads) if spec.download else None
         )
-        self.manifest = ManifestStage(spec.source, dataset, self.images, self.downloads)
+        self.manifest = ManifestStage(
+            spec.source, dataset, self.images, self.downloads, Chunker(models)
+        )
         self.preprocess = PreprocessStage(spec, dataset, models, erased)
         shared = spec, dataset, models, self.preprocess.pixel_cache, self.index, erased
         self.captioners = {name: GenerateStage(name, *shared) for name in spec.generated_texts}
-        self.encoders = self.captioners | {n: EmbedStage(n, *shared) for n in spec.encoders}
-        """Every stage that runs a model."""
+        self.encoders = self.captioners | {
+            name: (PrecomputedStage if isinstance(e, Precomputed) else EmbedStage)(name, *shared)
+            for name, e in spec.encoders.items()
+        }
+        """The stages of all captioners and encoders."""
         self.selection = SelectStage(spec, dataset, queries, erased)
         self.last_filter: SelectStage | DatasetSelectStage = (
             DatasetSelectStage(spec, dataset, self.exclusions, self.compute.device)
@@ -111,7 +119,7 @@ class Graph:
 
     def expect_new_models(self) -> None:
         """If an encoder has never run, have its server start now, while the source is scanned."""
-        homes = map(self.store.embeddings, self.spec.stored_columns)
+        homes = map(self.store.embeddings, self.spec.stored_columns.keys() - self.spec.precomputed)
         if self.compute.engine == "local" and not all(map(self.store.followed, homes)):
             self.models.servers.import_libraries()
 
@@ -124,7 +132,8 @@ class Graph:
 
     def fetch_new_models(self) -> None:
         for name, stage in self.encoders.items():
-            if not all(stage.column(column).folder.exists() for column in stage.columns):
+            is_new = not all(stage.column(column).folder.exists() for column in stage.columns)
+            if is_new and stage.uses_model:
                 self.models.checkpoint(name).folder()
 
 

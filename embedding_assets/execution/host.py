@@ -63,7 +63,7 @@ class Host:
     def _load_the_first_model(self) -> None:
         """A model that has never run is sure to be needed, so it loads while shards are read."""
         graph, stages = self._graph, map(self._graph.stage, self.stages)
-        if first := next((stage for stage in stages if isinstance(stage, EmbedStage)), None):
+        if first := next((s for s in stages if isinstance(s, EmbedStage) and s.uses_model), None):
             is_new = not any(first.column(name).folder.exists() for name in first.columns)
             if is_new and graph.index.is_empty(graph.models.fingerprint(first.encoder)):
                 graph.preprocess.layout()  # Workers need this before they can decode.

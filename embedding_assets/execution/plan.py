@@ -24,6 +24,7 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.gates import check_columns
 from embedding_assets.stages.generate import GenerateStage
+from embedding_assets.stages.precomputed import PrecomputedStage
 from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.column_update import ColumnUpdate
@@ -151,6 +152,7 @@ class Plan:
         whole = Shard(name, graph.dataset, graph.compute.threads)
         hashed = graph.manifest.hashed if self._exact else _as_if_changed
         graph.manifest.add_digests(whole, listed, BuildStats(), hashed)
+        graph.manifest.add_chunks(name, listed, BuildStats())
         with _PlannedShard(graph, name, listed, self._exact) as shard:
             for entry in (entry for entry in shard.layout.items() if entry[0].is_media):
                 headers, pixels = graph.preprocess.updates(shard, *entry)
@@ -161,6 +163,9 @@ class Plan:
             for captioner in graph.captioners.values():
                 undecided |= self._add_generated(captioner, shard)
             for stage in (graph.encoders[encoder] for encoder in graph.spec.encoders):
+                if isinstance(stage, PrecomputedStage):
+                    self._add_precomputed(stage, shard)
+                    continue
                 # Until the filters have run, all that they may keep is counted.
                 known = stage.is_late and state.shard_version(graph.last_filter, name)
                 decisions = shard.filtered if known else stage.admitted(shard)
@@ -170,6 +175,13 @@ class Plan:
         for export in graph.exports:
             if export.spans_shards or not state.version(export, name):
                 self._add_export(export, name, listed)
+
+    def _add_precomputed(self, stage: PrecomputedStage, shard: _PlannedShard) -> None:
+        plan, intake = self.columns[stage.columns[0]], stage.intake(shard)
+        plan.computed += intake.rows.computed
+        plan.reused += intake.rows.reused
+        plan.bytes += sum(vector.nbytes for vector in intake.new)
+        plan.causes += Counter({"to take in": intake.rows.computed})
 
     def _add_generated(self, stage: GenerateStage, shard: _PlannedShard) -> dict[str, Decision]:
         """Give each sample its text, or a placeholder for one that is yet to be generated. Returns
@@ -202,6 +214,8 @@ class Plan:
         return not (
             spec.source.image_fields
             or spec.gates
+            or spec.chunks
+            or spec.precomputed
             or any(export.split is not None for export in spec.exports.values())
             or graph.erased
             or any(field.column for field in spec.fields)
@@ -323,7 +337,8 @@ class Plan:
             if splits and split is not None and splits.of_sample(sample) != split:
                 continue
             if sample.status == "kept" and not any(r.problem for r in sample.images.values()):
-                size += sum(self._bytes_of(column, sample) for column in columns)
+                rows = len(sample.texts.get(getattr(stage.export, "per", None) or "", [""]))
+                size += rows * sum(self._bytes_of(column, sample) for column in columns)
                 if stage.export.holds_images:
                     size += sum(image.size for image in sample.images.values())
         self.export_bytes[stage.name] += size
@@ -356,7 +371,7 @@ def make_plan(graph: Graph) -> Plan:
             )
         for shard in scan.shards:
             retries = graph.downloads and graph.downloads.next_round(shard)
-            if retries or scan.version(shard) != graph.manifest.inputs(shard, ()):
+            if retries or scan.version(shard) != tables.version_of(graph.store.listing(shard)):
                 plan.freshness.mark(graph.stages[0], shard, None)
         if len(scan.shards) != len(graph.store.shards()):
             plan.freshness.mark(graph.last_filter, WHOLE, None)

@@ -106,6 +106,7 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
             for name, encoder in spec.models.items()
         },
         fields=[(f.name, f.modality, str(f.column) if f.column else None) for f in spec.fields],
+        optional=spec.optional_fields,
         columns=list(map(str, spec.columns)),
         fingerprints=fingerprints,
         dataset_filters=[entry.label for entry in spec.dataset_filters],

@@ -2,9 +2,12 @@
 
 from embedding_assets.exports.base import Export
 from embedding_assets.exports.caption_files import CaptionFiles
+from embedding_assets.exports.destination import Destination
 from embedding_assets.exports.embeddings_h5 import EmbeddingsH5
 from embedding_assets.exports.huggingface import HuggingFaceExport
 from embedding_assets.exports.kohya_cache import KohyaCache
+from embedding_assets.exports.lance import LanceExport
+from embedding_assets.exports.lance_table import LanceTable
 from embedding_assets.exports.parquet import ParquetExport
 from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.exports.sample_arrays import SampleArrays
@@ -15,6 +18,7 @@ EXPORT_KINDS: dict[str, type[Export]] = {
     "webdataset": WebDatasetExport,
     "parquet": ParquetExport,
     "huggingface": HuggingFaceExport,
+    "lance": LanceExport,
     "embeddings_h5": EmbeddingsH5,
     "sample_h5": SampleH5,
     "sample_arrays": SampleArrays,
@@ -23,13 +27,17 @@ EXPORT_KINDS: dict[str, type[Export]] = {
 }
 
 
+def destination_type(export: Export) -> type[Destination]:
+    return LanceTable if isinstance(export, LanceExport) else Destination
+
+
 def other_kinds_at(export: Export) -> list[Export]:
     """An export of each other kind with the same path, complete enough to remove its files."""
     if export.folder is None:
         return []
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
-    del others[export.kind], others["kohya_cache"], others["caption_files"]
-    return [_stand_in(kind, name, path) for name, kind in others.items()]
+    names = (n for n in others if n not in (export.kind, "kohya_cache", "caption_files", "lance"))
+    return [_stand_in(others[name], name, path) for name in names]
 
 
 def _stand_in(kind: type[Export], name: str, folder: str) -> Export:

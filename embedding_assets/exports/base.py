@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, Self
 
+import pyarrow as pa
+
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Options
 from embedding_assets.core.references import ArrayRef, ColumnName, Reference
-from embedding_assets.core.sample import Sample
+from embedding_assets.core.sample import Array, Sample
 from embedding_assets.core.splits import Splits
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
@@ -26,6 +28,16 @@ class Existing(NamedTuple):
 
     path: Location
     entry: Entry | None
+
+
+class TableRows(NamedTuple):
+    """The rows that a table should hold, which is changed in place rather than written again."""
+
+    schema: pa.Schema
+    digests: Array
+    """One for each row. It stands for all that the row holds."""
+    at: Callable[[Array], Iterator[pa.Table]]
+    """Yields the rows at some sorted positions, in tables of bounded size."""
 
 
 class Output(NamedTuple):
@@ -46,6 +58,8 @@ class Output(NamedTuple):
     """Called on all that will be written before any is, with a folder for temporary files."""
     may_replace: Callable[[Location], bool] = lambda file: True
     """Asked up to the last moment. If not, the file is the user's, and is left with a warning."""
+    rows: TableRows | None = None
+    """In place of `write`, for a destination that is a table."""
 
 
 class Origin(NamedTuple):
@@ -58,6 +72,10 @@ class Origin(NamedTuple):
     """The name, the kind, and the options that may be published."""
     splits: Splits | None
     source: SourceFacts
+    chunks: Mapping[str, str]
+    """For each field of chunks, the field that it is cut from."""
+    optional: Sequence[str]
+    """The fields that a kept sample may lack."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +94,8 @@ class Scope:
     """Raises once the run is to stop."""
     shard_inputs: Mapping[str, str] = field(default_factory=dict)
     """For each shard, a digest of all that its samples in the export follow from, if known."""
+    per: str | None = None
+    """With a row for each item of this text field, a sample that has none is left out."""
 
     def kept(self, shard: str | None = None) -> list[KeptSample]:
         """A shard's samples that belong in the export."""
@@ -92,6 +112,8 @@ class Scope:
         return self.origin.splits.of_sample(kept.sample) if self.origin.splits else ""
 
     def _belongs(self, kept: KeptSample) -> bool:
+        if self.per is not None and not kept.decision.captions[self.per]:
+            return False
         return self.split is None or self.split_of(kept) == self.split
 
 
@@ -136,6 +158,10 @@ class Export(Options):
     def is_packed(self) -> bool:
         """Whether its ledger says which file a sample is in, which a version must then keep."""
         return False
+
+    @property
+    def has_a_census(self) -> bool:
+        return self.is_packed
 
     @property
     def follows_splits(self) -> bool:

@@ -69,7 +69,11 @@ class Card:
             (
                 column,
                 ", ".join(name for name, ref in self._arrays.items() if ref.column == column),
-                model if len(self._commits.get(column, "")) == _COMMIT_DIGITS else "a local model",
+                model
+                if len(self._commits.get(column, "")) == _COMMIT_DIGITS
+                else "a local model"
+                if model
+                else "precomputed",
                 self._commits.get(column, ""),
             )
             for column, model in origin.models.items()

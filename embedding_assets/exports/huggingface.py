@@ -5,6 +5,8 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from pydantic import PositiveInt, PrivateAttr
@@ -72,7 +74,8 @@ class HuggingFaceExport(VectorTable):
         checked_path_length(re.sub(r"\W", "_", split), len("-00000.parquet"))
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        source = scope.origin.source
+        source, scope = scope.origin.source, replace(scope, per=self.per)
+        items = self.rows(scope, {}) if self.per else None
         columns = self.written_columns((), source)
 
         def describe(shard: ShardReader, samples: list[KeptSample]) -> Described:
@@ -80,7 +83,7 @@ class HuggingFaceExport(VectorTable):
             cells = [{column: row.get(column) for column in columns} for row in rows]
             kinds = {c: ColumnType((own[c] for own in cells), structs=True) for c in columns}
             return Described(
-                list(map(self._digest, samples, cells)),
+                list(map(partial(self._digest, items), samples, cells)),
                 [_split_of(scope.origin.splits, kept.sample) for kept in samples],
                 {
                     "examples": {column: kind.examples() for column, kind in kinds.items()},
@@ -100,15 +103,14 @@ class HuggingFaceExport(VectorTable):
         }
         typed = {c: arrow_type(features[c]) if c in features else types[c].arrow for c in types}
         group = _IMAGES_IN_A_GROUP if scope.origin.has_images else Rows.group
-        rows = Rows(
-            self.arrays, self.captions == "all", typed, source.lists, None, _image, group, features
-        )
+        rows = self.rows(scope, typed, read_image=_image, group=group, features=features)
         gatherer = Gatherer(scope, packer.samples_at, rows.read, self.shuffle)
         schema = (
             [(column, str(kind)) for column, kind in typed.items()],
             list(self.arrays),
             features,
             source.lists,
+            *scope.origin.optional,
         )
         named = _named(packer.groups, scope)
         for name, split in named.items():
@@ -128,10 +130,11 @@ class HuggingFaceExport(VectorTable):
 
         yield Output("README.md", digest_bytes(text), write_card, samples=0)
 
-    def _digest(self, kept: KeptSample, cells: Mapping[str, Any]) -> str:
+    def _digest(self, items: Rows | None, kept: KeptSample, cells: Mapping[str, Any]) -> str:
         images = [ref.digest for ref in kept.sample.images.values()]
         arrays = [self.checksum(kept, ref) for ref in self.arrays.values()]
-        return digest_of(plain_values(kept), kept.order(), images, arrays, cells)
+        each = items.digests(kept) if items else ()
+        return digest_of(plain_values(kept), kept.order(), images, arrays, cells, *each)
 
 
 def _split_of(splits: Splits | None, sample: Sample) -> str:

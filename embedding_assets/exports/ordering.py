@@ -1,16 +1,18 @@
 """The options of exports whose files hold many samples."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
 
+import pyarrow as pa
 from pydantic import NonNegativeInt, model_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.options import LocationText, invalid
 from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.splits import Splits
-from embedding_assets.exports.base import Export
+from embedding_assets.exports.base import Export, Scope
+from embedding_assets.exports.table_rows import Rows
 from embedding_assets.store.reader import KeptSample
 
 
@@ -43,7 +45,7 @@ class OrderedExport(Export):
         """Stands for the arrays that are written."""
         checksums = kept.checksums(ref)
         is_list = len(checksums) > 1 and ref.field in kept.sample.images
-        return checksums if self.captions == "all" or is_list else checksums[0]
+        return checksums if self.captions == "all" or is_list or not checksums else checksums[0]
 
     def refuse_numbered(self, names: Iterable[str], pattern: str) -> None:
         """`pattern` finds the number that `captions: all` puts into a name."""
@@ -57,7 +59,7 @@ class OrderedExport(Export):
 
 
 class VectorTable(OrderedExport):
-    """An export of Parquet files, which have a column for each pooled vector."""
+    """An export of tables, which have a column for each pooled vector."""
 
     file_format = "parquet"
     needs = ("embedding",)
@@ -65,10 +67,17 @@ class VectorTable(OrderedExport):
     path: LocationText
     arrays: dict[str, ArrayRef] = {}
     """For each Parquet column, a stored column of pooled vectors. Unset, all of those."""
+    per: str | None = None
+    """A text field, such as one of chunks. Each of its items then gets a row of its own."""
 
     @property
     def follows_splits(self) -> bool:
         return True
+
+    def rows(self, scope: Scope, source_columns: Mapping[str, pa.DataType], **others: Any) -> Rows:
+        """Return what turns its samples into rows."""
+        every_caption = self.captions == "all"
+        return Rows(scope.origin, self.arrays, every_caption, self.per, source_columns, **others)
 
     def completed(self, vectors: list[ColumnName], splits: Splits | None) -> Self:
         arrays = {f"{name.encoder}_{name.field}": ArrayRef(name) for name in vectors}

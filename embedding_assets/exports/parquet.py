@@ -1,6 +1,7 @@
 """A Parquet file for each shard: key, texts, scores, source columns and vectors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import BinaryIO, Literal
 
@@ -43,13 +44,8 @@ class ParquetExport(VectorTable):
         types, splits = self._types(scope), scope.origin.splits
         if splits and splits.column == "split":
             types.pop("split", None)
-        rows = Rows(
-            self.arrays,
-            self.captions == "all",
-            types,
-            scope.origin.source.lists,
-            scope.split_of if splits else None,
-        )
+        scope = replace(scope, per=self.per)
+        rows = self.rows(scope, types, split_of=scope.split_of if splits else None)
         for shard in scope.dataset.shards() if self.spans_shards else [scope.shard]:
             # A shard with nothing kept has no file: its vectors' width is unknown.
             if samples := scope.kept(shard):
@@ -64,7 +60,9 @@ class ParquetExport(VectorTable):
     def _values(self, scope: Scope, rows: Rows, samples: list[KeptSample]) -> Iterator[object]:
         refs = self.arrays.values()
         yield [(plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples]
-        yield from rows.lists
+        yield from scope.origin.source.lists
+        if self.per or scope.origin.optional:
+            yield [rows.digests(kept) for kept in samples], scope.origin.optional
         if rows.source_columns or rows.split_of:
             yield [(column, str(kind)) for column, kind in rows.source_columns.items()]
             yield [(rows.cells(kept), scope.split_of(kept)) for kept in samples]

@@ -1,9 +1,10 @@
-"""Samples as the rows of a Parquet file."""
+"""Samples as the rows of an Arrow table: one for each sample, or for each item of a text field."""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
 
@@ -11,13 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.references import ArrayRef
-from embedding_assets.core.sample import Array, field_and_number
+from embedding_assets.core.sample import field_and_number
 from embedding_assets.core.source_columns import ColumnType, as_type, name_beside
+from embedding_assets.exports.base import Origin
 from embedding_assets.exports.features import as_feature
 from embedding_assets.store.reader import KeptSample
 
+ITEM_COLUMNS = {"item", "start", "end"}
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
@@ -27,73 +31,115 @@ class Row(NamedTuple):
     scores: dict[str, float]
     split: str | None
     cells: list[Any]
-    vectors: dict[str, list[Array]]
+    vectors: dict[str, list[Any]]
     images: dict[str, list[bytes]]
+    item: tuple[int, int, int] | None = None
+    """With a row for each item: its number, and where it starts and ends."""
 
 
 @dataclass(frozen=True)
 class Rows:
     """Images, key, texts, scores, split, source columns and vectors, in this order."""
 
+    origin: Origin
     arrays: Mapping[str, ArrayRef]
     every_caption: bool
+    per: str | None
+    """The text field whose items each get a row."""
     source_columns: Mapping[str, pa.DataType]
-    lists: Sequence[str]
-    """The image fields in which a sample may have several images."""
     split_of: Callable[[KeptSample], str] | None = None
     read_image: Callable[[KeptSample, str], bytes] | None = None
     group: int = 4096
     """The rows in a row group."""
     features: Mapping[str, Any] = field(default_factory=dict)
     """Of source columns, for the datasets library."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """Of the vectors that may be null. Without its width, such a column has lists of any length,
+    which is the only way that all Parquet readers take."""
 
     def cells(self, kept: KeptSample) -> list[Any]:
         row = kept.sample.row if self.source_columns else {}
         return [as_feature(row.get(c), self.features.get(c)) for c in self.source_columns]
 
-    def read(self, kept: KeptSample) -> Row:
+    def read(self, kept: KeptSample) -> list[Row]:
         read, images = self.read_image, defaultdict[str, list[bytes]](list)
-        for name in kept.sample.images if read else ():
+        for name, ref in kept.sample.images.items() if read else ():
             assert read is not None
-            images[field_and_number(name)[0]].append(read(kept, name))
-        return Row(
-            kept.key,
-            {name: kept.captions(name) for name in kept.sample.texts},
-            kept.decision.best_scores(),
-            self.split_of(kept) if self.split_of else None,
-            self.cells(kept),
-            {
-                name: kept.each_array(ref)
-                if self.every_caption or ref.field in self.lists
-                else [kept.array(ref)]
-                for name, ref in self.arrays.items()
-            },
-            dict(images),
-        )
+            images[field_and_number(name)[0]] += [read(kept, name)] if ref.digest else []
+        return self._rows(kept, kept.shard.array, dict(images))
 
-    def write(self, rows: Iterator[Row], file: BinaryIO) -> None:
-        tables = map(self._table, iter(lambda: list(islice(rows, self.group)), []))
+    def digests(self, kept: KeptSample) -> list[str]:
+        """Return a digest of each of the sample's rows, but for its images. It reads no array."""
+
+        def checksum(key: str, ref: ArrayRef, number: int) -> str:
+            return kept.shard.item(key, ref.column, number).checksum
+
+        return list(map(digest_of, self._rows(kept, checksum, {})))
+
+    def _rows(
+        self,
+        kept: KeptSample,
+        vector: Callable[[str, ArrayRef, int], Any],
+        images: dict[str, list[bytes]],
+    ) -> list[Row]:
+        key, per, vectors = kept.key, self.per, {}
+        for name, ref in self.arrays.items():
+            has_all = (
+                self.every_caption or ref.field == per or ref.field in self.origin.source.lists
+            )
+            vectors[name] = [
+                vector(key, ref, n) for n in kept.numbers(ref)[: None if has_all else 1]
+            ]
+        # A row for each chunk must not repeat the whole document.
+        whole = (
+            {*self.origin.chunks, *self.origin.chunks.values()} if per in self.origin.chunks else ()
+        )
+        texts = {f: kept.captions(f) for f in kept.sample.texts if f == per or f not in whole}
+        split = self.split_of(kept) if self.split_of else None
+        row = Row(key, texts, kept.decision.best_scores(), split, self.cells(kept), vectors, images)
+        if per is None:
+            return [row]
+        own = [name for name, ref in self.arrays.items() if ref.field == per]
+        scored = {
+            n.partition("/")[0]: s for n, s in kept.decision.scores.items() if n.endswith(f"/{per}")
+        }
+        return [
+            row._replace(
+                captions=texts | {per: [texts[per][place]]},
+                scores=row.scores
+                | {n: s[number] or 0.0 for n, s in scored.items() if number < len(s)},
+                vectors=vectors | {name: vectors[name][place : place + 1] for name in own},
+                item=(number, *kept.sample.span(per, number)),
+            )
+            for place, number in enumerate(kept.decision.captions[per])
+        ]
+
+    def write(self, samples: Iterator[list[Row]], file: BinaryIO) -> None:
+        rows = chain.from_iterable(samples)
+        tables = map(self.table, iter(lambda: list(islice(rows, self.group)), []))
         first = next(tables)
         with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
 
-    def _table(self, rows: list[Row]) -> pa.Table:
+    def table(self, rows: list[Row]) -> pa.Table:
         first = rows[0]
         own, features = [], dict[str, Any]()
         for name in first.images:
             images = [[{"bytes": data} for data in row.images[name]] for row in rows]
-            own.append((name, pa.array([every[0] for every in images], _IMAGE)))
+            own.append((name, pa.array([next(iter(every), None) for every in images], _IMAGE)))
             features[name] = {"_type": "Image"}
-            if name in self.lists:
+            if name in self.origin.source.lists:
                 own.append((f"{name}_all", pa.array(images, pa.list_(_IMAGE))))
                 features[f"{name}_all"] = [features[name]]
         own.append(("key", pa.array([row.key for row in rows], pa.string())))
-        for name in first.captions:
-            captions = [row.captions[name] for row in rows]
-            own.append((name, pa.array([c[0] if c else None for c in captions], pa.string())))
-            own.append((f"{name}_all", pa.array(captions, pa.list_(pa.string()))))
-        own += [(name, pa.array([row.scores[name] for row in rows])) for name in first.scores]
+        own += self._texts(rows)
+        # A gate gives no score to a sample that lacks its field.
+        gates = (
+            name for name, kind, _ in self.origin.filters if kind in ("text_length", "image_size")
+        )
+        for name in dict.fromkeys([*(gates if self.origin.optional else ()), *first.scores]):
+            own.append((name, pa.array([row.scores.get(name) for row in rows], pa.float64())))
         if self.split_of:
             own.append(("split", pa.array([row.split or None for row in rows], pa.string())))
         vectors = list(self._vectors(rows))
@@ -115,17 +161,38 @@ class Rows:
         )
         return pa.table(list(values), list(names), metadata=metadata)
 
+    def _texts(self, rows: list[Row]) -> Iterator[tuple[str, pa.Array]]:
+        def of_the_item(part: int) -> pa.Array:
+            return pa.array([row.item and row.item[part] for row in rows], pa.int64())
+
+        if self.per is not None:
+            yield "item", of_the_item(0)
+            yield self.per, pa.array([row.captions[self.per][0] for row in rows], pa.string())
+            yield from (("start", of_the_item(1)), ("end", of_the_item(2)))
+        for name in (name for name in rows[0].captions if name != self.per):
+            captions = [row.captions[name] for row in rows]
+            yield name, pa.array([c[0] if c else None for c in captions], pa.string())
+            yield f"{name}_all", pa.array(captions, pa.list_(pa.string()))
+
     def _vectors(self, rows: list[Row]) -> Iterator[tuple[str, pa.Array]]:
         for name, ref in self.arrays.items():
-            each = [row.vectors[name] for row in rows]
-            yield name, _fixed([vectors[0] for vectors in each])
-            if (self.every_caption and ref.field in rows[0].captions) or ref.field in self.lists:
+            each, stacked = [row.vectors[name] for row in rows], _fixed
+            if ref.field in self.origin.optional:
+                stacked = partial(_nullable, width=self.widths.get(name, -1))
+            yield name, stacked([vectors[0] if vectors else None for vectors in each])
+            has_captions = ref.field in rows[0].captions and ref.field != self.per
+            if (self.every_caption and has_captions) or ref.field in self.origin.source.lists:
                 ends = pa.array(np.cumsum([0, *map(len, each)]), pa.int32())
-                every = _fixed([vector for vectors in each for vector in vectors])
+                every = stacked([vector for vectors in each for vector in vectors])
                 yield f"{name}_all", pa.ListArray.from_arrays(ends, every)
 
 
-def _fixed(vectors: list[Array]) -> pa.Array:
+def _nullable(vectors: list[Any], width: int) -> pa.Array:
+    cells = [None if vector is None else vector.astype(np.float32) for vector in vectors]
+    return pa.array(cells, pa.list_(pa.float32(), width))
+
+
+def _fixed(vectors: list[Any]) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(np.stack(vectors).ravel(), len(vectors[0]))
 
 

@@ -128,6 +128,8 @@ class WebDatasetExport(OrderedExport):
         """Return the field's extension, if an image gets it in place of its own format's."""
         if self.image_extension or not (extension := usual.get(field_and_number(name)[0])):
             return None
+        if not kept.sample.images[name].digest:  # It is optional, and absent.
+            return None
         own = kept.shard.image_header(kept.key, name).extension
         return None if own in (extension, "npy", "heic") else extension
 
@@ -139,6 +141,8 @@ class WebDatasetExport(OrderedExport):
         """The first image and text field get bare extensions, and later ones their field's name."""
         sample = kept.sample
         for position, (name, ref) in enumerate(sample.images.items()):
+            if not ref.digest:
+                continue
             extension = self.image_extension or self._renamed(kept, name, usual)
             extension = extension or kept.shard.image_header(kept.key, name).extension
             member = f"{name.replace('#', '.')}.{extension}" if position else extension
@@ -157,7 +161,7 @@ class WebDatasetExport(OrderedExport):
             }
         yield "json", json.dumps(row, ensure_ascii=False, allow_nan=False).encode()
         for name, array in self.arrays.items():
-            if not self.has_each_caption(kept, array):
+            if kept.numbers(array) and not self.has_each_caption(kept, array):
                 yield name, npy_bytes(kept.array(array))
                 if item_name(array.field, 1) not in sample.images:
                     continue

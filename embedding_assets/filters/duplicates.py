@@ -64,8 +64,10 @@ class Duplicates(DatasetFilter):
     def content(self, kept: KeptSample) -> str:
         """Equal for exact copies, which therefore have the same vector in `column`."""
         sample, field = kept.sample, self.column.field if self.column else ""
-        if field in sample.texts:
-            parts: list[object] = [*kept.captions(field)[:1]]
+        if self.column and kept.info(self.column).get("is_precomputed"):
+            parts: list[object] = [kept.checksums(self.column)[0]]
+        elif field in sample.texts:
+            parts = [*kept.captions(field)[:1]]
         elif sample.images:
             parts = [ref.digest for ref in sample.images.values()]
         else:
@@ -151,5 +153,5 @@ def exact_copies(population: Population, best_first: list[tuple[str, str]]) -> t
 def _pixels_and_bytes(kept: KeptSample) -> tuple[int, int]:
     if not (images := kept.sample.images):
         return 0, 0
-    headers = (kept.shard.image_header(kept.key, field) for field in images)
+    headers = (kept.shard.image_header(kept.key, field) for field in images if images[field].digest)
     return sum(h.width * h.height for h in headers), sum(ref.size for ref in images.values())

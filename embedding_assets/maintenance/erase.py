@@ -12,12 +12,15 @@ from dataclasses import dataclass, field
 from embedding_assets.core.sample import Sample
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
+from embedding_assets.exports.lance_table import LanceTable
 from embedding_assets.maintenance.compaction import Copies
+from embedding_assets.maintenance.erase_lance import erase_from_table
 from embedding_assets.maintenance.erase_tables import erase_tables
 from embedding_assets.stages.base import WHOLE
 from embedding_assets.stages.exclusion_lists import folder_digests_file
 from embedding_assets.stages.exclusion_match import Exclusion, first_match
 from embedding_assets.stages.reference_vectors import SHARD
+from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.erasure import NOTHING_ERASED, Erased, content_marks
 from embedding_assets.store.locations import Location
@@ -103,6 +106,13 @@ class _Eraser:
                 self._erase_rows(column, shard, receipts, erased)
         if not self._dry_run:
             erase_tables(self._graph, snapshots, erased)
+            keys = {*memory.keys, *(tables.read_json(store.erased_samples) or ())}
+            for table in (stage.destination for stage in self._graph.exports):
+                if isinstance(table, LanceTable):
+                    has_erased = bool(self.result.samples)
+                    erase_from_table(
+                        table, keys, self.result.warnings.append, has_erased=has_erased
+                    )
 
     def _with_near_copies(self, snapshots: list[Snapshot]) -> list[Exclusion]:
         """Also those that only a version still has."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.exports import destination_type
 from embedding_assets.exports.base import Output
-from embedding_assets.exports.destination import Destination
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan.signature import source_signature
 from embedding_assets.store import files
@@ -63,7 +63,7 @@ def export_version(history: History, version: Version, to: Location) -> Exported
             absent = result.left_out if export.holds_images else {}
             dataset = replay.reader(images.read, lambda key, absent=absent: key not in absent)  # type: ignore[misc]
             placed = export.model_copy(update={"existing": "replace"}) if resumes else export
-            destination, count = Destination(placed, to / name, ledgers), 0
+            destination, count = destination_type(placed)(placed, to / name, ledgers), 0
             for partition, outputs in replay.outputs(name, dataset, to / name):
                 count += destination.update(partition, map(_inside, outputs), version.state)
                 destination.add_to_index(partition)

@@ -113,7 +113,7 @@ def _remove(store: Store, paths: list[Location], result: Collection, dry_run: bo
 def _state_of_dataset_wide_steps(graph: Graph) -> set[Location]:
     """Return the censuses that the pipeline file uses, and the pages that any ledger names."""
     store, spec = graph.store, graph.spec
-    names = [export.ledger_name for export in spec.exports.values() if export.is_packed]
+    names = [export.ledger_name for export in spec.exports.values() if export.has_a_census]
     judges = [entry.label for entry in spec.dataset_filters if isinstance(entry, DatasetFilter)]
     names += ["filters"] * bool(judges) + [f"near-{label}" for label in judges]
     names += ["marks"] * bool(spec.exclusions) + ["splits"] * bool(spec.splits)

@@ -161,6 +161,7 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
             "key": ("string", "Unique in the dataset.", []),
             "row": ("json", "The source row.", []),
             **{f"text:{f}": ("list<string>", "The candidates.", []) for f in texts},
+            **{f"text:{f}": ("list<string>", "The chunks.", []) for f in spec.chunks},
             **{f"image:{f}": ("struct", "Location, size and digest.", []) for f in images},
         }
     if stage is preprocess:
@@ -178,7 +179,13 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
         return {field.name: ("utf-8", "The generated text.", origins)}
     if isinstance(stage, EmbedStage):
         about = stage.options.dtype, ", ".join(stage.options.array_names)
-        return {f: (*about, [(graph.captioners.get(f, preprocess), f)]) for _, f in stage.columns}
+        if stage.columns[0] in spec.precomputed:
+            return {f: (*about, [(manifest, "row")]) for _, f in stage.columns}
+        chunks: dict[str, tuple[Stage, str]] = {f: (manifest, f"text:{f}") for f in spec.chunks}
+        return {
+            f: (*about, [chunks.get(f, (graph.captioners.get(f, preprocess), f))])
+            for _, f in stage.columns
+        }
     if stage is not graph.selection:
         return {}
     columns: dict[str, _Column] = {

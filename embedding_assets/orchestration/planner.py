@@ -99,7 +99,7 @@ class Planner:
 
     def _work(self, partitions: list[str]) -> str:
         shards = self._graph.store.shards() if partitions == [WHOLE] else partitions
-        listings = [self._graph.manifest.inputs(shard, ()) for shard in shards]
+        listings = [tables.version_of(self._graph.store.listing(shard)) for shard in shards]
         return digest_of(self._pipeline.digest, listings)[:16]
 
     def select(self, stale: list[str], attempts: int) -> Selection:

@@ -8,11 +8,16 @@ from embedding_assets.core.errors import unknown
 from embedding_assets.core.options import (
     invalid,
 )
-from embedding_assets.core.references import Reference
+from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.core.splits import split_problem
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.exports.caption_files import CaptionFiles
 from embedding_assets.exports.kohya_cache import KohyaCache
+from embedding_assets.exports.ordering import VectorTable
+from embedding_assets.exports.table_rows import ITEM_COLUMNS
+from embedding_assets.exports.webdataset import WebDatasetExport
+from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.exclude import Exclude
 from embedding_assets.pipeline.spec import Spec
 
 _OWN_ASSETS = (
@@ -35,6 +40,7 @@ class CheckedSpec(Spec):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._check_captioners()
+        self._check_chunks()
         self._check_names()
         for name, encoder in self.encoders.items():
             section = f"{encoder.modality}_embeddings"
@@ -43,6 +49,7 @@ class CheckedSpec(Spec):
                 raise invalid(f"the source has no {what} to encode.", section, name)
             for field in (field for field in encoder.fields or () if field not in valid):
                 raise invalid(unknown(what, field, valid), section, name, "fields")
+        self._check_what_is_optional()
         vectors = [name for name, e in self.columns.items() if "embedding" in e.array_names]
         self.exports.update(
             {name: e.completed(vectors, self.splits) for name, e in self.exports.items()}
@@ -57,6 +64,14 @@ class CheckedSpec(Spec):
             if export.split is not None and (problem := split_problem(self.splits, export.split)):
                 raise invalid(problem, "exports", name, "split")
             texts = self.field_names("text")
+            if isinstance(export, VectorTable) and export.per is not None:
+                if export.per not in texts:
+                    raise invalid(unknown("text field", export.per, texts), "exports", name, "per")
+                for taken in ITEM_COLUMNS & {*texts, *(entry.label for entry in self.filters)}:
+                    problem = (
+                        f"it adds the column {taken!r}. Rename the field or filter of that name."
+                    )
+                    raise invalid(problem, "exports", name, "per")
             if isinstance(export, CaptionFiles) and export.text not in texts:
                 raise invalid(unknown("text field", export.text, texts), "exports", name, "text")
         return self
@@ -70,6 +85,57 @@ class CheckedSpec(Spec):
                 self.text_embeddings[name] = encoder.model_copy(update={"fix_text": True})
         for cached in ("columns", "stored_columns"):
             vars(self).pop(cached, None)
+
+    def _check_chunks(self) -> None:
+        texts = self.source.text_columns
+        for name, chunks in self.chunks.items():
+            others = *texts, *self.source.image_fields, *self.generated_texts
+            if name in (*others, *_TABLE_COLUMNS, "split"):
+                raise invalid(f"the name {name!r} is taken. Choose another.", "chunks", name)
+            if (field := self.cut_from(name)) not in texts:
+                raise invalid(unknown("text field", field, texts), "chunks", name, "field")
+            encoders = [e for column, e in self.columns.items() if column.field == name]
+            if not chunks.tokenizer and not any(isinstance(e, TextEncoder) for e in encoders):
+                raise invalid("set `tokenizer` to the model whose tokens count.", "chunks", name)
+        for column in self.precomputed:
+            if column.field in self.chunks or column.field in self.generated_texts:
+                problem = "a precomputed vector belongs to a field of the source. Name one."
+                raise invalid(problem, self.section_of(column.encoder), column.encoder, "fields")
+
+    def _check_what_is_optional(self) -> None:
+        fields = [*self.source.text_columns, *self.source.image_fields]
+        for field in self.source.optional or ():
+            if field not in fields:
+                raise invalid(unknown("field", field, fields), "source", "optional")
+            for name, export in self.exports.items() if field in self.source.image_fields else ():
+                if export.folder is None:
+                    problem = f"it writes beside images, so {field!r} cannot be optional."
+                    raise invalid(problem, "exports", name)
+
+    def _check_use(self, column: ColumnName, section: str | int, entry: str | int) -> None:
+        """Refuse a filter or an export that could not do its job with this column."""
+        user = self.filters[int(entry)] if section == "filters" else self.exports[str(entry)]
+        if column.field in self.optional_fields and not isinstance(
+            user, VectorTable | WebDatasetExport
+        ):
+            raise invalid(
+                f"it needs {column} of every sample. Remove that field from `source.optional`, or "
+                "name another column.",
+                section,
+                entry,
+            )
+        if isinstance(user, Duplicates) and column.field in self.chunks:
+            raise invalid(
+                f"it compares one vector for each sample, and {column} has one for each chunk. "
+                f"Leave out `column`, or encode {self.cut_from(column.field)!r} too and name that.",
+                section,
+                entry,
+            )
+        if isinstance(user, Exclude) and column in self.precomputed:
+            problem = (
+                f"it must encode the excluded images, so it cannot use the precomputed {column}."
+            )
+            raise invalid(f"{problem} Name another column, or none.", section, entry)
 
     def _check_captioners(self) -> None:
         texts, images = self.source.text_columns, self.source.image_fields
@@ -146,6 +212,7 @@ class CheckedSpec(Spec):
                 "option, or filter on another column.",
                 *option_path,
             )
+        self._check_use(ref.column, *option_path[:2])
         arrays = valid[ref.column].array_names
         if ref.array is not None and ref.array not in arrays:
             raise invalid(unknown("array", ref.array, arrays), *option_path)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator, PositiveInt, ValidationInfo, model_validator
 
+from embedding_assets.chunks.options import Chunks
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.digests import several
 from embedding_assets.core.options import (
@@ -23,6 +24,7 @@ from embedding_assets.download.options import DownloadOptions
 from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.captioner import CAPTIONER_KINDS, Captioner
+from embedding_assets.encoders.precomputed import Precomputed
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export, Origin
 from embedding_assets.filters import FILTER_KINDS
@@ -43,6 +45,7 @@ from embedding_assets.plugins._adapters import (
 )
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import Source
+from embedding_assets.sources.documents import MOST_DOCUMENT_BYTES
 from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
 from embedding_assets.store.samples import SourceFacts
 
@@ -82,6 +85,7 @@ class Spec(Options):
     """Unset, `shard_size_for` chooses it. A webdataset source gives one shard for each tar."""
     download: DownloadOptions | None = None
     preprocess: Preprocess = Preprocess()
+    chunks: dict[Name, Chunks] = {}
     generated_texts: dict[Name, _Captioner] = {}
     text_embeddings: dict[Name, _Text] = {}
     image_embeddings: dict[Name, _Image] = {}
@@ -95,14 +99,21 @@ class Spec(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_empty_sections(cls, data: Any) -> Any:
-        """A section whose entries are all commented out reads as null."""
+    def _complete_sections(cls, data: Any) -> Any:
+        """A section whose entries are all commented out reads as null, and is left out."""
         if not isinstance(data, dict):
             return data
         switches: dict[str, Any] = {"sensor": {}} if data.get("sensor") is True else {}
         switches |= {"download": {}} if data.get("download", False) in (None, True) else {}
         off: list[object] = [("sensor", False), ("download", False), ("reuse", [])]
         kept = {k: v for k, v in data.items() if v is not None and (k, v) not in off}
+        source, limits = data.get("source"), kept.get("limits", {})
+        if (
+            isinstance(source, dict)
+            and source.get("kind") == "documents"
+            and isinstance(limits, dict)
+        ):
+            kept["limits"] = {"max_text_bytes": MOST_DOCUMENT_BYTES} | limits
         return kept | switches
 
     @property
@@ -160,17 +171,36 @@ class Spec(Options):
 
     @property
     def fields(self) -> list[Field]:
-        texts = (TextField(name) for name in self.source.text_columns)
-        images = (ImageField(name) for name in self.source.image_fields)
+        optional, names = self.optional_fields, (*self.source.text_columns, *self.chunks)
+        texts = (TextField(name, is_optional=name in optional) for name in names)
+        images = (ImageField(n, is_optional=n in optional) for n in self.source.image_fields)
         return [*texts, *self.generated_fields.values(), *images]
 
     @property
     def generated_fields(self) -> dict[str, GeneratedField]:
-        first = next(iter(self.source.image_fields), "")
+        first, optional = next(iter(self.source.image_fields), ""), self.source.optional or ()
         return {
-            name: GeneratedField(name, ColumnName(name, c.image or first), c.prompt, c.fallback_for)
+            name: GeneratedField(
+                name,
+                ColumnName(name, image),
+                c.prompt,
+                c.fallback_for,
+                is_optional=image in optional,
+            )
             for name, c in self.generated_texts.items()
+            for image in [c.image or first]
         }
+
+    def cut_from(self, chunks: str) -> str:
+        """Return the text field that a field of chunks is cut from."""
+        return self.chunks[chunks].field or next(iter(self.source.text_columns), "")
+
+    @property
+    def optional_fields(self) -> list[str]:
+        """The fields that a kept sample may lack: the source's, and those made from them."""
+        own = self.source.optional or ()
+        generated = (name for name, field in self.generated_fields.items() if field.is_optional)
+        return [*own, *(name for name in self.chunks if self.cut_from(name) in own), *generated]
 
     def field_names(self, modality: str) -> list[str]:
         return [field.name for field in self.fields if field.modality == modality]
@@ -184,13 +214,32 @@ class Spec(Options):
 
     @cached_property
     def columns(self) -> dict[ColumnName, Encoder]:
-        """The encoders'. A field that has a fallback is part of that, and not encoded unasked."""
-        replaced = {captioner.fallback_for for captioner in self.generated_texts.values()}
+        """The encoders'. A field that has a fallback or chunks is not encoded unasked."""
         return {
             ColumnName(name, field): encoder
             for name, encoder in self.encoders.items()
-            for field in encoder.fields or self.field_names(encoder.modality)
-            if encoder.fields or field not in replaced
+            for field in encoder.fields or self._usual_fields(encoder)
+        }
+
+    def _usual_fields(self, encoder: Encoder) -> list[str]:
+        fields = self.field_names(encoder.modality)
+        if isinstance(encoder, Precomputed):
+            return fields[:1]
+        replaced = {captioner.fallback_for for captioner in self.generated_texts.values()}
+        return [f for f in fields if f not in {*replaced, *map(self.cut_from, self.chunks)}]
+
+    @property
+    def precomputed(self) -> dict[ColumnName, Precomputed]:
+        """The columns whose vectors were computed elsewhere."""
+        return {name: e for name, e in self.columns.items() if isinstance(e, Precomputed)}
+
+    @property
+    def vector_columns(self) -> dict[str, str]:
+        """The source columns that hold vectors, each with the option that names it."""
+        return {
+            encoder.column: f"{self.section_of(name.encoder)}.{name.encoder}.column"
+            for name, encoder in self.precomputed.items()
+            if encoder.column
         }
 
     @cached_property
@@ -206,9 +255,8 @@ class Spec(Options):
         optional = self.source.text_columns if self.generated_texts else {}
         named = {reference.target.column for _, reference in self.references()}
         columns = ((name, e) for name, e in self.columns.items() if e.skips_empty_text)
-        return sorted(
-            {n.field for n, e in columns if n.field not in optional or e.fields or n in named}
-        )
+        needed = {n.field for n, e in columns if n.field not in optional or e.fields or n in named}
+        return sorted(needed.difference(self.optional_fields))
 
     @property
     def late_columns(self) -> list[ColumnName]:
@@ -223,6 +271,7 @@ class Spec(Options):
     def source_columns(self) -> dict[str, str]:
         """The columns of the source that options name, each with one such option."""
         named = {c: f"exports.{n}" for n, e in self.exports.items() for c in e.source_columns}
+        named |= self.vector_columns
         for name, field in self.generated_fields.items():
             quoted = set(field.origin.quoted) - {"key", *self.source.text_columns}
             named |= dict.fromkeys(sorted(quoted), f"generated_texts.{name}.prompt")
@@ -239,9 +288,9 @@ class Spec(Options):
 
         models = {column: encoder.model for column, encoder in self.stored_columns.items()}
         filters = [(f.label, f.kind, options(f)) for f in self.filters_in_order]
-        return Origin(
-            self.name, bool(self.source.image_fields), models, filters, self.splits, source
-        )
+        chunks = {name: self.cut_from(name) for name in self.chunks}
+        about = models, filters, self.splits, source, chunks, self.optional_fields
+        return Origin(self.name, bool(self.source.image_fields), *about)
 
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
         """The columns that they name, in the order in which those are computed."""

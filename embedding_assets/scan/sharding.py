@@ -30,7 +30,8 @@ _MOST_SHARDS = 5000
 
 def shard_size_for(spec: Spec, samples: int) -> int:
     """Choose a new store's shard size, by the work in each sample and by their number."""
-    is_light = not spec.source.image_fields and all(
+    has_large_rows = spec.chunks or spec.vector_columns or spec.source.kind == "documents"
+    is_light = not (spec.source.image_fields or has_large_rows) and all(
         encoder.array_names == ("embedding",) for encoder in spec.encoders.values()
     )
     least = max(_TEXTS_IN_A_SHARD * is_light, samples / _MOST_SHARDS)
@@ -107,7 +108,7 @@ def _hashed_keys(path: Location) -> Array:
 
 def _identities(sample: Sample, digests: Sequence[str]) -> list[str]:
     """What a renamed sample is known by, the surest first."""
-    whole = digest_of(digests, sample.texts)
+    whole = digest_of(digests, sample.source_texts)
     return [whole, digest_of(digests)] if any(digests) else [whole]
 
 

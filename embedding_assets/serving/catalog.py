@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.precomputed import Precomputed
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -47,7 +48,9 @@ class Catalog:
 
     def text_encoder(self, name: str) -> Encoder:
         """The encoder itself if it takes texts, or else one for its model's text tower."""
-        if (encoder := self.spec.models[name]).modality == "text":
+        if isinstance(encoder := self.spec.models[name], Precomputed):
+            return encoder.for_queries("text")
+        if encoder.modality == "text":
             return encoder
         shared = {"model", "revision", "subfolder", "trust_remote_code", "library"}
         return TextEncoder(kind="transformers", **encoder.model_dump(include=shared))

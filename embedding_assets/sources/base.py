@@ -114,6 +114,8 @@ class Source(Options):
     path: SourceText
     require: OneOrMore[str] | None = None
     """A gate: rows in which one of these columns is blank are filtered."""
+    optional: OneOrMore[str] | None = None
+    """The fields that a sample may lack. It is then kept, and has no vector for that field."""
     values: dict[str, ValueMap] = {}
     on_duplicate: Literal["refuse", "first", "merge"] = "refuse"
 
@@ -170,7 +172,8 @@ class Source(Options):
             name: [text for text in texts.get(name, ()) if text and not text.isspace()]
             for name in self.text_columns
         }
-        refs = {name: images.get(name, _ABSENT) for name in self.image_fields}
+        optional = self.optional or ()
+        refs = {name: ImageRef("") if name in optional else _ABSENT for name in self.image_fields}
         refs |= images
         for name, candidates in kept.items():
             if any(_over(text, limits.max_text_bytes) for text in candidates):

@@ -16,7 +16,7 @@ from pydantic import AfterValidator, model_validator
 
 from embedding_assets.core.digests import digest_bytes, digest_of
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import HUB, Name, SourceText, checked_path, invalid
+from embedding_assets.core.options import HUB, Name, OneOrMore, SourceText, checked_path, invalid
 from embedding_assets.core.sample import WEB, ImageRef, field_and_number, item_name
 from embedding_assets.core.templates import BlankValueError, Template, names_a_column, template
 from embedding_assets.sources import img2dataset, layout, tabular
@@ -67,12 +67,14 @@ class TableSource(FileSetSource, Dialect):
     names_addresses = True
     suffixes = tabular.SUFFIXES
 
-    key: str | None = None
-    """Unset, the first image's path, or its digest if the table holds it; or the texts' digest."""
+    key: str | OneOrMore[str] | None = None
+    """A column, or several whose values are joined with `/`. Unset, the first image's path, or its
+    digest if the table holds it; or the texts' digest."""
     images: dict[Name, _Template] = {}
     image_root: SourceText | None = None
     """Where image paths start. Unset, the table's folder."""
     texts: TextColumns = {}
+    """For each field, its columns. A template such as `{title}. {description}` counts as one."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -80,7 +82,16 @@ class TableSource(FileSetSource, Dialect):
             raise invalid(
                 "a table needs `texts`, `images` or both, such as `texts: {caption: text}`."
             )
+        for field, columns in self.texts.items():
+            try:
+                _ = [template(column) for column in columns if _is_template(column)]
+            except ValueError as error:
+                raise invalid(str(error), "texts", field) from None
         return self
+
+    @property
+    def key_columns(self) -> tuple[str, ...]:
+        return (self.key,) if isinstance(self.key, str) and self.key else tuple(self.key or ())
 
     @property
     def text_columns(self) -> Mapping[str, tuple[str, ...]]:
@@ -143,6 +154,15 @@ class TableSource(FileSetSource, Dialect):
             scan.warn(warning)
 
 
+def _is_template(text: str) -> bool:
+    return "{" in text and "}" in text
+
+
+def _columns_of(text: str) -> tuple[str, ...]:
+    """Return the columns that one entry under `texts` reads."""
+    return template(text).columns if _is_template(text) else (text,)
+
+
 def _listed(cell: Any) -> list[Any]:
     listed = cell if isinstance(cell, list) else printed_list(cell)
     return [cell] if listed is None else listed
@@ -172,8 +192,9 @@ class _Table:
         self._source, self._scan, self._name = source, scan, name
         self._images, self._held = images, held
         self._templates = {field: template(text) for field, text in source.images.items()}
-        key = [source.key] if source.key else []
-        texts = [column for columns in source.texts.values() for column in columns]
+        key, entries = source.key_columns, [e for own in source.texts.values() for e in own]
+        texts = [column for entry in entries for column in _columns_of(entry)]
+        self._has_templates = any(map(_is_template, entries))
         paths = [column for path in self._templates.values() for column in path.columns]
         lookups = [lookup.column for lookup in source.values.values()]
         as_text = [*key, *texts, *paths, *lookups, *scan.path_columns]
@@ -191,7 +212,9 @@ class _Table:
         """What `found` gives for each, in a third of the time. None unless every row has a key and
         texts that call for none of its care."""
         source, limits = self._source, self._scan.limits
-        if not source.key or source.values or source.require or any(row.problem for row in rows):
+        if len(source.key_columns) != 1 or source.values or source.require or self._has_templates:
+            return None
+        if any(row.problem for row in rows):
             return None
         if rows[0].images or "error_message" in rows[0].values:
             return None
@@ -212,7 +235,7 @@ class _Table:
                 return None
         if any(any(map(BASE64_IMAGE.fullmatch, cells[column])) for column in self._cells.values()):
             return None
-        keys = cells[source.key]
+        keys = cells[source.key_columns[0]]
         if not all(keys) or keys != list(map(str.strip, keys)):
             return None
         origins = [f"{self._name} line {row.line}" for row in rows]
@@ -250,9 +273,7 @@ class _Table:
             problem, held, paths = f"bad_row: a cell lists over {_MOST_IMAGES} images", {}, {}
         try:
             for field, columns in source.texts.items():
-                texts[field] = [
-                    t for c in columns for t in self.captions.candidates(values, c, origin)
-                ]
+                texts[field] = [t for c in columns for t in self._texts(values, c, origin)]
         except SampleError as error:
             problem = problem or str(error)
         key = self._key(row.images or held, values, texts, paths, origin)
@@ -260,6 +281,14 @@ class _Table:
             key, problem = origin, problem or f"blank_key: {origin}"
         images = held | {f: self._ref(f, path) for f, path in paths.items() if not gated}
         return Found(source.sample(key, texts, images, values, self._scan.limits, problem), origin)
+
+    def _texts(self, values: Mapping[str, Any], entry: str, origin: str) -> list[str]:
+        """A template gives one text, or none if all of its columns are blank."""
+        if not _is_template(entry):
+            return self.captions.candidates(values, entry, origin)
+        found = {c: self.captions.candidates(values, c, origin) for c in _columns_of(entry)}
+        words = {column: ", ".join(texts).strip() for column, texts in found.items()}
+        return [template(entry).fill(words, blank="").strip()] if any(words.values()) else []
 
     def _held_images(self, row: Row, values: dict[str, Any]) -> dict[str, ImageRef]:
         """Return the images that the row itself holds. Base64 is taken out of `values`."""
@@ -361,14 +390,16 @@ class _Table:
         paths: Mapping[str, str],
         origin: str,
     ) -> str:
-        if self._source.key is not None:
-            key = "".join(as_texts(values.get(self._source.key))).strip()
-            if _ROUNDED.fullmatch(key):
+        if names := self._source.key_columns:
+            parts = ["".join(as_texts(values.get(name))).strip() for name in names]
+            for part in filter(_ROUNDED.fullmatch, parts):
                 raise PipelineError(
-                    f"{origin}: the key {key!r} is a long number that a spreadsheet has rounded, "
+                    f"{origin}: the key {part!r} is a long number that a spreadsheet has rounded, "
                     "or pandas. Export the table again with that column formatted as text."
                 )
-            return key
+            if len(parts) > 1:  # Escaped, so that no two rows are joined into the same key.
+                parts = [part.replace("%", "%25").replace("/", "%2F") for part in parts]
+            return "/".join(parts) if all(parts) else ""
         if first := next(iter(self._templates), None):
             if first in held or self._cells.get(first) in held:
                 return TO_MAKE

@@ -61,7 +61,7 @@ class DownloadStage(Stage):
         super().__init__("downloaded_images", dataset, [], [Table.DOWNLOADS])
         options = self._options = spec.download or DownloadOptions()
         self._spec, self._context, self._erased = spec, context, erased
-        later = [f.name for f in spec.fields if f.is_media or f.column]
+        later = [f.name for f in spec.fields if f.is_media or f.column or f.name in spec.chunks]
         self._gates = gates_without(spec.gates, spec.fields, later)
         self._needed_texts = [name for name in spec.needed_texts if name not in later]
         self._downloader, self._stored = Downloader(options, threads), StoredDownloads(self.store)

@@ -49,7 +49,7 @@ class Role(NamedTuple):
 
 class EmbedStage(Stage):
     uses_model = True
-    formats = ("pytorch", "hdf5")
+    formats: tuple[str, ...] = ("pytorch", "hdf5")
 
     def __init__(
         self,
@@ -71,6 +71,7 @@ class EmbedStage(Stage):
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
         reads_rows = role.reads_rows or any(isinstance(gate, Where) for gate in spec.gates)
+        reads_rows |= bool(spec.chunks)  # Only the manifest holds them.
         super().__init__(
             role.asset,
             dataset,

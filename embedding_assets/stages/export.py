@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from embedding_assets.core.digests import digest_of
-from embedding_assets.exports import other_kinds_at
+from embedding_assets.exports import destination_type, other_kinds_at
 from embedding_assets.exports.base import Export, Origin, Scope
 from embedding_assets.exports.destination import Destination
 from embedding_assets.legacy.ledgers import upgraded_entry
@@ -44,7 +44,8 @@ class ExportStage(Stage):
 
     @cached_property
     def destination(self) -> Destination:
-        return Destination(self.export, self._folder_of(self.export), self.store, upgraded_entry)
+        kind = destination_type(self.export)
+        return kind(self.export, self._folder_of(self.export), self.store, upgraded_entry)
 
     def settings(self) -> object:
         splits = self._spec.splits if self.export.follows_splits else None
@@ -67,6 +68,8 @@ class ExportStage(Stage):
 
     def _other_inputs(self, partition: str) -> list[object]:
         others: list[object] = [*self._spec.orders(), *self.export.orders(), self.source]
+        if self._spec.chunks or self._spec.source.optional:
+            others += list(map(self._spec.cut_from, self._spec.chunks)), self._spec.optional_fields
         if self.export.folder is None:  # It follows the images, wherever they go.
             others.append(tables.version_of(self.store.listing(partition)))
         if self.export.describes_pipeline:

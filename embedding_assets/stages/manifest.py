@@ -14,6 +14,7 @@ from embedding_assets.sources.base import Source
 from embedding_assets.sources.listing import LASTING
 from embedding_assets.sources.source_images import SourceImages
 from embedding_assets.stages.base import BuildStats, Stage, Table
+from embedding_assets.stages.chunking import Chunker
 from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.shard import Shard
 from embedding_assets.stages.spool import Spool
@@ -43,19 +44,24 @@ class ManifestStage(Stage):
         dataset: DatasetReader,
         images: SourceImages,
         downloads: DownloadStage | None,
+        chunker: Chunker,
     ) -> None:
         reads = downloads.writes if downloads else []
         super().__init__("raw_manifest", dataset, reads, [Table.MANIFEST])
-        self._downloads = downloads
+        self._downloads, self.chunker = downloads, chunker
         self._source, self._images = source, images
 
     def settings(self) -> object:
         return self._source.settings("path", "image_root")
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
-        """With no `upstream_versions`, the listing's version."""
         listing = tables.version_of(self.store.listing(partition))
-        return digest_of(listing, upstream_versions) if listing and upstream_versions else listing
+        return listing and self._inputs(listing, upstream_versions)
+
+    def _inputs(self, listing: str, upstream_versions: Sequence[str]) -> str:
+        if chunks := self.chunker.fingerprints():
+            listing = digest_of(listing, list(chunks.items()))
+        return digest_of(listing, upstream_versions) if upstream_versions else listing
 
     def version(self, partition: str, inputs: str) -> str | None:
         header = tables.read_header(self.store.manifest(partition), ManifestFacts)
@@ -71,15 +77,22 @@ class ManifestStage(Stage):
             if self._downloads:
                 self._downloads.fill(partition, samples)
             self.add_digests(shard, samples, stats, partial(self.hashed, spool=shard.images))
+        with stats.clock.timing("decode"):
+            self.add_chunks(partition, samples, stats)
         refs = (ref for sample in samples for ref in sample.images.values() if ref.stamp)
         unreadable = [ref.path for ref in refs if ref.problem.startswith("image_unreadable")]
-        facts = ManifestFacts(len(samples), unreadable)
-        header = Header(
-            inputs if self._downloads else listing.version, content_version(samples), facts
-        )
+        facts = ManifestFacts(len(samples), unreadable, self.chunker.fingerprints())
+        made_from = inputs if self._downloads else self._inputs(listing.version, ())
+        header = Header(made_from, content_version(samples), facts)
         with stats.clock.timing("write"):
             self.store.supersede(self.store.manifest(partition), samples_table(samples), header)
         shard.samples = {sample.key: sample for sample in samples}
+
+    def add_chunks(self, shard: str, samples: list[Sample], stats: BuildStats) -> None:
+        if self.chunker.fingerprints():
+            header = tables.read_header(path := self.store.manifest(shard), ManifestFacts)
+            before = header.facts.chunks if header else {}
+            self.chunker.add(samples, samples_if_any(path), before, stats.check)
 
     def add_digests(
         self,

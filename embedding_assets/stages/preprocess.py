@@ -77,8 +77,11 @@ class PreprocessStage(Stage):
 
     def _layout(self, wanted: dict[str, list[Preparation]]) -> dict[Field, FieldColumns]:
         spec, layout = self._spec, {}
-        encoded = {name.field for name in spec.columns if name not in spec.late_columns}
+        others = {*spec.late_columns, *spec.precomputed}
+        encoded = {name.field for name in spec.columns if name not in others}
         for name, field in self.dataset.fields.items():
+            if name in spec.chunks:
+                continue
             if not field.is_media:
                 texts = Column(self.store.texts(name), f"v{self.code_version}", (), self._erased)
                 layout[field] = FieldColumns(texts, {}, False)

@@ -47,6 +47,8 @@ class Queries:
         """Name the encoder whose model turns texts into vectors that compare with a column's: the
         column's own, the one that a filter pairs it with, or one with a text tower."""
         spec = self._spec
+        if column in spec.precomputed:
+            return column.encoder
         pairs = (entry for entry in spec.filters if isinstance(entry, CaptionSimilarity))
         for name in (column, *(e.text.column for e in pairs if e.image == ArrayRef(column))):
             if spec.columns[name].modality == "text":

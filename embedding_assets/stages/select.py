@@ -51,7 +51,8 @@ class SelectStage(Stage):
             self.code_version,
             [entry.fingerprint() for entry in self.filters],
             self._later_steps(),
-            *[self._spec.needed_texts] * bool(self._spec.generated_texts),
+            *[self._spec.needed_texts]
+            * bool(self._spec.generated_texts or self._spec.source.optional),
         )
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:

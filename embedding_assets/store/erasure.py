@@ -53,7 +53,7 @@ def content_marks(sample: Sample) -> list[str]:
         originals = (f"original:{ref.original}" for ref in refs if ref.original)
         return [*(ref.digest for ref in refs if ref.digest), *originals, *_kept_marks(sample)]
     if any(sample.texts.values()):
-        return [f"texts:{digest_of(sorted(sample.texts.values()))}"]
+        return [f"texts:{digest_of(sorted(sample.source_texts.values()))}"]
     return _kept_marks(sample)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from embedding_assets.core.digests import digest_of, digest_text
@@ -32,6 +32,9 @@ class Field(ABC):
     name: str
     column: ColumnName | None = None
     """The column that backs it. Unset, the manifest does."""
+    _: KW_ONLY
+    is_optional: bool = False
+    """Whether a sample that lacks it is kept, with no vector."""
 
     @property
     def is_media(self) -> bool:

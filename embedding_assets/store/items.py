@@ -21,12 +21,17 @@ class Items(NamedTuple):
         places, segments = [np.empty(0, PLACE)], list[Segment]()
         for part in parts:
             places.append(part.places.copy())
-            places[-1]["segment"] += len(segments)
+            places[-1]["segment"][part.are_stored] += len(segments)
             segments += part.segments
         return cls(np.concatenate(places), segments)
 
     def take(self, positions: Array) -> "Items":
         return Items(self.places.take(positions), self.segments)
+
+    @property
+    def are_stored(self) -> Array:
+        """False for the item of an optional field that its sample lacks."""
+        return np.asarray(self.places["segment"] >= 0)
 
     def read(self, position: int) -> Arrays:
         segment, row, checksum = self.places.item(position)

@@ -249,7 +249,11 @@ class KeptSample(NamedTuple):
         return digest_of([*self.sample.texts], [*self.sample.images], [*self.decision.scores])
 
     def numbers(self, ref: ArrayRef) -> Sequence[int]:
-        """Return the items of a column that belong in an export."""
+        """Return the items of a column that belong in an export. An optional one may have none."""
+        if self.shard.fields[ref.field].is_optional:
+            items = self.shard.column(ref.column).items.get(self.key, ())
+            if items and all(item.state == "skipped" for item in items):
+                return ()
         return self.decision.captions.get(ref.field) or range(len(self.sample.refs(ref.field)) or 1)
 
     def _first_item(self, ref: ArrayRef) -> Item:

@@ -7,12 +7,13 @@ import msgspec
 import pyarrow as pa
 
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.core.sample import ImageRef, Sample
+from embedding_assets.core.sample import ChunkedSample, ImageRef, Sample
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
 from embedding_assets.store.tables import F, Header, NoFacts
 
 _IMAGE = pa.struct(tables.schema_of(ImageRef))
+_SPANS = pa.list_(pa.list_(pa.int64()))
 
 
 class ShardFacts(msgspec.Struct):
@@ -31,6 +32,8 @@ class ManifestFacts(msgspec.Struct):
     samples: int
     unreadable: list[str] = []
     """The images that could not be opened, which a new permission may change."""
+    chunks: dict[str, str] = {}
+    """For each field of chunks, the digest of the rules by which it was cut."""
 
 
 class SourceFacts(msgspec.Struct):
@@ -68,6 +71,9 @@ def samples_table(samples: Sequence[Sample]) -> pa.Table:
     for field in samples[0].texts if samples else ():
         texts = [sample.texts[field] for sample in samples]
         columns[f"text:{field}"] = pa.array(texts, pa.list_(pa.string()))
+    spans = [sample.spans if isinstance(sample, ChunkedSample) else {} for sample in samples]
+    for field in next(filter(None, spans), ()):
+        columns[f"spans:{field}"] = pa.array([own.get(field, []) for own in spans], _SPANS)
     for name in dict.fromkeys(name for sample in samples for name in sample.images):
         refs = (sample.images.get(name) for sample in samples)
         columns[f"image:{name}"] = pa.array(
@@ -78,12 +84,17 @@ def samples_table(samples: Sequence[Sample]) -> pa.Table:
 
 def samples_of(table: pa.Table) -> list[Sample]:
     basics = (table[name].to_pylist() for name in ("key", "row", "status", "reason"))
-    samples = [Sample(key, {}, {}, *rest) for key, *rest in zip(*basics, strict=True)]
+    has_chunks = any(name.startswith("spans:") for name in table.column_names)
+    new = ChunkedSample if has_chunks else Sample
+    samples = [new(key, {}, {}, *rest) for key, *rest in zip(*basics, strict=True)]
     for name in table.column_names:
         kind, _, field = name.partition(":")
         if kind == "text":
             for sample, texts in zip(samples, table[name].to_pylist(), strict=True):
                 sample.texts[field] = texts
+        elif kind == "spans":
+            for sample, spans in zip(samples, table[name].to_pylist(), strict=True):
+                ChunkedSample.of(sample).spans[field] = [(start, end) for start, end in spans]
         elif kind == "image":
             parts = (part.to_pylist() for part in table[name].flatten())
             for sample, *values in zip(samples, *parts, strict=True):

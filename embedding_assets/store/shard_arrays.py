@@ -163,9 +163,13 @@ class ShardArrays(ShardTables):
     def require_stored(
         self, name: ColumnName, items: Items, positions: Array, numbers: Array
     ) -> None:
-        """`items[i]` is item `numbers[i]` of the sample at `positions[i]`."""
-        for lacking in np.flatnonzero(items.places["segment"] < 0)[:1]:
+        """`items[i]` is item `numbers[i]` of the sample at `positions[i]`. Only an optional
+        field's may be lacking."""
+        is_optional = self._whole.fields[name.field].is_optional
+        for lacking in np.flatnonzero(items.places["segment"] < 0):
             key = self.values("key")[positions[lacking]].as_py()
+            if is_optional and not self._whole.kept_sample(key).numbers(ArrayRef(name)):
+                continue
             self._whole.item(key, name, int(numbers[lacking]))  # It says why.
             raise self._behind(name)
 

@@ -51,6 +51,8 @@ class Version(msgspec.Struct, kw_only=True):
     changes: dict[str, int] | None = None
     """Kept samples added, removed and changed. None if the version before could not be read."""
     source: SourceFacts = msgspec.field(default_factory=SourceFacts)
+    optional: list[str] = []
+    """The fields that a kept sample may lack."""
     tags: list[str] = []
     erased: dict[str, str] = {}
     """The kept samples that were excluded later and that `gc` has erased, each with the reason."""
@@ -68,6 +70,7 @@ def options_of(spec: Spec) -> dict[str, Any]:
     """As a version holds them, but for the models' commits."""
     parts: dict[str, Options] = {"source": spec.source, "limits": spec.limits}
     parts |= {f"{spec.section_of(name)}.{name}": model for name, model in spec.models.items()}
+    parts |= {f"chunks.{name}": chunks for name, chunks in spec.chunks.items()}
     parts |= {f"filters.{entry.label}": entry for entry in spec.filters}
     parts |= {f"exports.{name}": export for name, export in spec.exports.items()}
     sections = {"download": spec.download, "splits": spec.splits}

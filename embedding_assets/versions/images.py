@@ -58,7 +58,7 @@ class VersionImages:
         found = {}
         with self._replay.reader(self.read) as dataset:
             for kept in dataset.kept():
-                for ref in kept.sample.images.values():
+                for ref in (ref for ref in kept.sample.images.values() if ref.digest):
                     try:
                         self.read(ref)
                     except GoneImageError:

@@ -44,12 +44,12 @@ class Snapshot(Store):
         return [self._field(*entry) for entry in self.version.fields]
 
     def _field(self, name: str, modality: str, column: str | None) -> Field:
-        if column is None:
-            return (TextField if modality == "text" else ImageField)(name)
         options, path = self.version.options, f"generated_texts.{name}"
-        prompt = options.get(f"{path}.prompt", "")
-        fallback_for = options.get(f"{path}.fallback_for")
-        return GeneratedField(name, ArrayRef.parse(column).column, prompt, fallback_for)
+        is_optional = name in self.version.optional
+        if column is None:
+            return (TextField if modality == "text" else ImageField)(name, is_optional=is_optional)
+        about = options.get(f"{path}.prompt", ""), options.get(f"{path}.fallback_for")
+        return GeneratedField(name, ArrayRef.parse(column).column, *about, is_optional=is_optional)
 
     def _page(self, name: str) -> Any:
         if name not in self._pages:

@@ -40,6 +40,7 @@ CASES = [
     pytest.param((field, save, {"kind": kind, **options}), id=f"{field}-{kind}-{save.__name__}")
     for field, kinds in (("text", TEXT_KINDS), ("image", IMAGE_KINDS))
     for kind in kinds
+    if kind != "precomputed"  # It runs no model, and has a suite of its own.
     for save, options in VARIANTS[field, kind]
 ]
 

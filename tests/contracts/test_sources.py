@@ -81,7 +81,7 @@ class Case:
         return {key[0]: outcome for key, outcome in self.project.outcomes().items()}
 
 
-@pytest.fixture(params=SOURCE_KINDS)
+@pytest.fixture(params=[kind for kind in SOURCE_KINDS if kind != "documents"])  # It has no images.
 def case(request, project, models):
     return Case(project, request.param, models.clip)
 

@@ -25,16 +25,19 @@ def test_texts_and_images_find_the_nearest_vectors_of_all_shards(photos, models)
     stored = sorted((photos / "store").rglob("*.*"))
 
     vectors = {key: reference.image_vector(models.clip, file) for key, file in files.items()}
-    results = photos.cli("search", "pipeline.yaml", "a cat", "-k", 5, "--json").json()["results"]
+    assert photos.data().search("a cat").empty  # No sample is kept.
+    results = photos.cli("search", "a cat", "-k", 5, "--all", "--json").json()["results"]
     assert_found(results, best(reference.text_vector(models.clip, "a cat"), vectors, 5))
     assert {hit["status"] for hit in results} == {"filtered"}
 
     query = photos.write("query.jpg", jpeg(99))
     vectors = {key: reference.image_vector(models.dino, file) for key, file in files.items()}
     expected = best(reference.image_vector(models.dino, query), vectors, 100)
-    found = photos.data().search(image=query.read_bytes(), k=100, column="dino/image")
+    found = photos.data().search(image=query.read_bytes(), k=100, column="dino/image", all=True)
     assert_found(found.to_dict("records"), expected)
-    call = photos.cli("search", "pipeline.yaml", "query.jpg", "--image", "--column", "dino/image")
+    call = photos.cli(
+        "search", "pipeline.yaml", "query.jpg", "--image", "--all", "--column", "dino/image"
+    )
     assert [line.split()[1] for line in call.out.splitlines()] == list(expected)
     assert sorted((photos / "store").rglob("*.*")) == stored
 

@@ -33,6 +33,8 @@ def _commands():
             for flag in parameter.opts:
                 spelt = flag if flag.startswith("-") else f"argument {position}"
                 yield f"command {name} {spelt} = {parameter.default}"
+                if spelt.startswith("argument"):  # One that was required may gain a default.
+                    yield f"command {name} {spelt} = None"
 
 
 def _parts(annotation):

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from embedding_assets.core import hashes
 from embedding_assets.api import batches
+from embedding_assets.core import hashes
 from embedding_assets.sources import parquet_reader
 from embedding_assets.sources.tabular.columnar import ColumnarFile
 from tests.kit.data import encoded, picture

@@ -1,5 +1,6 @@
 """The text of a new pipeline file."""
 
+import importlib.util
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from embedding_assets.cli.starter import text_models
 from embedding_assets.cli.starter.captioning import captioner_hints, with_captioner
 from embedding_assets.cli.starter.inspection import (
     Flags,
@@ -23,19 +25,20 @@ from embedding_assets.cli.starter.inspection import (
     kind_of,
 )
 from embedding_assets.cli.starter.trainer import trainer_config
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.errors import PipelineError, install_hint, unknown
 from embedding_assets.core.options import HUB, checked_source
 from embedding_assets.core.sample import Sample
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import parse_spec
 from embedding_assets.pipeline.spec import Spec
+from embedding_assets.scan.losses import trouble_lines
 from embedding_assets.scan.sharding import shard_size_for
-from embedding_assets.sources import listing
+from embedding_assets.sources import SOURCE_KINDS, listing
 from embedding_assets.sources.base import ScanContext
 from embedding_assets.sources.hub_datasets import HubDatasets
 from embedding_assets.store.locations import Location, Locator, local
 
-_SAMPLES_TRIED = 200
+_SAMPLES_TRIED, _DOCUMENTS_TRIED = 200, 20
 _CAPTIONS_FOUND = "caption: each image's text file or metadata (--text)"
 _NO_CAPTIONS = "caption: none (--text). If a table holds the captions, run `init` on that table."
 _OWN_COLUMN = re.compile(r'(?m)".*"  # Or (".*")$')
@@ -68,7 +71,11 @@ def draft(
     ignored = frozenset(local(base / name) for name in ("store", "shards", "dagster_home"))
     if flags.images and not flags.images.is_dir():
         raise PipelineError(f"--images: there is no folder {flags.images}.")
-    kind, source = kind_of(named, ignored, as_published=recipe is None)
+    if flags.kind not in (None, *SOURCE_KINDS):
+        raise PipelineError(f"--kind: {unknown('kind', flags.kind, SOURCE_KINDS)}")
+    kind, source = (
+        (flags.kind, named) if flags.kind else kind_of(named, ignored, as_published=not recipe)
+    )
     if recipe is None:
         found = inspect_source(source, kind, flags, ignored)
         header = _header(named, source, kind, found, base)
@@ -77,7 +84,10 @@ def draft(
         if kind in ("folder", "webdataset"):
             found.messages.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
         found.has_texts |= captioner is not None
-        text, messages = header + _body(found, kind, trial, base), found.messages
+        text, messages = header + _body(found, kind, trial, flags.model, base), found.messages
+        messages += trouble_lines(trial) if kind == "documents" else []
+    elif flags.model:
+        raise PipelineError("A recipe names its own models. Leave out --model, and edit the file.")
     elif not named.is_local:
         raise PipelineError(
             "With a recipe, `init` looks only at local files. Run it on a few of them, then put "
@@ -113,8 +123,11 @@ def draft(
 
 def _first_samples(spec: Spec, locate: Locator, ignored: frozenset[Location]) -> list[Sample]:
     downloads = spec.download is not None
-    scan = ScanContext(locate, ignored=ignored, path_columns=spec.path_columns, downloads=downloads)
-    samples = [found.sample for found in islice(spec.source.samples(scan), _SAMPLES_TRIED)]
+    scan = ScanContext(
+        locate, spec.limits, ignored, path_columns=spec.path_columns, downloads=downloads
+    )
+    count = _DOCUMENTS_TRIED if spec.source.kind == "documents" else _SAMPLES_TRIED
+    samples = [found.sample for found in islice(spec.source.samples(scan), count)]
     if not samples:
         raise PipelineError(" ".join([f"{spec.source.path} holds no samples.", *scan.warnings]))
     return samples
@@ -236,13 +249,54 @@ def _header(named: Location, source: Location, kind: str, found: Inspection, bas
     )
 
 
-def _body(found: Inspection, kind: str, trial: list[Sample], base: Path) -> str:
+def _lines(options: dict[str, Any], base: Path) -> str:
+    return "".join(f"    {name}: {_written(value, base)}\n" for name, value in options.items())
+
+
+def _for_vectors(found: Inspection, model: str | None, base: Path) -> str:
+    """Return an encoder for each set of vectors that came with the source, and an export."""
+    section = "image" if found.has_images and not found.has_texts else "text"
+    body = f"{section}_embeddings:\n"
+    for name, options in found.vectors.items():
+        body += f"  {name}:\n" + _lines({"kind": "precomputed", **options}, base)
+        if model:
+            query = text_models.prefixes_of(model).get("query_prefix")
+            body += _lines({"model": model} | ({"query_prefix": query} if query else {}), base)
+        else:
+            body += "    # model: NAME  # The model that made them, to search them by a text.\n"
+        found.messages.append(f"vectors: {options.get('column') or options['files']}, as they are")
+    return body + "exports:\n  vectors: {kind: parquet, path: vectors}\n"
+
+
+def _export_of_documents(found: Inspection) -> str:
+    if importlib.util.find_spec("lance"):
+        return (
+            "    kind: lance\n    path: index/passages.lance  # lancedb.connect('index') has it.\n"
+        )
+    found.messages.append(f"export: Parquet files. For a LanceDB table, {install_hint('lance')}")
+    return "    kind: parquet  # Or `lance`, with that extra installed.\n    path: passages\n"
+
+
+def _body(found: Inspection, kind: str, trial: list[Sample], model: str | None, base: Path) -> str:
     """Return the encoders and the export that suit the source's fields."""
     name = "texts" if not found.has_images else "pairs" if found.has_texts else "images"
+    if model and found.has_images and not found.vectors:
+        raise PipelineError(
+            "--model is for a source with no images. Edit the file that `init` writes."
+        )
+    if model and os.path.isdir(model):
+        model = yaml.safe_load(_written(Path(model).absolute(), base))
+    name = kind if kind == "documents" else name
+    chosen = model or (text_models.FOR_DOCUMENTS if kind == "documents" else text_models.FOR_TEXTS)
     body = Template((files(__package__) / f"for_{name}.yaml").read_text("utf-8")).substitute(
         text=next(iter(found.options.get("texts", ["caption"]))),
         image=next(iter(found.options.get("images", ["image"]))),
+        encoder="text" if model else "minilm",
+        model=_written(chosen, base),
+        prefixes=_lines(text_models.prefixes_of(chosen), base),
+        export=_export_of_documents(found) if kind == "documents" else "",
     )
+    body = _for_vectors(found, model, base) if found.vectors else body
     rows = [sample.row for sample in trial]
     if "kind: webdataset" in body:
         columns = _written(list(dict.fromkeys(name for row in rows for name in row)), base)

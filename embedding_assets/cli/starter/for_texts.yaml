@@ -1,8 +1,8 @@
 text_embeddings:
-  minilm:
-    model: sentence-transformers/all-MiniLM-L6-v2  # A hub name or a local folder.
-exports:
+  $encoder:
+    model: $model  # A hub name or a local folder.
+${prefixes}exports:
   vectors:
     kind: parquet
     path: vectors
-    arrays: {embedding: minilm/$text}
+    arrays: {embedding: $encoder/$text}

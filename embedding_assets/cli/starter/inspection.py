@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 from pydantic import ValidationError
 
-from embedding_assets.cli.starter import published
+from embedding_assets.cli.starter import documents, published, vectors
 from embedding_assets.cli.starter.columns import Columns, ImageColumn
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import Limits
@@ -41,6 +41,8 @@ class Flags:
     images: Path | None = None
     header: bool | None = None
     encoding: str | None = None
+    model: str | None = None
+    kind: str | None = None
 
 
 @dataclass
@@ -52,6 +54,8 @@ class Inspection:
     downloads: bool = False
     hashes: list[str] = field(default_factory=list)
     """The columns that may hold the images' hashes."""
+    vectors: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The options of a `precomputed` encoder for each set of vectors that came with the source."""
     messages: list[str] = field(default_factory=list)
     """What was chosen, for the user to check."""
 
@@ -63,6 +67,9 @@ def _first_file(
 
 
 def _kind_of_file(first: Location) -> str:
+    if documents.is_document(first.name):
+        return "documents"
+    documents.refuse_if_unread(first.name)
     with first.open() as file:
         refuse_archive(file, first.name)
         start = file.read(512)
@@ -85,6 +92,10 @@ def kind_of(
     names = list(islice(paths, 5000))
     if as_published and (tables := published.tables_in(source, names)):
         return "table", tables
+    if as_published and (tables := vectors.clip_retrieval_tables(source, names)):
+        return "table", tables
+    if as_published and documents.is_a_folder_of_documents(names):
+        return "documents", source
     found: Counter[str] = Counter()
     for name in names:
         found["folder"] += split_name(name)[1] in EXTENSIONS
@@ -95,9 +106,10 @@ def kind_of(
     for kind in _CONTAINERS:
         if found[kind]:
             return kind, source
+    documents.refuse_if_unread(*names)
     raise PipelineError(
-        f"{source} holds no images, tables, tars or HDF5 files. Check the path, and unpack "
-        "any zip files."
+        f"{source} holds no images, documents, tables, tars or HDF5 files. Check the path, and "
+        "unpack any zip files."
     )
 
 
@@ -164,6 +176,9 @@ def inspect_source(
         return _table(source, flags, ignored, result)
     if flags.header is not None:
         raise PipelineError(f"--header and --no-header are for tables, and this is a {kind}.")
+    if kind == "documents":
+        result.has_images, result.messages = False, documents.inventory(source, ignored)
+        return result
     if kind == "hdf5":
         found = _hdf5(_first_file(source, hdf5.SUFFIXES, ignored))
         found.options |= result.options
@@ -235,7 +250,15 @@ def _table(
     first = _first_table(source, ignored, result)
     held = [] if flags.image == "none" else published.image_columns(first)
     rows = _first_rows(first, result, held)
-    columns = Columns(first.name, [row.values for row in rows])
+    result.vectors = vectors.beside_or_in(first, [row.values for row in rows])
+    in_cells = {options.get("column") for options in result.vectors.values()}
+    cells = [{n: v for n, v in row.values.items() if n not in in_cells} for row in rows]
+    if any("files" in options for options in result.vectors.values()):
+        text = "caption" if "caption" in cells[0] else vectors.CLIP_KEY
+        result.options |= {"key": vectors.CLIP_KEY, "texts": {"caption": text}}
+        result.has_images, result.messages = False, ["form: clip-retrieval's output"]
+        return result
+    columns = Columns(first.name, cells)
     held += [] if flags.image == "none" else columns.in_base64()
     folder, images = listing.root_of(source), local(flags.images) if flags.images else None
     form = published.annotations_of([name for row in rows for name in row.values])
@@ -260,7 +283,10 @@ def _table(
             *held,
             *filter(is_image_column, rows[0].values),
         ]
-        texts = list(form.texts) if form else columns.texts(taken, required=image is None)
+        is_needed = image is None and not (result.vectors and key)
+        texts = list(form.texts) if form else columns.texts(taken, required=is_needed)
+    if key and result.vectors and not texts and image is None:
+        texts = [key]  # Vectors belong to a field, so the table needs one.
     result.has_images, result.has_texts = image is not None, bool(texts)
     result.downloads = image is not None and image.is_on_the_web
     result.hashes = [name for name in rows[0].values if fold(name) in ("md5", "sha1", "sha256")]

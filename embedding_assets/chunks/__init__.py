@@ -1,0 +1,1 @@
+"""Cutting long texts into passages that fit a model."""

@@ -1,0 +1,29 @@
+"""The options of an entry under `chunks:`."""
+
+from typing import ClassVar, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from embedding_assets.core.options import Options, invalid
+
+
+class Chunks(Options):
+    """A text field whose items are spans of another text field."""
+
+    code_version: ClassVar[int] = 1
+    """Raised by hand when a change to the code moves the chunks' ends."""
+
+    field: str | None = None
+    """The text field to cut. Unset, the source's first."""
+    tokenizer: str | None = None
+    """The model whose tokens are counted. Unset, that of the first encoder of the chunks."""
+    max_tokens: PositiveInt = 256
+    """The most tokens in a chunk, with the special tokens and the encoder's prefix."""
+    overlap: NonNegativeInt = 0
+    """The most tokens that a chunk repeats from the end of the one before it."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if 2 * self.overlap > self.max_tokens:
+            raise invalid("must be at most half of `max_tokens`.", "overlap")
+        return self

@@ -1,0 +1,93 @@
+"""Vectors that were computed elsewhere, and are taken from a source column or from .npy files."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import model_validator
+
+from embedding_assets.core.digests import digest_of
+from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.options import PathText, invalid
+from embedding_assets.encoders.base import Encoder, ImageEncoder
+from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.vision import VisionEncoder
+from embedding_assets.encoders.whole_image import WholeImage
+from embedding_assets.images.preparation import Preparation
+from embedding_assets.store.store import Store
+
+if TYPE_CHECKING:
+    from embedding_assets.compute.device import Device
+    from embedding_assets.compute.inference import Model
+
+
+class Precomputed(Encoder):
+    """It runs no model on the samples. Each sample has one vector, whatever its field holds."""
+
+    slow_imports = ()
+
+    model: str = ""
+    """The model that made the vectors. It only encodes queries and filters' prompts."""
+    query_prefix: str | None = None
+    column: str | None = None
+    """The source column that holds the vectors."""
+    files: PathText | None = None
+    """Or .npy files with a vector in each row: one file, a folder or a pattern."""
+    keys: PathText | None = None
+    """For each of `files`, in the same order, a file with the key of each row."""
+    key_column: str = "key"
+    """Where a Parquet or CSV file under `keys` has the keys."""
+    only: Literal["all"] = "all"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.column is None) == (self.files is None):
+            raise invalid("set either `column` to a source column, or `files` to .npy files.")
+        if (self.keys is None) != (self.files is None):
+            raise invalid("`files` and `keys` go together: each row of an array needs its key.")
+        if self.fields and len(self.fields) > 1:
+            raise invalid("the vectors belong to one field. Name only that.", "fields")
+        return self
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("embedding",)
+
+    def elements(self, checkpoint: Checkpoint, characters: int) -> int:
+        return 768  # Only reading them would tell.
+
+    def for_queries(self, modality: str) -> Encoder:
+        """Return the encoder that turns a text or an image into a vector like these."""
+        if not self.model:
+            raise PipelineError(
+                "To compare a query with precomputed vectors, set `model` on their encoder to the "
+                "model that made them."
+            )
+        names = {"model", "revision", "subfolder", "trust_remote_code", "precision"}
+        shared = self.model_dump(include=names) | {"kind": "transformers"}
+        if modality == "text":
+            return TextEncoder(**shared, query_prefix=self.query_prefix)
+        return VisionEncoder(**shared)
+
+    def resolve(self, base: Path, store: Store | None) -> Checkpoint:
+        if self.model:
+            return super().resolve(base, store)
+        return Checkpoint(self.kind, self.kind, (), base, store)
+
+    def fingerprint(self, checkpoint: Checkpoint) -> str:
+        """Vectors are compared by their values, so it does not matter where they come from."""
+        return digest_of(self.kind, self.code_version, self.dtype)[:16]
+
+    def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":
+        raise AssertionError("Only the encoders of `for_queries` are loaded.")
+
+
+class PrecomputedTexts(Precomputed):
+    modality = "text"
+
+
+class PrecomputedImages(Precomputed, ImageEncoder):
+    modality = "image"
+
+    def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
+        return WholeImage()
