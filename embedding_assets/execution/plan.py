@@ -178,10 +178,11 @@ class Plan:
 
     def _add_precomputed(self, stage: PrecomputedStage, shard: _PlannedShard) -> None:
         plan, intake = self.columns[stage.columns[0]], stage.intake(shard)
-        plan.computed += intake.rows.computed
-        plan.reused += intake.rows.reused
+        computed, reused = intake.rows
+        plan.computed += computed
+        plan.reused += reused
         plan.bytes += sum(vector.nbytes for vector in intake.new)
-        plan.causes += Counter({"to take in": intake.rows.computed})
+        plan.causes += Counter({"to take in": computed})
 
     def _add_generated(self, stage: GenerateStage, shard: _PlannedShard) -> dict[str, Decision]:
         """Give each sample its text, or a placeholder for one that is yet to be generated. Returns

@@ -25,8 +25,6 @@ from embedding_assets.store.census import Census, Counted, digest_halves
 
 NEAR_UP_TO, NEAR_IN_A_REPORT = 100_000, 1_000_000
 """The most kept samples among which a run, and a report, look for near copies unasked."""
-_UP_TO = 100_000
-"""Kept samples. With more, only the report looks for near copies, as each run would pay for it."""
 
 _EXAMPLES = 24
 _COPIES = Duplicates(kind="duplicates")
