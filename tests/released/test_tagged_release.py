@@ -26,6 +26,8 @@ HAS_ITS_LIBRARIES = all(
     metadata.version(name).partition("+")[0] == used
     for name, used in {"torch": "2.14.1", "transformers": "5.27.1", "tokenizers": "0.23.3"}.items()
 )
+WITH_ERASED_ROWS = {"00000", "00002"}
+"""Shards of `links`. Its shards are built in any order, so either may be among the first checked."""
 
 
 @pytest.fixture
@@ -49,7 +51,8 @@ def test_the_store_opens_whole_and_a_run_changes_only_what_leaked(tagged, name):
     allowed = r"out/hub/|stores/links/(ledgers/huggingface|selection/)"
     # Under other libraries, rows are checked and their receipts written again. Where rows have been
     # erased, that gives a receipt a new id.
-    allowed += r"|stores/links/embeddings/.*/00000(/\w+)?\.parquet" * (not HAS_ITS_LIBRARIES)
+    for shard in () if HAS_ITS_LIBRARIES else WITH_ERASED_ROWS:
+        allowed += rf"|stores/links/embeddings/.*/{shard}(/\w+)?\.parquet"
     assert [path for path in changed if not re.match(allowed, path)] == []
     now = tagged.cli("history", file, "--json").json()["versions"]
     assert now[: len(history["versions"])] == history["versions"]
@@ -99,7 +102,7 @@ def test_the_dagster_home_goes_on_and_shows_every_shard_as_fresh(tagged):
             changed = {
                 shard for shard, now in history.versions(asset).items() if now != versions[shard]
             }
-            assert changed <= (set() if HAS_ITS_LIBRARIES else {"00000"})
+            assert changed <= (set() if HAS_ITS_LIBRARIES else WITH_ERASED_ROWS)
         for asset in ("raw_manifest", "preprocessed_hdf5", *encoders, "tars", "dataset"):
             assert history.unsynced(asset) == []
 
