@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+from pydantic import ValidationError
 
 from embedding_assets.api.batches import record_batches
 from embedding_assets.api.lookup import Lookup
@@ -21,6 +22,7 @@ from embedding_assets.core.references import ArrayRef, ColumnName
 from embedding_assets.core.sample import Array, ImageRef
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.video import USUAL_FRAMES
 from embedding_assets.execution.graph import Graph
 from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.signature import LastScan
@@ -32,6 +34,7 @@ from embedding_assets.versions.images import VersionImages
 from embedding_assets.versions.replay import Replay
 from embedding_assets.versions.snapshot import LostVersionError, Snapshot
 from embedding_assets.versions.warnings import last_run_by_another, sharing_warning
+from embedding_assets.video.frames import Frames
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -195,7 +198,13 @@ class Dataset:
         import pandas as pd
 
         own, other = (self._search.column(name, "a sample") for name in (column, against or column))
-        names = ["key", "neighbor", "rank", "score", *["item"] * (other.field in self._spec.chunks)]
+        names = [
+            "key",
+            "neighbor",
+            "rank",
+            "score",
+            *["item"] * (other.field in self._spec.span_fields),
+        ]
         found = [table.select(names) for table in self._search.neighbors(own, other, k)]
         return pa.concat_tables(found).to_pandas() if found else pd.DataFrame(columns=names)
 
@@ -206,6 +215,7 @@ class Dataset:
         split: str | None = None,
         captions: Literal["first", "random"] = "first",
         transform: "Callable[[Image.Image], Any] | None" = None,
+        frames: Mapping[str, Any] | None = None,
     ) -> Any:
         """A `torch.utils.data.Dataset` of the kept samples, safe with DataLoader workers.
 
@@ -213,10 +223,12 @@ class Dataset:
         `encoder/field:array`, a text field's text, a source column's value, or `split`. An image
         field gives uint8 (3, height, width), or what `transform` makes of the Pillow image.
 
-        `captions` picks among those that survived; a random one is drawn by torch at each access.
+        A field of videos or clips gives the same for each of its `frames`, stacked. `frames` is as
+        in a pipeline file, and `{"count": 8}` by default. `captions` picks among the texts and the
+        clips that survived; a random one is drawn by torch at each access.
         The dataset has a `collate` function, and `buckets` makes a batch sampler.
         """
-        from embedding_assets.api.torch_dataset import TorchDataset
+        from embedding_assets.api.torch_dataset import Pixels, TorchDataset
 
         if captions not in ("first", "random"):
             raise PipelineError(unknown("`captions` value", captions, ["first", "random"]))
@@ -224,10 +236,13 @@ class Dataset:
         spec = self._spec
         ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column], ref)]
         parts = Samples(self._shards(), spec.splits, split).parts(request)
+        try:
+            chosen = Frames.model_validate(frames) if frames else USUAL_FRAMES
+        except ValidationError as error:
+            raise PipelineError(f"frames: {error.errors()[0]['msg']}") from None
+        pixels = Pixels(SharedUnpacking(self._read_image), transform, chosen)
         with self._naming_all_columns():
-            return TorchDataset(
-                refs, request, parts, ragged, SharedUnpacking(self._read_image), transform
-            )
+            return TorchDataset(refs, request, parts, ragged, pixels, spec.fields)
 
     def batches(self, columns: Sequence[str], split: str | None = None) -> pa.RecordBatchReader:
         """Stream the kept samples as Arrow record batches, in the order of `matrix`.
@@ -241,7 +256,7 @@ class Dataset:
             for n, ref in refs.items()
             if "embedding" not in self._spec.columns[ref.column].array_names
         ]
-        for name in (*request.images, *other):
+        for name in (*(field.name for field in request.media), *other):
             raise PipelineError(
                 f"`batches` gives pooled vectors, and {name} has none. Use `torch`."
             )
@@ -258,7 +273,7 @@ class Dataset:
         return refs, Request(
             list(dict.fromkeys(ref.column for ref in refs.values())),
             [name for name in spec.field_names("text") if name in names],
-            [name for name in spec.field_names("image") if name in names],
+            [field for field in spec.media_fields if field.name in names],
             [name for name in names if name not in refs and name not in self._own_names],
             splits="split" in names and bool(spec.splits),
             every_caption=every_caption,

@@ -18,6 +18,7 @@ from embedding_assets.images.decode import Picture
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import load_pipeline, parse_spec
 from embedding_assets.pipeline.pipeline import Pipeline
+from embedding_assets.video import open_video
 
 Input = str | bytes | os.PathLike[str] | Image.Image
 
@@ -53,10 +54,10 @@ class Encoder:
             options = options.for_queries(modality or options.modality)
         checkpoint = options.resolve(base, store)
         self._inference = options.load(checkpoint, spec.compute.overridden(device=device))
-        self._max_pixels = spec.limits.max_image_pixels
-        self._preparation = (
-            options.preparation(checkpoint) if isinstance(options, ImageEncoder) else None
-        )
+        self._limits, self._sampling = spec.limits, None
+        self._preparation = None
+        if isinstance(options, ImageEncoder) and (prepare := options.preparation(checkpoint)):
+            self._preparation, self._sampling = prepare, options.sampling(checkpoint, prepare)
 
     def encode(
         self,
@@ -67,9 +68,9 @@ class Encoder:
     ) -> dict[str, Any]:
         """The arrays that a run would store for `inputs`, each with a batch axis.
 
-        Inputs are texts; or, for an image encoder, paths, encoded bytes or Pillow images. `prefix`
-        replaces the encoder's own. Token arrays of unequal length are padded on the right, as
-        `attention_mask` shows. Nothing is written.
+        Inputs are texts. For images and videos they are paths, encoded bytes or Pillow images.
+        `prefix` replaces the encoder's own. Token arrays of unequal length are padded on the right,
+        as `attention_mask` shows. Nothing is written.
         """
         if tensors not in ("numpy", "torch"):
             raise ValueError(unknown("`tensors`", tensors, ("numpy", "torch")))
@@ -84,12 +85,12 @@ class Encoder:
         if self._preparation is not None:
             if prefix:
                 raise ValueError("An image encoder takes no prefix.")
-            prepared = model.prepare([self._pixels(image) for image in batch])
+            items = self._of_files(list(map(_content, batch)))
         elif all(isinstance(text, str) for text in batch):
-            prepared = model.prepare([text if str(text).strip() else "" for text in batch], prefix)
+            texts = [text if str(text).strip() else "" for text in batch]
+            items = self._inference.encode(model.prepare(texts, prefix))
         else:
             raise TypeError("A text encoder takes strings.")
-        items = self._inference.encode(prepared)
         pads = {"input_ids": model.info.get("pad_token_id")} if "input_ids" in items[0] else None
         arrays = {name: _stack(name, [item[name] for item in items], pads) for name in items[0]}
         if tensors == "numpy":
@@ -98,20 +99,33 @@ class Encoder:
 
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def _pixels(self, image: Input) -> Arrays:
-        assert self._preparation is not None
-        if isinstance(image, Image.Image):
-            file = io.BytesIO()
-            lossless = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
-            lossless.save(file, "PNG", compress_level=0, exif=image.getexif())
-            image = file.getvalue()
-        if not isinstance(image, bytes | str | os.PathLike):
-            raise TypeError(
-                f"An image is a path, encoded bytes or a Pillow image, not {type(image).__name__}. "
-                "For an array of pixels, use `PIL.Image.fromarray`."
-            )
-        data = image if isinstance(image, bytes) else Path(image).read_bytes()
-        return self._preparation(Picture(data, self._max_pixels), digest_bytes(data))
+    def _of_files(self, files: list[bytes]) -> list[Arrays]:
+        def encode(inputs: list[Arrays]) -> list[Arrays]:
+            return self._inference.encode(self._inference.model.prepare(inputs))
+
+        limits, prepare = self._limits, self._preparation
+        if sampling := self._sampling:
+            return [
+                sampling.encode(open_video(f, limits), None, encode, digest_bytes(f)) for f in files
+            ]
+        assert prepare is not None
+        return encode(
+            [prepare(Picture(f, limits.max_image_pixels), digest_bytes(f)) for f in files]
+        )
+
+
+def _content(image: Input) -> bytes:
+    if isinstance(image, Image.Image):
+        file = io.BytesIO()
+        lossless = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
+        lossless.save(file, "PNG", compress_level=0, exif=image.getexif())
+        return file.getvalue()
+    if not isinstance(image, bytes | str | os.PathLike):
+        raise TypeError(
+            f"An image is a path, encoded bytes or a Pillow image, not {type(image).__name__}. "
+            "For an array of pixels, use `PIL.Image.fromarray`."
+        )
+    return image if isinstance(image, bytes) else Path(image).read_bytes()
 
 
 def _stack(name: str, arrays: list[Array], pads: dict[str, Any] | None) -> Array:

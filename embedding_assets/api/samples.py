@@ -16,6 +16,7 @@ from embedding_assets.core.sample import Array
 from embedding_assets.core.source_columns import column_called
 from embedding_assets.core.splits import Splits, split_problem
 from embedding_assets.core.threads import in_order
+from embedding_assets.store.fields import Field
 from embedding_assets.store.items import Items
 from embedding_assets.store.order import shards_of
 from embedding_assets.store.reader import NotStoredError
@@ -28,7 +29,7 @@ _decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 class Request:
     columns: Sequence[ColumnName] = ()
     texts: Sequence[str] = ()
-    images: Sequence[str] = ()
+    media: Sequence[Field] = ()
     source_columns: Sequence[str] = ()
     splits: bool = False
     """Whether to give each sample's."""
@@ -47,7 +48,9 @@ class Part:
     """By field, the entries of each sample."""
     items: dict[ColumnName, Items] = field(default_factory=dict)
     values: dict[str, pa.Array] = field(default_factory=dict)
-    """By field, the texts or the images' locations."""
+    """By field, the texts or the files' locations."""
+    spans: dict[str, pa.Array] = field(default_factory=dict)
+    """By field of clips, the start and the end of each entry."""
     cells: dict[str, list[Any]] = field(default_factory=dict)
     splits: Sequence[str] = ()
 
@@ -103,7 +106,8 @@ class Samples(NamedTuple):
     ) -> Part | None:
         splits = self.splits if request.splits or self.split is not None else None
         needs_rows = request.source_columns or (splits and splits.source_column is not None)
-        fields = dict.fromkeys([*(column.field for column in request.columns), *request.texts])
+        clips = [f.name for f in request.media if f.file_field != f.name]
+        fields = dict.fromkeys([*(c.field for c in request.columns), *request.texts, *clips])
         shard = ShardArrays(self.shards, name)
         if not len(shard):
             return None
@@ -126,8 +130,8 @@ class Samples(NamedTuple):
                 (row := rows[position]).get(column_called(column, row) or "")
                 for position in positions.tolist()
             ]
-        for image in request.images:
-            part.values[image] = shard.values(f"image:{image}").take(positions)
+        for media in request.media:
+            part.values[media.name] = shard.values(f"image:{media.file_field}").take(positions)
         for name in fields if len(positions) else ():
             _add_field(part, shard, name, positions, request)
         return part if len(positions) else None
@@ -154,6 +158,11 @@ def _add_field(
     if name in request.texts:
         starts, texts = shard.texts(name)
         part.values[name] = texts.take(starts[owners] + numbers)
+    if any(media.name == name != media.file_field for media in request.media):
+        spans = shard.values(f"spans:{name}").to_pylist()
+        chosen = zip(owners.tolist(), numbers.tolist(), strict=True)
+        found = [spans[owner][number] if spans[owner] else None for owner, number in chosen]
+        part.spans[name] = pa.array(found, pa.list_(pa.int64()))
 
 
 def _positions(shard: ShardArrays, keys: pa.Array) -> Array:

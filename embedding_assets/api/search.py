@@ -15,11 +15,13 @@ from embedding_assets.api.samples import strings
 from embedding_assets.core.errors import PipelineError, SampleError, reason_code, unknown
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Array
+from embedding_assets.exports.clips import place_of
 from embedding_assets.filters.base import unit_length
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.serving.models import Models
 from embedding_assets.stages.exclusion_match import Exclusion, first_match
 from embedding_assets.stages.queries import Queries
+from embedding_assets.store.fields import clip_captions
 from embedding_assets.store.order import shards_of
 from embedding_assets.store.reader import NotStoredError, ShardReader
 from embedding_assets.store.shard_arrays import ShardArrays, Shards
@@ -133,7 +135,7 @@ class Search:
                 for hit in some:
                     hit |= _described(shard, column.field, hit["key"], hit["item"])
         names = ["query", "key", "score", "status", "text"]
-        names += ["item", "start", "end"] * (column.field in self._spec.chunks)
+        names += ["item", "start", "end"] * (column.field in self._spec.span_fields)
         return {name: [hit[name] for hit in hits] for name in names}
 
     def neighbors(self, column: ColumnName, against: ColumnName, count: int) -> Iterator[pa.Table]:
@@ -158,7 +160,7 @@ class Search:
 
     def _of_each_sample(self, column: ColumnName, shard: ShardVectors) -> Array:
         """A sample's vector is that of its first item. For chunks, it is the mean of them all."""
-        if column.field not in self._spec.chunks:
+        if column.field not in self._spec.span_fields:
             return np.asarray(shard.vectors[shard.starts])
         return unit_length(np.add.reduceat(shard.vectors, shard.starts)).astype(np.float32)
 
@@ -211,7 +213,11 @@ def _described(shard: ShardReader, field: str, key: str, number: int) -> dict[st
     """The text is the one that matched, or else the sample's first."""
     sample, decision = shard.samples[key], shard.decisions.get(key)
     matched = sample.texts.get(field, [])[number:]
-    start, end = sample.span(field, number) if matched else (0, 0)
+    _, start, end = (
+        place_of(sample, field, number) if matched or field in sample.clips else (0, 0, 0)
+    )
+    for written in clip_captions(shard.fields.values()).get(field, [])[:1]:
+        matched = sample.texts[written][number:]
     text = (matched or next(filter(None, sample.texts.values()), [""]))[0]
     status = decision.status if decision else "pending"
     return {"status": status, "text": text, "start": start, "end": end}

@@ -18,16 +18,45 @@ from embedding_assets.api.buckets import BucketSampler
 from embedding_assets.api.samples import Part, Request
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.references import ArrayRef
-from embedding_assets.core.sample import Array, ImageRef
+from embedding_assets.core.sample import Array, ImageRef, Span
 from embedding_assets.core.source_columns import ColumnType, as_type
 from embedding_assets.images.decode import Picture
+from embedding_assets.store.fields import Field, clip_captions
 from embedding_assets.store.items import Items
 from embedding_assets.store.reader import array_in
+from embedding_assets.video import NO_LIMITS, open_video
+from embedding_assets.video.frames import Frames
 
 if TYPE_CHECKING:
     from PIL import Image
 
 Element = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Reads and decodes the images and the videos of a dataset's elements."""
+
+    read: Callable[[ImageRef], bytes]
+    transform: "Callable[[Image.Image], Any] | None"
+    frames: Frames
+
+    def of_image(self, ref: ImageRef) -> Any:
+        return self._value(Picture(self.read(ref), sys.maxsize))  # Its size has been admitted.
+
+    def of_video(self, ref: ImageRef, span: Span | None) -> Any:
+        video = open_video(self.read(ref), NO_LIMITS)
+        numbers, places = np.unique(self.frames.choose(video.timeline, span), return_inverse=True)
+        values = [self._value(self.frames.cropped(frame)) for frame in video.frames(numbers)]
+        return _stacked([values[place] for place in places])
+
+    def _value(self, picture: Picture) -> Any:
+        if picture.tensor is not None:
+            return torch.from_numpy(picture.tensor)
+        pixels = picture.pixels("apply", "white")
+        if self.transform is not None:
+            return self.transform(pixels)
+        return torch.from_numpy(np.array(pixels)).permute(2, 0, 1)
 
 
 class TorchDataset(torch.utils.data.Dataset[Element]):
@@ -37,8 +66,8 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         request: Request,
         parts: Iterable[Part],
         ragged: Sequence[str],
-        read_image: Callable[[ImageRef], bytes],
-        transform: "Callable[[Image.Image], Any] | None",
+        pixels: Pixels,
+        fields: Sequence[Field],
     ) -> None:
         """`ragged` names those of `arrays` that have a row for each token of a text."""
         self._cells = {
@@ -46,10 +75,13 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         }
         parts = list(map(self._without_cells, parts))
         self._arrays, self._request = dict(arrays), request
-        self._read_image, self._transform = read_image, transform
+        self._pixels, self._clip_captions = pixels, clip_captions(fields)
         self._keys = _joined([part.keys for part in parts], pa.large_string())
         self._items = {c: Items.joined(part.items[c] for part in parts) for c in request.columns}
-        self._values = {f: _joined([part.values[f] for part in parts]) for f in request.images}
+        self._values = {f.name: _joined([p.values[f.name] for p in parts]) for f in request.media}
+        self._spans = {
+            f: _joined([p.spans[f] for p in parts]) for f in (parts[0].spans if parts else ())
+        }
         for field in request.texts:
             self._values[field] = _joined([p.values[field] for p in parts], pa.large_string())
         for cells in self._cells.values():
@@ -83,6 +115,9 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
             else starts.item(index)
             for field, starts in self._starts.items()
         }
+        for clips, texts in self._clip_captions.items():  # A clip comes with its own texts.
+            linked = [field for field in (clips, *texts) if field in drawn]
+            drawn |= dict.fromkeys(linked, drawn[linked[0]])
         element = {"key": self._keys[index].as_py()}
         places = ((c, items, drawn.get(c.field, index)) for c, items in self._items.items())
         read = {c: items.read(at) for c, items, at in places if items.places.item(at)[0] >= 0}
@@ -91,22 +126,22 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
             element[name] = arrays and torch.from_numpy(array_in(arrays, ref))
         for field in self._request.texts:
             element[field] = self._values[field][drawn.get(field, index)].as_py()
-        for field in self._request.images:
-            element[field] = self._image(ImageRef(**self._values[field][index].as_py()))
+        for media in self._request.media:
+            name = media.name
+            if not (file := ImageRef(**self._values[name][index].as_py())).digest:
+                element[name] = None
+            elif media.modality == "image":
+                element[name] = self._pixels.of_image(file)
+            else:
+                span = (
+                    self._spans[name][drawn.get(name, index)].as_py()
+                    if name in self._spans
+                    else None
+                )
+                element[name] = self._pixels.of_video(file, span)
         for name, cells in self._cells.items():
             element[name] = cells[index]
         return element
-
-    def _image(self, ref: ImageRef) -> Any:
-        if not ref.digest:
-            return None
-        picture = Picture(self._read_image(ref), sys.maxsize)  # Its size has been admitted.
-        if picture.tensor is not None:
-            return torch.from_numpy(picture.tensor)
-        pixels = picture.pixels("apply", "white")
-        if self._transform is not None:
-            return self._transform(pixels)
-        return torch.from_numpy(np.array(pixels)).permute(2, 0, 1)
 
     def buckets(
         self,

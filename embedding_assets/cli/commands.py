@@ -103,11 +103,16 @@ def init(
     source: Annotated[
         str,
         typer.Argument(
-            help="Images, documents, tables, tars or HDF5: a path, or an address such as hf://datasets/owner/name."
+            help="Images, videos, documents, tables, tars or HDF5 files. Give a path, or an "
+            "address such as hf://datasets/owner/name."
         ),
     ],
     recipe: Annotated[
-        str | None, typer.Option(help="clip_text, factify, flux, lumina, sd3, sdxl, wit or yfcc.")
+        str | None,
+        typer.Option(
+            help="A ready pipeline: sdxl, flux, sd3, lumina, wan, qwen_image, z_image, "
+            "flux2_klein, musev, clip_text, factify, wit or yfcc."
+        ),
     ] = None,
     images: Annotated[Path | None, typer.Option(help="The folder of a table's images.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = USUAL_FILE,
@@ -124,6 +129,9 @@ def init(
     encoding: Annotated[str | None, typer.Option(help="The texts' encoding, such as gbk.")] = None,
     captioner: Annotated[
         str | None, typer.Option(help="A model to generate the captions that a folder lacks.")
+    ] = None,
+    trigger_word: Annotated[
+        str | None, typer.Option(help="A word to put before every caption that lacks it.")
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="The text model, for a source that has no images.")
@@ -152,7 +160,15 @@ def init(
             "`init` writes."
         )
     flags = Flags(
-        key, image, tuple(text or ()), images and absolute(images), header, encoding, model, kind
+        key,
+        image,
+        tuple(text or ()),
+        images and absolute(images),
+        header,
+        encoding,
+        model,
+        kind,
+        trigger_word,
     )
     made = draft(str(place), file, recipe, flags, captioner)
     file.parent.mkdir(parents=True, exist_ok=True)

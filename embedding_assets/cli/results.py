@@ -107,6 +107,12 @@ def _remarks(pipeline: Pipeline, summary: Summary) -> list[str]:
         for name, count in summary.truncated.items()
         if count
     ]
+    lines += [
+        f"{name}: {counted(count, 'item')} did not fit the device, and were encoded in tiles. "
+        "Their latents differ a little from those of the whole picture."
+        for name, count in summary.tiled.items()
+        if count
+    ]
     if summary.rotated:
         lines.append(
             f"{counted(summary.rotated, 'image')} carried an EXIF rotation, which an encoder "

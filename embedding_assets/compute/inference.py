@@ -84,6 +84,11 @@ def _each_tensor(batch: Tensors, change: Callable[[torch.Tensor], torch.Tensor])
     }
 
 
+def _as_array(output: torch.Tensor) -> Array:
+    """NumPy has no bfloat16, and float32 holds the same values."""
+    return (output.float() if output.dtype == torch.bfloat16 else output).numpy()
+
+
 class Inference:
     """Runs one loaded model. Several threads may call `run` at once, which keeps the device busy:
     one thread's batch is collated or checked while another's is on the device."""
@@ -195,7 +200,7 @@ class Inference:
         idle = before.elapsed_time(start) / 1000
         clock.add("starved", max(0, min(idle, time.time() - busy - since)))
         with clock.timing("write"):
-            stacked = Stacked({name: output.numpy() for name, output in outputs.items()})
+            stacked = Stacked({name: _as_array(output) for name, output in outputs.items()})
             self.limit.saw_output(len(batch) * longest, sum(o.nbytes for o in outputs.values()))
             positions = [position for position, _ in batch]
             items, remarks = self.model.finish(inputs, stacked), self.model.remarks(inputs, stacked)
@@ -214,12 +219,14 @@ class Inference:
         # Told apart here, because after the cast an overflow looks like the model's fault.
         overflowed = torch.zeros(size, dtype=torch.bool, device=device.target)
         if self._dtype == torch.float16:
-            for output in outputs.values():
+            for output in filter(torch.is_floating_point, outputs.values()):
                 largest = output.flatten(1).abs().amax(1)
                 overflowed |= largest.isfinite() & (largest > torch.finfo(self._dtype).max)
         # On CUDA a non-blocking copy lands in pinned memory while the next batch runs.
         outputs = {
-            name: output.to(self._dtype).to("cpu", non_blocking=device.is_cuda)
+            name: (output.to(self._dtype) if output.is_floating_point() else output).to(
+                "cpu", non_blocking=device.is_cuda
+            )
             for name, output in outputs.items()
         }
         overflowed = overflowed.to("cpu", non_blocking=device.is_cuda)
@@ -230,7 +237,7 @@ class Inference:
         """Turn each item that holds NaN or infinity into a failure."""
         sound = Encoded([], items := list[Arrays](), [], [], result.seconds)
         for row, (position, item) in enumerate(zip(result.positions, result.items, strict=True)):
-            if all(np.isfinite(item[name]).all() for name in names):
+            if all(np.isfinite(item[name]).all() for name in names if name in item):
                 sound.positions.append(position)
                 items.append(item)
                 sound.remarks.append(result.remarks[row])

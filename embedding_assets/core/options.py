@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -162,6 +163,8 @@ class Limits(Options):
     """Sizes past which a sample fails without being read, and shares that signal trouble."""
 
     max_image_pixels: PositiveInt = 256_000_000
+    max_video_pixels: PositiveInt = 40_000_000
+    max_video_seconds: PositiveFloat = 14_400
     max_text_bytes: PositiveInt = 1_000_000
     max_file_bytes: PositiveInt = 1_000_000_000
     max_failed_share: float = Field(0.1, ge=0, le=1)

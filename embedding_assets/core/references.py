@@ -48,6 +48,7 @@ class Reference(NamedTuple):
     option_path: tuple[str, ...]
     target: ArrayRef
     modality: str | None = None
+    """Such as `text`, or `image or video`."""
     needs: tuple[str, ...] = ()
     """Arrays that the column's items must have."""
     settings: Mapping[str, object] = {}

@@ -27,8 +27,11 @@ class Stacked(Sequence[Arrays]):
 
 
 Status: TypeAlias = Literal["kept", "filtered", "failed"]
+Modality: TypeAlias = Literal["text", "image", "video"]
 Span: TypeAlias = tuple[int, int]
-"""Where a chunk starts and ends in the text that it was cut from, in characters."""
+"""Where a chunk starts and ends in its text, in characters; or a clip, in microseconds."""
+MICROSECONDS = 1_000_000
+"""In a second."""
 
 PACKED = "store://"
 """Starts the path of an image that lies in one of the store's packs."""
@@ -47,7 +50,7 @@ def field_and_number(name: str) -> tuple[str, int]:
 
 
 class ImageRef(msgspec.Struct, frozen=True, gc=False):
-    """Where an image is, and what is known of it without decoding it."""
+    """Where an image or a video is, and what is known of it without decoding it."""
 
     path: str
     """The file that is, or holds, the image, from the source's root. Or its web address."""
@@ -85,7 +88,7 @@ class Sample(msgspec.Struct, gc=False):
     texts: dict[str, list[str]]
     """Per field, the candidates that are not blank."""
     images: dict[str, ImageRef]
-    """By `item_name`. The first image of each field comes before all further ones."""
+    """Its images and videos, by `item_name`. Each field's first comes before all further ones."""
     row_json: str = "{}"
     status: Status = "kept"
     """What the scan alone can tell: a bad row has failed, and a gate has filtered."""
@@ -110,6 +113,15 @@ class Sample(msgspec.Struct, gc=False):
         """Return where one item of a text field lies. A text that is no chunk is all of itself."""
         return 0, len(self.texts[field][number])
 
+    def count(self, field: str) -> int:
+        """Return how many items a field has: candidates, chunks, clips or files."""
+        return len(self.texts[field] if field in self.texts else self.refs(field))
+
+    @property
+    def clips(self) -> dict[str, list[Span]]:
+        """For each field of clips, the span of each clip."""
+        return {}
+
     def reject(self, status: Status, reason: str) -> None:
         """Keep the sample from being encoded. The first reason given is kept."""
         if self.status == "kept":
@@ -122,10 +134,10 @@ class Sample(msgspec.Struct, gc=False):
 
 
 class ChunkedSample(Sample, gc=False):
-    """A sample of a manifest, in which some text fields hold the chunks of others."""
+    """A sample of a manifest, in which some fields hold the chunks or the clips of others."""
 
     spans: dict[str, list[Span]] = {}
-    """For each field of chunks, the span of each item."""
+    """For each field of chunks or clips, the span of each item."""
 
     @classmethod
     def of(cls, sample: Sample) -> "ChunkedSample":
@@ -137,6 +149,13 @@ class ChunkedSample(Sample, gc=False):
 
     def span(self, field: str, number: int) -> Span:
         return self.spans[field][number] if field in self.spans else super().span(field, number)
+
+    def count(self, field: str) -> int:
+        return len(self.spans[field]) if field in self.spans else super().count(field)
+
+    @property
+    def clips(self) -> dict[str, list[Span]]:
+        return {field: spans for field, spans in self.spans.items() if field not in self.texts}
 
     def content(self) -> tuple[object, ...]:
         return *super().content(), self.spans

@@ -11,9 +11,12 @@ from itertools import islice
 from PIL import Image
 
 from embedding_assets.core.errors import PipelineError, reason_code
+from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Sample
 from embedding_assets.download.failures import DownloadError
 from embedding_assets.images.decode import DecodeError, Picture, starts_like_an_image
+from embedding_assets.video import open_video
+from embedding_assets.video.formats import starts_like_a_video
 
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 
@@ -48,26 +51,34 @@ def check_expected(expected: str) -> None:
         raise DownloadError("download_hash_mismatch", "its cell in `hash_column` is no hash")
 
 
-def check_whole(data: bytes, max_pixels: int) -> None:
-    """For bytes whose end the host did not mark. A cut image is asked for again."""
+def _is_a_video(data: bytes, has_videos: bool) -> bool:
+    return has_videos and starts_like_a_video(data[:200]) and not starts_like_an_image(data[:16])
+
+
+def check_whole(data: bytes, limits: Limits, has_videos: bool) -> None:
+    """For bytes whose end the host did not mark. A cut file is asked for again."""
     try:
-        Picture(data, max_pixels).pixels("ignore", None)
+        if _is_a_video(data, has_videos):
+            open_video(data, limits)
+        else:
+            Picture(data, limits.max_image_pixels).pixels("ignore", None)
     except DecodeError as error:
         code = reason_code(str(error))
         if (
             not data
-            or code == "image_truncated"
+            or code in ("image_truncated", "video_truncated", "video_corrupt")
             or (code == "image_corrupt" and starts_like_an_image(data[:16]))
         ):
             raise DownloadError(
-                "download_cut_short", "the connection closed before the image's end"
+                "download_cut_short", "the connection closed before the file's end"
             ) from None
 
 
-def check(data: bytes, expected: str, max_pixels: int) -> None:
+def check(data: bytes, expected: str, limits: Limits, has_videos: bool) -> None:
     """A page in place of an image is not stored, so that a retry asks for it again."""
-    if not starts_like_an_image(data[:16]):
-        Picture(data, max_pixels)  # It raises, and names what the bytes are.
+    if not (starts_like_an_image(data[:16]) or _is_a_video(data, has_videos)):
+        # These raise, and name what the bytes are.
+        open_video(data, limits) if has_videos else Picture(data, limits.max_image_pixels)
     check_expected(expected)
     algorithm = _ALGORITHMS.get(len(expected))
     if (

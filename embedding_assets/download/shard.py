@@ -11,6 +11,7 @@ import msgspec
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import EmbeddingAssetsError, SampleError
+from embedding_assets.core.options import Limits
 from embedding_assets.download import content
 from embedding_assets.download.downloader import Downloader, for_each
 from embedding_assets.download.failures import DownloadError, PausedError
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 @dataclass
 class ShardDownload:
     options: DownloadOptions
-    max_pixels: int
+    limits: Limits
+    has_videos: bool
     update: DownloadUpdate
     round: int
     requested: int = 0
@@ -60,8 +62,12 @@ class ShardDownload:
 
     def _accepted(self, request: Request, data: bytes) -> bytes | None:
         """What to store in place of `data`, if anything."""
-        content.check(data, request.expected, self.max_pixels)
-        return content.shrunk(data, request.max_side, self.max_pixels) if request.max_side else None
+        content.check(data, request.expected, self.limits, self.has_videos)
+        return (
+            content.shrunk(data, request.max_side, self.limits.max_image_pixels)
+            if request.max_side
+            else None
+        )
 
     def fetch(
         self, requests: Sequence[Request], downloader: Downloader, tick: Callable[[], None]
@@ -75,7 +81,9 @@ class ShardDownload:
     async def _fetch(self, client: "Client", request: Request) -> None:
         async def keep(body: "Body") -> None:
             if body.may_be_cut:
-                await client.on_a_core(partial(content.check_whole, body.data, self.max_pixels))
+                await client.on_a_core(
+                    partial(content.check_whole, body.data, self.limits, self.has_videos)
+                )
             accept = partial(self._accepted, request, body.data)
             smaller = await client.on_a_core(accept) if request.max_side else accept()
             data, original = (smaller, digest_bytes(body.data)) if smaller else (body.data, "")

@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.digests import digest_of, raised
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.sample import Modality
 from embedding_assets.encoders import checkpoints
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.libraries import OPEN_CLIP_CONFIG
@@ -14,6 +15,7 @@ from embedding_assets.encoders.options import ModelOptions
 from embedding_assets.encoders.traits import traits_of
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.store.store import Store
+from embedding_assets.video.sampling import Sampling
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Encoder(ModelOptions):
-    modality: ClassVar[Literal["text", "image"]]
+    modality: ClassVar[Modality]
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the values."""
     slow_imports: ClassVar[tuple[str, ...]] = (
@@ -68,8 +70,9 @@ class Encoder(ModelOptions):
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
-        settings = self.settings(*outside, "query_prefix", "fix_text")
+        settings = self.settings(*outside, "query_prefix", "fix_text", "weights", "architecture")
         settings |= raised(pixels=self._pixels_version())
+        settings |= {"weights": checkpoint.weights_digest} if checkpoint.weights else {}
         return digest_of(self.modality, self.code_version, checkpoint.identity, settings)[:16]
 
     def _pixels_version(self) -> int:
@@ -85,7 +88,11 @@ class Encoder(ModelOptions):
         from embedding_assets.compute.inference import Inference
 
         model = self._load_checked(checkpoint, Device.choose(compute.device, self.precision))
-        model.info |= {"model": self.model, "commit": checkpoint.identity}
+        model.info |= {
+            "model": self.model,
+            "commit": checkpoint.weights_digest or checkpoint.identity,
+        }
+        model.info |= {"bfloat16": True} if self.dtype == "bfloat16" else {}
         return Inference(model, self.dtype, compute.batch_size, model.info.get("sharing", "any"))
 
     def _load_checked(self, checkpoint: Checkpoint, device: "Device") -> "Model":
@@ -101,11 +108,17 @@ class Encoder(ModelOptions):
 
 
 class ImageEncoder(Encoder):
-    modality = "image"
+    """An encoder of pictures, which are images or the frames of videos."""
+
+    modality: ClassVar[Modality] = "image"
 
     @abstractmethod
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation | None:
         """None only without `may_import`, while finding out would mean importing torch."""
+
+    def sampling(self, checkpoint: Checkpoint, prepare: Preparation) -> Sampling | None:
+        """Return how it takes a video whose frames `prepare` prepares. None if it takes images."""
+        return None
 
 
 def tower_settings(checkpoint: Checkpoint, subfolder: str | None, tower: str) -> dict[str, Any]:

@@ -1,25 +1,31 @@
 """Texts generated from an image and a prompt."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
+import numpy as np
 from pydantic import JsonValue, PositiveInt, field_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import invalid
+from embedding_assets.core.sample import Arrays
 from embedding_assets.core.templates import template
 from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.whole_image import WholeImage
+from embedding_assets.images.decode import Picture
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.store.store import Store
+from embedding_assets.video.frames import Frames
+from embedding_assets.video.sampling import Sampling
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
     from embedding_assets.compute.inference import Model
 
 _USUAL_CHARACTERS = 240
+_FRAME_SIDE = 512
 
 
 class _ByShape(WholeImage):
@@ -28,6 +34,15 @@ class _ByShape(WholeImage):
     def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
         is_turned = orientation > 4
         return height / width if is_turned else width / height, width * height
+
+
+class _SmallFrame(_ByShape):
+    """A model is shown several frames of a video, so each is small."""
+
+    def __call__(self, picture: Picture, digest: str) -> Arrays:
+        image = picture.pixels("apply", "white").copy()
+        image.thumbnail((_FRAME_SIDE, _FRAME_SIDE))
+        return {"pixels": np.asarray(image)}
 
 
 class Captioner(ImageEncoder):
@@ -43,7 +58,9 @@ class Captioner(ImageEncoder):
     fallback_for: str | None = None
     """A text field of the source. A sample that has such a text keeps it, and none is generated."""
     image: str | None = None
-    """Unset, the first image field."""
+    """The field of images, videos or clips to describe. By default it is the source's first."""
+    frames: Frames | None = None
+    """The frames of a video or a clip that the model is shown. The default is `{count: 4}`."""
 
     @field_validator("prompt")
     @classmethod
@@ -55,6 +72,13 @@ class Captioner(ImageEncoder):
                 "it has a stray brace. Write {column} to quote a column, and {{ or }} for a brace."
             ) from None
         return prompt
+
+    @field_validator("frames")
+    @classmethod
+    def _check_frames(cls, frames: Frames | None) -> Frames | None:
+        if frames and not (frames.count or frames.max):
+            raise invalid("the model is shown all of them at once. Set `count`, or `max`.")
+        return frames
 
     @property
     def array_names(self) -> tuple[str, ...]:
@@ -68,7 +92,20 @@ class Captioner(ImageEncoder):
         return digest_of("generated", self.code_version, checkpoint.identity, settings)[:16]
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
-        return _ByShape()
+        return _SmallFrame() if self.frames else _ByShape()
+
+    def sampling(self, checkpoint: Checkpoint, prepare: Preparation) -> Sampling | None:
+        def text(arrays: Arrays) -> Arrays:
+            return {"text": arrays["text"]}
+
+        return Sampling(self.frames, prepare, text, is_stacked=True) if self.frames else None
+
+    def for_videos(self) -> Self:
+        """Return it with the defaults for a field of videos."""
+        prompt = self.prompt
+        if "prompt" not in self.model_fields_set:
+            prompt = "Describe this video in one sentence."
+        return self.model_copy(update={"frames": self.frames or Frames(count=4), "prompt": prompt})
 
 
 class TransformersCaptioner(Captioner):

@@ -21,7 +21,7 @@ from embedding_assets.store.locations import local
 from embedding_assets.store.status import Status
 from embedding_assets.store.store import Store
 
-_SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")
+SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")
 _WEIGHTS = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)"
 )
@@ -51,7 +51,7 @@ def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
     weights = weights or [path for path in inside if _HALF_WEIGHTS.fullmatch(path.name)]
     safe = {path.parent for path in weights if path.suffix == ".safetensors"}
     weights = [path for path in weights if path.suffix == ".safetensors" or path.parent not in safe]
-    return sorted(str(path) for path in (*weights, *(p for p in paths if p.suffix in _SETTINGS)))
+    return sorted(str(path) for path in (*weights, *(p for p in paths if p.suffix in SETTINGS)))
 
 
 def variant_in(folder: Path) -> str | None:
@@ -65,7 +65,7 @@ def _chosen_files(
 ) -> tuple[list[str], bool]:
     """The files to read, and whether they are OpenCLIP's. None leaves that to what there is."""
     names, top = model_files(everything, folders), PurePosixPath(folders[0])
-    settings = [name for name in names if name.endswith(_SETTINGS)]
+    settings = [name for name in names if name.endswith(SETTINGS)]
     if open_clip is None:
         has_config = any(str(top / name) in names for name in ("config.json", "modules.json"))
         has_others = has_config and settings != names
@@ -89,6 +89,9 @@ class Checkpoint:
     """Whether `names` are only the files that the download cache held."""
     was_completed: bool = False
     """Whether the hub has since listed files that were lacking when the store pinned it."""
+    weights: tuple[Path, ...] = ()
+    """Files to take the weights from, in place of the model's own."""
+    weights_digest: str = ""
 
     def _fetch(self, name: str) -> Path:
         return self.local / name if self.local else download(self.name, name, self.identity)
@@ -160,8 +163,8 @@ def resolve(
         return _local(model, folder, folders, store, open_clip)
     if folder.is_file():
         raise PipelineError(
-            f"The model {model!r} is a single file, and only `kind: vae` reads one, as "
-            ".safetensors. Set `model:` to a hub name, or to a folder with the model's config."
+            f"The model {model!r} is a single file. Set `model:` to a hub name, or to a folder "
+            "with the model's config. A text encoder then takes the file under `weights:`."
         )
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         model = libraries.repository_of(model)
@@ -186,7 +189,7 @@ def _local(
 ) -> Checkpoint:
     names, open_clip = _chosen_files(model, files_in(folder), folders, open_clip)
     label = digest_of(model, folders, *["open_clip"] * open_clip)
-    identity = digest_of(_digests(label, folder, names, store))
+    identity = digest_of(file_digests(label, folder, names, store))
     return Checkpoint(model, identity, tuple(names), folder, store, open_clip)
 
 
@@ -197,11 +200,11 @@ def single_file(model: str, base: Path, store: Store | None) -> Checkpoint:
         raise PipelineError(
             f"There is no model file {file}. Correct `model:`; it is relative to the pipeline file."
         )
-    digests = _digests(digest_of(model), file.parent, [file.name], store)
+    digests = file_digests(digest_of(model), file.parent, [file.name], store)
     return Checkpoint(model, digests[file.name], (file.name,), file.parent, store)
 
 
-def _digests(label: str, folder: Path, names: list[str], store: Store | None) -> dict[str, str]:
+def file_digests(label: str, folder: Path, names: list[str], store: Store | None) -> dict[str, str]:
     stamps = {name: Status.of_file(folder / name).stamp for name in names}
     return digests_of(local(folder), stamps, store, f"models/folder-{label}.json")
 

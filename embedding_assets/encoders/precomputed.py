@@ -1,16 +1,18 @@
 """Vectors that were computed elsewhere, and are taken from a source column or from .npy files."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import PathText, invalid
+from embedding_assets.core.sample import Modality
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.video import VideoTransformer
 from embedding_assets.encoders.vision import VisionEncoder
 from embedding_assets.encoders.whole_image import WholeImage
 from embedding_assets.images.preparation import Preparation
@@ -67,7 +69,7 @@ class Precomputed(Encoder):
         shared = self.model_dump(include=names) | {"kind": "transformers"}
         if modality == "text":
             return TextEncoder(**shared, query_prefix=self.query_prefix)
-        return VisionEncoder(**shared)
+        return (VideoTransformer if self.modality == "video" else VisionEncoder)(**shared)
 
     def resolve(self, base: Path, store: Store | None) -> Checkpoint:
         if self.model:
@@ -87,7 +89,11 @@ class PrecomputedTexts(Precomputed):
 
 
 class PrecomputedImages(Precomputed, ImageEncoder):
-    modality = "image"
+    modality: ClassVar[Modality] = "image"
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
         return WholeImage()
+
+
+class PrecomputedVideos(PrecomputedImages):
+    modality = "video"

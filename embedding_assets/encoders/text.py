@@ -1,5 +1,6 @@
 """Text through a transformers, sentence-transformers or OpenCLIP model."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
@@ -7,7 +8,9 @@ from embedding_assets.core.hub import is_known_absent
 from embedding_assets.encoders.base import Encoder, tower_settings, width_of
 from embedding_assets.encoders.checkpoints import Checkpoint
 from embedding_assets.encoders.options import TextOptions
-from embedding_assets.encoders.traits import other_library, traits_of
+from embedding_assets.encoders.traits import other_library, tokenizer_folder, traits_of
+from embedding_assets.encoders.weight_files import with_weights
+from embedding_assets.store.store import Store
 
 if TYPE_CHECKING:
     from embedding_assets.compute.device import Device
@@ -30,13 +33,56 @@ class TextEncoder(Encoder, TextOptions):
         settings = tower_settings(checkpoint, self.subfolder, "text")
         if self.output == "pooled":
             return width_of(settings)
-        longest = self.max_length or int(settings.get("max_position_embeddings", 512))
+        longest = (
+            self.max_token_length
+            or self.max_length
+            or int(settings.get("max_position_embeddings", 512))
+        )
         tokens = (characters + len(self.prefix or "")) // 4 + 2
-        return width_of(settings) * (longest if self.padding == "keep" else min(tokens, longest))
+        return (
+            width_of(settings)
+            * len(self.layers or [0])
+            * (longest if self.padding == "keep" else min(tokens, longest))
+        )
 
     def has_known_size(self, checkpoint: Checkpoint) -> bool:
         settings = tower_settings(checkpoint, self.subfolder, "text")
         return self.padding == "keep" and self.max_length is not None and "hidden_size" in settings
+
+    def resolve(self, base: Path, store: Store | None) -> Checkpoint:
+        checkpoint = super().resolve(base, store)
+        if self._is_customised:
+            traits = traits_of(self, checkpoint)
+            if checkpoint.is_open_clip or (traits.is_sentence_model and self.wants_own_vector):
+                raise PipelineError(
+                    f"{self.model!r} runs through its own library, so `weights`, `clean`, "
+                    "`template`, `chat_template`, `drop_rows`, `layers` and `max_token_length` do "
+                    "not apply. Remove them; `prefix` puts words before each text."
+                )
+            if self.max_token_length and "clip" not in traits.model_type:
+                raise PipelineError(
+                    f"`max_token_length` is for CLIP, and {self.model!r} is a {traits.model_type} "
+                    "model. Set `max_length` instead."
+                )
+        if self.chat_template is not None and not self._has_a_chat_template(checkpoint):
+            raise PipelineError(
+                f"The tokenizer of {self.model!r} has no chat template. Check `model:` and "
+                "`tokenizer_subfolder:`, or write the words out under `template`."
+            )
+        return with_weights(checkpoint, self.weights, base) if self.weights else checkpoint
+
+    @property
+    def _is_customised(self) -> bool:
+        own = self.weights, self.clean, self.template, self.drop_rows, self.layers
+        return any(own) or bool(self.max_token_length) or self.chat_template is not None
+
+    def _has_a_chat_template(self, checkpoint: Checkpoint) -> bool:
+        def look() -> bool:
+            folder = tokenizer_folder(self, checkpoint) or ""
+            saved = checkpoint.read_json(folder, "tokenizer_config.json")
+            return checkpoint.has(folder, "chat_template.jinja") or bool(saved.get("chat_template"))
+
+        return bool(checkpoint.fact(("chat template", self.folders()), look))
 
     def search_prefix(self, checkpoint: Checkpoint) -> str | None:
         if self.query_prefix is not None:

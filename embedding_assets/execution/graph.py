@@ -6,6 +6,8 @@ from itertools import groupby
 from typing import Self
 
 from embedding_assets.compute.options import Compute
+from embedding_assets.encoders.base import Encoder
+from embedding_assets.encoders.measures import Measurer
 from embedding_assets.encoders.precomputed import Precomputed
 from embedding_assets.filters.linear_head import LinearHead
 from embedding_assets.pipeline.pipeline import Pipeline
@@ -13,12 +15,14 @@ from embedding_assets.serving.models import Models
 from embedding_assets.serving.pool import ServerPool
 from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.stages.chunking import Chunker
+from embedding_assets.stages.clipping import Clipper
 from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.generate import GenerateStage
 from embedding_assets.stages.manifest import ManifestStage
+from embedding_assets.stages.measure import MeasureStage
 from embedding_assets.stages.precomputed import PrecomputedStage
 from embedding_assets.stages.preprocess import PreprocessStage
 from embedding_assets.stages.queries import Queries
@@ -27,6 +31,7 @@ from embedding_assets.stages.select import SelectStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.reuse_index import ReuseIndex
+from embedding_assets.video import require_pyav
 
 
 class Graph:
@@ -43,7 +48,9 @@ class Graph:
         spec = self.spec = pipeline.spec
         self.pipeline, self.compute = pipeline, compute or spec.compute
         self.store, self.images = pipeline.store(), pipeline.images()
-        dataset = self.dataset = DatasetReader(self.store, spec.fields, self.images.read)
+        dataset = self.dataset = DatasetReader(
+            self.store, spec.fields, self.images.read, self.images.open_large
+        )
         models = self.models = Models(pipeline, self.store, self.compute, servers)
         self.index = index or ReuseIndex(self.store)
 
@@ -56,14 +63,13 @@ class Graph:
             DownloadStage(spec, dataset, queries, erased, threads) if spec.download else None
         )
         self.manifest = ManifestStage(
-            spec.source, dataset, self.images, self.downloads, Chunker(models)
+            spec.source, dataset, self.images, self.downloads, Chunker(models), Clipper(spec)
         )
         self.preprocess = PreprocessStage(spec, dataset, models, erased)
         shared = spec, dataset, models, self.preprocess.pixel_cache, self.index, erased
         self.captioners = {name: GenerateStage(name, *shared) for name in spec.generated_texts}
         self.encoders = self.captioners | {
-            name: (PrecomputedStage if isinstance(e, Precomputed) else EmbedStage)(name, *shared)
-            for name, e in spec.encoders.items()
+            name: _stage_type(e)(name, *shared) for name, e in spec.encoders.items()
         }
         """The stages of all captioners and encoders."""
         self.selection = SelectStage(spec, dataset, queries, erased)
@@ -119,13 +125,16 @@ class Graph:
 
     def expect_new_models(self) -> None:
         """If an encoder has never run, have its server start now, while the source is scanned."""
-        homes = map(self.store.embeddings, self.spec.stored_columns.keys() - self.spec.precomputed)
+        stages = (stage for stage in self.encoders.values() if stage.uses_model)
+        homes = (self.store.embeddings(name) for stage in stages for name in stage.columns)
         if self.compute.engine == "local" and not all(map(self.store.followed, homes)):
             self.models.servers.import_libraries()
 
     def check_models(self) -> None:
         """Find every model, and fetch those that are new, so that a bad name costs no work. The
         same goes for the columns and files that filters name."""
+        if self.spec.source.video_fields:
+            require_pyav()
         self.selection.check()
         self.exclusions.lists()
         self.fetch_new_models()
@@ -135,6 +144,12 @@ class Graph:
             is_new = not all(stage.column(column).folder.exists() for column in stage.columns)
             if is_new and stage.uses_model:
                 self.models.checkpoint(name).folder()
+
+
+def _stage_type(encoder: Encoder) -> type[EmbedStage]:
+    if isinstance(encoder, Precomputed):
+        return PrecomputedStage
+    return MeasureStage if isinstance(encoder, Measurer) else EmbedStage
 
 
 def with_ancestors(stages: Iterable[Stage]) -> list[Stage]:

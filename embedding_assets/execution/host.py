@@ -22,6 +22,7 @@ _IMAGES_WORTH_PROCESSES = 500
 """Fewer are built sooner than worker processes are started."""
 _TEXTS_PER_IMAGE = 40
 """This many samples with no image are about as much work as one image."""
+_IMAGES_PER_VIDEO = 10
 _DOWNLOADS_AT_ONCE = 16
 """A shard's slowest address takes a minute, in which other shards use the connections."""
 _GRACE_SECONDS = 20
@@ -30,7 +31,8 @@ _GRACE_SECONDS = 20
 def workers_for(graph: Graph, shards: int) -> int:
     """How many workers should build this many shards. One runs in the driver's own process."""
     samples = graph.preprocess.dataset_size * shards / max(len(graph.store.shards()), 1)
-    work = samples if graph.spec.source.image_fields else samples / _TEXTS_PER_IMAGE
+    samples *= _IMAGES_PER_VIDEO if graph.spec.source.video_fields else 1
+    work = samples if graph.spec.source.media_fields else samples / _TEXTS_PER_IMAGE
     return min(graph.compute.threads, shards) if work >= _IMAGES_WORTH_PROCESSES else 1
 
 

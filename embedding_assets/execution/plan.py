@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedding_assets.core.dtypes import item_bytes
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Array, Arrays, ImageRef, Sample
@@ -152,7 +153,7 @@ class Plan:
         whole = Shard(name, graph.dataset, graph.compute.threads)
         hashed = graph.manifest.hashed if self._exact else _as_if_changed
         graph.manifest.add_digests(whole, listed, BuildStats(), hashed)
-        graph.manifest.add_chunks(name, listed, BuildStats())
+        graph.manifest.add_spans(whole, listed, BuildStats(), decode=False)
         with _PlannedShard(graph, name, listed, self._exact) as shard:
             for entry in (entry for entry in shard.layout.items() if entry[0].is_media):
                 headers, pixels = graph.preprocess.updates(shard, *entry)
@@ -197,13 +198,17 @@ class Plan:
         unknown = set(update.missing)
         self._add_column(stage, name, shard, update, texts)
         length, awaited = self._bytes_at(name, 0), shard.awaited.setdefault(field.name, set())
+        items = defaultdict[str, list[Arrays]](list)
         for key, _, digest, skip in update.requests:
-            sample = shard.samples[key]
-            field.fill(sample, [texts[digest]] if digest in texts and not skip else [])
             is_due = digest in unknown and digest not in texts and not update.has_failed(digest)
             if is_due and not skip:
-                sample.texts[field.name] = [f"{field.name} {digest}".ljust(length, ".")]
+                placeholder = f"{field.name} {digest}".ljust(length, ".").encode()
+                items[key].append({"text": np.frombuffer(placeholder, np.uint8)})
                 awaited.add(key)
+            else:
+                items[key].append({} if skip else texts.get(digest, {}))
+        for key, own in items.items():
+            field.fill(shard.samples[key], own)
         return {key: Decision(key, {}) for key in awaited}
 
     def _is_new_text(self, shard: str) -> bool:
@@ -213,7 +218,7 @@ class Plan:
             stage.column(name) for stage in graph.encoders.values() for name in stage.columns
         ]
         return not (
-            spec.source.image_fields
+            spec.source.media_fields
             or spec.gates
             or spec.chunks
             or spec.precomputed
@@ -281,7 +286,7 @@ class Plan:
             counts = self._guesses or options.has_known_size(checkpoint)
             guess = options.elements(checkpoint, characters) * counts
             self._elements[name, characters] = self._stored_width(column) or guess
-        return self._elements[name, characters] * np.dtype(options.dtype).itemsize
+        return self._elements[name, characters] * item_bytes(options.dtype)
 
     def _stored_width(self, column: ColumnName) -> int:
         """Return the width of the column's pooled vectors, if the first shard has any."""

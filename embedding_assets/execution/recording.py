@@ -82,7 +82,7 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
         pages[name := digest_of(content)] = content
         return name
 
-    homes = list(map(store.headers, spec.source.image_fields))
+    homes = list(map(store.headers, spec.source.media_fields))
     homes += map(store.embeddings, spec.stored_columns)
     fingerprints = {home.relative_to(store.root): str(store.followed(home)) for home in homes}
     folders = ["manifest", "selection", *["selection/dataset"] * bool(spec.dataset_filters)]
@@ -107,6 +107,7 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
         },
         fields=[(f.name, f.modality, str(f.column) if f.column else None) for f in spec.fields],
         optional=spec.optional_fields,
+        clips={name: spec.cut_from(name) for name in spec.clips},
         columns=list(map(str, spec.columns)),
         fingerprints=fingerprints,
         dataset_filters=[entry.label for entry in spec.dataset_filters],

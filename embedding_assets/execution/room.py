@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
+from embedding_assets.core.dtypes import item_bytes
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.plan import Plan
@@ -29,7 +28,7 @@ def _generous_needs(graph: Graph, shards: list[str]) -> list[tuple[Location, int
     for name, options in graph.spec.columns.items():
         elements = options.elements(graph.models.checkpoint(name.encoder), 1 << 20)
         items = _CANDIDATES if options.modality == "text" else 1
-        each += items * elements * np.dtype(options.dtype).itemsize
+        each += items * elements * item_bytes(options.dtype)
     arrays, images = each * sum(f.samples for f in facts), sum(f.bytes for f in facts)
     exports = [(stage.destination.folder, arrays + images) for stage in graph.exports]
     return [(graph.store.root, arrays), *exports]

@@ -118,7 +118,7 @@ def _near_column(spec: Spec) -> tuple[ColumnName | None, str]:
             return None, f"Near copies are dropped by the filter {entry.label}."
     modality = next((field.modality for field in spec.fields if field.is_media), "text")
     for name, encoder in spec.columns.items():
-        has_one_each = name.field not in (*spec.chunks, *spec.optional_fields)
+        has_one_each = name.field not in (*spec.span_fields, *spec.optional_fields)
         if encoder.modality == modality and "embedding" in encoder.array_names and has_one_each:
             return name, ""
     return None, f"To find near copies, add an encoder of {modality}s with `output: pooled`."

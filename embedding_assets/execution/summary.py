@@ -29,6 +29,7 @@ class Summary:
     stored: Counter[ColumnName] = field(default_factory=Counter)
     """Per column, the samples that have arrays."""
     truncated: Counter[ColumnName] = field(default_factory=Counter)
+    tiled: Counter[ColumnName] = field(default_factory=Counter)
     rotated: int = 0
     version: Version | None = None
     """If the whole dataset is up to date."""
@@ -64,6 +65,7 @@ def summarise(
                 facts = stage.column(name).facts(shard)
                 summary.stored[name] += facts.samples
                 summary.truncated[name] += facts.remarks.get("truncated", 0)
+                summary.tiled[name] += facts.remarks.get("tiled", 0)
         if not all(state.shard_version(stage, shard) for stage in (graph.last_filter, *late)):
             summary.pending.append(shard)
             continue
@@ -75,7 +77,7 @@ def summarise(
             final.usable = 0 if final.failed > tally.failed and not final.kept else tally.usable
             tally = final
         summary.tally.add(tally)
-        if graph.spec.source.image_fields:
+        if graph.spec.source.media_fields:
             summary.rotated += graph.preprocess.metadata(shard)["rotated"]
     return summary
 

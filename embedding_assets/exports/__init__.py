@@ -8,10 +8,12 @@ from embedding_assets.exports.huggingface import HuggingFaceExport
 from embedding_assets.exports.kohya_cache import KohyaCache
 from embedding_assets.exports.lance import LanceExport
 from embedding_assets.exports.lance_table import LanceTable
+from embedding_assets.exports.musubi_cache import MusubiCache
 from embedding_assets.exports.parquet import ParquetExport
 from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.exports.sample_arrays import SampleArrays
 from embedding_assets.exports.sample_h5 import SampleH5
+from embedding_assets.exports.sample_list import SampleList
 from embedding_assets.exports.webdataset import WebDatasetExport
 
 EXPORT_KINDS: dict[str, type[Export]] = {
@@ -23,7 +25,9 @@ EXPORT_KINDS: dict[str, type[Export]] = {
     "sample_h5": SampleH5,
     "sample_arrays": SampleArrays,
     "kohya_cache": KohyaCache,
+    "musubi_cache": MusubiCache,
     "caption_files": CaptionFiles,
+    "csv": SampleList,
 }
 
 
@@ -36,7 +40,8 @@ def other_kinds_at(export: Export) -> list[Export]:
     if export.folder is None:
         return []
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])
-    names = (n for n in others if n not in (export.kind, "kohya_cache", "caption_files", "lance"))
+    never_replaced = "kohya_cache", "musubi_cache", "caption_files", "lance"
+    names = (name for name in others if name not in (export.kind, *never_replaced))
     return [_stand_in(others[name], name, path) for name in names]
 
 

@@ -14,6 +14,7 @@ from embedding_assets.core.options import Options
 from embedding_assets.core.references import ArrayRef, ColumnName, Reference
 from embedding_assets.core.sample import Array, Sample
 from embedding_assets.core.splits import Splits
+from embedding_assets.store.fields import Field
 from embedding_assets.store.ledger import Entry
 from embedding_assets.store.locations import Location
 from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
@@ -76,6 +77,18 @@ class Origin(NamedTuple):
     """For each field of chunks, the field that it is cut from."""
     optional: Sequence[str]
     """The fields that a kept sample may lack."""
+    sparse_scores: Sequence[str]
+    """The filters that give a score to some kept samples, but perhaps not to all."""
+    fields: Sequence[Field]
+
+    @property
+    def clips(self) -> dict[str, str]:
+        """For each field of clips, the field that it is cut from."""
+        return {f.name: f.file_field for f in self.fields if f.file_field != f.name}
+
+    @property
+    def videos(self) -> list[str]:
+        return [field.name for field in self.fields if field.modality == "video"]
 
 
 @dataclass(frozen=True)
@@ -95,7 +108,7 @@ class Scope:
     shard_inputs: Mapping[str, str] = field(default_factory=dict)
     """For each shard, a digest of all that its samples in the export follow from, if known."""
     per: str | None = None
-    """With a row for each item of this text field, a sample that has none is left out."""
+    """With a row for each item of this field, a sample that has none is left out."""
 
     def kept(self, shard: str | None = None) -> list[KeptSample]:
         """A shard's samples that belong in the export."""
@@ -181,6 +194,10 @@ class Export(Options):
         """Return the source columns that the files hold, given those that the source has."""
         return self.source_columns
 
+    def outside_inputs(self) -> list[object]:
+        """Return what shapes its files, and is neither an option nor stored."""
+        return []
+
     def completed(self, vectors: list[ColumnName], splits: Splits | None) -> Self:
         """Return it with the defaults that follow from the pooled vectors and the splits."""
         return self
@@ -226,6 +243,13 @@ class Export(Options):
     def is_shadowed(self, path: Location) -> bool:
         """Whether a rival has appeared that the trainer would read in place of this file."""
         return False
+
+    def trainer_reads(self, folder: Location) -> list[str]:
+        """Return the files in its folder that a trainer would read, whoever wrote them.
+
+        An export that spans shards may name them. Any that it did not write is then in its way.
+        """
+        return []
 
     def may_remove(self, existing: Existing) -> bool:
         """Whether a file in the ledger is still ours."""

@@ -77,6 +77,9 @@ class Destination:
         entries = read_ledger(self.ledger(partition)).values()
         whole = len(entries) == header.facts.files and all(map(self._is_untouched, entries))
         whole = whole and not any(self.export.is_shadowed(self.folder / e.path) for e in entries)
+        whole = whole and {e.path for e in entries}.issuperset(
+            self.export.trainer_reads(self.folder)
+        )
         whole = whole and (self._index is None or self._index.has(entries))
         return header.version if whole else None
 
@@ -120,6 +123,10 @@ class Destination:
             if not entry.content:
                 self._temporary(self.folder / entry.path).unlink(missing_ok=True)
         wanted = {output.path: output for output in outputs}
+        for path in self.export.trainer_reads(self.folder) if inputs else ():
+            if path not in entries and path not in wanted:
+                self._refuse(self.folder / path)
+                entries[path] = Entry(path)
         for path in [path for path, output in wanted.items() if not output.content]:
             entries[path] = Entry(path, parts=list(wanted.pop(path).parts))
         theirs = [path for path, o in wanted.items() if not o.may_replace(self.folder / path)]

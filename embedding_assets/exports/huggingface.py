@@ -31,6 +31,7 @@ from embedding_assets.store.samples import SourceFacts
 
 _IMAGES_IN_A_GROUP = 100
 """As `datasets` writes them. A reader holds a row group at a time."""
+_VIDEOS_IN_A_GROUP = 10
 
 
 class HuggingFaceExport(VectorTable):
@@ -103,6 +104,7 @@ class HuggingFaceExport(VectorTable):
         }
         typed = {c: arrow_type(features[c]) if c in features else types[c].arrow for c in types}
         group = _IMAGES_IN_A_GROUP if scope.origin.has_images else Rows.group
+        group = _VIDEOS_IN_A_GROUP if scope.origin.videos else group
         rows = self.rows(scope, typed, read_image=_image, group=group, features=features)
         gatherer = Gatherer(scope, packer.samples_at, rows.read, self.shuffle)
         schema = (

@@ -186,6 +186,11 @@ class KohyaCache(Export):
 
     def _latents(self, kept: KeptSample, ref: ArrayRef, stem: str) -> Output:
         arrays, info = kept.arrays(ref), kept.info(ref)
+        if "autoencoder" in info:
+            raise PipelineError(
+                f"{ref} comes from a {info['autoencoder']} autoencoder, and sd-scripts needs an "
+                "AutoencoderKL. Check that encoder's `model`, or use the export `musubi_cache`."
+            )
         width, height = arrays["original_size"]
         image = kept.sample.images[ref.field].digest
         basis = digest_of(self.code_version, image, info["commit"], info["basis"], self.sample)

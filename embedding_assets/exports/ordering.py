@@ -44,7 +44,7 @@ class OrderedExport(Export):
     def checksum(self, kept: KeptSample, ref: ArrayRef) -> object:
         """Stands for the arrays that are written."""
         checksums = kept.checksums(ref)
-        is_list = len(checksums) > 1 and ref.field in kept.sample.images
+        is_list = len(checksums) > 1 and ref.field not in kept.sample.texts
         return checksums if self.captions == "all" or is_list or not checksums else checksums[0]
 
     def refuse_numbered(self, names: Iterable[str], pattern: str) -> None:
@@ -68,7 +68,7 @@ class VectorTable(OrderedExport):
     arrays: dict[str, ArrayRef] = {}
     """For each Parquet column, a stored column of pooled vectors. Unset, all of those."""
     per: str | None = None
-    """A text field, such as one of chunks. Each of its items then gets a row of its own."""
+    """A field of texts, chunks or clips. Each of its items then gets a row of its own."""
 
     @property
     def follows_splits(self) -> bool:

@@ -1,12 +1,14 @@
 """What the exports with one file for each sample share: a path template, and a dtype."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Self
 
 import numpy as np
+from pydantic import model_validator
 
+from embedding_assets.core.dtypes import Dtype, rounded
 from embedding_assets.core.errors import PipelineError, SampleError
-from embedding_assets.core.options import LocationText
+from embedding_assets.core.options import LocationText, invalid
 from embedding_assets.core.sample import Array, Sample
 from embedding_assets.core.templates import BlankValueError, names_a_column, template
 from embedding_assets.exports.base import Export, checked_path_length
@@ -15,8 +17,17 @@ from embedding_assets.exports.base import Export, checked_path_length
 class PerSampleExport(Export):
     path: Annotated[LocationText, names_a_column]
     """A template of source columns; `{key}` is the sample's key."""
-    dtype: Literal["float32", "float16"] | None = None
-    """Unset, as stored."""
+    blank: str | None = None
+    """What stands in the path for a blank value. By default, such a sample fails."""
+    dtype: Dtype | None = None
+    """The type of the numbers in the files. By default they are written as they are stored. Only
+    safetensors files can hold `bfloat16`."""
+
+    @model_validator(mode="after")
+    def _check_dtype(self) -> Self:
+        if self.dtype == "bfloat16" and not self.path.endswith(".safetensors"):
+            raise invalid("only .safetensors files can hold bfloat16. Use float32.", "dtype")
+        return self
 
     @property
     def folder(self) -> str:
@@ -36,7 +47,8 @@ class PerSampleExport(Export):
         """The file's path from the export's folder, which it cannot leave."""
         start = self.path.rfind("/", 0, self.path.index("{")) + 1
         try:
-            path = template(self.path[start:]).fill({**sample.row, **self._from_key(sample.key)})
+            values = {**sample.row, **self._from_key(sample.key)}
+            path = template(self.path[start:]).fill(values, self.blank)
         except BlankValueError as blank:
             raise SampleError("bad_path", f"the column {blank} is blank") from None
         for part in path.split("/"):
@@ -47,9 +59,9 @@ class PerSampleExport(Export):
     def _cast(self, array: Array, key: str) -> Array:
         if self.dtype is None or array.dtype.kind != "f":
             return array
-        if np.abs(array).max(initial=0) > np.finfo(self.dtype).max:
+        if self.dtype == "float16" and np.abs(array).max(initial=0) > np.finfo(np.float16).max:
             raise PipelineError(
                 f"A value of the sample {key!r} overflows float16. Set `dtype: float32` on the "
                 f"{self.kind} export."
             )
-        return array.astype(self.dtype)
+        return rounded(array, self.dtype)

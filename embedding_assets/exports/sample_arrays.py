@@ -6,7 +6,6 @@ from functools import partial
 from typing import BinaryIO, Self
 
 import numpy as np
-import safetensors.numpy
 from pydantic import model_validator
 
 from embedding_assets.core.options import invalid
@@ -14,6 +13,7 @@ from embedding_assets.core.references import ArrayRef
 from embedding_assets.exports.base import Existing, Output, Scope
 from embedding_assets.exports.npz import save_npz
 from embedding_assets.exports.per_sample import PerSampleExport
+from embedding_assets.exports.safetensors_file import write_safetensors
 from embedding_assets.store.reader import KeptSample
 
 
@@ -52,7 +52,6 @@ class SampleArrays(PerSampleExport):
             )
 
     def _write(self, kept: KeptSample, file: BinaryIO, _: Existing | None) -> None:
-        # safetensors writes an array's memory as it lies.
         arrays = {
             name: np.asarray(self._cast(kept.array(ref), kept.key), order="C")
             for name, ref in self.arrays.items()
@@ -60,4 +59,6 @@ class SampleArrays(PerSampleExport):
         if self.path.endswith(".npz"):
             save_npz(file, arrays)
         else:
-            file.write(safetensors.numpy.save(arrays))
+            stored = (name for name, ref in self.arrays.items() if kept.info(ref).get("bfloat16"))
+            bfloat16 = arrays if self.dtype == "bfloat16" else () if self.dtype else set(stored)
+            write_safetensors(file, arrays, bfloat16)

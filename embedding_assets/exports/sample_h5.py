@@ -16,7 +16,7 @@ from pydantic import Field, PositiveInt
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Name
-from embedding_assets.core.references import ArrayRef
+from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Sample
 from embedding_assets.exports.base import (
     Existing,
@@ -38,8 +38,14 @@ class SampleH5(PerSampleExport):
 
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayRef] = {}
     """Item `i` of a column is written, with a batch axis, as `<entry>_<i>`."""
+    datasets: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayRef] = {}
+    """Arrays to write under exactly these names, with no batch axis. Each is the first item's."""
     texts_dataset: Name = "text"
     text_slots: PositiveInt = 20
+
+    def references(self) -> list[Reference]:
+        plain = (Reference(("datasets", name), ref) for name, ref in self.datasets.items())
+        return [*super().references(), *plain]
 
     def claim(self, sample: Sample) -> str:
         path = super().claim(sample)
@@ -55,8 +61,13 @@ class SampleH5(PerSampleExport):
                 for name, ref in self.arrays.items()
                 for i in range(len(kept.numbers(ref)))
             ]
-            content = self.content(texts, [kept.checksums(ref) for ref in self.arrays.values()])
-            parts = [*names, *(f"{self.texts_dataset}/{slot}" for slot in range(len(texts)))]
+            refs = *self.arrays.values(), *self.datasets.values()
+            content = self.content(texts, [kept.checksums(ref) for ref in refs])
+            parts = [
+                *names,
+                *self.datasets,
+                *(f"{self.texts_dataset}/{slot}" for slot in range(len(texts))),
+            ]
             yield Output(
                 self.claim(kept.sample), content, partial(self._write, kept, texts), parts=parts
             )
@@ -65,10 +76,14 @@ class SampleH5(PerSampleExport):
         self, kept: KeptSample, texts: list[str], file: BinaryIO, existing: Existing | None
     ) -> None:
         with self._others_part(file, existing) as hdf5:
+            for name in self.datasets.keys() & {*hdf5}:  # With `existing: replace`.
+                del hdf5[name]
             for name, ref in self.arrays.items():
                 for index, number in enumerate(kept.numbers(ref)):
                     array = kept.shard.array(kept.key, ref, number)
                     hdf5[f"{name}_{index}"] = self._cast(array, kept.key)[None]
+            for name, ref in self.datasets.items():
+                hdf5[name] = self._cast(kept.array(ref), kept.key)
             others = slots_of(hdf5.pop(self.texts_dataset, None)) or []
             _write_slots(hdf5, self.texts_dataset, [*texts, *others[len(texts) :]], self.text_slots)
 

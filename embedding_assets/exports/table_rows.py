@@ -1,10 +1,10 @@
-"""Samples as the rows of an Arrow table: one for each sample, or for each item of a text field."""
+"""Samples as the rows of an Arrow table: one for each sample, or for each text or clip."""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,7 +18,9 @@ from embedding_assets.core.references import ArrayRef
 from embedding_assets.core.sample import field_and_number
 from embedding_assets.core.source_columns import ColumnType, as_type, name_beside
 from embedding_assets.exports.base import Origin
+from embedding_assets.exports.clips import clip_files, place_of
 from embedding_assets.exports.features import as_feature
+from embedding_assets.store.fields import clip_captions
 from embedding_assets.store.reader import KeptSample
 
 ITEM_COLUMNS = {"item", "start", "end"}
@@ -33,7 +35,7 @@ class Row(NamedTuple):
     cells: list[Any]
     vectors: dict[str, list[Any]]
     images: dict[str, list[bytes]]
-    item: tuple[int, int, int] | None = None
+    item: tuple[int, float, float] | None = None
     """With a row for each item: its number, and where it starts and ends."""
 
 
@@ -45,7 +47,7 @@ class Rows:
     arrays: Mapping[str, ArrayRef]
     every_caption: bool
     per: str | None
-    """The text field whose items each get a row."""
+    """The field of texts or clips whose items each get a row."""
     source_columns: Mapping[str, pa.DataType]
     split_of: Callable[[KeptSample], str] | None = None
     read_image: Callable[[KeptSample, str], bytes] | None = None
@@ -63,10 +65,26 @@ class Rows:
 
     def read(self, kept: KeptSample) -> list[Row]:
         read, images = self.read_image, defaultdict[str, list[bytes]](list)
+        per, whole = self.per or "", self.origin.clips.get(self.per or "")
         for name, ref in kept.sample.images.items() if read else ():
             assert read is not None
-            images[field_and_number(name)[0]] += [read(kept, name)] if ref.digest else []
-        return self._rows(kept, kept.shard.array, dict(images))
+            if (field := field_and_number(name)[0]) != whole:
+                images[field] += [read(kept, name)] if ref.digest else []
+        rows = self._rows(kept, kept.shard.array, dict(images))
+        if not (read and whole):
+            return rows
+        files = map(clip_files(kept, per), kept.decision.captions[per])
+        return [r._replace(images={per: [f], **r.images}) for r, f in zip(rows, files, strict=True)]
+
+    @cached_property
+    def _item_fields(self) -> list[str]:
+        """The fields that have a value for each row: `per`, and the texts written for its clips."""
+        return [self.per, *clip_captions(self.origin.fields).get(self.per, ())] if self.per else []
+
+    @cached_property
+    def _lists(self) -> set[str]:
+        """The fields of images or clips for which a row has every item's vector."""
+        return {*self.origin.source.lists, *self.origin.clips} - {self.per}
 
     def digests(self, kept: KeptSample) -> list[str]:
         """Return a digest of each of the sample's rows, but for its images. It reads no array."""
@@ -85,7 +103,7 @@ class Rows:
         key, per, vectors = kept.key, self.per, {}
         for name, ref in self.arrays.items():
             has_all = (
-                self.every_caption or ref.field == per or ref.field in self.origin.source.lists
+                self.every_caption or ref.field in self._item_fields or ref.field in self._lists
             )
             vectors[name] = [
                 vector(key, ref, n) for n in kept.numbers(ref)[: None if has_all else 1]
@@ -99,17 +117,20 @@ class Rows:
         row = Row(key, texts, kept.decision.best_scores(), split, self.cells(kept), vectors, images)
         if per is None:
             return [row]
-        own = [name for name, ref in self.arrays.items() if ref.field == per]
+        own = [name for name, ref in self.arrays.items() if ref.field in self._item_fields]
         scored = {
-            n.partition("/")[0]: s for n, s in kept.decision.scores.items() if n.endswith(f"/{per}")
+            name.partition("/")[0]: scores
+            for name, scores in kept.decision.scores.items()
+            if name.partition("/")[2] in self._item_fields
         }
         return [
             row._replace(
-                captions=texts | {per: [texts[per][place]]},
+                captions=texts
+                | {f: texts[f][place : place + 1] for f in self._item_fields if f in texts},
                 scores=row.scores
                 | {n: s[number] or 0.0 for n, s in scored.items() if number < len(s)},
                 vectors=vectors | {name: vectors[name][place : place + 1] for name in own},
-                item=(number, *kept.sample.span(per, number)),
+                item=place_of(kept.sample, per, number),
             )
             for place, number in enumerate(kept.decision.captions[per])
         ]
@@ -128,17 +149,13 @@ class Rows:
         for name in first.images:
             images = [[{"bytes": data} for data in row.images[name]] for row in rows]
             own.append((name, pa.array([next(iter(every), None) for every in images], _IMAGE)))
-            features[name] = {"_type": "Image"}
+            features[name] = {"_type": "Video" if name in self.origin.videos else "Image"}
             if name in self.origin.source.lists:
                 own.append((f"{name}_all", pa.array(images, pa.list_(_IMAGE))))
                 features[f"{name}_all"] = [features[name]]
         own.append(("key", pa.array([row.key for row in rows], pa.string())))
         own += self._texts(rows)
-        # A gate gives no score to a sample that lacks its field.
-        gates = (
-            name for name, kind, _ in self.origin.filters if kind in ("text_length", "image_size")
-        )
-        for name in dict.fromkeys([*(gates if self.origin.optional else ()), *first.scores]):
+        for name in dict.fromkeys([*self.origin.sparse_scores, *first.scores]):
             own.append((name, pa.array([row.scores.get(name) for row in rows], pa.float64())))
         if self.split_of:
             own.append(("split", pa.array([row.split or None for row in rows], pa.string())))
@@ -162,14 +179,19 @@ class Rows:
         return pa.table(list(values), list(names), metadata=metadata)
 
     def _texts(self, rows: list[Row]) -> Iterator[tuple[str, pa.Array]]:
-        def of_the_item(part: int) -> pa.Array:
-            return pa.array([row.item and row.item[part] for row in rows], pa.int64())
+        def of_the_item(part: int, kind: pa.DataType) -> pa.Array:
+            return pa.array([row.item and row.item[part] for row in rows], kind)
 
         if self.per is not None:
-            yield "item", of_the_item(0)
-            yield self.per, pa.array([row.captions[self.per][0] for row in rows], pa.string())
-            yield from (("start", of_the_item(1)), ("end", of_the_item(2)))
-        for name in (name for name in rows[0].captions if name != self.per):
+            yield "item", of_the_item(0, pa.int64())
+            for name in (name for name in self._item_fields if name in rows[0].captions):
+                yield (
+                    name,
+                    pa.array([next(iter(r.captions[name]), None) for r in rows], pa.string()),
+                )
+            unit = pa.float64() if self.per in self.origin.clips else pa.int64()
+            yield from (("start", of_the_item(1, unit)), ("end", of_the_item(2, unit)))
+        for name in (name for name in rows[0].captions if name not in self._item_fields):
             captions = [row.captions[name] for row in rows]
             yield name, pa.array([c[0] if c else None for c in captions], pa.string())
             yield f"{name}_all", pa.array(captions, pa.list_(pa.string()))
@@ -180,8 +202,8 @@ class Rows:
             if ref.field in self.origin.optional:
                 stacked = partial(_nullable, width=self.widths.get(name, -1))
             yield name, stacked([vectors[0] if vectors else None for vectors in each])
-            has_captions = ref.field in rows[0].captions and ref.field != self.per
-            if (self.every_caption and has_captions) or ref.field in self.origin.source.lists:
+            has_captions = ref.field in rows[0].captions and ref.field not in self._item_fields
+            if (self.every_caption and has_captions) or ref.field in self._lists:
                 ends = pa.array(np.cumsum([0, *map(len, each)]), pa.int32())
                 every = stacked([vector for vectors in each for vector in vectors])
                 yield f"{name}_all", pa.ListArray.from_arrays(ends, every)

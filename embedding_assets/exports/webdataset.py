@@ -3,27 +3,30 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any, BinaryIO, Self
 from urllib.parse import quote
 
 import numpy as np
+from msgspec.structs import replace as replace_struct
 from pydantic import Field, PositiveInt, model_validator
 
 from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.options import LocationText, invalid
 from embedding_assets.core.references import ArrayRef
-from embedding_assets.core.sample import Sample, field_and_number, item_name
+from embedding_assets.core.sample import Sample, field_and_number
 from embedding_assets.exports.base import (
     Output,
     Scope,
 )
+from embedding_assets.exports.clips import clip_files, place_of
 from embedding_assets.exports.gathering import Gatherer
 from embedding_assets.exports.ordering import OrderedExport
 from embedding_assets.exports.packing import Described, Packer
 from embedding_assets.exports.tar import npy_bytes, write_tar
-from embedding_assets.store.fields import fallbacks
+from embedding_assets.store.fields import clip_captions, fallbacks
 from embedding_assets.store.reader import KeptSample, ShardReader
 from embedding_assets.store.samples import SourceFacts
 
@@ -56,6 +59,8 @@ class WebDatasetExport(OrderedExport):
     digits: PositiveInt = 5
     repack: PositiveInt | None = None
     """Fill tars with up to this many samples, whatever their shards. A sample keeps its tar."""
+    per: str | None = None
+    """A field of clips. Each clip is then a sample of its own in the tar, with its own MP4 file."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -63,6 +68,9 @@ class WebDatasetExport(OrderedExport):
             if not re.fullmatch(r"[a-z0-9_.-]+\.npy", name):
                 hint = "must be in lower case and end in .npy, so that webdataset decodes it."
                 raise invalid(hint, "arrays", name)
+        if self.per and self.repack:
+            problem = "it counts videos, so it cannot be used with `per`. Set `shard_size` instead."
+            raise invalid(problem, "repack")
         self.refuse_numbered(self.arrays, r"\.[0-9]+(?=\.npy$)")
         return self
 
@@ -82,7 +90,7 @@ class WebDatasetExport(OrderedExport):
         return present if self.columns is None else self.columns
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
-        usual = scope.origin.source.extensions
+        usual, scope = scope.origin.source.extensions, replace(scope, per=self.per)
         record = partial(self._record, usual)
 
         def describe(_: ShardReader | None, samples: list[KeptSample]) -> Described:
@@ -105,7 +113,10 @@ class WebDatasetExport(OrderedExport):
             gatherer = Gatherer(scope, partial(map, samples.__getitem__), record, self.shuffle)
             content = self.content([digests[row] for row in rows])
             output = gatherer.output(self._name(int(scope.shard)), content, rows, _write)
-            yield output._replace(basis=facts["order"])
+            count = sum(
+                len(kept.decision.captions[self.per]) if self.per else 1 for kept in samples
+            )
+            yield output._replace(basis=facts["order"], samples=count)
 
     def _name(self, number: int) -> str:
         return f"{number:0{self.digits}d}.tar"
@@ -118,6 +129,9 @@ class WebDatasetExport(OrderedExport):
         row = kept.sample.row_json if self.columns is None else self._row(kept.sample)
         names = [own for name in kept.sample.images if (own := self._renamed(kept, name, usual))]
         names += [name] if "~" in (name := escape_key(kept.key)[150:]) else []
+        if per := self.per:
+            places = [place_of(kept.sample, per, number) for number in kept.decision.captions[per]]
+            names.append(digest_of(places, [kept.checksums(ref) for ref in self.arrays.values()]))
         return digest_of(kept.key, images, captions, row, scores, arrays, *names)
 
     def _row(self, sample: Sample) -> dict[str, Any]:
@@ -135,7 +149,21 @@ class WebDatasetExport(OrderedExport):
 
     def _record(self, usual: Mapping[str, str], kept: KeptSample) -> list[tuple[str, bytes]]:
         key = escape_key(kept.key)
+        if self.per is not None:
+            return list(self._clip_members(kept, self.per, key))
         return [(f"{key}.{extension}", data) for extension, data in self._members(kept, usual)]
+
+    def _clip_members(self, kept: KeptSample, per: str, key: str) -> Iterator[tuple[str, bytes]]:
+        """Each clip has its own file, texts and arrays, and those of the whole video."""
+        file_of, sample = clip_files(kept, per), kept.sample
+        own = [per, *clip_captions(kept.shard.fields.values()).get(per, ())]
+        for number in kept.decision.captions[per]:
+            only = {field: [number] for field in own}
+            decision = replace_struct(kept.decision, captions=kept.decision.captions | only)
+            place = dict(zip(("item", "start", "end"), place_of(sample, per, number), strict=True))
+            members = self._other_members(kept._replace(decision=decision), place)
+            for extension, data in (("mp4", file_of(number)), *members):
+                yield f"{key}_{number:05d}.{extension}", data
 
     def _members(self, kept: KeptSample, usual: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
         """The first image and text field get bare extensions, and later ones their field's name."""
@@ -147,11 +175,18 @@ class WebDatasetExport(OrderedExport):
             extension = extension or kept.shard.image_header(kept.key, name).extension
             member = f"{name.replace('#', '.')}.{extension}" if position else extension
             yield member, kept.shard.read_image(ref)
+        yield from self._other_members(kept, {})
+
+    def _other_members(
+        self, kept: KeptSample, place: Mapping[str, float]
+    ) -> Iterator[tuple[str, bytes]]:
+        """Yield the texts, the JSON and the arrays. `place` says where a clip lies in its video."""
+        sample = kept.sample
         for position, field in enumerate(sample.texts):
             lines = [" ".join(text.splitlines()) for text in _captions(kept, field)]
             lines = lines if self.captions == "all" else list(dict.fromkeys(lines))
             yield f"{field}.txt" if position else "txt", "\n".join(lines).encode()
-        row = self._row(sample) | {"source_key": kept.key}
+        row = self._row(sample) | {"source_key": kept.key, **place}
         if self.scores:
             row["scores"] = {
                 name: dict(zip(sample.texts[field], scores, strict=True))
@@ -163,7 +198,7 @@ class WebDatasetExport(OrderedExport):
         for name, array in self.arrays.items():
             if kept.numbers(array) and not self.has_each_caption(kept, array):
                 yield name, npy_bytes(kept.array(array))
-                if item_name(array.field, 1) not in sample.images:
+                if array.field in sample.texts or len(kept.numbers(array)) == 1:
                     continue
             for line, values in enumerate(kept.each_array(array)):
                 yield f"{name.removesuffix('npy')}{line}.npy", npy_bytes(values)

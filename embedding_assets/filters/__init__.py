@@ -6,19 +6,24 @@ from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.image_size import ImageSize
 from embedding_assets.filters.linear_head import LinearHead
+from embedding_assets.filters.measured import ImageQuality, Motion
 from embedding_assets.filters.prompts import Prompts
 from embedding_assets.filters.text_length import TextLength
 from embedding_assets.filters.top_fraction import TopFraction
+from embedding_assets.filters.video_size import VideoSize
 from embedding_assets.filters.where import Where
 
 FILTER_KINDS: dict[str, type[Filter]] = {
     "caption_similarity": CaptionSimilarity,
     "duplicates": Duplicates,
     "exclude": Exclude,
+    "image_quality": ImageQuality,
     "image_size": ImageSize,
     "linear_head": LinearHead,
+    "motion": Motion,
     "prompts": Prompts,
     "text_length": TextLength,
     "top_fraction": TopFraction,
+    "video_size": VideoSize,
     "where": Where,
 }

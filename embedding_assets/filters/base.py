@@ -24,7 +24,7 @@ class Mention(NamedTuple):
     """An option that names a field or an earlier filter. None asks that there be any."""
 
     option: str
-    what: Literal["text field", "image field", "score"]
+    what: Literal["text field", "image field", "video field", "image or video field", "score"]
     name: str | None
 
 
@@ -51,6 +51,8 @@ class FilterContext(Protocol):
 class Filter(Options):
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the decisions."""
+    scores_kept_samples: ClassVar[bool] = True
+    """Whether the samples that it keeps have a score, which exports then give a column."""
 
     kind: str
     name: Name | None = None

@@ -46,7 +46,8 @@ class Exclude(Filter):
         return f"what is neither in {lists} nor a copy of that{near}"
 
     def references(self) -> list[Reference]:
-        return [Reference(("column",), self.column, "image", ("embedding",))] if self.column else []
+        needs = "image or video", ("embedding",)
+        return [Reference(("column",), self.column, *needs)] if self.column else []
 
     def mentions(self) -> list[Mention]:
-        return [] if self.images is None else [Mention("images", "image field", None)]
+        return [] if self.images is None else [Mention("images", "image or video field", None)]

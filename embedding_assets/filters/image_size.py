@@ -46,7 +46,8 @@ class ImageSize(Gate):
 
     def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
         fields = {name: field_and_number(name)[0] for name in headers}
-        sizes = {n: header[:2] for n, header in headers.items() if self.field in (None, fields[n])}
+        images = {name: header for name, header in headers.items() if not header.frames}
+        sizes = {n: header[:2] for n, header in images.items() if self.field in (None, fields[n])}
         if sizes:
             smallest = min(sizes, key=lambda field: min(sizes[field]))
             decision.scores[f"{self.label}/{fields[smallest]}"] = [float(min(sizes[smallest]))]

@@ -64,18 +64,18 @@ def find_across(
     found: dict[int, tuple[int, float]] = {}
     with new_index(vectors, np.arange(len(vectors)), threshold, exact=False) as index:
         for start, stop in pairwise(accumulate(sizes, initial=0)):
-            for rows in _blocks(np.arange(start, stop) if start else np.empty(0, int)):
+            for rows in in_blocks(np.arange(start, stop) if start else np.empty(0, int)):
                 at, others, cosines = _near_pairs(vectors, vectors[rows], threshold, index)
                 pairs = zip(others.tolist(), cosines.tolist(), strict=True)
                 found.update(zip(rows[at].tolist(), pairs, strict=True))
-            for rows in _blocks(
+            for rows in in_blocks(
                 np.arange(start, stop) if stop < len(vectors) else np.empty(0, int)
             ):
                 index.add(vectors[rows], rows)
     return found
 
 
-def _blocks(rows: Array) -> Iterator[Array]:
+def in_blocks(rows: Array) -> Iterator[Array]:
     return (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
 
 
@@ -101,7 +101,7 @@ def decide(
         originals[(originals >= 0) & (originals[originals.clip(0)] != KEPT)] = UNDECIDED
         if not len(waiting := np.flatnonzero(originals == UNDECIDED)):
             return
-        for rows in _blocks(waiting):
+        for rows in in_blocks(waiting):
             block = vectors[rows]
             at, others, found = _near_pairs(vectors, block, threshold, index)
             is_kept = originals[others] == KEPT
@@ -147,7 +147,7 @@ class ExactIndex:
         """Each gets its nearest row; of equally near rows, the first."""
         nearest, best = np.full(len(vectors), -1), np.full(len(vectors), -np.inf)
         self._file.seek(0)
-        for rows in _blocks(self._rows):
+        for rows in in_blocks(self._rows):
             added = np.frombuffer(self._file.read(len(rows) * vectors[0].nbytes), np.float32)
             cosines = vectors @ added.reshape(len(rows), -1).T
             top = cosines.argmax(axis=1)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from embedding_assets.core.digests import digest_bytes, digest_file, digest_of
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.core.hashes import places_in
+from embedding_assets.core.hashes import joined, places_in
 from embedding_assets.core.sample import Array
 from embedding_assets.filters import near_copies
 from embedding_assets.filters.near_copies import KEPT, UNDECIDED, ApproximateIndex
@@ -60,6 +60,7 @@ class NearCopySearch:
                     with near_copies.approximate_index(ids) as index:
                         self._load(index, facts.index)
                         index.call("remove", gone)
+                        _fetch_candidates(index, vectors, np.flatnonzero(originals == UNDECIDED))
                         return self._search(
                             index, ids, vectors, originals, cosines, Header(inputs, version, facts)
                         )
@@ -105,6 +106,13 @@ class NearCopySearch:
             if name.endswith(".faiss") and name != f"{header.facts.index}.faiss":
                 (self._result.parent / name).unlink()
         return originals, cosines
+
+
+def _fetch_candidates(index: ApproximateIndex, vectors: StoredVectors, rows: Array) -> None:
+    """Read the vectors that these rows will be compared with, opening each shard only once."""
+    vectors.fetch(rows)
+    found = [index.candidates(vectors[block])[1] for block in near_copies.in_blocks(rows)]
+    vectors.fetch(joined(found, np.int64))
 
 
 def _carry_over(table: pa.Table, ids: Array, originals: Array, cosines: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 from pydantic import FiniteFloat
@@ -11,7 +12,7 @@ from embedding_assets.core.references import ArrayRef, Reference
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import Decider, FilterContext, SampleFilter
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.reader import ShardReader
+from embedding_assets.store.reader import KeptSample, ShardReader
 
 Scorer: TypeAlias = Callable[[Array], tuple[float, str]]
 """A vector's score, and the detail of the reason if that drops it."""
@@ -34,6 +35,29 @@ class ThresholdFilter(SampleFilter):
             decision.reject("failed", f"not_finite: {self.label} gave the score {score}")
         return not math.isfinite(score)
 
+    def decide_by_items(
+        self, shard: ShardReader, ref: ArrayRef, scorer: Scorer, decision: Decision
+    ) -> None:
+        """Score each surviving item. Drop those that miss, and the sample if none is left."""
+        sample = shard.samples[decision.key]
+        if shard.fields[ref.field].is_optional and not KeptSample(shard, sample, decision).numbers(
+            ref
+        ):
+            return
+        numbers = decision.captions.get(ref.field) or [0]
+        found = {n: scorer(shard.array(decision.key, ref, n)) for n in numbers}
+        if any(self.fails_on(score, decision) for score, _ in found.values()):
+            return
+        count = sample.count(ref.field) if decision.captions.get(ref.field) else 1
+        scores = [found[n][0] if n in found else None for n in range(count)]
+        decision.scores[f"{self.label}/{ref.field}"] = scores
+        passing = [n for n in numbers if self.passes(found[n][0])]
+        if decision.captions.get(ref.field):
+            decision.captions[ref.field] = passing
+        if not passing:
+            detail = found[numbers[0]][1]
+            decision.reject("filtered", f"{self.label}: {detail}" if detail else self.label)
+
 
 class VectorFilter(ThresholdFilter):
     """On a text column it drops single candidates, and a sample that has none left."""
@@ -47,21 +71,4 @@ class VectorFilter(ThresholdFilter):
     def scorer(self, context: FilterContext) -> Scorer: ...
 
     def decider(self, shard: ShardReader, context: FilterContext) -> Decider:
-        ref, scorer = self.column, self.scorer(context)
-
-        def decide(decision: Decision) -> None:
-            numbers = decision.captions.get(ref.field) or [0]
-            found = {n: scorer(shard.array(decision.key, ref, n)) for n in numbers}
-            if any(self.fails_on(score, decision) for score, _ in found.values()):
-                return
-            items = range(len(shard.samples[decision.key].texts.get(ref.field) or [0]))
-            scores = [found[n][0] if n in found else None for n in items]
-            decision.scores[f"{self.label}/{ref.field}"] = scores
-            passing = [n for n in numbers if self.passes(found[n][0])]
-            if decision.captions.get(ref.field):
-                decision.captions[ref.field] = passing
-            if not passing:
-                detail = found[numbers[0]][1]
-                decision.reject("filtered", f"{self.label}: {detail}" if detail else self.label)
-
-        return decide
+        return partial(self.decide_by_items, shard, self.column, self.scorer(context))

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Callable
-from itertools import islice
 
 import numpy as np
 
@@ -45,10 +44,9 @@ class StoredVectors:
             self._check()
             own, rows = rows[: len(table)], rows[len(table) :]
             with self._dataset.open(name) as shard:
-                shard.in_bulk = len(own) > len(shard.samples) // 8
-                wanted = zip(table["key"].to_pylist(), self._items[own].tolist(), strict=True)
-                while block := [shard.array(k, self._column, n) for k, n in islice(wanted, 1024)]:
-                    vectors = unit_length(np.stack(block)).astype(np.float32)
+                reader = shard.column(self._column.column)
+                for block in reader.vectors(table["key"], self._items[own]):
+                    vectors = unit_length(block).astype(np.float32)
                     self._file.write(vectors.data)
                     self._bytes = vectors[0].nbytes
             self._slots[own] = self._count + np.arange(len(own))

@@ -90,6 +90,7 @@ class Where(Gate):
     """
 
     code_version = 2
+    scores_kept_samples = False
 
     column: str
     equals: _Value = None

@@ -1,10 +1,10 @@
-"""Aspect-ratio buckets, with the arithmetic of kohya-ss/sd-scripts. Sizes are (width, height)."""
+"""Aspect-ratio buckets, as sd-scripts or musubi-tuner has them. Sizes are (width, height)."""
 
 import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -22,6 +22,8 @@ from embedding_assets.core.options import Options, invalid
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.images.decode import Picture, on_white, upright_size
 from embedding_assets.images.transform import Reading
+
+_MUSUBI_STEP = 16
 
 
 class Fit(NamedTuple):
@@ -46,6 +48,9 @@ class Buckets(Options):
     upscale: bool = True
     enable: bool = True
     """False gives one bucket, of exactly `resolution`."""
+    rule: Literal["sd-scripts", "musubi"] = "sd-scripts"
+    """Whose buckets these are. musubi-tuner's have sides that are multiples of 16, and take no
+    `min`, `max` or `step`. A `musubi_cache` export chooses them by itself."""
 
     @field_validator("resolution", mode="wrap")
     @classmethod
@@ -58,35 +63,52 @@ class Buckets(Options):
         return size[0] if isinstance(size, tuple) and size[0] == size[1] else size
 
     @property
-    def _size(self) -> tuple[int, int]:
+    def size(self) -> tuple[int, int]:
         size = self.resolution
         return (size, size) if isinstance(size, int) else size
 
     @property
     def area(self) -> int:
-        return math.prod(self._size)
+        return math.prod(self.size)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.rule == "musubi":
+            for option in sorted({"min", "max", "step"} & self.model_fields_set):
+                raise invalid(
+                    f"musubi-tuner's buckets take no `{option}`. Remove it from `buckets`."
+                )
+            if min(self.size) < 2 * _MUSUBI_STEP or (
+                not self.enable and any(s % _MUSUBI_STEP for s in self.size)
+            ):
+                raise invalid(
+                    "`resolution` must be at least 32, and multiples of 16 with `enable: false`."
+                )
+            return self
         if not self.enable:
-            if any(side % 8 for side in self._size):
+            if any(side % 8 for side in self.size):
                 raise invalid("must be multiples of 8 with `enable: false`.", "resolution")
             return self
         if self.step % 8:
             raise invalid("must be a multiple of 8, as latents are an eighth the size.", "step")
         if self.upscale and (self.min % self.step or self.max % self.step):
             raise invalid(f"`min` and `max` must be multiples of `step` ({self.step}).")
-        if min(self._size) < self.step or (self.upscale and self.min > self.max):
+        if min(self.size) < self.step or (self.upscale and self.min > self.max):
             raise invalid("`resolution` must be at least `step`, and `max` at least `min`.")
         return self
 
     def _floor(self, side: int) -> int:
-        return side - side % self.step
+        return side - side % (_MUSUBI_STEP if self.rule == "musubi" else self.step)
 
     @cached_property
     def sizes(self) -> list[tuple[int, int]]:
         if not self.enable:
-            return [self._size]
+            return [self.size]
+        if self.rule == "musubi":
+            side = math.isqrt(self.area)
+            shorts = range(self._floor(side // 2), side + _MUSUBI_STEP, _MUSUBI_STEP)
+            pairs = [(short, self._floor(self.area // short)) for short in shorts]
+            return sorted({*pairs, *((height, width) for width, height in pairs)})
         square = self._floor(math.isqrt(self.area))
         sizes = {(square, square)}
         for width in range(self.min, self.max + 1, self.step):
@@ -97,6 +119,14 @@ class Buckets(Options):
 
     def fit(self, width: int, height: int) -> Fit:
         ratio = width / height
+        if self.rule == "musubi":
+            bucket = min(self.sizes, key=lambda size: abs(size[0] / size[1] - ratio))
+            if self.enable and not self.upscale and width * height <= self.area:
+                bucket = self._floor(width), self._floor(height)
+            if not all(bucket):
+                raise SampleError("image_too_small", f"{width}x{height} has a side under 16")
+            scale = max(bucket[0] / width, bucket[1] / height)
+            return Fit(bucket, (_nearest(width * scale), _nearest(height * scale)))
         if self.enable and not self.upscale:
             resized = self._shrunk(ratio) if width * height > self.area else (width, height)
             if min(resized) < self.step:
@@ -167,7 +197,12 @@ class Bucketing:
 
     def __call__(self, picture: Picture, digest: str) -> Arrays:
         """`pixels` uint8 (height, width, 3), `bucket`, `original_size`, `crop_ltrb`, `alpha`."""
-        image = picture.pixels(self.reading.exif, None if self.alpha_mask else self.reading.alpha)
+        # musubi-tuner drops the alpha channel only after resizing, which weighs colours by it.
+        keeps_alpha = self.alpha_mask or (self.buckets.rule, self.reading.alpha) == (
+            "musubi",
+            "drop",
+        )
+        image = picture.pixels(self.reading.exif, None if keeps_alpha else self.reading.alpha)
         if image.mode == "RGBA" and self.reading.alpha == "white":
             image = Image.merge("RGBA", (*on_white(image).split(), image.getchannel("A")))
         fit = self.buckets.fit(*image.size)

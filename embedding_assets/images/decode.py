@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import PIL.Image
@@ -78,6 +78,15 @@ class Picture:
             )
         if self.extension != "npy":
             self.orientation = self._orientation()
+
+    @classmethod
+    def of_pixels(cls, image: Any) -> "Picture":
+        """Wrap an RGB or RGBA Pillow image that is decoded already, such as a video's frame."""
+        picture = cls.__new__(cls)
+        picture._decoded, picture.extension = Image.Image()._new(image.im), ""
+        picture.tensor, picture.orientation = None, 1
+        picture.width, picture.height = image.size
+        return picture
 
     def _open(self) -> None:
         if self._data.startswith(b"\x93NUMPY"):

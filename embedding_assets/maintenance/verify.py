@@ -96,7 +96,7 @@ def _expected_files(graph: Graph) -> Iterator[Location]:
     store, spec = graph.store, graph.spec
     homes = [
         *map(store.texts, spec.source.text_columns),
-        *map(store.headers, spec.source.image_fields),
+        *map(store.headers, spec.source.media_fields),
         *map(store.embeddings, spec.stored_columns),
     ]
     columns = [column for home in homes if (column := Column.current(home))]

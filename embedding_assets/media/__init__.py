@@ -2,6 +2,7 @@
 
 from embedding_assets.media.base import Media
 from embedding_assets.media.image import ImageMedia
+from embedding_assets.media.video import VideoMedia
 
-MEDIA: dict[str, Media] = {"image": ImageMedia()}
+MEDIA: dict[str, Media] = {"image": ImageMedia(), "video": VideoMedia()}
 """By a field's modality. Text is not a medium: the manifest holds it."""

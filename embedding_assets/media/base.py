@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Limits
@@ -14,12 +14,15 @@ from embedding_assets.images.preparation import Original
 class Media(ABC):
     """Its methods are called on many threads. A file that cannot be used raises `SampleError`."""
 
+    reads_in_pieces: ClassVar[bool] = False
+    """Whether the `content` that it gets may be a `LargeFile`. Otherwise it is bytes."""
+
     @abstractmethod
     def rules(self, limits: Limits) -> tuple[object, ...]:
         """All that decides whether a file is accepted. When it changes, files are probed again."""
 
     @abstractmethod
-    def open(self, data: bytes, limits: Limits) -> Any:
+    def open(self, content: Any, limits: Limits) -> Any:
         """Read a file's header. Preparations take the result, which decodes the file only once."""
 
     @abstractmethod
@@ -28,7 +31,7 @@ class Media(ABC):
         find the damage that only decoding shows."""
 
     @abstractmethod
-    def preview(self, data: bytes, limits: Limits, side: int) -> Image.Image:
+    def preview(self, content: Any, limits: Limits, side: int) -> Image.Image:
         """Return an upright RGB picture of the file, with no side longer than `side`."""
 
     def prepare(self, original: Original, limits: Limits) -> Iterator[Arrays | str]:

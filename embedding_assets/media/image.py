@@ -11,16 +11,16 @@ class ImageMedia(Media):
     def rules(self, limits: Limits) -> tuple[object, ...]:
         return limits.max_image_pixels, reads_heic()
 
-    def open(self, data: bytes, limits: Limits) -> Picture:
-        return Picture(data, limits.max_image_pixels)
+    def open(self, content: bytes, limits: Limits) -> Picture:
+        return Picture(content, limits.max_image_pixels)
 
     def probe(self, opened: Picture, *, decode: bool) -> tuple[Arrays, str]:
         if decode and opened.tensor is None:
             opened.load()
         return opened.header(), "rotated" if opened.orientation != 1 else ""
 
-    def preview(self, data: bytes, limits: Limits, side: int) -> Image.Image:
-        image = self.open(data, limits).pixels("apply", "white", side)
+    def preview(self, content: bytes, limits: Limits, side: int) -> Image.Image:
+        image = self.open(content, limits).pixels("apply", "white", side)
         image.info.clear()  # Pillow would carry a comment of any length over.
         image.thumbnail((side, side))
         return image

@@ -148,7 +148,7 @@ _Column = tuple[str, str, list[tuple[Stage, str]]]
 
 def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
     spec = graph.spec
-    texts, images = spec.source.text_columns, spec.source.image_fields
+    texts, images = spec.source.text_columns, spec.source.media_fields
     manifest, preprocess = graph.manifest, graph.preprocess
     if stage is graph.downloads:
         return {
@@ -162,6 +162,7 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
             "row": ("json", "The source row.", []),
             **{f"text:{f}": ("list<string>", "The candidates.", []) for f in texts},
             **{f"text:{f}": ("list<string>", "The chunks.", []) for f in spec.chunks},
+            **{f"spans:{f}": ("list<list<int64>>", "The clips.", []) for f in spec.clips},
             **{f"image:{f}": ("struct", "Location, size and digest.", []) for f in images},
         }
     if stage is preprocess:
@@ -174,7 +175,9 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
         }
     if isinstance(stage, GenerateStage):
         field, own = stage.field, stage.field.fallback_for
-        origins: list[tuple[Stage, str]] = [(preprocess, f) for f in (field.origin.name, own) if f]
+        origins: list[tuple[Stage, str]] = [
+            (preprocess, f) for f in (field.origin.file_field, own) if f
+        ]
         origins += [(manifest, "row")] * bool(field.origin.quoted)
         return {field.name: ("utf-8", "The generated text.", origins)}
     if isinstance(stage, EmbedStage):
@@ -182,6 +185,7 @@ def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:
         if stage.columns[0] in spec.precomputed:
             return {f: (*about, [(manifest, "row")]) for _, f in stage.columns}
         chunks: dict[str, tuple[Stage, str]] = {f: (manifest, f"text:{f}") for f in spec.chunks}
+        chunks |= {f: (manifest, f"spans:{f}") for f in spec.clips}
         return {
             f: (*about, [chunks.get(f, (graph.captioners.get(f, preprocess), f))])
             for _, f in stage.columns

@@ -1,24 +1,29 @@
 """What the sections of a pipeline file must agree on."""
 
-from typing import Self
+from pathlib import Path
+from typing import Any, Self, get_args
 
-from pydantic import model_validator
+from pydantic import ValidationInfo, model_validator
 
 from embedding_assets.core.errors import unknown
 from embedding_assets.core.options import (
     invalid,
 )
 from embedding_assets.core.references import ColumnName, Reference
+from embedding_assets.core.sample import Modality
 from embedding_assets.core.splits import split_problem
 from embedding_assets.encoders.text import TextEncoder
+from embedding_assets.encoders.vae import FRAMES_IN_3D, VideoVae
 from embedding_assets.exports.caption_files import CaptionFiles
-from embedding_assets.exports.kohya_cache import KohyaCache
 from embedding_assets.exports.ordering import VectorTable
+from embedding_assets.exports.sample_list import SampleList
 from embedding_assets.exports.table_rows import ITEM_COLUMNS
 from embedding_assets.exports.webdataset import WebDatasetExport
-from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.base import DatasetFilter
 from embedding_assets.filters.exclude import Exclude
+from embedding_assets.pipeline.completion import complete, with_the_buckets_of_musubi
 from embedding_assets.pipeline.spec import Spec
+from embedding_assets.plugins._adapters import Adapter
 
 _OWN_ASSETS = (
     "source_scan",
@@ -30,6 +35,7 @@ _OWN_ASSETS = (
     "dataset_selection",
     "text_embeddings",
     "image_embeddings",
+    "video_embeddings",
 )
 _TABLE_COLUMNS = ("key", "shard", "status", "reason")
 
@@ -37,9 +43,16 @@ _TABLE_COLUMNS = ("key", "shard", "status", "reason")
 class CheckedSpec(Spec):
     """Every name is free, and every reference is sound."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_trainer(cls, data: Any) -> Any:
+        return with_the_buckets_of_musubi(data)
+
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
+        self._check_clips()
         self._check_captioners()
+        complete(self, info.context["base"] if info.context else Path.cwd())
         self._check_chunks()
         self._check_names()
         for name, encoder in self.encoders.items():
@@ -54,42 +67,60 @@ class CheckedSpec(Spec):
         self.exports.update(
             {name: e.completed(vectors, self.splits) for name, e in self.exports.items()}
         )
-        self._clean_texts_as_the_trainer_does()
+        self._check_windows()
         for owner, reference in self.references():
             self._check_reference(reference, *owner, *reference.option_path)
         self._check_mentions()
-        if self.download and not (self.source.names_addresses and self.source.image_fields):
+        if self.download and not (self.source.names_addresses and self.source.media_fields):
             raise invalid("it needs a table whose `images` give web addresses.", "download")
         for name, export in self.exports.items():
             if export.split is not None and (problem := split_problem(self.splits, export.split)):
                 raise invalid(problem, "exports", name, "split")
             texts = self.field_names("text")
-            if isinstance(export, VectorTable) and export.per is not None:
-                if export.per not in texts:
-                    raise invalid(unknown("text field", export.per, texts), "exports", name, "per")
-                for taken in ITEM_COLUMNS & {*texts, *(entry.label for entry in self.filters)}:
-                    problem = (
-                        f"it adds the column {taken!r}. Rename the field or filter of that name."
-                    )
-                    raise invalid(problem, "exports", name, "per")
+            if isinstance(export, VectorTable | WebDatasetExport) and export.per is not None:
+                self._check_per(name, export)
+            if isinstance(export, SampleList):
+                export.check(name, texts)
             if isinstance(export, CaptionFiles) and export.text not in texts:
                 raise invalid(unknown("text field", export.text, texts), "exports", name, "text")
         return self
 
-    def _clean_texts_as_the_trainer_does(self) -> None:
-        """The CLIP tokenizer of sd-scripts passes each caption through `ftfy.fix_text`."""
-        caches = (export for export in self.exports.values() if isinstance(export, KohyaCache))
-        for ref in filter(None, (ref for cache in caches for ref in (cache.clip_l, cache.clip_g))):
-            encoder = self.text_embeddings.get(name := ref.column.encoder)
-            if isinstance(encoder, TextEncoder) and "fix_text" not in encoder.model_fields_set:
-                self.text_embeddings[name] = encoder.model_copy(update={"fix_text": True})
-        for cached in ("columns", "stored_columns"):
-            vars(self).pop(cached, None)
+    def _check_per(self, name: str, export: VectorTable | WebDatasetExport) -> None:
+        texts = self.field_names("text") if isinstance(export, VectorTable) else []
+        if export.per not in (valid := [*texts, *self.clips]):
+            what = "text field or field of clips" if texts else "field of clips"
+            raise invalid(unknown(what, export.per, valid), "exports", name, "per")
+        for taken in ITEM_COLUMNS & {*texts, *(entry.label for entry in self.filters)}:
+            problem = f"it adds the column {taken!r}. Rename the field or filter of that name."
+            raise invalid(problem, "exports", name, "per")
+
+    def _check_clips(self) -> None:
+        source, videos = self.source, self.source.video_fields
+        others = *source.text_columns, *source.media_fields, *self.generated_texts, *self.chunks
+        for name in self.clips:
+            if name in (*others, *_TABLE_COLUMNS, "split"):
+                raise invalid(f"the name {name!r} is taken. Choose another.", "clips", name)
+            if (field := self.cut_from(name)) not in videos:
+                raise invalid(unknown("video field", field, videos), "clips", name, "field")
+
+    def _check_windows(self) -> None:
+        """Refuse an autoencoder that would take other frames than a window was cut for."""
+        for (name, field), encoder in self.columns.items():
+            windows = self.clips[field].windows if field in self.clips else None
+            if windows and isinstance(encoder, VideoVae):
+                frames, longest = encoder.frames or FRAMES_IN_3D, max(windows.frames)
+                if frames.fps != windows.fps or (frames.max or longest) < longest:
+                    raise invalid(
+                        f"the clips of {field!r} have up to {longest} frames at {windows.fps:g} a "
+                        f"second. Set `frames: {{fps: {windows.fps:g}, max: {longest}}}`.",
+                        "video_embeddings",
+                        name,
+                    )
 
     def _check_chunks(self) -> None:
         texts = self.source.text_columns
         for name, chunks in self.chunks.items():
-            others = *texts, *self.source.image_fields, *self.generated_texts
+            others = *texts, *self.source.media_fields, *self.generated_texts
             if name in (*others, *_TABLE_COLUMNS, "split"):
                 raise invalid(f"the name {name!r} is taken. Choose another.", "chunks", name)
             if (field := self.cut_from(name)) not in texts:
@@ -98,16 +129,16 @@ class CheckedSpec(Spec):
             if not chunks.tokenizer and not any(isinstance(e, TextEncoder) for e in encoders):
                 raise invalid("set `tokenizer` to the model whose tokens count.", "chunks", name)
         for column in self.precomputed:
-            if column.field in self.chunks or column.field in self.generated_texts:
+            if column.field in self.span_fields or column.field in self.generated_texts:
                 problem = "a precomputed vector belongs to a field of the source. Name one."
                 raise invalid(problem, self.section_of(column.encoder), column.encoder, "fields")
 
     def _check_what_is_optional(self) -> None:
-        fields = [*self.source.text_columns, *self.source.image_fields]
+        fields = [*self.source.text_columns, *self.source.media_fields]
         for field in self.source.optional or ():
             if field not in fields:
                 raise invalid(unknown("field", field, fields), "source", "optional")
-            for name, export in self.exports.items() if field in self.source.image_fields else ():
+            for name, export in self.exports.items() if field in self.source.media_fields else ():
                 if export.folder is None:
                     problem = f"it writes beside images, so {field!r} cannot be optional."
                     raise invalid(problem, "exports", name)
@@ -124,10 +155,11 @@ class CheckedSpec(Spec):
                 section,
                 entry,
             )
-        if isinstance(user, Duplicates) and column.field in self.chunks:
+        if isinstance(user, DatasetFilter | Exclude) and column.field in self.span_fields:
+            part = "chunk" if column.field in self.chunks else "clip"
             raise invalid(
-                f"it compares one vector for each sample, and {column} has one for each chunk. "
-                f"Leave out `column`, or encode {self.cut_from(column.field)!r} too and name that.",
+                f"it compares one vector for each sample, and {column} has one for each {part}. "
+                f"Encode {self.cut_from(column.field)!r} too, and name that.",
                 section,
                 entry,
             )
@@ -138,7 +170,7 @@ class CheckedSpec(Spec):
             raise invalid(f"{problem} Name another column, or none.", section, entry)
 
     def _check_captioners(self) -> None:
-        texts, images = self.source.text_columns, self.source.image_fields
+        texts, images = self.source.text_columns, [field.name for field in self.media_fields]
         for name, captioner in self.generated_texts.items():
             path = "generated_texts", name
             if not images:
@@ -150,6 +182,12 @@ class CheckedSpec(Spec):
                 raise invalid(unknown("image field", str(captioner.image), images), *path, "image")
             if (own := captioner.fallback_for) is not None and own not in texts:
                 raise invalid(unknown("text field", own, texts), *path, "fallback_for")
+            origin = self.generated_fields[name].origin
+            if own is not None and origin.is_of_clips:
+                problem = "each clip gets a text of its own, so no text of the video can stand in."
+                raise invalid(f"{problem} Remove it.", *path, "fallback_for")
+            if captioner.frames and origin.modality != "video":
+                raise invalid("applies only to a field of videos or clips.", *path, "frames")
             for quoted in self.generated_fields[name].origin.quoted:
                 if quoted in self.generated_texts:
                     raise invalid(
@@ -157,7 +195,8 @@ class CheckedSpec(Spec):
                     )
 
     def _check_mentions(self) -> None:
-        valid = {f"{modality} field": self.field_names(modality) for modality in ("text", "image")}
+        valid = {f"{modality} field": self.field_names(modality) for modality in get_args(Modality)}
+        valid["image or video field"] = [field.name for field in self.media_fields]
         valid["score"] = []
         for entry in self.filters_in_order:
             option_path = "filters", self.filters.index(entry)
@@ -171,12 +210,16 @@ class CheckedSpec(Spec):
     def _check_names(self) -> None:
         texts, own = self.field_names("text"), [*_TABLE_COLUMNS, *["split"] * bool(self.splits)]
         for field in texts:
-            if field in (*self.source.image_fields, *own):
+            if field in (*self.source.media_fields, *own):
                 raise invalid(
                     f"the field name {field!r} is taken. Choose another.", "source", "texts"
                 )
-        for name in self.text_embeddings.keys() & self.image_embeddings.keys():
-            raise invalid("a text encoder has this name. Choose another.", "image_embeddings", name)
+        owners = dict.fromkeys(self.measurers, "what a filter measures")
+        for modality in get_args(Modality):
+            for name in getattr(self, section := f"{modality}_embeddings"):
+                if name in owners:
+                    raise invalid(f"{owners[name]} has this name. Choose another.", section, name)
+                owners[name] = f"{'an' if modality == 'image' else 'a'} {modality} encoder"
         taken = {*texts, *own}
         for number, entry in enumerate(self.filters):
             if entry.label in taken:
@@ -187,7 +230,7 @@ class CheckedSpec(Spec):
         for name, export in self.exports.items():
             if name in assets or (self.download and name == "downloaded_images"):
                 raise invalid("an asset has this name. Choose another.", "exports", name)
-            if export.folder is None and not self.source.image_fields:
+            if export.folder is None and not self.source.media_fields:
                 raise invalid("it writes beside images, and the source has none.", "exports", name)
             if export.folder is None and self.download:
                 raise invalid(
@@ -201,7 +244,7 @@ class CheckedSpec(Spec):
         valid = {
             column: encoder
             for column, encoder in self.columns.items()
-            if reference.modality in (None, encoder.modality)
+            if encoder.modality in (reference.modality or encoder.modality).split(" or ")
         }
         if ref.column not in valid:
             what = f"{reference.modality or 'stored'} column"
@@ -213,7 +256,9 @@ class CheckedSpec(Spec):
                 *option_path,
             )
         self._check_use(ref.column, *option_path[:2])
-        arrays = valid[ref.column].array_names
+        if isinstance(encoder := valid[ref.column], Adapter) and encoder.has_lost_its_code:
+            return  # The version was checked when it was made.
+        arrays = encoder.array_names
         if ref.array is not None and ref.array not in arrays:
             raise invalid(unknown("array", ref.array, arrays), *option_path)
         if not set(reference.needs) <= set(arrays):

@@ -21,9 +21,10 @@ from embedding_assets.core.options import (
 from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.core.splits import Splits
 from embedding_assets.download.options import DownloadOptions
-from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS
+from embedding_assets.encoders import IMAGE_KINDS, TEXT_KINDS, VIDEO_KINDS
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.captioner import CAPTIONER_KINDS, Captioner
+from embedding_assets.encoders.measures import MEASURERS
 from embedding_assets.encoders.precomputed import Precomputed
 from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export, Origin
@@ -31,6 +32,7 @@ from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.exclude import Exclude
+from embedding_assets.filters.measured import MeasureFilter
 from embedding_assets.filters.split_copies import CopiesAcrossSplits
 from embedding_assets.filters.where import Where
 from embedding_assets.pipeline.automation import Schedule, Sensor
@@ -42,12 +44,14 @@ from embedding_assets.plugins._adapters import (
     PluginImageEncoder,
     PluginSource,
     PluginTextEncoder,
+    PluginVideoEncoder,
 )
 from embedding_assets.sources import SOURCE_KINDS
 from embedding_assets.sources.base import Source
 from embedding_assets.sources.documents import MOST_DOCUMENT_BYTES
-from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
+from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField, VideoField
 from embedding_assets.store.samples import SourceFacts
+from embedding_assets.video.clips import Clips
 
 
 class Preprocess(Options):
@@ -72,6 +76,7 @@ def _kind(
 _Text = Annotated[Encoder, _kind(TEXT_KINDS, PluginTextEncoder, "transformers")]
 _Image = Annotated[ImageEncoder, _kind(IMAGE_KINDS, PluginImageEncoder, "transformers")]
 
+_Video = Annotated[ImageEncoder, _kind(VIDEO_KINDS, PluginVideoEncoder, "transformers")]
 _Captioner = Annotated[Captioner, _kind(CAPTIONER_KINDS, PluginCaptioner, "transformers")]
 
 
@@ -86,9 +91,11 @@ class Spec(Options):
     download: DownloadOptions | None = None
     preprocess: Preprocess = Preprocess()
     chunks: dict[Name, Chunks] = {}
+    clips: dict[Name, Clips] = {}
     generated_texts: dict[Name, _Captioner] = {}
     text_embeddings: dict[Name, _Text] = {}
     image_embeddings: dict[Name, _Image] = {}
+    video_embeddings: dict[Name, _Video] = {}
     filters: list[Annotated[Filter, _kind(FILTER_KINDS, PluginFilter)]] = []
     splits: Annotated[Splits, PlainValidator(Splits.parse)] | None = None
     exports: dict[Name, Annotated[Export, _kind(EXPORT_KINDS, PluginExport)]] = {}
@@ -118,7 +125,19 @@ class Spec(Options):
 
     @property
     def encoders(self) -> dict[str, Encoder]:
-        return {**self.text_embeddings, **self.image_embeddings}
+        """Those that the pipeline file lists, and then those that measure for its filters."""
+        listed = {**self.text_embeddings, **self.image_embeddings, **self.video_embeddings}
+        return listed | self.measurers
+
+    @cached_property
+    def measurers(self) -> dict[str, Encoder]:
+        fields: dict[str, dict[str, None]] = {}
+        for entry in (entry for entry in self.filters if isinstance(entry, MeasureFilter)):
+            if column := entry.column_among(self.media_fields):
+                fields.setdefault(column.encoder, {})[column.field] = None
+        return {
+            name: MEASURERS[name](kind="measure", fields=(*own,)) for name, own in fields.items()
+        }
 
     @property
     def models(self) -> dict[str, Encoder]:
@@ -152,7 +171,7 @@ class Spec(Options):
 
     @property
     def _drops_exact_copies(self) -> bool:
-        images = self.source.image_fields
+        images = self.source.media_fields
         return any(
             isinstance(e, Duplicates) and not (images and e.column and e.column.field not in images)
             for e in self.filters
@@ -173,34 +192,62 @@ class Spec(Options):
     def fields(self) -> list[Field]:
         optional, names = self.optional_fields, (*self.source.text_columns, *self.chunks)
         texts = (TextField(name, is_optional=name in optional) for name in names)
-        images = (ImageField(n, is_optional=n in optional) for n in self.source.image_fields)
-        return [*texts, *self.generated_fields.values(), *images]
+        return [*texts, *self.generated_fields.values(), *self.media_fields]
+
+    @property
+    def media_fields(self) -> list[ImageField]:
+        """The source's fields of images and videos, and then the fields of clips."""
+        source, optional = self.source, self.source.optional or ()
+        own = [
+            (VideoField if name in source.video_fields else ImageField)(
+                name, is_optional=name in optional
+            )
+            for name in source.media_fields
+        ]
+        cut = ((name, self.cut_from(name)) for name in self.clips)
+        return [
+            *own,
+            *(VideoField(n, None, whole, is_optional=whole in optional) for n, whole in cut),
+        ]
 
     @property
     def generated_fields(self) -> dict[str, GeneratedField]:
-        first, optional = next(iter(self.source.image_fields), ""), self.source.optional or ()
+        media = {field.name: field for field in self.media_fields}
         return {
             name: GeneratedField(
                 name,
-                ColumnName(name, image),
-                c.prompt,
-                c.fallback_for,
-                is_optional=image in optional,
+                ColumnName(name, shown),
+                captioner.prompt,
+                captioner.fallback_for,
+                media.get(shown),
+                self.source.trigger_word,
+                is_optional=shown in media and media[shown].is_optional,
             )
-            for name, c in self.generated_texts.items()
-            for image in [c.image or first]
+            for name, captioner in self.generated_texts.items()
+            for shown in [captioner.image or next(iter(media), "")]
         }
 
-    def cut_from(self, chunks: str) -> str:
-        """Return the text field that a field of chunks is cut from."""
-        return self.chunks[chunks].field or next(iter(self.source.text_columns), "")
+    @property
+    def span_fields(self) -> list[str]:
+        """The fields whose items are parts of another field's: chunks and clips."""
+        return [*self.chunks, *self.clips]
+
+    def cut_from(self, name: str) -> str:
+        """Return the field that a field of chunks or of clips is cut from."""
+        if name in self.clips:
+            return self.clips[name].field or next(iter(self.source.video_fields), "")
+        return self.chunks[name].field or next(iter(self.source.text_columns), "")
 
     @property
     def optional_fields(self) -> list[str]:
         """The fields that a kept sample may lack: the source's, and those made from them."""
         own = self.source.optional or ()
         generated = (name for name, field in self.generated_fields.items() if field.is_optional)
-        return [*own, *(name for name in self.chunks if self.cut_from(name) in own), *generated]
+        return [
+            *own,
+            *(name for name in self.span_fields if self.cut_from(name) in own),
+            *generated,
+        ]
 
     def field_names(self, modality: str) -> list[str]:
         return [field.name for field in self.fields if field.modality == modality]
@@ -214,7 +261,7 @@ class Spec(Options):
 
     @cached_property
     def columns(self) -> dict[ColumnName, Encoder]:
-        """The encoders'. A field that has a fallback or chunks is not encoded unasked."""
+        """The encoders'. A field that has a fallback, chunks or clips is not encoded unasked."""
         return {
             ColumnName(name, field): encoder
             for name, encoder in self.encoders.items()
@@ -226,7 +273,7 @@ class Spec(Options):
         if isinstance(encoder, Precomputed):
             return fields[:1]
         replaced = {captioner.fallback_for for captioner in self.generated_texts.values()}
-        return [f for f in fields if f not in {*replaced, *map(self.cut_from, self.chunks)}]
+        return [f for f in fields if f not in {*replaced, *map(self.cut_from, self.span_fields)}]
 
     @property
     def precomputed(self) -> dict[ColumnName, Precomputed]:
@@ -266,7 +313,7 @@ class Spec(Options):
     def orders(self) -> list[list[str]]:
         """Those of the fields and the scores, which exports follow."""
         scores = (entry.label for entry in self.filters_in_order)
-        return several(self.field_names("text"), self.field_names("image"), scores)
+        return several(self.field_names("text"), [f.name for f in self.media_fields], scores)
 
     def source_columns(self) -> dict[str, str]:
         """The columns of the source that options name, each with one such option."""
@@ -286,11 +333,24 @@ class Spec(Options):
             commit = commits.get(f"filters.{entry.label}.commit")
             return entry.public_options() | ({"commit": commit} if commit else {})
 
-        models = {column: encoder.model for column, encoder in self.stored_columns.items()}
+        columns = self.stored_columns.items()
+        models = {name: e.model for name, e in columns if name.encoder not in self.measurers}
         filters = [(f.label, f.kind, options(f)) for f in self.filters_in_order]
         chunks = {name: self.cut_from(name) for name in self.chunks}
-        about = models, filters, self.splits, source, chunks, self.optional_fields
-        return Origin(self.name, bool(self.source.image_fields), *about)
+        # A sample may be kept without a score if it lacks a field, or if `overrides` keeps it.
+        scorers = self.gates if self.optional_fields else ()
+        scores = [entry.label for entry in scorers if entry.scores_kept_samples]
+        about = (
+            models,
+            filters,
+            self.splits,
+            source,
+            chunks,
+            self.optional_fields,
+            scores,
+            self.fields,
+        )
+        return Origin(self.name, bool(self.source.media_fields), *about)
 
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
         """The columns that they name, in the order in which those are computed."""

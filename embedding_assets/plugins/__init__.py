@@ -76,6 +76,11 @@ class Source(_Plugin):
 
 
 class _Encoder(_Plugin):
+    array_names: ClassVar[tuple[str, ...]] = ("embedding",)
+    """To store other arrays than one vector, name them here, the main one first. `encode` then
+    returns a mapping from each name to an array with a row for each input, or to a list with an
+    array of any shape for each input."""
+
     def load(self, device: str) -> Any:
         """The model that `encode` gets. It is called only when there is something to compute."""
         return None

@@ -17,6 +17,7 @@ from embedding_assets.core.sample import WEB, ImageRef
 from embedding_assets.encoders.base import Encoder, ImageEncoder
 from embedding_assets.encoders.captioner import Captioner
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.video import CHOSEN, VideoEncoder
 from embedding_assets.encoders.whole_image import WholeImage
 from embedding_assets.exports.base import (
     Existing,
@@ -52,6 +53,10 @@ class Adapter(Options):
     stores_its_results: ClassVar[bool] = False
     """If so, a version can be read though the user's class has gone."""
     _found: Instance[Any] | Exception = PrivateAttr()
+
+    @property
+    def has_lost_its_code(self) -> bool:
+        return isinstance(self._found, Exception)
 
     @property
     def _instance(self) -> Instance[Any]:
@@ -98,7 +103,7 @@ class PluginSource(Adapter, Source):
         return {field: (field,) for field in self._instance.plugin.text_fields}
 
     @property
-    def image_fields(self) -> tuple[str, ...]:
+    def media_fields(self) -> tuple[str, ...]:
         return tuple(self._instance.plugin.image_fields)
 
     def samples(self, scan: ScanContext) -> Iterator[Found]:
@@ -142,7 +147,7 @@ class PluginSource(Adapter, Source):
             )
         for what, given, valid in (
             ("text", row.texts, self.text_columns),
-            ("image", row.images, self.image_fields),
+            ("image", row.images, self.media_fields),
         ):
             for field in given.keys() - set(valid):
                 raise PipelineError(
@@ -188,7 +193,9 @@ class _PluginModel(Adapter, Encoder):
 class _PluginEncoder(_PluginModel):
     @property
     def array_names(self) -> tuple[str, ...]:
-        return ("embedding",)
+        if isinstance(self._found, Exception):  # A version is read, and its code has gone.
+            return ("embedding",)
+        return tuple(self._found.plugin.array_names)
 
     def elements(self, checkpoint: Checkpoint, characters: int) -> int:
         return 768  # Only running it would tell.
@@ -210,6 +217,25 @@ class PluginTextEncoder(_PluginEncoder):
 
 class PluginImageEncoder(_PluginEncoder, ImageEncoder):
     parent = plugins.ImageEncoder
+
+    def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
+        return WholeImage()
+
+
+class PluginVideoEncoder(_PluginEncoder, VideoEncoder):
+    """A user's image encoder, which gets the frames of videos."""
+
+    parent = plugins.ImageEncoder
+    modality = "video"
+
+    output: Literal["pooled", "frames"] = "pooled"
+    """`pooled` is the mean of the frames' unit vectors, and `frames` is each frame's vector."""
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        if (own := super().array_names) != ("embedding",):
+            return *own, *CHOSEN
+        return own if self.output == "pooled" else ("frames", *CHOSEN)
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
         return WholeImage()

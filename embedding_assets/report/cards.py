@@ -58,7 +58,8 @@ class Cards:
             return None
         try:
             media = MEDIA[shard.fields[field].modality]
-            data = _small_jpeg(media.preview(shard.read_image(ref), limits, _ATTEMPTS[0][0]))
+            content = shard.content_of(ref) if media.reads_in_pieces else shard.read_image(ref)
+            data = _small_jpeg(media.preview(content, limits, _ATTEMPTS[0][0]))
         except SampleError:  # It has failed, or is a ready tensor.
             return None
         except (SourceChangedError, OSError):

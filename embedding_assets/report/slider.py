@@ -16,6 +16,7 @@ from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.image_size import ImageSize
 from embedding_assets.filters.text_length import TextLength
 from embedding_assets.filters.top_fraction import TopFraction, count_kept
+from embedding_assets.filters.video_size import VideoSize
 from embedding_assets.report.cards import Cards
 from embedding_assets.report.findings import Scores
 
@@ -99,7 +100,7 @@ def slider(
 def _option(entry: Filter) -> str:
     if isinstance(entry, TextLength):
         return "min" if entry.keeps_above else "max"
-    if isinstance(entry, ImageSize):
+    if isinstance(entry, ImageSize | VideoSize):
         return "min_side"
     return "fraction" if isinstance(entry, TopFraction) else "threshold"
 

@@ -35,7 +35,7 @@ from embedding_assets.scan.listings import listing_header, listing_version
 from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines
 from embedding_assets.scan.parts import TROUBLED, UNREADABLE, UNSETTLED, outline_rows
 from embedding_assets.scan.rows import OnPart, SourceRows
-from embedding_assets.scan.source_facts import tar_extension
+from embedding_assets.scan.source_facts import tar_extension, video_extension
 from embedding_assets.scan.spool import Spool
 from embedding_assets.sources.base import blocks
 from embedding_assets.sources.listing import root_of
@@ -246,12 +246,16 @@ class Scan:
         source = self._spec.source
         by_name = source.parts_are_shards and not self._pipeline.locate(source.path).is_local
         with closing(self._pipeline.images()) as images:
-            for field in self._spec.source.image_fields:
+            for field in self._spec.source.media_fields:
                 refs = (sample.images[field] for sample in self._all_samples())
                 known = before.extensions.get(field)
-                extensions[field] = known or tar_extension(
-                    refs, images, self._spec.limits, by_name=by_name
-                )
+                if field in source.video_fields:
+                    extensions[field] = known or video_extension(refs)
+                else:
+                    limits = self._spec.limits
+                    extensions[field] = known or tar_extension(
+                        refs, images, limits, by_name=by_name
+                    )
         return SourceFacts(self._rows.context.features, extensions, self._rows.lists)
 
     def commit(self) -> None:

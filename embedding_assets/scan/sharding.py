@@ -21,7 +21,7 @@ from embedding_assets.store.store import Store, shard_name
 
 UNASSIGNED, NO_SAMPLE = -1, -2
 """In place of a shard's number: the row is new; it repeats a key, and is no sample of its own."""
-_SIZES = (1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+_SIZES = (100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 _TEXTS_IN_A_SHARD = 20_000
 """About as much work as 1,000 images. A shard's fixed cost is then about a twentieth."""
 _MOST_SHARDS = 5000
@@ -31,10 +31,11 @@ _MOST_SHARDS = 5000
 def shard_size_for(spec: Spec, samples: int) -> int:
     """Choose a new store's shard size, by the work in each sample and by their number."""
     has_large_rows = spec.chunks or spec.vector_columns or spec.source.kind == "documents"
-    is_light = not (spec.source.image_fields or has_large_rows) and all(
+    is_light = not (spec.source.media_fields or has_large_rows) and all(
         encoder.array_names == ("embedding",) for encoder in spec.encoders.values()
     )
-    least = max(_TEXTS_IN_A_SHARD * is_light, samples / _MOST_SHARDS)
+    usual = _TEXTS_IN_A_SHARD if is_light else 100 if spec.source.video_fields else 1000
+    least = max(usual, samples / _MOST_SHARDS)
     return next((size for size in _SIZES if size >= least), _SIZES[-1])
 
 

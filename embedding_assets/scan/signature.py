@@ -72,7 +72,7 @@ def is_unchanged(pipeline: Pipeline, store: Store, signature: str | None) -> boo
 
 def _images_are_as_listed(pipeline: Pipeline, store: Store) -> bool:
     source = pipeline.spec.source
-    if not source.image_fields or not source.images_are_files:
+    if not source.media_fields or not source.images_are_files:
         return True
     images = ImageFiles(source.root(pipeline.locate), pipeline.spec.limits)
     listings = (tables.open_table(store.listing(s), tables.NoFacts)[0] for s in store.shards())

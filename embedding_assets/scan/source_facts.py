@@ -9,6 +9,7 @@ from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.images.decode import Picture
 from embedding_assets.sources.source_images import SourceImages
+from embedding_assets.video.formats import VIDEO_EXTENSIONS
 
 _IMAGES_TRIED = 16
 
@@ -32,3 +33,10 @@ def tar_extension(
                 formats.add(Picture(data, limits.max_image_pixels).extension)
     formats -= {"npy", "heic"}
     return formats.pop() if len(formats) == 1 else "jpg"
+
+
+def video_extension(refs: Iterable[ImageRef]) -> str:
+    """Choose one extension for all videos of a field: that of the first ones, or else `mp4`."""
+    names = (ref.address or ref.member or ref.path for ref in islice(refs, _IMAGES_TRIED))
+    found = {name.partition("?")[0].rpartition(".")[2].lower() for name in names if name}
+    return found.pop() if len(found) == 1 and found <= VIDEO_EXTENSIONS else "mp4"

@@ -10,6 +10,7 @@ from embedding_assets.compute.batching import Encoded
 from embedding_assets.compute.options import Compute
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.threads import POLL_SECONDS, in_background, interleaved, result_of
+from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images import simd
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import SimdTransform, Transform
@@ -19,6 +20,7 @@ from embedding_assets.serving.pool import ServerPool
 from embedding_assets.serving.server import Loaded
 from embedding_assets.store.fields import ItemRequest
 from embedding_assets.store.store import Store
+from embedding_assets.video.sampling import Sampling
 
 T = TypeVar("T")
 Request = list[tuple[ItemRequest, Any]]
@@ -64,6 +66,13 @@ class Models(Catalog):
                 if other.fingerprint == own.fingerprint:
                     return own
         return SimdTransform(**dict(own))
+
+    def sampling(self, column: ColumnName) -> Sampling | None:
+        """Return how a column's encoder takes videos, or None if it takes images."""
+        encoder, prepare = self.spec.models[column.encoder], self.preparation(column)
+        assert isinstance(encoder, ImageEncoder)
+        assert prepare is not None
+        return encoder.sampling(self.checkpoint(column.encoder), prepare)
 
     def load(self, name: str, meanwhile: Callable[[], None] = lambda: None) -> Loaded:
         """Wait until a server has the model. `meanwhile` may raise to stop the wait."""

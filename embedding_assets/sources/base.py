@@ -6,15 +6,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 import pyarrow as pa
+from pydantic import PrivateAttr, StringConstraints
 
 from embedding_assets.core.options import Limits, Name, OneOrMore, Options, SourceText
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.sources import listing
 from embedding_assets.store.erasure import erased_mark
+from embedding_assets.store.fields import with_trigger_word
 from embedding_assets.store.locations import Location, Locator
 from embedding_assets.store.store import Store
 
@@ -118,6 +120,21 @@ class Source(Options):
     """The fields that a sample may lack. It is then kept, and has no vector for that field."""
     values: dict[str, ValueMap] = {}
     on_duplicate: Literal["refuse", "first", "merge"] = "refuse"
+    trigger_word: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = (
+        None
+    )
+    """A word to put before each caption that lacks it, as in `ohwx, a dog`. Generated captions get
+    it too. A sample with no caption gets the word alone. Your own files are not changed."""
+
+    _left_blank: frozenset[str] = PrivateAttr(frozenset())
+
+    def leave_blank(self, fields: Iterable[str]) -> None:
+        """Keep `trigger_word` from standing in for a missing text, where a captioner writes one."""
+        self._left_blank = frozenset(fields)
+
+    def settings(self, *without: str) -> dict[str, Any]:
+        blank = sorted(self._left_blank) if self.trigger_word else []
+        return super().settings(*without) | ({"left_blank": blank} if blank else {})
 
     @property
     @abstractmethod
@@ -126,7 +143,12 @@ class Source(Options):
 
     @property
     @abstractmethod
-    def image_fields(self) -> tuple[str, ...]: ...
+    def media_fields(self) -> tuple[str, ...]:
+        """The fields of images and of videos."""
+
+    @property
+    def video_fields(self) -> tuple[str, ...]:
+        return ()
 
     @abstractmethod
     def samples(self, scan: ScanContext) -> Iterator[Found]:
@@ -172,8 +194,12 @@ class Source(Options):
             name: [text for text in texts.get(name, ()) if text and not text.isspace()]
             for name in self.text_columns
         }
+        if word := self.trigger_word:
+            for name, own in kept.items():
+                alone = [] if name in self._left_blank else [word]
+                kept[name] = [with_trigger_word(word, text) for text in own] or alone
         optional = self.optional or ()
-        refs = {name: ImageRef("") if name in optional else _ABSENT for name in self.image_fields}
+        refs = {name: ImageRef("") if name in optional else _ABSENT for name in self.media_fields}
         refs |= images
         for name, candidates in kept.items():
             if any(_over(text, limits.max_text_bytes) for text in candidates):

@@ -1,4 +1,4 @@
-"""A folder of images, with captions beside them or in a metadata table."""
+"""A folder of images or videos, with captions beside them or in a metadata table."""
 
 import posixpath
 import re
@@ -27,6 +27,7 @@ from embedding_assets.sources.sidecars import Sidecars
 from embedding_assets.sources.tabular.rows import Dialect, Request, fold, typed
 from embedding_assets.store.caption_files import WrittenCaptions, content_of
 from embedding_assets.store.locations import Location, Locator
+from embedding_assets.video.formats import VIDEO_EXTENSIONS
 
 _CAPTION_FILES = ("txt", "caption")
 _READ_BY_A_SCAN = {"", "json", "jsonl", "csv", "parquet"}
@@ -37,6 +38,7 @@ _WARNINGS = {
     "orphans": "{} caption file(s) have no image, such as {}.",
     "unread": "{} file(s) that may be images were passed over, such as {}. Convert or rename "
     "them, or name them under `source.ignore`.",
+    "videos": "{} video(s) were passed over, such as {}. To read them, set `source.media: video`.",
     "masks": "{} file(s) were passed over as the masks of other images, such as {}. To use them "
     "as samples, set `source.masks: keep`.",
 }
@@ -54,6 +56,9 @@ def is_image_column(name: str) -> bool:
 
 
 class FolderSource(Source, Encoded, Ignoring):
+    media: Literal["image", "video"] = "image"
+    """With `video`, the samples have the field `video` in place of `image`. A still image in the
+    folder is then a video of one frame."""
     caption_lines: Literal["all", "first", "each"] = "all"
     """A caption file is one caption, has it on its first line, or has a candidate on each."""
     caption_column: str | None = None
@@ -70,8 +75,17 @@ class FolderSource(Source, Encoded, Ignoring):
         return {"caption": ("caption",)}
 
     @property
-    def image_fields(self) -> tuple[str, ...]:
-        return ("image",)
+    def media_fields(self) -> tuple[str, ...]:
+        return (self.media,)
+
+    @property
+    def video_fields(self) -> tuple[str, ...]:
+        return ("video",) if self.media == "video" else ()
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        """The extensions of the files that are samples."""
+        return EXTENSIONS | VIDEO_EXTENSIONS if self.media == "video" else EXTENSIONS
 
     @property
     def caption_kinds(self) -> list[str]:
@@ -204,7 +218,7 @@ class _Walk:
     def _read_layout(self, paths: list[str]) -> None:
         """Find the splits and the class labels that the images' folders stand for."""
         paths = [path for path in paths if not self._source.ignores(path)]
-        images = [path for path in paths if split_name(path)[1] in EXTENSIONS]
+        images = [path for path in paths if split_name(path)[1] in self._source.extensions]
         splits = layout.splits_of(self._root, images, are_images=True)
         self._splits = layout.split_columns(splits, is_asked_for=self._scan.wants_split)
         has_metadata = any(posixpath.basename(path).lower() in METADATA for path in paths)
@@ -216,7 +230,7 @@ class _Walk:
         parts = {name: split_name(name) for name in names}
         ignored = {name for name in names if self._source.ignores(prefix + name)}
         kept = {name: pair for name, pair in parts.items() if name not in ignored}
-        stems = {stem for stem, extension in kept.values() if extension in EXTENSIONS}
+        stems = {stem for stem, extension in kept.values() if extension in self._source.extensions}
         images = [name for name in kept if self._is_image(prefix, name, stems)]
         owners = [*images, *(name for name in ignored if may_be_an_image(name))]
         if self._written:
@@ -259,7 +273,7 @@ class _Walk:
     def _is_image(self, prefix: str, name: str, stems: set[str]) -> bool:
         """A file with an odd name beside an image of its stem is more often a backup."""
         stem, extension = split_name(name)
-        if extension in EXTENSIONS or prefix + name in self._described:
+        if extension in self._source.extensions or prefix + name in self._described:
             return True
         if not may_be_an_image(name) or extension in self._source.caption_kinds:
             return False
@@ -267,7 +281,7 @@ class _Walk:
             is_rarer_extension(extension) if extension else self._holds_an_image(prefix + name)
         ):
             return True
-        self._doubts["unread"].append(prefix + name)
+        self._doubts["videos" if extension in VIDEO_EXTENSIONS else "unread"].append(prefix + name)
         return False
 
     def _holds_an_image(self, path: str) -> bool:
@@ -325,7 +339,7 @@ class _Walk:
                 captions = self._captions(path, caption_file, row)
             except SampleError as error:
                 problem = str(error)
-            texts, images = {"caption": captions}, {"image": image}
+            texts, images = {"caption": captions}, {str(self._source.media): image}
             label = {"label": path.split("/")[-2]} if self._has_classes and "/" in path else {}
             row = row | {**self._splits.get(path, {}), **label, **row}
             yield Found(self._source.sample(path, texts, images, row, limits, problem), origin)

@@ -57,7 +57,7 @@ class Hdf5Source(FileSetSource, Encoded):
         return self.texts
 
     @property
-    def image_fields(self) -> tuple[str, ...]:
+    def media_fields(self) -> tuple[str, ...]:
         return tuple(self.images)
 
     def reader(self, locate: Locator) -> ImageReader:

@@ -5,10 +5,16 @@ from functools import cached_property
 
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import LostImageError, SourceChangedError
+from embedding_assets.core.large_file import LARGE_BYTES, LargeFile
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.sources.base import ImageReader
 from embedding_assets.store.locations import Location
 from embedding_assets.store.packs import PackReader, pack_of
+
+
+def is_a_large_file(ref: ImageRef) -> bool:
+    """Whether it is a file of its own, and too large to hold in memory without need."""
+    return ref.size > LARGE_BYTES and not (ref.member or ref.is_packed or ref.address)
 
 
 class SourceImages:
@@ -40,6 +46,15 @@ class SourceImages:
         if digest_bytes(data) != ref.digest:
             raise SourceChangedError(self.file_of(ref))
         return data
+
+    def open_large(self, ref: ImageRef) -> LargeFile | None:
+        """Open a large file to be read in pieces. Return None for one that `read` should read."""
+        if not is_a_large_file(ref):
+            return None
+        try:
+            return LargeFile((file := self.reader.file_of(ref)).open(ref.stamp), ref.digest, file)
+        except FileNotFoundError:
+            raise SourceChangedError(self.file_of(ref)) from None
 
     def close(self) -> None:
         if "reader" in vars(self):

@@ -71,6 +71,8 @@ class TableSource(FileSetSource, Dialect):
     """A column, or several whose values are joined with `/`. Unset, the first image's path, or its
     digest if the table holds it; or the texts' digest."""
     images: dict[Name, _Template] = {}
+    videos: dict[Name, _Template] = {}
+    """For each video field, the path or the address of its file, such as `clips/{id}.mp4`."""
     image_root: SourceText | None = None
     """Where image paths start. Unset, the table's folder."""
     texts: TextColumns = {}
@@ -78,9 +80,11 @@ class TableSource(FileSetSource, Dialect):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.images and not self.texts:
+        for field in self.images.keys() & self.videos.keys():
+            raise invalid("an image field has this name. Choose another.", "videos", field)
+        if not self.media and not self.texts:
             raise invalid(
-                "a table needs `texts`, `images` or both, such as `texts: {caption: text}`."
+                "a table needs `texts`, `images` or `videos`, such as `texts: {caption: text}`."
             )
         for field, columns in self.texts.items():
             try:
@@ -98,8 +102,17 @@ class TableSource(FileSetSource, Dialect):
         return self.texts
 
     @property
-    def image_fields(self) -> tuple[str, ...]:
-        return tuple(self.images)
+    def media_fields(self) -> tuple[str, ...]:
+        return tuple(self.media)
+
+    @property
+    def video_fields(self) -> tuple[str, ...]:
+        return tuple(self.videos)
+
+    @property
+    def media(self) -> dict[str, str]:
+        """The template of each field of images or videos."""
+        return self.images | self.videos
 
     def root(self, locate: Locator) -> Location:
         return super().root(locate) if self.image_root is None else locate(self.image_root)
@@ -123,13 +136,13 @@ class TableSource(FileSetSource, Dialect):
         parts = []
         for name, (path, status) in files.items():
             added = split_columns.get(name, {}) | partitions[name]
-            if any(TABLE_FOLDER in template(text).columns for text in self.images.values()):
+            if any(TABLE_FOLDER in template(text).columns for text in self.media.values()):
                 added[TABLE_FOLDER] = posixpath.dirname(name) or "."
             read = partial(self._read, name, path, images, held, added, splits.get(name))
             # A lone table of texts is as quick to read as its copy in the store would be.
-            is_kept = len(files) > 1 or (self.images and name.endswith((".parquet", ".arrow")))
+            is_kept = len(files) > 1 or (self.media and name.endswith((".parquet", ".arrow")))
             stamp = digest_of(status.stamp, added, splits.get(name)) if is_kept else ""
-            check = images.are_as_listed if self.images else None
+            check = images.are_as_listed if self.media else None
             parts.append(Part(name, read, stamp, _WORK_FOR_A_BYTE * status.size, check))
         return parts
 
@@ -191,7 +204,7 @@ class _Table:
     ) -> None:
         self._source, self._scan, self._name = source, scan, name
         self._images, self._held = images, held
-        self._templates = {field: template(text) for field, text in source.images.items()}
+        self._templates = {field: template(text) for field, text in source.media.items()}
         key, entries = source.key_columns, [e for own in source.texts.values() for e in own]
         texts = [column for entry in entries for column in _columns_of(entry)]
         self._has_templates = any(map(_is_template, entries))
@@ -214,7 +227,7 @@ class _Table:
         source, limits = self._source, self._scan.limits
         if len(source.key_columns) != 1 or source.values or source.require or self._has_templates:
             return None
-        if any(row.problem for row in rows):
+        if source.trigger_word or any(row.problem for row in rows):
             return None
         if rows[0].images or "error_message" in rows[0].values:
             return None
@@ -246,9 +259,9 @@ class _Table:
             ):
                 own[field] = [text for text in found if text and not text.isspace()]
         images: list[dict[str, ImageRef]] = [{} for _ in rows]
-        for refs, row, origin in zip(images, values, origins, strict=True) if source.images else ():
+        for refs, row, origin in zip(images, values, origins, strict=True) if source.media else ():
             refs |= {f: self._ref(f, p) for f, p in self._image_paths(row, origin).items()}
-            if refs.keys() != source.images.keys():
+            if refs.keys() != source.media.keys():
                 return None
         samples = plain_samples(keys, texts, images, values)
         return list(map(Found, samples, origins)) if samples else None
@@ -309,7 +322,7 @@ class _Table:
             if WEB.match(path.strip()):
                 return ImageRef(path.strip())
             # A list of addresses is a stranger's, and must not name any file on this machine.
-            written = self._source.images[field_and_number(field)[0]]
+            written = self._source.media[field_and_number(field)[0]]
             if written.startswith("{") and _LEAVES_THE_ROOT.match(path):
                 problem = f"download_bad_url: it is {path[:100]!r}, not an http or https address"
                 return ImageRef("", problem=problem)
@@ -373,7 +386,7 @@ class _Table:
         for name, filled in paths.items():
             if "://" in filled and (found := WEB_ADDRESS.match(filled)):
                 field = field_and_number(name)[0]
-                if found[1] and not self._source.images[field].startswith("{"):
+                if found[1] and not self._source.media[field].startswith("{"):
                     remedy = "Name its column alone in the template, as in '{url}'."
                 elif not self._scan.downloads:
                     remedy = "To fetch http and https addresses, add `download: {}` to the file."

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from pydantic import field_validator
+
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Limits, Name, OneOrMore
@@ -42,6 +44,8 @@ class WebDatasetSource(FileSetSource, Encoded):
 
     images: dict[Name, OneOrMore[str]] | None = None
     """Per field, the member's extension, or several to try. Unset, `image`: any image."""
+    videos: dict[Name, OneOrMore[str]] = {}
+    """For each video field, the extension of its member, such as `mp4`, or several to try."""
     texts: TextColumns | None = None
     """Per field, members' extensions or keys of the JSON member. Unset, `caption`: the `txt`
     member, or else the JSON's `caption`."""
@@ -53,10 +57,26 @@ class WebDatasetSource(FileSetSource, Encoded):
     @property
     def image_members(self) -> Mapping[str, tuple[str, ...]]:
         usual = ("jpg", *sorted(EXTENSIONS))
-        return {"image": usual} if self.images is None else self.images
+        return {"image": usual} if self.takes_any_image else (self.images or {}) | self.videos
 
     @property
-    def image_fields(self) -> tuple[str, ...]:
+    def takes_any_image(self) -> bool:
+        return self.images is None and not self.videos
+
+    @property
+    def video_fields(self) -> tuple[str, ...]:
+        return tuple(self.videos)
+
+    @field_validator("videos")
+    @classmethod
+    def _take_extensions(cls, videos: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+        """A table's template, such as `{id}.mp4`, stands for its extension."""
+        return {
+            f: tuple(e.rpartition("}")[2].lstrip(".") for e in own) for f, own in videos.items()
+        }
+
+    @property
+    def media_fields(self) -> tuple[str, ...]:
         return tuple(self.image_members)
 
     def reader(self, locate: Locator) -> ImageReader:
@@ -237,7 +257,7 @@ class _Grouping:
         self.groups = [group for group in self.groups if group.extensions]
 
     def _is_image(self, extension: str) -> bool:
-        any_image = self._source.images is None and extension not in self._small
+        any_image = self._source.takes_any_image and extension not in self._small
         return extension in self._images or (any_image and is_rarer_extension(extension))
 
     def _take(
@@ -290,7 +310,7 @@ def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limit
         if first.setdefault(group.key, group.archive) != group.archive:
             group.key = f"{name}#{group.archive}/{group.key}"
             renamed.append(group.key)
-        if source.images is None and group.images:
+        if source.takes_any_image and group.images:
             image = next((e for e in source.image_members["image"] if e in group.images), None)
             image = image or min(group.images)
             group.images["jpg"] = group.images.pop(image)
@@ -308,7 +328,7 @@ def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limit
                 samples.append(
                     source.sample(key, texts, {}, row, limits, img2dataset.failure_of(row))
                 )
-    if tar.unread and source.image_fields:
+    if tar.unread and source.media_fields:
         warnings.append(
             f"{name}: {len(tar.unread)} member(s) that may be images were passed over, such as "
             f"{tar.unread[0]}. Name their extension under `source.images`, or them under "

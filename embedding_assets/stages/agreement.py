@@ -16,15 +16,16 @@ import numpy as np
 
 from embedding_assets.core.corrections import Correction, OldItem
 from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import OutputsChangedError
+from embedding_assets.core.errors import OutputsChangedError, SampleError
 from embedding_assets.core.references import ColumnName
-from embedding_assets.images.preparation import Original
+from embedding_assets.core.sample import Arrays
 from embedding_assets.images.transform import resize_info
 from embedding_assets.media import MEDIA
 from embedding_assets.serving.models import Models
 from embedding_assets.serving.server import Loaded
 from embedding_assets.store import tables
 from embedding_assets.store.fields import ItemRequest
+from embedding_assets.video import open_video
 
 _LIBRARIES = {
     name: name
@@ -146,29 +147,37 @@ class Agreement:
 
     def _agrees(self, column: ColumnName, old: OldItem) -> bool | None:
         """Return None if the row cannot be encoded again."""
-        models, value, made = self._models, old.read(), dict[str, Any]()
-        if isinstance(value, bytes):
-            preparation = models.preparation(column)
-            assert preparation is not None
-            media, made = MEDIA[models.spec.columns[column].modality], resize_info(preparation)
-            value = next(
-                media.prepare(Original(value, old.digest, [preparation]), models.spec.limits)
-            )
+        models, value, now = self._models, old.read(), dict[str, Any]()
+
+        def encode(inputs: list[Any]) -> list[Arrays]:
+            request = [(ItemRequest("a stored row", 0, old.digest), entry) for entry in inputs]
+            results: dict[int, Arrays] = {}
+            for answer in models.encode(self._encoder, [request], 1, 0, lambda: None):
+                now.update(answer.info)
+                results.update(zip(answer.batch.positions, answer.batch.items, strict=True))
+                for failure in answer.batch.failures:
+                    raise failure.reason
+            return [results[position] for position in range(len(inputs))]
+
+        try:
             if isinstance(value, str):
-                return None
-        request = [(ItemRequest("a stored row", 0, old.digest), value)]
-        for answer in list(models.encode(self._encoder, [request], 1, 0, lambda: None)):
-            for arrays in answer.batch.items:
-                now = {**answer.info, **made}
-                tolerance = 0.1 if now["precision"] != "float32" else 0.01 if made else 0.002
-                if any(
-                    old.info.get(way) != now.get(way) for way in ("precision", "resize", "decoder")
-                ):
-                    tolerance = 0.3
-                return not any(
-                    _differ(a, arrays.get(n), tolerance) for n, a in old.arrays().items()
-                )
-        return None
+                [arrays] = encode([value])
+            else:
+                preparation, limits = models.preparation(column), models.spec.limits
+                assert preparation is not None
+                now.update(resize_info(preparation))
+                if sampling := models.sampling(column):
+                    video = open_video(value[0], limits)
+                    arrays = sampling.encode(video, value[1], encode, old.digest)
+                else:
+                    [arrays] = encode([preparation(MEDIA["image"].open(value, limits), old.digest)])
+        except SampleError:
+            return None
+        is_rough = now["precision"] != "float32"
+        tolerance = 0.1 if is_rough else 0.01 if "resize" in now or "bfloat16" in now else 0.002
+        if any(old.info.get(way) != now.get(way) for way in ("precision", "resize", "decoder")):
+            tolerance = 0.3
+        return not any(_differ(a, arrays.get(n), tolerance) for n, a in old.arrays().items())
 
     def check_probe(self, loaded: Loaded) -> None:
         """Before a model computes any row, compare its probe's result with the stored one."""

@@ -81,7 +81,7 @@ class Stage(ABC):
         """The asset's key, without the pipeline's name."""
         self.store, named = dataset.store, set(fields)
         seen = [f for f in dataset.fields.values() if f.column is None or f.name in named]
-        self.dataset = DatasetReader(self.store, seen, dataset.read_image)
+        self.dataset = DatasetReader(self.store, seen, dataset.read_image, dataset.open_large)
         self.reads, self.writes = [*reads, *(f.column for f in seen if f.column)], list(writes)
 
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import Any
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError
-from embedding_assets.core.sample import ImageRef, Sample
+from embedding_assets.core.sample import ImageRef, Sample, field_and_number
 from embedding_assets.download import failures
 from embedding_assets.download.content import hex_digest
 from embedding_assets.download.downloader import Downloader
@@ -118,7 +118,9 @@ class DownloadStage(Stage):
             if ref.address and not ref.problem and sample.status == "kept":
                 expected = sample.row.get(column) if column and not position else None
                 digest = hex_digest(expected)
-                yield field, Request(ref.address, "?" if digest is None else digest, side)
+                is_video = field_and_number(field)[0] in self._spec.source.video_fields
+                expected = "?" if digest is None else digest
+                yield field, Request(ref.address, expected, 0 if is_video else side)
 
     def _needed(self, samples: Iterable[Sample]) -> dict[Request, None]:
         """Those of the samples that nothing but their images could still drop."""
@@ -164,9 +166,9 @@ class DownloadStage(Stage):
         partition = shard.name
         needed = self._needed(read_samples(self.store.listing(partition), ShardFacts)[0])
         update = DownloadUpdate(self.store, partition, self._known(partition))
-        round, max_pixels = Round.of(self.store, partition), self._spec.limits.max_image_pixels
+        round, has_videos = Round.of(self.store, partition), bool(self._spec.source.video_fields)
         due = [request for request in needed if self._is_due(update.items.get(request), round)]
-        work = ShardDownload(self._options, max_pixels, update, round.number)
+        work = ShardDownload(self._options, self._spec.limits, has_videos, update, round.number)
 
         def tick() -> None:
             stats.progress(work.requested, len(due))

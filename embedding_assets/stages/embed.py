@@ -1,14 +1,15 @@
-"""text_embeddings/<name> and image_embeddings/<name>: one encoder, on each of its fields."""
+"""The stage of one text, image or video encoder, which runs on each of its fields."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of, digest_text, unsorted
 from embedding_assets.core.references import ColumnName
+from embedding_assets.core.sample import ImageRef, item_name
 from embedding_assets.core.threads import POLL_SECONDS
 from embedding_assets.filters.base import Gate
 from embedding_assets.filters.where import Where
@@ -18,21 +19,23 @@ from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.legacy.images import corrections_of_media
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.serving.models import Models
-from embedding_assets.serving.server import Loaded
 from embedding_assets.stages.agreement import Agreement
 from embedding_assets.stages.base import BuildStats, Stage, Table
-from embedding_assets.stages.encoding import encode_into, while_waiting
+from embedding_assets.stages.encoding import Inputs, Sink, encode_into, while_waiting
 from embedding_assets.stages.feed import MediaFeed
 from embedding_assets.stages.gates import apply_gates, gated_fields
 from embedding_assets.stages.shard import Shard
+from embedding_assets.stages.video_feed import VideoFeed, VideoItem
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader, Item, is_encoder_error
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.erasure import Erased
-from embedding_assets.store.fields import Field, ItemRequest
+from embedding_assets.store.fields import Field, ImageField, ItemRequest, PromptedImage
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.reuse import Reuse
 from embedding_assets.store.reuse_index import ReuseIndex
+from embedding_assets.video import open_video
+from embedding_assets.video.base import Timeline, Video
 
 _EMPTY_TEXT = digest_text("")
 
@@ -71,7 +74,7 @@ class EmbedStage(Stage):
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
         reads_rows = role.reads_rows or any(isinstance(gate, Where) for gate in spec.gates)
-        reads_rows |= bool(spec.chunks)  # Only the manifest holds them.
+        reads_rows |= bool(spec.span_fields)  # Only the manifest holds them.
         super().__init__(
             role.asset,
             dataset,
@@ -79,6 +82,10 @@ class EmbedStage(Stage):
             self.columns,
             [*fields, *gated_fields(role.gates, dataset.fields.values())],
         )
+
+    @property
+    def decodes_media(self) -> bool:
+        return self.options.modality != "text"
 
     def _role(self, spec: Spec) -> Role:
         columns = [name for name in spec.columns if name.encoder == self.encoder]
@@ -104,7 +111,7 @@ class EmbedStage(Stage):
     @cached_property
     def _corrections(self) -> list[Correction]:
         own = corrections_of(self.options, self._models.checkpoint(self.encoder))
-        return [*own, *corrections_of_media(self.options.modality)]
+        return [*own, *corrections_of_media(self.dataset.fields[self.columns[0].field].modality)]
 
     def column(self, name: ColumnName) -> Column:
         fingerprint = self._models.fingerprint(self.encoder)
@@ -202,15 +209,72 @@ class EmbedStage(Stage):
             self.reuse.supply(update, partial(while_waiting, update, stats))
         if not (requests := [update.missing[digest] for digest in digests if update.lacks(digest)]):
             return
+        decodes_jpeg, sink = self._load(update, stats), cast(Sink, update)
+        if not (field := self._field(reader, name)).is_media:
+            inputs = ((item, reader.value(item.key, field, item.number)) for item in requests)
+        elif (sampling := self._models.sampling(name)) is None:
+            feed = self._media_feed(shard, reader, name, update, stats, decodes_jpeg)
+            inputs = feed.inputs(requests)
+        else:
+            update.info.update(resize_info(sampling.prepare), fps=sampling.frames.fps)
+            later = list(self._later_videos(shard, name, stats))
+            sink = videos = VideoFeed(update, sampling, shard.pixels, stats.clock, later)
+            inputs = videos.inputs(self._video_items(reader, name, requests), shard.threads)
+        if isinstance(field, PromptedImage):
+            inputs = _with_prompts(inputs, field, reader)
+        self._encode(sink, inputs, len(requests), shard, stats)
+
+    def _load(self, update: ColumnUpdate, stats: BuildStats) -> bool:
+        """Wait until the model is loaded. Return whether its device decodes JPEGs."""
         with stats.clock.timing("load"):
             loaded = self._models.load(self.encoder, stats.check)
         self.agreement.check_probe(loaded)
         update.info.update({"epoch": self.agreement.epoch} if self.agreement.epoch else {})
-        if (field := self._field(reader, name)).is_media:
-            inputs = self._media_feed(shard, reader, name, update, stats, loaded).inputs(requests)
-        else:
-            inputs = ((item, reader.value(item.key, field, item.number)) for item in requests)
-        encode_into(update, self._models, self.encoder, inputs, len(requests), shard, stats)
+        return loaded.decodes_jpeg
+
+    def _encode(
+        self, sink: Sink, inputs: Inputs, count: int, shard: Shard, stats: BuildStats
+    ) -> None:
+        encode_into(sink, self._models, self.encoder, inputs, count, shard, stats)
+
+    def _later_stages(self, stats: BuildStats) -> list["EmbedStage"]:
+        """Return the upcoming encoders whose needs are known before this one has run."""
+        stages = (stage for stage in stats.upcoming if isinstance(stage, EmbedStage))
+        return [s for s in stages if s.is_late == self.is_late and s.decodes_media]
+
+    def _video_items(
+        self, reader: ShardReader, name: ColumnName, requests: Iterable[ItemRequest]
+    ) -> list[VideoItem]:
+        field, sampling, items = self._field(reader, name), self._models.sampling(name), []
+        assert isinstance(field, ImageField)
+        assert sampling is not None
+
+        def opened(request: ItemRequest, ref: ImageRef) -> Video:
+            file = (
+                field.file_field
+                if field.file_field != field.name
+                else item_name(field.name, request.number)
+            )
+            timeline = Timeline.of_header(reader.header_arrays(request.key, file))
+            return open_video(reader.content_of(ref), self._models.spec.limits, timeline)
+
+        for request in requests:
+            ref, span = field.locate(reader.samples[request.key], request.number)
+            about = request, span, ref.digest, partial(opened, request, ref)
+            items.append(VideoItem(str(name), sampling, *about))
+        return items
+
+    def _later_videos(
+        self, shard: Shard, own: ColumnName, stats: BuildStats
+    ) -> Iterator[VideoItem]:
+        """Yield the items that the columns after this one will need of the shard's videos."""
+        rest = [(self, name) for name in self.columns[self.columns.index(own) + 1 :]]
+        others = [(stage, name) for stage in self._later_stages(stats) for name in stage.columns]
+        for stage, name in (*rest, *others):
+            if self._models.sampling(name):
+                with shard.open(stage.dataset) as reader:
+                    missing = stage.update(reader, name, stage._decisions(reader)).missing
+                    yield from stage._video_items(reader, name, missing.values())
 
     def _media_feed(
         self,
@@ -219,16 +283,15 @@ class EmbedStage(Stage):
         name: ColumnName,
         update: ColumnUpdate,
         stats: BuildStats,
-        loaded: Loaded,
+        decodes_jpeg: bool,
     ) -> MediaFeed:
         preparation = self._preparation(name)
         cached = self._pixel_cache(name.field, preparation)
-        gpu_decodes = loaded.decodes_jpeg and not cached and bool(resize_info(preparation))
+        gpu_decodes = decodes_jpeg and not cached and bool(resize_info(preparation))
         update.info.update(resize_info(preparation))
         later = [
             needs
-            for stage in (() if cached else stats.upcoming)
-            if isinstance(stage, EmbedStage) and stage.is_late == self.is_late
+            for stage in (() if cached else self._later_stages(stats))
             for needs in stage._pixels_needed(shard, name.field)
         ]
         field, cache = self._field(reader, name), reader.reader(cached) if cached else None
@@ -263,3 +326,10 @@ class EmbedStage(Stage):
         commit = self._models.checkpoint(self.encoder).identity
         path = self.store.embeddings(self.columns[0]).parent
         return {**counts, **shown, "model": self.options.model, "commit": commit, "path": path}
+
+
+def _with_prompts(inputs: Inputs, field: PromptedImage, reader: ShardReader) -> Inputs:
+    with closing(inputs):
+        for request, shown in inputs:
+            prompt = field.prompt_for(reader.samples[request.key])
+            yield request, shown if isinstance(shown, str) else (shown, prompt)

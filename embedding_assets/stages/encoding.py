@@ -1,36 +1,52 @@
 """Sends inputs to the model servers, and stores what comes back in a column."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from embedding_assets.compute.failures import MOST_FAILURES, Failure, encoder_at_fault
+from embedding_assets.core.sample import Arrays
 from embedding_assets.images.plain_jpeg import PlainJpeg
 from embedding_assets.serving.models import Models, Request
 from embedding_assets.stages.base import BuildStats
 from embedding_assets.stages.shard import Shard
-from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.fields import ItemRequest
 
 _TEXTS_PER_REQUEST = 2048
 """A server sorts each request's texts by length."""
 _FEWEST_IMAGES_PER_REQUEST = 16
 _MOST_BYTES_PER_REQUEST = 128 << 20
+LATER_PART = "/"
+"""Stands between an item's digest and a number, in the names of its inputs after the first."""
 
 Inputs = Generator[tuple[ItemRequest, Any], None, None]
 """Items with their inputs. In place of an image, a text says why there is none."""
 
 
-def while_waiting(update: ColumnUpdate, stats: BuildStats) -> None:
+class Sink(Protocol):
+    """Takes a model's results by their digests. A `ColumnUpdate` is the usual kind."""
+
+    info: dict[str, Any]
+
+    def extend(
+        self, digests: list[str], items: Sequence[Arrays], remarks: list[str], info: dict[str, Any]
+    ) -> None: ...
+
+    def fail(self, digest: str, reason: str) -> None: ...
+
+    def checkpoint(self) -> None: ...
+
+
+def while_waiting(update: Sink, stats: BuildStats) -> None:
     stats.check()
     update.checkpoint()
 
 
 def encode_into(
-    update: ColumnUpdate,
+    update: Sink,
     models: Models,
     encoder: str,
     inputs: Inputs,
@@ -78,14 +94,17 @@ def encode_into(
                 digests = [items[position].digest for position in batch.positions]
                 update.extend(digests, batch.items, batch.remarks, info | update.info)
             update.checkpoint()
-            stats.progress(done := done + len(digests) + len(batch.failures), count)
+            # Of an item that has several inputs, such as a video's frames, the first one counts.
+            ended = (*batch.positions, *(failure.position for failure in batch.failures))
+            done += sum(LATER_PART not in items[position].digest for position in ended)
+            stats.progress(done, count)
     for item, failure in raised.items():  # Only now is it clear that the model is not at fault.
         update.fail(item.digest, str(failure.reason))
     for warning in models.servers.warnings(encoder) if devices > 1 else ():
         stats.warn(warning)
 
 
-def _image_requests(inputs: Inputs, most: int, update: ColumnUpdate) -> Iterator[Request]:
+def _image_requests(inputs: Inputs, most: int, update: Sink) -> Iterator[Request]:
     request: Request = []
     size = 0
     for item, image in inputs:

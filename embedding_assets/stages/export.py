@@ -68,8 +68,9 @@ class ExportStage(Stage):
 
     def _other_inputs(self, partition: str) -> list[object]:
         others: list[object] = [*self._spec.orders(), *self.export.orders(), self.source]
-        if self._spec.chunks or self._spec.source.optional:
-            others += list(map(self._spec.cut_from, self._spec.chunks)), self._spec.optional_fields
+        others += self.export.outside_inputs()
+        if (spec := self._spec).span_fields or spec.source.optional:
+            others += list(map(spec.cut_from, spec.span_fields)), spec.optional_fields
         if self.export.folder is None:  # It follows the images, wherever they go.
             others.append(tables.version_of(self.store.listing(partition)))
         if self.export.describes_pipeline:

@@ -17,7 +17,7 @@ from embedding_assets.media import MEDIA
 from embedding_assets.stages.encoding import Inputs
 from embedding_assets.stages.shard import Shard
 from embedding_assets.store.columns import ColumnReader
-from embedding_assets.store.fields import Field, ItemRequest, PromptedImage
+from embedding_assets.store.fields import Field, ItemRequest
 from embedding_assets.store.reader import ShardReader
 
 
@@ -47,10 +47,7 @@ class MediaFeed:
             self._made, ordered, self.shard.threads, size
         )
         with closing(images):
-            for request, image in zip(ordered, images, strict=True):
-                if isinstance(self.field, PromptedImage) and not isinstance(image, str):
-                    image = image, self.field.prompt_for(self.reader.samples[request.key])
-                yield request, image
+            yield from zip(ordered, images, strict=True)
 
     def _made(self, requests: Sequence[ItemRequest]) -> list[object]:
         with self.clock.timing("read"):

@@ -7,7 +7,7 @@ import pyarrow as pa
 from embedding_assets.filters.base import Gate
 from embedding_assets.filters.where import Where
 from embedding_assets.store.decisions import Decision
-from embedding_assets.store.fields import Field, fallbacks
+from embedding_assets.store.fields import Field, linked_fields
 from embedding_assets.store.reader import ImageHeader, ShardReader
 from embedding_assets.store.samples import samples_of
 
@@ -45,15 +45,18 @@ def apply_gates(
 ) -> None:
     """An image whose header is not stored passes: it has failed, or this is a plan."""
     known: dict[str, ImageHeader] = {}
-    for field in gated_fields(gates, (f for f in shard.fields.values() if f.is_media)):
+    gated = gated_fields(gates, (f for f in shard.fields.values() if f.is_media))
+    file_fields = {name: shard.fields[name].file_field for name in gated}
+    for field in dict.fromkeys(file_fields.values()):
         reader = shard.headers(field)
         whole = reader.column.whole_segments(reader.header.facts)
         stored = (item for item in reader.all_items() if item.segment in whole)
         known |= {item.digest: ImageHeader.of(reader.read(item)) for item in stored}
-    shared = fallbacks(shard.fields.values())
+    shared = linked_fields(shard.fields.values())
     for key, decision in decisions.items() if gates else ():
         sample = shard.samples[key]
         sizes = {f: known[ref.digest] for f, ref in sample.images.items() if ref.digest in known}
+        sizes |= {f: sizes[whole] for f, whole in file_fields.items() if whole in sizes}
         for gate in gates:
             if decision.status == "kept":
                 gate.admit(sample, sizes, decision)

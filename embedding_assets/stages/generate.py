@@ -39,7 +39,8 @@ class GenerateStage(EmbedStage):
     def version(self, partition: str, inputs: str) -> str | None:
         """The field also holds the texts that it is a fallback for."""
         version = super().version(partition, inputs)
-        return version and digest_of(version, self.field.fallback_for)
+        word = filter(None, [self.field.trigger_word])
+        return version and digest_of(version, self.field.fallback_for, *word)
 
     def _field(self, shard: ShardReader, name: ColumnName) -> Field:
         return self.field.origin
@@ -50,11 +51,11 @@ class GenerateStage(EmbedStage):
         undecodable = shard.undecodable(field.name)
         for request in field.requests(shard.samples.values()):
             sample = shard.samples[request.key]
-            wanted = not decisions or decisions[request.key].status == "kept"
+            wanted = not decisions or decisions[request.key].keeps(field.name, request.number)
             usable = (
                 all(sample.texts[name] for name in self._needed)
                 and not any(ref.problem for ref in sample.images.values())
-                and sample.images[field.name].digest not in undecodable
+                and sample.images[field.file_field].digest not in undecodable
             )
             is_due = wanted and usable and not self.field.own_texts(sample)
             yield request if is_due else request._replace(skip=True)

@@ -12,9 +12,10 @@ from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.core.threads import in_chunks
 from embedding_assets.sources.base import Source
 from embedding_assets.sources.listing import LASTING
-from embedding_assets.sources.source_images import SourceImages
+from embedding_assets.sources.source_images import SourceImages, is_a_large_file
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.chunking import Chunker
+from embedding_assets.stages.clipping import Clipper
 from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.shard import Shard
 from embedding_assets.stages.spool import Spool
@@ -45,10 +46,11 @@ class ManifestStage(Stage):
         images: SourceImages,
         downloads: DownloadStage | None,
         chunker: Chunker,
+        clipper: Clipper,
     ) -> None:
         reads = downloads.writes if downloads else []
         super().__init__("raw_manifest", dataset, reads, [Table.MANIFEST])
-        self._downloads, self.chunker = downloads, chunker
+        self._downloads, self._chunker, self._clipper = downloads, chunker, clipper
         self._source, self._images = source, images
 
     def settings(self) -> object:
@@ -59,7 +61,7 @@ class ManifestStage(Stage):
         return listing and self._inputs(listing, upstream_versions)
 
     def _inputs(self, listing: str, upstream_versions: Sequence[str]) -> str:
-        if chunks := self.chunker.fingerprints():
+        if chunks := self._span_rules():
             listing = digest_of(listing, list(chunks.items()))
         return digest_of(listing, upstream_versions) if upstream_versions else listing
 
@@ -78,21 +80,28 @@ class ManifestStage(Stage):
                 self._downloads.fill(partition, samples)
             self.add_digests(shard, samples, stats, partial(self.hashed, spool=shard.images))
         with stats.clock.timing("decode"):
-            self.add_chunks(partition, samples, stats)
+            self.add_spans(shard, samples, stats, decode=True)
         refs = (ref for sample in samples for ref in sample.images.values() if ref.stamp)
         unreadable = [ref.path for ref in refs if ref.problem.startswith("image_unreadable")]
-        facts = ManifestFacts(len(samples), unreadable, self.chunker.fingerprints())
+        facts = ManifestFacts(len(samples), unreadable, self._span_rules())
         made_from = inputs if self._downloads else self._inputs(listing.version, ())
         header = Header(made_from, content_version(samples), facts)
         with stats.clock.timing("write"):
             self.store.supersede(self.store.manifest(partition), samples_table(samples), header)
         shard.samples = {sample.key: sample for sample in samples}
 
-    def add_chunks(self, shard: str, samples: list[Sample], stats: BuildStats) -> None:
-        if self.chunker.fingerprints():
-            header = tables.read_header(path := self.store.manifest(shard), ManifestFacts)
-            before = header.facts.chunks if header else {}
-            self.chunker.add(samples, samples_if_any(path), before, stats.check)
+    def _span_rules(self) -> dict[str, str]:
+        return self._chunker.fingerprints() | self._clipper.fingerprints
+
+    def add_spans(
+        self, shard: Shard, samples: list[Sample], stats: BuildStats, *, decode: bool
+    ) -> None:
+        """Give the samples their chunks and clips. Without `decode`, a new video is one clip."""
+        if self._span_rules():
+            header = tables.read_header(path := self.store.manifest(shard.name), ManifestFacts)
+            earlier, rules = samples_if_any(path), header.facts.chunks if header else {}
+            self._chunker.add(samples, earlier, rules, stats.check)
+            self._clipper.add(shard if decode else None, samples, earlier, rules, stats.check)
 
     def add_digests(
         self,
@@ -103,7 +112,7 @@ class ManifestStage(Stage):
     ) -> None:
         """Give each image a digest: the last manifest's, unless its stamp has changed."""
         before = (
-            samples_if_any(self.store.manifest(shard.name)) if self._source.image_fields else []
+            samples_if_any(self.store.manifest(shard.name)) if self._source.media_fields else []
         )
         known = {
             (ref.path, ref.stamp): ref
@@ -130,6 +139,8 @@ class ManifestStage(Stage):
     def hashed(self, ref: ImageRef, spool: Spool | None = None) -> ImageRef:
         """Return the reference with its digest. `spool` keeps the bytes for the later stages."""
         try:
+            if is_a_large_file(ref):
+                return msgspec.structs.replace(ref, digest=self._images.reader.digest(ref))
             digest = digest_bytes(data := self._images.reader.read(ref))
             if spool is not None:
                 spool.put(digest, data)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedding_assets.core.digests import digest_of
+from embedding_assets.core.dtypes import rounded
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import Array, Sample, Stacked
 from embedding_assets.encoders.precomputed import Precomputed
@@ -47,7 +48,7 @@ class Intake(NamedTuple):
 class PrecomputedStage(EmbedStage):
     """Equal texts may come with different vectors, so nothing is reused by content."""
 
-    uses_model = False
+    uses_model = decodes_media = False
     formats = ("hdf5",)
     options: Precomputed
     _files: VectorFiles | None = None
@@ -140,9 +141,10 @@ class PrecomputedStage(EmbedStage):
             erased = self._erased.among(reader.samples.values()).values()
         with stats.clock.timing("write"):
             if new:
-                with SegmentWriter.create(self.store.scratch / file, _INFO) as writer:
+                info = _INFO | ({"bfloat16": True} if self.options.dtype == "bfloat16" else {})
+                with SegmentWriter.create(self.store.scratch / file, info) as writer:
                     writer.extend(Stacked({"embedding": np.stack(new)}))
-                segments[file] = publish_segment(self.store, column, file, len(new), _INFO)
+                segments[file] = publish_segment(self.store, column, file, len(new), info)
             items = [
                 i._replace(segment=i.segment or file) if i.state == "done" else i for i in items
             ]
@@ -185,7 +187,7 @@ def _checked(vector: Array | str, width: int, dtype: str) -> Array | str:
     if width and len(vector) != width:
         return f"bad_vector: it has {len(vector)} numbers, and the source's first have {width}"
     with np.errstate(over="ignore"):
-        vector = vector.astype(dtype)
+        vector = rounded(vector, dtype)
     return (
         vector if np.isfinite(vector).all() else f"not_finite: it holds NaN or infinity as {dtype}"
     )

@@ -12,7 +12,6 @@ from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.sample import Arrays, ImageRef, Stacked
 from embedding_assets.core.threads import in_chunks
-from embedding_assets.encoders.base import ImageEncoder
 from embedding_assets.images.decode import DecodeError
 from embedding_assets.images.preparation import Preparation, chunk_size
 from embedding_assets.images.transform import resize_info
@@ -62,7 +61,9 @@ class PreprocessStage(Stage):
         return header.facts.samples if header else 0
 
     def settings(self) -> object:
-        return self._spec.preprocess.settings(), self._spec.limits.max_image_pixels
+        spec = self._spec
+        videos = MEDIA["video"].rules(spec.limits) if spec.source.video_fields else ()
+        return spec.preprocess.settings(), spec.limits.max_image_pixels, *videos
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         return digest_of(upstream_versions)  # The options are in each column's fingerprint.
@@ -78,9 +79,11 @@ class PreprocessStage(Stage):
     def _layout(self, wanted: dict[str, list[Preparation]]) -> dict[Field, FieldColumns]:
         spec, layout = self._spec, {}
         others = {*spec.late_columns, *spec.precomputed}
-        encoded = {name.field for name in spec.columns if name not in others}
+        fields = self.dataset.fields
+        read = (fields.get(name.field) for name in spec.columns if name not in others)
+        encoded = {field.file_field for field in read if field}
         for name, field in self.dataset.fields.items():
-            if name in spec.chunks:
+            if name in spec.span_fields:
                 continue
             if not field.is_media:
                 texts = Column(self.store.texts(name), f"v{self.code_version}", (), self._erased)
@@ -111,7 +114,7 @@ class PreprocessStage(Stage):
         found: dict[str, dict[str, Preparation]] = {}
         for name, encoder in self._spec.columns.items() if mode else ():
             # Most pixels of an `only: kept` encoder might never be used.
-            if isinstance(encoder, ImageEncoder) and encoder.only == "all":
+            if encoder.modality == "image" and encoder.only == "all":
                 made = self._models.preparation(name, may_import=may_import)
                 if made is None:
                     return None
@@ -178,7 +181,7 @@ class PreprocessStage(Stage):
         def process(ref: ImageRef) -> tuple[dict[ColumnUpdate, Arrays | SampleError | None], str]:
             """What each column gets of one file, and the remark on its header."""
             with stats.clock.timing("read"):
-                data = shard.read_image(ref)
+                data = shard.content_of(ref) if media.reads_in_pieces else shard.read_image(ref)
             lacking = {u: make for u, make in pixels.items() if ref.digest in u.missing}
             with stats.clock.timing("decode"):
                 try:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from embedding_assets.images.transform import resize_info
 from embedding_assets.media import MEDIA
 from embedding_assets.serving.models import Models
 from embedding_assets.stages.base import BuildStats
-from embedding_assets.stages.encoding import encode_into
+from embedding_assets.stages.encoding import Sink, encode_into
 from embedding_assets.stages.shard import Shard
+from embedding_assets.stages.video_feed import VideoFeed, VideoItem
 from embedding_assets.store.column_update import ColumnUpdate
 from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.fields import ItemRequest
@@ -24,6 +26,8 @@ from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.reuse import Reuse
 from embedding_assets.store.reuse_index import ReuseIndex
 from embedding_assets.store.store import shard_name
+from embedding_assets.video import open_video
+from embedding_assets.video.base import Video
 
 SHARD = shard_name(0)
 """A column of references has this one."""
@@ -143,6 +147,17 @@ class ReferenceVectors:
             originals = [Original(data, d, [preparation]) for d in digests if (data := read(d))]
             return [(update.missing[o.digest], next(media.prepare(o, limits))) for o in originals]
 
-        inputs = in_chunks(made, lacking, self._threads, chunk_size(preparation))
-        shard = Shard(SHARD, self._dataset)
-        encode_into(update, models, name.encoder, inputs, len(lacking), shard, stats)
+        def opened(digest: str) -> Video:
+            return open_video(read(digest) or b"", limits)
+
+        shard, sink = Shard(SHARD, self._dataset), cast(Sink, update)
+        if sampling := models.sampling(name):
+            items = [
+                VideoItem("", sampling, update.missing[d], None, d, partial(opened, d))
+                for d in filter(read, lacking)
+            ]
+            sink = feed = VideoFeed(update, sampling, shard.pixels, stats.clock)
+            inputs = feed.inputs(items, self._threads)
+        else:
+            inputs = in_chunks(made, lacking, self._threads, chunk_size(preparation))
+        encode_into(sink, models, name.encoder, inputs, len(lacking), shard, stats)

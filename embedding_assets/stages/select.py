@@ -1,11 +1,13 @@
 """selection: every sample ends kept, filtered or failed, with a reason."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from embedding_assets.core.digests import digest_of, several
+from embedding_assets.core.sample import Sample, field_and_number
 from embedding_assets.filters.base import Filter, FilterContext
 from embedding_assets.filters.histogram import histogram
 from embedding_assets.filters.linear_head import LinearHead
@@ -17,7 +19,7 @@ from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.decisions import Decision, SelectionFacts, Tally, decisions_table
 from embedding_assets.store.erasure import Erased
-from embedding_assets.store.fields import fallbacks
+from embedding_assets.store.fields import clip_captions, linked_fields
 from embedding_assets.store.reader import DatasetReader, ShardReader
 from embedding_assets.store.tables import Header
 
@@ -96,7 +98,7 @@ class SelectStage(Stage):
                 decisions[key].reject("filtered", "erased: it is excluded")
             self._spare_unwanted_rows(shard, decisions)
             usable -= self._apply_gates(shard, decisions)
-            shared = fallbacks(shard.fields.values())
+            shared = linked_fields(shard.fields.values())
             for entry in self._spec.sample_filters:
                 decide = entry.decider(shard, self.context)
                 for key, decision in decisions.items():
@@ -122,7 +124,7 @@ class SelectStage(Stage):
             key
             for field in spec.generated_texts.keys() & spec.needed_texts
             for key, decision in decisions.items()
-            if decision.status == "kept" and not shard.samples[key].texts[field]
+            if decision.status == "kept" and not decision.captions[field]
         }
         for key in blank:
             decisions[key].reject("filtered", "no_text")
@@ -142,7 +144,7 @@ class SelectStage(Stage):
     def _usable(self, shard: ShardReader) -> dict[str, Decision]:
         """The decisions before any filter. A sample that failed has its earliest reason."""
         failures: dict[str, str] = {}
-        for field in self._spec.source.image_fields:
+        for field in self._spec.source.media_fields:
             failures = shard.failures(shard.headers(field), field) | failures
         for backed in shard.fields.values():
             if backed.column:
@@ -150,15 +152,29 @@ class SelectStage(Stage):
         for column in self._columns:
             failures = shard.failures(shard.column(column), column.field) | failures
         needed = set(self._spec.needed_texts) - self._spec.generated_texts.keys()
-        decisions = {}
+        needed_clips = self._spec.clips.keys() - self._spec.optional_fields
+        decisions, described = {}, clip_captions(shard.fields.values())
         for key, sample in shard.samples.items():
             decision = decisions[key] = Decision.of(sample)
-            for reason in (*(ref.problem for ref in sample.images.values()), failures.get(key)):
+            for reason in (*self._file_problems(sample), failures.get(key)):
                 if reason:
                     decision.reject("failed", reason)
             if any(not sample.texts[field] for field in needed):
                 decision.reject("filtered", "no_text")
+            if any(not sample.count(field) for field in needed_clips):
+                decision.reject("filtered", "no_clips: the video is too short for any clip")
+            decision.share_survivors(described, sample)
         return decisions
+
+    def _file_problems(self, sample: Sample) -> Iterator[str]:
+        """A scan finds videos as it finds images, and its reasons speak of images."""
+        for name, ref in sample.images.items():
+            if ref.problem and field_and_number(name)[0] in self._spec.source.video_fields:
+                yield re.sub(
+                    r"^image(?=_)|(?<=the )image\b|(?<=has no )image$", "video", ref.problem
+                )
+            else:
+                yield ref.problem
 
     def metadata(self, partition: str) -> dict[str, Any]:
         path, shown = self.store.selection(partition), {}

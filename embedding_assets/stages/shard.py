@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from embedding_assets.core.large_file import Content
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.stages.spool import Spool
 from embedding_assets.store.reader import DatasetReader, ShardReader
@@ -41,6 +42,11 @@ class Shard:
         if (data := self.images.get(ref.digest)) is None:
             self.images.put(ref.digest, data := self.dataset.read_image(ref))
         return data
+
+    def content_of(self, ref: ImageRef) -> Content:
+        """Return a file's content for a reader that takes it in pieces, as that of videos does."""
+        open_large = self.dataset.open_large
+        return (open_large and open_large(ref)) or self.read_image(ref)
 
     def close(self) -> None:
         self.images.close()

@@ -40,6 +40,9 @@ class Spool:
                 self._values[key] = self._end, len(data)
                 self._end, self._room = self._end + len(data), room
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
+
     def get(self, key: Hashable) -> bytes | None:
         with self._lock:
             if not isinstance(value := self._values.get(key), tuple):

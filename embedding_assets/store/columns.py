@@ -2,18 +2,19 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedding_assets.core.corrections import Correction
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError, reason_code
-from embedding_assets.core.sample import Arrays
+from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store import tables
 from embedding_assets.store.erasure import NOTHING_ERASED, Erased
 from embedding_assets.store.locations import Location
@@ -201,6 +202,19 @@ class ColumnReader:
                 segment = Segment(self.column.folder / name, self.header.facts.segments[name])
                 self._segments[name] = self._segments.get(name) or segment.held(self.in_bulk)
         return self._segments[name].read(item.row, item.checksum)
+
+    def vectors(self, keys: pa.ChunkedArray, numbers: Array) -> Iterator[Array]:
+        """Yield the pooled vectors of these items, which must be done, in blocks and in order."""
+        table = self.items.table
+        firsts = pc.index_in(keys.cast(pa.string()), table["key"].combine_chunks())
+        wanted = table.take(pc.add(firsts, pa.array(numbers, pa.int32())))
+        if not pc.all(pc.equal(wanted["state"], "done"), skip_nulls=False).as_py():
+            raise DamagedFileError(self.column.folder)
+        self.in_bulk = len(wanted) > len(table) // 8
+        for batch in wanted.to_batches(1024):
+            places = (batch[name].to_pylist() for name in ("segment", "row", "checksum"))
+            items = (Item("", 0, "", "done", "", *place) for place in zip(*places, strict=True))
+            yield np.stack([self.read(item)["embedding"] for item in items])
 
     def info(self, item: Item) -> dict[str, Any]:
         return self.header.facts.segments[item.segment].info

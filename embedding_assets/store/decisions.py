@@ -16,7 +16,7 @@ from embedding_assets.core.sample import Sample, Status
 class Decision(msgspec.Struct, gc=False):
     key: str
     captions: dict[str, list[int]]
-    """Per text field, the numbers of the candidates that survive."""
+    """For each text field and each field of clips, the numbers of the items that survive."""
     status: Status = "kept"
     reason: str = ""
     scores: dict[str, list[float | None]] = {}
@@ -27,6 +27,9 @@ class Decision(msgspec.Struct, gc=False):
     def of(cls, sample: Sample) -> "Decision":
         """What the scan alone has decided."""
         captions = {field: list(range(len(texts))) for field, texts in sample.texts.items()}
+        if clips := sample.clips:
+            captions = {f: [n for n in own if sample.texts[f][n]] for f, own in captions.items()}
+            captions |= {field: list(range(len(spans))) for field, spans in clips.items()}
         return cls(sample.key, captions, sample.status, sample.reason)
 
     def reject(self, status: Status, reason: str) -> None:
@@ -34,10 +37,10 @@ class Decision(msgspec.Struct, gc=False):
         if self.status == "kept":
             self.status, self.reason = status, reason
 
-    def share_survivors(self, fallbacks: Mapping[str, Sequence[str]], sample: Sample) -> None:
-        """A sample's own texts are also those of their fallbacks, so a filter drops from all."""
-        for own, others in fallbacks.items():
-            if sample.texts[own]:
+    def share_survivors(self, linked: Mapping[str, Sequence[str]], sample: Sample) -> None:
+        """Drop from each of the `linked_fields` the items that a filter dropped from one."""
+        for own, others in linked.items():
+            if sample.count(own):
                 alike = [own, *(name for name in others if sample.texts.get(name))]
                 left = sorted(set.intersection(*(set(self.captions[name]) for name in alike)))
                 self.captions.update((name, left.copy()) for name in alike)

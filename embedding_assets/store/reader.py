@@ -10,8 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedding_assets.core.digests import digest_of
+from embedding_assets.core.large_file import Content, LargeFile
 from embedding_assets.core.references import ArrayRef, ColumnName
-from embedding_assets.core.sample import Array, Arrays, Sample, field_and_number
+from embedding_assets.core.sample import (
+    MICROSECONDS,
+    Array,
+    Arrays,
+    ImageRef,
+    Sample,
+    field_and_number,
+)
 from embedding_assets.store.columns import Column, ColumnReader, Item
 from embedding_assets.store.decisions import Decision, decisions_of
 from embedding_assets.store.fields import Field, ReadImage
@@ -39,16 +47,23 @@ def array_in(arrays: Arrays, ref: ArrayRef) -> Array:
 
 
 class ImageHeader(NamedTuple):
+    """What is known of an image or a video without its pixels."""
+
     width: int
     """As stored in the file, before any EXIF rotation."""
     height: int
     orientation: int
     extension: str
+    seconds: float = 0
+    frames: int = 0
+    """A video has at least one, and an image has none."""
 
     @classmethod
     def of(cls, arrays: Arrays) -> "ImageHeader":
         width, height, orientation = arrays["geometry"].tolist()
-        return cls(width, height, orientation, arrays["extension"].tobytes().decode())
+        duration, frames = arrays["timing"].tolist() if "timing" in arrays else (0, 0)
+        extension = arrays["extension"].tobytes().decode()
+        return cls(width, height, orientation, extension, duration / MICROSECONDS, frames)
 
 
 class ShardReader(ShardTables):
@@ -57,6 +72,7 @@ class ShardReader(ShardTables):
     def __init__(self, dataset: "DatasetReader", name: str) -> None:
         super().__init__(dataset.store, name)
         self.fields, self.read_image = dataset.fields, dataset.read_image
+        self._open_large = dataset.open_large
         self.in_bulk = False
         """Set by a stage, which reads most rows. Small vectors are then read a file at a time."""
         self.only_keys: pa.Array | None = None
@@ -102,11 +118,15 @@ class ShardReader(ShardTables):
         items = self._current_items(reader, field.origin, sample)
         if not items and self._selection and str(field.column) in self._selection[1].facts.texts:
             items = reader.items.get(sample.key, [])  # The prompt was edited after the last run.
-        return [reader.read(item) for item in items if item.state == "done"]
+        return [reader.read(item) if item.state == "done" else {} for item in items]
 
     def value(self, key: str, field: Field, number: int = 0) -> Any:
         """A text, or an image's bytes."""
         return field.read(self.samples[key], number, self.read_image)
+
+    def content_of(self, ref: ImageRef) -> Content:
+        """Return a file's content for a reader that takes it in pieces, as that of videos does."""
+        return (self._open_large and self._open_large(ref)) or self.read_image(ref)
 
     def inputs_of(self, field: Field) -> Callable[[str, int], Any] | None:
         """How an update reads the inputs that corrections ask about."""
@@ -114,7 +134,7 @@ class ShardReader(ShardTables):
 
     def undecodable(self, field: str) -> set[str]:
         """The digests of the images that failed in preprocessing."""
-        return self.headers(field).failed_digests()
+        return self.headers(self.fields[field].file_field).failed_digests()
 
     def reader(self, column: Column, *, missing_ok: bool = False) -> ColumnReader:
         if column not in self._columns:
@@ -183,11 +203,14 @@ class ShardReader(ShardTables):
 
     def image_header(self, key: str, name: str) -> ImageHeader:
         """Return the header of the image that the sample holds under this `item_name`."""
+        return ImageHeader.of(self.header_arrays(key, name))
+
+    def header_arrays(self, key: str, name: str) -> Arrays:
         field, number = field_and_number(name)
         reader = self.headers(field)
         for item in self._current_items(reader, self.fields[field], self.samples[key]):
             if item.state == "done" and item.number == number:
-                return ImageHeader.of(reader.read(item))
+                return reader.read(item)
         raise self._behind(f"The header of {key!r}")
 
     @cached_property
@@ -283,8 +306,14 @@ class KeptSample(NamedTuple):
 class DatasetReader:
     """Every shard. Within a `with` block, the most recently used stay open."""
 
-    def __init__(self, store: Store, fields: Iterable[Field], read_image: ReadImage) -> None:
-        self.store, self.read_image = store, read_image
+    def __init__(
+        self,
+        store: Store,
+        fields: Iterable[Field],
+        read_image: ReadImage,
+        open_large: Callable[[ImageRef], LargeFile | None] | None = None,
+    ) -> None:
+        self.store, self.read_image, self.open_large = store, read_image, open_large
         self.fields = {field.name: field for field in fields}
         self._open: OrderedDict[str, ShardReader] = OrderedDict()
 

@@ -33,7 +33,7 @@ class ManifestFacts(msgspec.Struct):
     unreadable: list[str] = []
     """The images that could not be opened, which a new permission may change."""
     chunks: dict[str, str] = {}
-    """For each field of chunks, the digest of the rules by which it was cut."""
+    """For each field of chunks or clips, the digest of the rules by which it was cut."""
 
 
 class SourceFacts(msgspec.Struct):

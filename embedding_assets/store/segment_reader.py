@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from embedding_assets.core.digests import digest_large
+from embedding_assets.core.dtypes import unpacked
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store.locations import Location
@@ -100,4 +101,5 @@ class Segment:
             data = data[first:]
         else:
             data = np.concatenate([data[address : address + step] for address in stored.addresses])
-        return data[: size * stored.dtype.itemsize].view(stored.dtype).reshape(-1, *stored.shapes)
+        values = data[: size * stored.dtype.itemsize].view(stored.dtype)
+        return unpacked(values).reshape(-1, *stored.shapes)

@@ -2,7 +2,7 @@
 
 Each array name is a group of three datasets. `values` holds every item's elements end to end, row
 `i` is `values[offsets[i]:offsets[i + 1]]`, and `shapes[i]` is its shape. An item without that array
-has no elements, and -1s for a shape.
+has no elements, and -1s for a shape. bfloat16 values have the opaque type of two bytes.
 """
 
 import json
@@ -20,6 +20,8 @@ import msgspec
 import numpy as np
 import xxhash
 
+from embedding_assets.core.dtypes import packed as packed_bfloat16
+from embedding_assets.core.dtypes import unpacked
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.sample import Array, Arrays, Stacked
 from embedding_assets.store import files
@@ -100,8 +102,8 @@ class _Ragged:
 class SegmentWriter:
     """Appends items to a segment, holding only a few megabytes at a time."""
 
-    def __init__(self, file: files.Hdf5Writer) -> None:
-        self._file = file
+    def __init__(self, file: files.Hdf5Writer, is_bfloat16: bool = False) -> None:
+        self._file, self._is_bfloat16 = file, is_bfloat16
         self._arrays: dict[str, _Ragged] = {}
         self.rows = 0
         self._buffered = 0
@@ -111,7 +113,7 @@ class SegmentWriter:
     def create(cls, path: Path, info: dict[str, Any]) -> Iterator[Self]:
         """`info` records how the arrays were really made, such as the device and precision."""
         with files.create(path) as raw, files.hdf5_writer(raw) as file:
-            writer = cls(file)
+            writer = cls(file, info.get("bfloat16", False))
             yield writer
             for ragged in writer._arrays.values():
                 ragged.finish(writer.rows)
@@ -134,6 +136,8 @@ class SegmentWriter:
     def _append(self, arrays: Arrays, count: int, batch_axes: int) -> None:
         for name, array in arrays.items():
             shape = array.shape[batch_axes:]
+            if self._is_bfloat16 and array.dtype == np.float32:
+                array = packed_bfloat16(array)
             if name not in self._arrays:
                 group = self._file.create_group(name)
                 self._arrays[name] = _Ragged(group, (array.dtype, len(shape)))
@@ -260,7 +264,7 @@ class Layout(NamedTuple):
             shapes = stored.shapes
             shape = shapes if isinstance(shapes, tuple) else shapes[row].tolist()
             if math.prod(shape) == count:
-                arrays[name] = stored.fill(np.empty(shape, stored.dtype), row, descriptor)
+                arrays[name] = unpacked(stored.fill(np.empty(shape, stored.dtype), row, descriptor))
         if checksum(arrays) != expected_checksum:
             raise DamagedFileError(self.path)
         return arrays

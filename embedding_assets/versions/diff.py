@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from embedding_assets.core.errors import reason_code
 from embedding_assets.core.references import ArrayRef, ColumnName
-from embedding_assets.core.sample import ImageRef
+from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.store.columns import ColumnReader
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import DatasetReader, ShardReader
@@ -136,7 +136,9 @@ class Diff:
         edits += self._under(*(f"generated_texts.{e.removeprefix('new ')}." for e in edits))
         for former, column in () if edits else columns:
             if _arrays_differ(before.column(former), after.column(column), key):
-                encoder = (f"{kind}_embeddings.{column.encoder}." for kind in ("text", "image"))
+                encoder = (
+                    f"{kind}_embeddings.{column.encoder}." for kind in ("text", "image", "video")
+                )
                 edits += [f"new arrays in {column}", *self._under(*encoder)]
         if then.status != now.status:
             dropped = then if now.status == "kept" else now
@@ -176,7 +178,7 @@ def _edits(before: ShardReader, after: ShardReader, key: str) -> list[str]:
     """An image or a generated text that a gate held back is unknown, which is written `[""]`."""
     if (then := before.samples[key]) == (now := after.samples[key]):
         return []
-    old, new = (s.texts | {f: [r.digest] for f, r in s.images.items()} for s in (then, now))
+    old, new = map(_values_of, (then, now))
     for shard, values in ((before, old), (after, new)):
         decision = shard.decisions[key]
         if decision.status == "filtered" and reason_code(decision.reason) != "no_text":
@@ -189,6 +191,11 @@ def _edits(before: ShardReader, after: ShardReader, key: str) -> list[str]:
         if old.get(field) != new.get(field) and [""] not in (old.get(field), new.get(field))
     ]
     return edits or ["new values in its row"] * (then.row_json != now.row_json)
+
+
+def _values_of(sample: Sample) -> dict[str, list[Any]]:
+    files = {field: [ref.digest] for field, ref in sample.images.items()}
+    return {**sample.texts, **files, **sample.clips}
 
 
 def _arrays_differ(before: ColumnReader, after: ColumnReader, key: str) -> bool:

@@ -53,6 +53,8 @@ class Version(msgspec.Struct, kw_only=True):
     source: SourceFacts = msgspec.field(default_factory=SourceFacts)
     optional: list[str] = []
     """The fields that a kept sample may lack."""
+    clips: dict[str, str] = {}
+    """For each field of clips, the field that it is cut from."""
     tags: list[str] = []
     erased: dict[str, str] = {}
     """The kept samples that were excluded later and that `gc` has erased, each with the reason."""
@@ -71,6 +73,7 @@ def options_of(spec: Spec) -> dict[str, Any]:
     parts: dict[str, Options] = {"source": spec.source, "limits": spec.limits}
     parts |= {f"{spec.section_of(name)}.{name}": model for name, model in spec.models.items()}
     parts |= {f"chunks.{name}": chunks for name, chunks in spec.chunks.items()}
+    parts |= {f"clips.{name}": clips for name, clips in spec.clips.items()}
     parts |= {f"filters.{entry.label}": entry for entry in spec.filters}
     parts |= {f"exports.{name}": export for name, export in spec.exports.items()}
     sections = {"download": spec.download, "splits": spec.splits}

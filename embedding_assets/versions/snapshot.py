@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +11,7 @@ from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError
 from embedding_assets.core.references import ArrayRef
 from embedding_assets.store import tables
 from embedding_assets.store.columns import Column, ReceiptFacts
-from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField
+from embedding_assets.store.fields import Field, GeneratedField, ImageField, TextField, VideoField
 from embedding_assets.store.locations import Location
 from embedding_assets.store.order import page_files
 from embedding_assets.store.store import Store, earlier_copies, shard_name
@@ -46,10 +46,17 @@ class Snapshot(Store):
     def _field(self, name: str, modality: str, column: str | None) -> Field:
         options, path = self.version.options, f"generated_texts.{name}"
         is_optional = name in self.version.optional
-        if column is None:
-            return (TextField if modality == "text" else ImageField)(name, is_optional=is_optional)
-        about = options.get(f"{path}.prompt", ""), options.get(f"{path}.fallback_for")
-        return GeneratedField(name, ArrayRef.parse(column).column, *about, is_optional=is_optional)
+        if column is not None:
+            origin = ArrayRef.parse(column).column
+            shown = (
+                self._field(*entry) for entry in self.version.fields if entry[0] == origin.field
+            )
+            about = options.get(f"{path}.prompt", ""), options.get(f"{path}.fallback_for")
+            rest = cast(ImageField, next(shown)), options.get("source.trigger_word")
+            return GeneratedField(name, origin, *about, *rest, is_optional=is_optional)
+        if modality == "video":
+            return VideoField(name, None, self.version.clips.get(name), is_optional=is_optional)
+        return (TextField if modality == "text" else ImageField)(name, is_optional=is_optional)
 
     def _page(self, name: str) -> Any:
         if name not in self._pages:

@@ -27,7 +27,7 @@ HAS_ITS_LIBRARIES = all(
     for name, used in {"torch": "2.14.1", "transformers": "5.27.1", "tokenizers": "0.23.3"}.items()
 )
 WITH_ERASED_ROWS = {"00000", "00002"}
-"""Shards of `links`. Its shards are built in any order, so either may be among the first checked."""
+"""Of `links`, whose shards are built in any order, so either may be among the first checked."""
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from embedding_assets.core.sample import Sample
 _USUAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SECTION = """\
 generated_texts:
-  auto:  # The field `auto` is an image's own caption, or else a generated one.
+  auto:  # The field `auto` is a sample's own caption, or else a generated one.
     model: {model}
-    prompt: Describe this image in one sentence.
+    prompt: Describe this {what} in one sentence.
     max_new_tokens: 75
     fallback_for: caption
 """
@@ -25,7 +25,8 @@ def with_captioner(text: str, model: str) -> str:
     """Of a folder source. `model` is written as YAML. A trainer's recipe gets caption files."""
     text = re.sub(r"(?m)^((?!  path:).*: [\w-]+)/caption\b", r"\1/auto", text)
     text = re.sub(r"(?m)^  caption_from_folder: true\n", "", text)
-    text = re.sub(r"(?m)^(?=text_embeddings:)", lambda _: _SECTION.format(model=model), text)
+    section = _SECTION.format(model=model, what="video" if "\n  media: video" in text else "image")
+    text = re.sub(r"(?m)^(?=text_embeddings:)", lambda _: section, text)
     if flag := re.search(r"--caption_extension \.(\w+)", text):
         text = text.replace("\nexports:\n", "\nexports:\n" + _EXPORT.format(extension=flag[1]))
     return text
@@ -36,6 +37,6 @@ def captioner_hints(samples: list[Sample]) -> list[str]:
     if not (blank := sum(not any(sample.texts.values()) for sample in samples)):
         return []
     return [
-        f"{blank} of the first {len(samples)} images have no caption. To generate those, run "
+        f"{blank} of the first {len(samples)} samples have no caption. To generate those, run "
         f"`init` again with `--captioner {_USUAL_MODEL} --force`."
     ]

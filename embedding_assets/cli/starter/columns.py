@@ -18,11 +18,12 @@ from embedding_assets.sources.image_files import ImageFiles
 from embedding_assets.sources.table import BASE64_IMAGE, filled_in
 from embedding_assets.sources.tabular.rows import fold
 from embedding_assets.store.locations import Location
+from embedding_assets.video.formats import VIDEO_EXTENSIONS, has_a_video_extension
 
 _KEY_NAME = re.compile(r"id|key|uid|uuid|(.+_|image|photo|video)(id|key)")
 _TEXT_NAME = re.compile(r"(.+_)?(caption|text|prompt|title|description|sentence|alt)s?(_.+|\d+)?")
-_LINK_NAME = re.compile(r"url|(.+_)?(image|img|photo)_?(url|link)?")
-_USUAL_FOLDERS = ("", "images", "img", "imgs", "photos", "data")
+_LINK_NAME = re.compile(r"url|(.+_)?(image|img|photo|video)_?(url|link)?")
+_USUAL_FOLDERS = ("", "images", "img", "imgs", "photos", "data", "videos", "clips")
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,12 @@ class Columns:
             )
         return None
 
+    def leads_to_videos(self, found: ImageColumn) -> bool:
+        names = self._filled_in(found.template)
+        return any(map(has_a_video_extension, names)) or (
+            "video" in fold(found.column) and found.is_on_the_web and not _are_image_names(names)
+        )
+
     def _one_of(self, columns: Sequence[str]) -> str:
         if len(columns) > 1:
             raise self._ask("image", "--image", columns)
@@ -138,7 +145,18 @@ class Columns:
     def _leads_to_files(self, column: str, roots: Sequence[Location]) -> Iterator[ImageColumn]:
         cells = [cell.replace("\\", "/") for cell in self._filled(column)[:40]]
         for root in (root for root in roots if cells and root.is_dir()):
-            for ending in ("", ".jpg", ".jpeg", ".png", ".webp"):
+            for ending in (
+                "",
+                ".jpg",
+                ".jpeg",
+                ".png",
+                ".webp",
+                ".mp4",
+                ".webm",
+                ".mkv",
+                ".mov",
+                ".avi",
+            ):
                 paths = [cell + ending for cell in cells if _is_image_name(cell + ending)]
                 if 4 * sum(bool(self._files(root).exact(p).stamp) for p in paths) >= len(cells):
                     yield ImageColumn(f"{{{column}}}{ending}", root, column)
@@ -207,7 +225,9 @@ def _flattened(row: dict[str, Any]) -> dict[str, list[object]]:
 
 
 def _is_image_name(text: str) -> bool:
-    return "." in text and text.partition("?")[0].rpartition(".")[2].lower() in EXTENSIONS
+    """Whether it names an image or a video."""
+    extension = text.partition("?")[0].rpartition(".")[2].lower()
+    return "." in text and (extension in EXTENSIONS or extension in VIDEO_EXTENSIONS)
 
 
 def _are_image_names(cells: Sequence[str]) -> bool:

@@ -11,6 +11,7 @@ from embedding_assets.sources import hdf5, listing, tabular, webdataset
 from embedding_assets.sources.documents import formats, unread_kinds
 from embedding_assets.sources.folder import split_name
 from embedding_assets.store.locations import Location
+from embedding_assets.video.formats import VIDEO_EXTENSIONS
 
 _ABOUT_A_DATASET = re.compile(r"(?i)readme|licen[cs]e|changelog|notice|citation|copying")
 _PICTURES_IN_A_DOCUMENT = 20
@@ -25,7 +26,9 @@ def is_document(name: str) -> bool:
 def is_a_folder_of_documents(names: Sequence[str]) -> bool:
     """A text file beside an image is its caption, and a README describes some other dataset."""
     parts = list(map(split_name, names))
-    images = {stem for stem, extension in parts if extension in EXTENSIONS}
+    images = {
+        stem for stem, extension in parts if extension in EXTENSIONS | VIDEO_EXTENSIONS - {"ts"}
+    }
     suffixes = *tabular.SUFFIXES, *webdataset.SUFFIXES, *hdf5.SUFFIXES
     containers = sum(name.lower().endswith(suffixes) for name in names)
     found = [name for name in names if name.lower().endswith(formats.SUFFIXES)]

@@ -24,7 +24,7 @@ from embedding_assets.cli.starter.inspection import (
     inspect_source,
     kind_of,
 )
-from embedding_assets.cli.starter.trainer import trainer_config
+from embedding_assets.cli.starter.trainer import musubi_config, trainer_config
 from embedding_assets.core.errors import PipelineError, install_hint, unknown
 from embedding_assets.core.options import HUB, checked_source
 from embedding_assets.core.sample import Sample
@@ -42,7 +42,7 @@ _SAMPLES_TRIED, _DOCUMENTS_TRIED = 200, 20
 _CAPTIONS_FOUND = "caption: each image's text file or metadata (--text)"
 _NO_CAPTIONS = "caption: none (--text). If a table holds the captions, run `init` on that table."
 _OWN_COLUMN = re.compile(r'(?m)".*"  # Or (".*")$')
-_TRAINER_FLAGS = re.compile(r"(?m)^# Trainer flags:(.*\n(?:#   .*\n)*)")
+_TRAINER_FLAGS = re.compile(r"(?m)^# Trainer (flags|command):(.*\n(?:#   .*\n)*)")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def draft(
     place: str, file: Path, recipe: str | None, flags: Flags, captioner: str | None = None
 ) -> Draft:
     """A pipeline file for a source, tried on its first samples. Paths are absolute."""
-    base, hub = file.parent, HubDatasets()
+    base, hub, config_name = file.parent, HubDatasets(), f"{file.stem}_dataset.toml"
     locate = Locator(base, hf=hub)
     named = _found(place, locate, hub)
     ignored = frozenset(local(base / name) for name in ("store", "shards", "dagster_home"))
@@ -95,10 +95,11 @@ def draft(
         )
     else:
         text, kind = _from_recipe(recipe, Path(source), kind, flags, base, ignored)
+        text = text.replace("DATASET_CONFIG", shlex.quote(config_name))
         trial = _first_samples(parse_spec(text, file.name), locate, ignored)
         messages = [
-            f"trainer flags: {' '.join(line.strip('# ') for line in lines.splitlines())}"
-            for lines in _TRAINER_FLAGS.findall(text)
+            f"trainer {what}: {' '.join(line.strip('# ') for line in lines.splitlines())}"
+            for what, lines in _TRAINER_FLAGS.findall(text)
         ]
     if captioner is not None:
         if kind != "folder":
@@ -110,14 +111,19 @@ def draft(
         text = with_captioner(text, _written(model, base))
     elif kind == "folder":
         messages += captioner_hints(trial)
-    size = shard_size_for(parse_spec(text, file.name), estimate_samples(source, kind, ignored))
+    if flags.trigger_word:
+        line = f"source:\n  trigger_word: {_written(flags.trigger_word, base)}\n"
+        text = re.sub(r"(?m)^source:\n", lambda _: line, text, count=1)
+    spec = parse_spec(text, file.name)
+    size = shard_size_for(spec, estimate_samples(source, kind, ignored))
     text = re.sub(r"(?m)^shard_size: (\d+)", lambda m: f"shard_size: {max(size, int(m[1]))}", text)
-    others = {}
+    others, config = {}, musubi_config(spec, base, config_name)
     if "--caption_extension" in text and kind == "folder":
-        config = trainer_config(
-            text, Path(source), ignored, f"{file.stem}_dataset.toml", captioner is not None
-        )
+        config = trainer_config(text, Path(source), ignored, config_name, captioner is not None)
+    if config:
         others, messages = {config.name: config.text}, [*messages, *config.messages]
+    if spec.source.video_fields and not importlib.util.find_spec("av"):
+        messages.append(f"warning: reading videos needs PyAV; {install_hint('video')}.")
     return Draft(text, [f"source: {kind}", *messages, *_doubts(trial)], others)
 
 
@@ -143,7 +149,7 @@ def _doubts(samples: list[Sample]) -> list[str]:
         return []
     return [
         f"warning: none of the first {len(problems)} samples has its image ({problems[0][0]}). "
-        "If the images are elsewhere, run `init` again with `--images DIR --force`."
+        "If the files are elsewhere, run `init` again with `--images DIR --force`."
     ]
 
 
@@ -183,6 +189,8 @@ def _from_recipe(
     if wanted != "table":
         return _with_caption_flag(_located(text, source, None, base), source, ignored), wanted
     folder = Path(listing.root_of(local(source)))
+    if usual.video_fields:
+        return _with_videos(text, source, flags, base, ignored), wanted
     images = flags.images or folder / "images"
     if _OWN_COLUMN.search(text):
         # Such paths often start at the trainer's repository, some folders above the table.
@@ -193,6 +201,24 @@ def _from_recipe(
                 if any(not ref.problem for sample in trial for ref in sample.images.values()):
                     return own, wanted
     return _located(text, source, images if images.is_dir() else None, base), wanted
+
+
+def _with_videos(
+    text: str, table: Path, flags: Flags, base: Path, ignored: frozenset[Location]
+) -> str:
+    """Keep the recipe's own place for the videos if they are there. Otherwise, look for them."""
+    text_as_it_is = _located(text, table, flags.images, base)
+    trial = _first_samples(parse_spec(text_as_it_is, table.name), Locator(base), ignored)
+    if all(ref.problem for sample in trial for ref in sample.images.values()):
+        found = inspect_source(
+            local(table), "table", Flags(images=flags.images, texts=("none",)), ignored
+        )
+        if found.has_videos:
+            line = f"  videos: {_written(found.options['videos'], base)}\n"
+            text = re.sub(r"(?m)^  videos: .*\n", lambda _: line, text, count=1)
+            text = text.replace("\nstore:", f"\n{_download_lines(found, base)}store:", 1)
+            return _located(text, table, found.options.get("image_root"), base)
+    return text_as_it_is
 
 
 def _located(text: str, source: Path, images: Path | None, base: Path) -> str:
@@ -255,7 +281,13 @@ def _lines(options: dict[str, Any], base: Path) -> str:
 
 def _for_vectors(found: Inspection, model: str | None, base: Path) -> str:
     """Return an encoder for each set of vectors that came with the source, and an export."""
-    section = "image" if found.has_images and not found.has_texts else "text"
+    section = (
+        "text"
+        if found.has_texts or not found.has_images
+        else "video"
+        if found.has_videos
+        else "image"
+    )
     body = f"{section}_embeddings:\n"
     for name, options in found.vectors.items():
         body += f"  {name}:\n" + _lines({"kind": "precomputed", **options}, base)
@@ -286,7 +318,7 @@ def _body(found: Inspection, kind: str, trial: list[Sample], model: str | None, 
         )
     if model and os.path.isdir(model):
         model = yaml.safe_load(_written(Path(model).absolute(), base))
-    name = kind if kind == "documents" else name
+    name = kind if kind == "documents" else "videos" if found.has_videos else name
     chosen = model or (text_models.FOR_DOCUMENTS if kind == "documents" else text_models.FOR_TEXTS)
     body = Template((files(__package__) / f"for_{name}.yaml").read_text("utf-8")).substitute(
         text=next(iter(found.options.get("texts", ["caption"]))),
@@ -296,6 +328,10 @@ def _body(found: Inspection, kind: str, trial: list[Sample], model: str | None, 
         prefixes=_lines(text_models.prefixes_of(chosen), base),
         export=_export_of_documents(found) if kind == "documents" else "",
     )
+    if found.has_videos and found.has_texts:
+        body = (
+            f"text_embeddings:\n  siglip_text:\n    model: google/siglip-base-patch16-224\n{body}"
+        )
     body = _for_vectors(found, model, base) if found.vectors else body
     rows = [sample.row for sample in trial]
     if "kind: webdataset" in body:
@@ -303,5 +339,6 @@ def _body(found: Inspection, kind: str, trial: list[Sample], model: str | None, 
         body += f"    columns: {columns}  # Remove any source column that is private.\n"
     if any(isinstance(row.get("split"), str) for row in rows):
         body = "splits: {column: split}  # The splits that the dataset was published with.\n" + body
+    size = 100 if found.has_videos else 1000
     by_tar = "# Each tar is a shard; set `shard_size` to change that."
-    return f"{by_tar if kind == 'webdataset' else 'shard_size: 1000'}\n{body}"
+    return f"{by_tar if kind == 'webdataset' else f'shard_size: {size}'}\n{body}"

@@ -26,8 +26,12 @@ from embedding_assets.sources.table import TABLE_FOLDER
 from embedding_assets.sources.tabular.rows import Dialect, Request, Row, fold
 from embedding_assets.sources.tabular.shapes import row_evidence
 from embedding_assets.store.locations import Location, local
+from embedding_assets.video.formats import VIDEO_EXTENSIONS, has_a_video_extension
 
 _ROWS_READ = 2000
+_FILES_SEEN = 5000
+_IMAGES_FOR_A_VIDEO = 5
+"""A folder with this many images for each video, or more, is taken for a folder of images."""
 _CONTAINERS = {"webdataset": webdataset.SUFFIXES, "hdf5": hdf5.SUFFIXES, "table": tabular.SUFFIXES}
 
 
@@ -43,6 +47,7 @@ class Flags:
     encoding: str | None = None
     model: str | None = None
     kind: str | None = None
+    trigger_word: str | None = None
 
 
 @dataclass
@@ -51,6 +56,7 @@ class Inspection:
     """For `source:`, beyond its kind and path. Paths are absolute."""
     has_images: bool = True
     has_texts: bool = True
+    has_videos: bool = False
     downloads: bool = False
     hashes: list[str] = field(default_factory=list)
     """The columns that may hold the images' hashes."""
@@ -77,8 +83,9 @@ def _kind_of_file(first: Location) -> str:
         is_tar = first.name.lower().endswith(webdataset.SUFFIXES) or tarfile.is_tarfile(file)
     if start.startswith(b"\x89HDF"):
         return "hdf5"
-    if not is_tar and split_name(first.name)[1] in EXTENSIONS:
-        raise PipelineError(f"{first} is an image. Give `init` the folder that holds it.")
+    if not is_tar and split_name(first.name)[1] in EXTENSIONS | VIDEO_EXTENSIONS:
+        what = "a video" if has_a_video_extension(first.name) else "an image"
+        raise PipelineError(f"{first} is {what}. Give `init` the folder that holds it.")
     return "webdataset" if is_tar and start else "table"
 
 
@@ -98,7 +105,7 @@ def kind_of(
         return "documents", source
     found: Counter[str] = Counter()
     for name in names:
-        found["folder"] += split_name(name)[1] in EXTENSIONS
+        found["folder"] += split_name(name)[1] in EXTENSIONS or _is_a_video(name)
         for kind, suffixes in _CONTAINERS.items():
             found[kind] += name.lower().endswith(suffixes)
     if found["folder"] > found["webdataset"]:
@@ -108,8 +115,8 @@ def kind_of(
             return kind, source
     documents.refuse_if_unread(*names)
     raise PipelineError(
-        f"{source} holds no images, documents, tables, tars or HDF5 files. Check the path, and "
-        "unpack any zip files."
+        f"{source} holds no images, videos, documents, tables, tars or HDF5 files. Check the "
+        "path, and unpack any zip files."
     )
 
 
@@ -153,7 +160,7 @@ def estimate_samples(source: Location, kind: str, ignored: frozenset[Location]) 
     """Good to a factor of a few, which is all that a shard size needs. 0 if it cannot be told."""
     if kind == "folder":
         names = (name for _, names in listing.walk(source, ignored) for name in names)
-        return sum(split_name(name)[1] in EXTENSIONS for name in names)
+        return sum(split_name(name)[1] in EXTENSIONS | VIDEO_EXTENSIONS for name in names)
     if kind != "table":
         return 0
     files = listing.find_files(source, tabular.SUFFIXES, ignored, leave_out=tabular.is_no_table)
@@ -186,6 +193,14 @@ def inspect_source(
     if flags.key or flags.image or flags.images:
         raise PipelineError(f"--key, --image and --images are for tables, and this is a {kind}.")
     result.has_texts = "none" not in flags.texts
+    result.options |= _videos_in(source, kind, ignored)
+    if result.options.keys() & {"media", "videos"}:
+        result.has_videos = True
+        result.messages.append(
+            "video: each video, or each still image as one frame"
+            if kind == "folder"
+            else f"video: the {', '.join(result.options['videos']['video'])} members"
+        )
     if flags.texts and result.has_texts:
         chosen = {"caption": list(flags.texts)}
         result.options |= (
@@ -194,14 +209,37 @@ def inspect_source(
     return result
 
 
-def _image_lines(image: ImageColumn | None) -> list[str]:
+def _is_a_video(name: str) -> bool:
+    """A .ts file is more often TypeScript."""
+    return has_a_video_extension(name) and not name.endswith(".ts")
+
+
+def _videos_in(source: Location, kind: str, ignored: frozenset[Location]) -> dict[str, Any]:
+    """Return the options that read a folder or tars as videos, if many of the files are videos."""
+    names: list[str] = []
+    if kind == "folder":
+        names += islice((n for _, own in listing.walk(source, ignored) for n in own), _FILES_SEEN)
+    else:
+        with (
+            suppress(tarfile.TarError, EOFError, OSError),
+            _first_file(source, webdataset.SUFFIXES, ignored).open() as file,
+            tarfile.open(fileobj=file) as tar,
+        ):
+            names.extend(member.name for member in islice(tar, 30))
+    videos = [split_name(name)[1] for name in names if _is_a_video(name)]
+    if _IMAGES_FOR_A_VIDEO * len(videos) <= sum(split_name(n)[1] in EXTENSIONS for n in names):
+        return {}
+    return {"media": "video"} if kind == "folder" else {"videos": {"video": sorted(set(videos))}}
+
+
+def _image_lines(image: ImageColumn | None, field: str) -> list[str]:
     if image is None:
         return ["image: none (--image)"]
     if image.is_in_the_table:
-        return [f"image: the column {image.column!r} (--image)"]
+        return [f"{field}: the column {image.column!r} (--image)"]
     if image.is_on_the_web:
-        return [f"image: downloaded from {image.template} (--image; `none` downloads nothing)"]
-    return [f"image: {image.root / image.template} (--image)"]
+        return [f"{field}: downloaded from {image.template} (--image; `none` downloads nothing)"]
+    return [f"{field}: {image.root / image.template} (--image)"]
 
 
 def _ids_repeat(source: Location, ignored: frozenset[Location]) -> bool:
@@ -299,14 +337,18 @@ def _table(
         where = "address" if result.downloads else "path"
         default_key = "the digest of each image" if is_held else f"each image's {where}"
     result.messages.append(f"key: {f'the column {key!r}' if key else default_key} (--key)")
-    if image:
+    result.has_videos = image is not None and columns.leads_to_videos(image)
+    if image and result.has_videos:
+        result.options["videos"] = {"video": image.template}
+        result.options |= {"image_root": image.root} if image.root != folder else {}
+    elif image:
         named = {field: text for field, text in others.items() if text != image.template}
         name = next((field for field in others if field not in named), "image")
         result.options["images"] = {name if named else "image": image.template, **named}
         result.messages += [f"another image field: {text}" for text in named.values()]
         if image.root != folder:
             result.options["image_root"] = image.root
-    result.messages += _image_lines(image)
+    result.messages += _image_lines(image, "video" if result.has_videos else "image")
     if texts:
         result.options["texts"] = {"caption": texts if len(texts) > 1 else texts[0]}
     result.messages.append(

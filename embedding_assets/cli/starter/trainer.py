@@ -1,13 +1,16 @@
-"""The dataset config for kohya-ss/sd-scripts that goes with a recipe's pipeline file."""
+"""The dataset config for sd-scripts or musubi-tuner that goes with a recipe's pipeline file."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from embedding_assets.core.options import locate
 from embedding_assets.encoders.vae import VaeEncoder
+from embedding_assets.exports.musubi_cache import MusubiCache
 from embedding_assets.images.decode import EXTENSIONS
 from embedding_assets.pipeline.loading import parse_spec
+from embedding_assets.pipeline.spec import Spec
 from embedding_assets.sources import listing
 from embedding_assets.sources.folder import split_name
 from embedding_assets.store.locations import Location, local
@@ -55,15 +58,38 @@ def trainer_config(
                 subset |= {} if is_captioned else {"class_tokens": named[2]}
             tables.append(("[[datasets.subsets]]", subset))
             bad += filter(_stops_the_trainer, (folder / (stem + extension) for stem in stems))
-    text = "\n".join(
-        f"{title}\n"
-        + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in values.items())
-        for title, values in tables
-    )
     messages = [f"trainer's dataset: --dataset_config {name}"]
     if bad:
         messages.append(
             f"warning: the trainer stops at {len(bad)} empty or non-UTF-8 caption file(s). "
             f"Fill, convert or delete them: {', '.join(map(str, bad[:20]))}"
         )
-    return TrainerConfig(name, text, messages)
+    return TrainerConfig(name, _as_toml(tables), messages)
+
+
+def musubi_config(spec: Spec, base: Path, name: str) -> TrainerConfig | None:
+    """Describe the cache folder to musubi-tuner, if the pipeline writes one.
+
+    Training reads nothing but that folder, so it also stands in for the folder of the media.
+    """
+    for export in (e for e in spec.exports.values() if isinstance(e, MusubiCache)):
+        encoder, folder = spec.columns[export.latents.column], str(locate(base, export.path))
+        assert isinstance(encoder, VaeEncoder)
+        general = {"resolution": encoder.buckets.size, "enable_bucket": True, "batch_size": 1}
+        dataset: dict[str, Any] = {
+            f"{encoder.modality}_directory": folder,
+            "cache_directory": folder,
+        }
+        if encoder.modality == "video":
+            dataset |= {"frame_extraction": "full", "target_frames": [1]}
+        text = _as_toml([("[general]", general), ("[[datasets]]", dataset)])
+        return TrainerConfig(name, text, [f"trainer's dataset: {name}"])
+    return None
+
+
+def _as_toml(tables: list[tuple[str, dict[str, Any]]]) -> str:
+    return "\n".join(
+        f"{title}\n"
+        + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in values.items())
+        for title, values in tables
+    )

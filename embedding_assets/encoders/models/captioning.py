@@ -1,5 +1,6 @@
 """What the inference loop needs of any model that writes texts."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,3 +50,21 @@ class CaptionModel(Model):
 
 def gradient(kind: str) -> Arrays:
     return {"pixels": np.asarray(getattr(Image, f"{kind}_gradient")("L").convert("RGB"))}
+
+
+def frames_in(arrays: Arrays) -> list[Image.Image]:
+    """Return an image, or the frames of a video. A frame that repeats the last one is left out."""
+    stack = arrays["pixels"] if arrays["pixels"].ndim == 4 else arrays["pixels"][None]
+    is_new = (not n or not np.array_equal(stack[n], stack[n - 1]) for n in range(len(stack)))
+    return [Image.fromarray(frame) for frame, new in zip(stack, is_new, strict=True) if new]
+
+
+def as_one_image(frames: Sequence[Image.Image]) -> Image.Image:
+    """Lay frames out in a grid, row by row, for a model that takes one image."""
+    if len(frames) == 1:
+        return frames[0]
+    (width, height), across = frames[0].size, math.ceil(math.sqrt(len(frames)))
+    grid = Image.new("RGB", (width * across, height * math.ceil(len(frames) / across)))
+    for number, frame in enumerate(frames):
+        grid.paste(frame, (number % across * width, number // across * height))
+    return grid

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 
 from embedding_assets.compute.batching import Prepared, Sharing
 from embedding_assets.compute.device import Device
@@ -19,7 +18,13 @@ from embedding_assets.core.errors import PipelineError, SampleError, unknown
 from embedding_assets.core.hub import quiet
 from embedding_assets.core.sample import Arrays
 from embedding_assets.encoders.checkpoints import Checkpoint
-from embedding_assets.encoders.models.captioning import CaptionModel, Written, gradient
+from embedding_assets.encoders.models.captioning import (
+    CaptionModel,
+    Written,
+    as_one_image,
+    frames_in,
+    gradient,
+)
 from embedding_assets.encoders.models.checks import agree
 from embedding_assets.encoders.models.loading import refuse_missing_weights
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
@@ -122,19 +127,26 @@ class ImageTextToText(CaptionModel):
         """A quoted cell stays text: it cannot end the turn, or ask for another image."""
         while self._unasked.search(prompt):
             prompt = self._unasked.sub(" ", prompt)
-        processor, image = self._processor, Image.fromarray(arrays["pixels"])
+        processor, frames = self._processor, frames_in(arrays)
         if getattr(processor, "chat_template", None):
-            content = [{"type": "image", "image": image}, {"type": "text", "text": prompt}]
+            shown = ({"type": "image", "image": frame} for frame in frames)
+            content = [*shown, {"type": "text", "text": prompt}]
+            # Cut into tiles, the frames together would not fit the model's context.
+            splits = len(frames) > 1 and hasattr(processor.image_processor, "do_image_splitting")
+            whole = {"processor_kwargs": {"do_image_splitting": False}} if splits else {}
             inputs = processor.apply_chat_template(
                 [{"role": "user", "content": content}],
                 add_generation_prompt=True,
                 tokenize=True,
                 return_dict=True,
                 return_tensors="pt",
+                **whole,
                 **self._template_settings,
             )
         else:
-            inputs = processor(images=image, text=prompt or None, return_tensors="pt")
+            inputs = processor(
+                images=as_one_image(frames), text=prompt or None, return_tensors="pt"
+            )
         dtype = self.device.dtype
         return {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
 

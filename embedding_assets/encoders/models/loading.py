@@ -1,6 +1,6 @@
 """Loading only the part of a checkpoint that is needed, and never a part with random weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,6 +13,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.core.hub import quiet
 from embedding_assets.encoders.checkpoints import Checkpoint, variant_in
 from embedding_assets.encoders.models.onednn import speed_up_linear_layers
+from embedding_assets.encoders.models.text_weights import state_for
 
 Modality = Literal["text", "vision"]
 
@@ -74,7 +75,12 @@ def needed_weights(names: Iterable[str], config: Any) -> list[str]:
 
 
 def load_tower(
-    name: str, folder: Path, modality: Modality, device: Device, trust_remote_code: bool
+    name: str,
+    folder: Path,
+    modality: Modality,
+    device: Device,
+    trust_remote_code: bool,
+    weights: Sequence[Path] = (),
 ) -> Tower:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     loader, config = _loader(config, modality)
@@ -83,16 +89,22 @@ def load_tower(
     if config.model_type == "timm_wrapper":
         config.model_args = _timm_arguments(config)
     # The dtype is always given: a checkpoint saved in bfloat16 would crawl on most CPUs.
-    model, report = loader.from_pretrained(
-        folder,
-        config=config,
-        dtype=device.dtype,
-        variant=variant_in(folder),
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-    )
-    no_pooler = any("pooler." in key for key in report["missing_keys"])
-    refuse_missing_weights(name, needed_weights(report["missing_keys"], config))
+    options = {"config": config, "dtype": device.dtype, "output_loading_info": True}
+    if weights:
+        with torch.device("meta"):
+            empty = (
+                loader.from_config(config) if loader is transformers.AutoModel else loader(config)
+            )
+        state = state_for(empty, weights)
+        model, report = type(empty).from_pretrained(None, state_dict=state, **options)
+    else:
+        own = {"variant": variant_in(folder), "trust_remote_code": trust_remote_code}
+        model, report = loader.from_pretrained(folder, **options, **own)
+    missing = report["missing_keys"]
+    if modality == "text" and config.model_type == "qwen2_5_vl":
+        model, missing = model.language_model, [key for key in missing if "visual." not in key]
+    no_pooler = any("pooler." in key for key in missing)
+    refuse_missing_weights(str(weights[0]) if weights else name, needed_weights(missing, config))
     features = getattr(
         model, "get_text_features" if modality == "text" else "get_image_features", None
     )

@@ -25,6 +25,7 @@ class Readout:
         """`probe` is a small batch, on which what the model can do is found out."""
         self._tower, self._options = tower, options
         self._stops_early = False
+        self._layers = options.layers if isinstance(options, TextOptions) else None
         self.array_name = "embedding" if options.output == "pooled" else "hidden_state"
         with torch.inference_mode():
             if options.wants_own_vector and tower.own_vector(probe) is None:
@@ -32,7 +33,11 @@ class Readout:
                     f"The model {name!r} has no trained pooled output of its own. Set `pooling:` "
                     "to cls, mean or last, or set `output: tokens`."
                 )
-            if options.layer != -1:
+            if self._layers:
+                count = len(tower.module(**probe, output_hidden_states=True).hidden_states)
+                for layer in self._layers:
+                    _check_layer(name, layer, count)
+            elif options.layer != -1:
                 self._stop_at_layer(name, probe)
 
     def _stop_at_layer(self, name: str, probe: Tensors) -> None:
@@ -62,6 +67,9 @@ class Readout:
 
     def _states(self, batch: Tensors) -> torch.Tensor:
         module, layer = self._tower.module, self._options.layer
+        if self._layers:
+            every = module(**batch, output_hidden_states=True).hidden_states
+            return torch.cat([every[number] for number in self._layers], -1)
         states: torch.Tensor
         try:
             if layer == -1 or self._stops_early:

@@ -1,5 +1,6 @@
 """A transformers text model. Texts are padded only as far as the model or the options need."""
 
+import html
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from embedding_assets.compute.inference import Model, Tensors
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays, Stacked
 from embedding_assets.encoders.checkpoints import Checkpoint
+from embedding_assets.encoders.models.clip_windows import into_windows, joined
 from embedding_assets.encoders.models.loading import load_tower
 from embedding_assets.encoders.models.outputs import Readout, WholePass
 from embedding_assets.encoders.models.tokenizing import (
@@ -41,12 +43,15 @@ class TextModel(Model):
         if traits.needs_lower_case:
             lower_case(self._tokenizer)
         self._prefix = traits.prefix(options)
-        tower = load_tower(
-            options.model, checkpoint.folder() / backbone, "text", device, options.trust_remote_code
-        )
+        folder, trust = checkpoint.folder() / backbone, options.trust_remote_code
+        tower = load_tower(options.model, folder, "text", device, trust, checkpoint.weights)
         sentence_settings = checkpoint.read_json(backbone, "sentence_bert_config.json")
         usual = sentence_settings.get("max_seq_length") or self._tokenizer.model_max_length
         self._max_length = longest_input(options.model, options.max_length, usual, tower.module)
+        if options.max_token_length:
+            self._max_length = options.max_token_length + 2
+        if options.drop_rows >= self._max_length:
+            raise PipelineError(f"`drop_rows` leaves none of {self._max_length} tokens. Lower it.")
         self._padded_length: int | None = None
         if options.padding == "keep":
             self._padded_length = self._max_length
@@ -82,14 +87,30 @@ class TextModel(Model):
 
     def prepare(self, inputs: Sequence[str], prefix: str | None = None) -> list[Prepared]:
         prefix = self._prefix if prefix is None else prefix
-        inputs = list(map(ftfy.fix_text, inputs)) if self._options.fix_text else inputs
+        texts = [self._wrapped(prefix + self._cleaned(text)) for text in inputs]
         # Some tokenizers give nothing at all for an empty text.
         return [
             Prepared(ids or [self._pad_id], self._padded_length or tokens or 1, remark=remark)
-            for ids, tokens, _, remark in tokenize(
-                self._tokenizer, [prefix + text for text in inputs], self._max_length
-            )
+            for ids, tokens, _, remark in tokenize(self._tokenizer, texts, self._max_length)
         ]
+
+    def _cleaned(self, text: str) -> str:
+        options = self._options
+        text = ftfy.fix_text(text) if options.fix_text else text
+        if options.clean:
+            text = html.unescape(html.unescape(text)) if "html" in options.clean else text
+            text = " ".join(text.split()) if "whitespace" in options.clean else text
+        return text
+
+    def _wrapped(self, text: str) -> str:
+        options = self._options
+        text = options.template.replace("{text}", text) if options.template else text
+        if options.chat_template is None:
+            return text
+        settings = {"tokenize": False, "add_generation_prompt": True, **options.chat_template}
+        return str(
+            self._tokenizer.apply_chat_template([{"role": "user", "content": text}], **settings)
+        )
 
     def _padded(self, batch: Sequence[Prepared], length: int) -> Arrays:
         return padded([prepared.inputs for prepared in batch], length, self._pad_id)
@@ -99,13 +120,22 @@ class TextModel(Model):
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _inputs(self, batch: Tensors) -> Tensors:
+        if self._options.max_token_length:
+            end = self._tokenizer.eos_token_id
+            return {"input_ids": into_windows(batch["input_ids"], end, self._pad_id)}
         return batch if self._masked else {"input_ids": batch["input_ids"]}
 
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
-        if isinstance(self._readout, WholePass):
-            return self._readout(self._inputs(batch))
-        output = self._readout(self._inputs(batch), batch["attention_mask"])
-        return {self._readout.array_name: output}
+        inputs, readout = self._inputs(batch), self._readout
+        if isinstance(readout, WholePass):
+            outputs = readout(inputs)
+        else:
+            outputs = {readout.array_name: readout(inputs, batch["attention_mask"])}
+        if self._options.max_token_length:
+            return {
+                name: joined(output, len(batch["input_ids"])) for name, output in outputs.items()
+            }
+        return outputs
 
     def finish(self, batch: Sequence[Prepared], outputs: Stacked) -> Sequence[Arrays]:
         if self._options.output == "pooled":
@@ -114,6 +144,7 @@ class TextModel(Model):
 
     def _with_tokens(self, prepared: Prepared, outputs: Arrays) -> Arrays:
         length = self._max_length if self._options.padding == "keep" else len(prepared.inputs)
-        tokens = {name: array[0] for name, array in self._padded([prepared], length).items()}
+        rows = slice(self._options.drop_rows, length)
+        tokens = {name: array[0, rows] for name, array in self._padded([prepared], length).items()}
         # A copy, or the row would keep its whole batch in memory while it waits to be written.
-        return outputs | {"hidden_state": outputs["hidden_state"][:length].copy(), **tokens}
+        return outputs | {"hidden_state": outputs["hidden_state"][rows].copy(), **tokens}

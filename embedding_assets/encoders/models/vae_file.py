@@ -1,36 +1,54 @@
-"""The encoder of an AutoencoderKL from one safetensors file, with no config and no network."""
+"""The encoder of an autoencoder from a single file, with no config and no network."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
-from safetensors import safe_open
+from diffusers.loaders.single_file_utils import (
+    convert_ldm_vae_checkpoint,
+    convert_wan_vae_to_diffusers,
+)
 
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.models.loading import refuse_missing_weights
+from embedding_assets.encoders.models.text_weights import tensors_in
+from embedding_assets.encoders.options import Architecture
 
 _FIRST = "encoder.conv_in.weight"
 _PREFIXES = "", "first_stage_model.", "vae."
 """Alone, and inside a whole checkpoint."""
-_USED = "encoder.", "quant_conv."
+_USED = "encoder.", "quant_conv.", "conv1.", "bn."
 _BLOCK = re.compile(r"encoder\.down(?:_blocks)?\.(\d+)\.(?:block|resnets)\.(\d+)\.conv1\.weight")
 _OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
-def load_vae_file(name: str, path: Path) -> Any:
+def load_vae_file(name: str, path: Path, architecture: Architecture) -> Any:
     """In float32, on the CPU. Its config's scale and shift mean nothing: the file has none."""
-    weights = _encoder_weights(name, path)
-    config = _config(weights)
-    if any(key.startswith("encoder.down.") for key in weights):
-        weights = convert_ldm_vae_checkpoint(weights, config)
-    for old, new in _OLD_ATTENTION.items():
-        weights = {key.replace(f".0.{old}.", f".0.{new}."): w for key, w in weights.items()}
+    weights = _encoder_weights(path)
+    if architecture == "3d":  # Qwen-Image's has the same layers and constants as Wan's.
+        if "conv1.weight" in weights:
+            weights = convert_wan_vae_to_diffusers(weights)
+        kind = diffusers.AutoencoderKLWan
+        widths = len(weights["encoder.conv_in.weight"]), len(weights["quant_conv.weight"]) // 2
+        config: dict[str, Any] = {"base_dim": widths[0], "z_dim": widths[1]}
+    else:
+        weights = {
+            key.replace("encoder.quant_conv.", "quant_conv."): w for key, w in weights.items()
+        }
+        config, norm = _config(weights), {k: w for k, w in weights.items() if k.startswith("bn.")}
+        if any(key.startswith("encoder.down.") for key in weights):
+            weights = convert_ldm_vae_checkpoint(weights, config) | norm
+        for old, new in _OLD_ATTENTION.items():
+            weights = {key.replace(f".0.{old}.", f".0.{new}."): w for key, w in weights.items()}
+        kind = diffusers.AutoencoderKLFlux2 if architecture == "flux2" else diffusers.AutoencoderKL
     with torch.device("meta"):
-        vae = diffusers.AutoencoderKL(**config)
-    vae.decoder = None
+        vae = kind(**config)
+    vae.decoder, vae.post_quant_conv = torch.nn.Identity(), None
+    if architecture == "flux2":
+        weights.setdefault("bn.num_batches_tracked", torch.zeros(()))
     report = vae.load_state_dict(weights, strict=False, assign=True)
     refuse_missing_weights(name, report.missing_keys)
     if report.unexpected_keys:
@@ -41,19 +59,16 @@ def load_vae_file(name: str, path: Path) -> Any:
     return vae
 
 
-def _encoder_weights(name: str, path: Path) -> dict[str, torch.Tensor]:
+def _encoder_weights(path: Path) -> dict[str, torch.Tensor]:
     """The rest of a whole checkpoint is not read."""
-    with safe_open(path, "pt") as file:
-        keys = list(file.keys())
-        prefix = next((prefix for prefix in _PREFIXES if prefix + _FIRST in keys), None)
-        if prefix is None or not any(map(_BLOCK.search, keys)):
-            raise PipelineError(
-                f"{name!r} holds no AutoencoderKL. Set `model:` to the VAE's own file, such as "
-                "ae.safetensors, or to a checkpoint that includes its VAE."
-            )
+    with ExitStack() as stack:
+        found = tensors_in(path, stack)
+        prefix = next((prefix for prefix in _PREFIXES if prefix + _FIRST in found), "")
         used = tuple(prefix + part for part in _USED)
         return {
-            k.removeprefix(prefix): file.get_tensor(k).float() for k in keys if k.startswith(used)
+            k.removeprefix(prefix): read().float()
+            for k, (_, read) in found.items()
+            if k.startswith(used)
         }
 
 

@@ -3,7 +3,8 @@
 A recipe's `source:` shows the job's usual layout. `<recipe>.<kind>.yaml` beside it, where there is
 one, holds the `source:` for another layout.
 
-`init` prints a recipe's `# Trainer flags:` comment. Where a line ends in `# Or "{column}"`, it
+`init` prints a recipe's `# Trainer flags:` or `# Trainer command:` comment.
+ Where a line ends in `# Or "{column}"`, it
 takes that template if the table's column leads to images. An export named `<source's stem>_...`
 goes beside the source.
 """

@@ -16,12 +16,14 @@ text_embeddings:  # Each `model` is a hub name or a diffusers folder.
   clip_l:
     model: black-forest-labs/FLUX.1-dev
     subfolder: text_encoder
+    # weights: clip_l.safetensors  # Takes the weights from a file that you hold.
     projection: false
     max_length: 77
     empty_text: encode
   t5:
     model: black-forest-labs/FLUX.1-dev
     subfolder: text_encoder_2
+    # weights: t5xxl_fp16.safetensors
     output: tokens
     max_length: 512  # 256 for schnell.
     padding: keep  # The trainer reads the pad rows.

@@ -15,6 +15,7 @@ shard_size: 1000
 text_embeddings:
   gemma:
     model: google/gemma-2-2b
+    # weights: gemma_2_2b_fp16.safetensors  # Takes the weights from a file that you hold.
     output: tokens
     layer: -2
     max_length: 256

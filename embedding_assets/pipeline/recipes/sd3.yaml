@@ -16,6 +16,7 @@ text_embeddings:  # Each `model` is a hub name or a diffusers folder.
   clip_l:
     model: stabilityai/stable-diffusion-3.5-medium
     subfolder: text_encoder
+    # weights: clip_l.safetensors  # Takes the weights from a file that you hold.
     output: tokens
     layer: -2
     padding: keep  # The trainer reads the pad rows.
@@ -27,6 +28,7 @@ text_embeddings:  # Each `model` is a hub name or a diffusers folder.
   clip_g:
     model: stabilityai/stable-diffusion-3.5-medium
     subfolder: text_encoder_2
+    # weights: clip_g.safetensors
     # The trainer's tokenizer: CLIP-L's, padding with 0. `tokenizer_2` reads `!` as padding.
     tokenizer_subfolder: tokenizer
     pad_token_id: 0
@@ -41,6 +43,7 @@ text_embeddings:  # Each `model` is a hub name or a diffusers folder.
   t5:
     model: stabilityai/stable-diffusion-3.5-medium
     subfolder: text_encoder_3
+    # weights: t5xxl_fp16.safetensors
     output: tokens
     max_length: 256
     padding: keep  # The trainer reads the pad rows.

@@ -21,6 +21,8 @@ text_embeddings:  # Each `model` is a hub name or a diffusers folder.
     padding: keep  # The trainer reads the pad rows.
     attention_mask: false
     max_length: 77
+    # max_token_length: 225  # Set it on both CLIPs, and as the trainer's --max_token_length.
+    # weights: checkpoint.safetensors  # Takes the weights from a file that you hold.
     empty_text: encode
   clip_g:
     model: stabilityai/stable-diffusion-xl-base-1.0
@@ -33,6 +35,8 @@ text_embeddings:  # Each `model` is a hub name or a diffusers folder.
     padding: keep  # The trainer reads the pad rows.
     attention_mask: false
     max_length: 77
+    # max_token_length: 225  # Set it on both CLIPs, and as the trainer's --max_token_length.
+    # weights: checkpoint.safetensors  # Takes the weights from a file that you hold.
     pooled: true  # The vector too, from the same pass.
     projection: true
     empty_text: encode

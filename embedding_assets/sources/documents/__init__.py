@@ -33,7 +33,7 @@ class DocumentSource(FileSetSource, Encoded):
         return {"text": ("text",)}
 
     @property
-    def image_fields(self) -> tuple[str, ...]:
+    def media_fields(self) -> tuple[str, ...]:
         return ()
 
     def splits(self, scan: ScanContext, files: Iterable[str]) -> dict[str, str]:
