@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import documents, encoders, generation, processes, published, reruns, stream
+from benchmarks import documents, encoders, generation, processes, published, reruns, stream, videos
 from benchmarks.harness import HEADER
 
 CASES = {
@@ -28,6 +28,7 @@ CASES = {
         encoders.captions,
         encoders.preprocessing,
         documents.documents,
+        videos.videos,
         generation.generate,
         reruns.unchanged,
         reruns.changed,

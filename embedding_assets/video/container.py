@@ -53,8 +53,12 @@ class Container(Video):
         return as_stream(self._content).read(200) or b""
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Any]]:
-        """Open the file and its first video stream, and turn FFmpeg's errors into reasons."""
+    def _opened(self, *, strict: bool = True) -> Iterator[tuple[Any, Any]]:
+        """Open the file and its first video stream, and turn FFmpeg's errors into reasons.
+
+        FFmpeg hides most damage unless it is told to stop at any fault. But some cameras write
+        H.264 with harmless faults, so without `strict` that decoder only marks the damaged frames.
+        """
         try:
             file: Any = av.open(
                 as_stream(self._content), container_options=_OPTIONS, metadata_errors="replace"
@@ -77,7 +81,8 @@ class Container(Video):
                 most = str(
                     min(2 * self._limits.max_video_pixels + 65536, 1 << 30)
                 )  # Its buffers are padded.
-                codec.options = {"err_detect": "explode", "max_pixels": most}
+                stops = {"err_detect": "explode"} if strict or codec.name != "h264" else {}
+                codec.options = {"max_pixels": most, **stops}
                 yield file, stream
         except av.FFmpegError as error:
             raise DecodeError("video_corrupt", f"FFmpeg says: {error.strerror}") from None
@@ -131,6 +136,8 @@ class Container(Video):
         longest_step = np.diff(np.sort(times)).max(initial=0) * tick
         if end + longest_step + _SLACK_SECONDS < declared:
             raise DecodeError("video_truncated", f"it ends after {end:.1f} s of {declared:.1f} s")
+        # Some files stamp reordered frames in the order in which they are stored.
+        has_stamps &= not (stream.codec_context.has_b_frames and (np.diff(times) > 0).all())
         index = PacketIndex.of(times, flags & 1, flags >= 2) if has_stamps else None
         return index, last_lasts
 
@@ -141,16 +148,15 @@ class Container(Video):
 
     def _times_by_decoding(self) -> Array:
         times, offset = array("d"), 0.0
-        with self._opened() as (file, stream):
+        with self._opened(strict=False) as (file, stream):
             step = 1 / float(stream.guessed_rate or 25)
             for frame in self._every_frame(file, stream):
                 _refuse_if_damaged(frame)
                 expected = times[-1] + step if times else 0.0
                 time = expected if frame.pts is None else frame.time + offset
-                if times and self._format != "avi":  # AVI stamps frames in the order stored.
-                    most = _LONGEST_STEP_SECONDS if self._format.startswith("mpeg") else np.inf
-                    if not 0 < time - times[-1] <= most:
-                        time, offset = expected, offset + expected - time
+                has_jumped = times and not 0 < time - times[-1] <= _LONGEST_STEP_SECONDS
+                if has_jumped and self._format.startswith("mpeg"):
+                    time, offset = expected, offset + expected - time
                 times.append(time)
                 self._check_length(time - times[0])
         return np.sort(times)
@@ -165,12 +171,17 @@ class Container(Video):
                 yield picture
                 done += 1
         if done < len(numbers):
+            if self._index is not None:  # Without one, finding the times has checked every frame.
+                with self._opened(strict=False) as (file, stream):
+                    needed = self._index.needed_for(numbers, from_the_start=True)
+                    for frame in _decode_needed(file, stream, needed, None):
+                        _refuse_if_damaged(frame)
             yield from self._attempt(numbers[done:], longest_side, True)
 
     def _attempt(
         self, numbers: Array, longest_side: int | None, from_the_start: bool
     ) -> Generator[Picture, None, None]:
-        with self._opened() as (file, stream):
+        with self._opened(strict=not from_the_start) as (file, stream):
             convert = FrameConverter(float(stream.sample_aspect_ratio or 1), longest_side)
             frames: Iterator[tuple[int, Any]]
             if (index := self._index) is None:

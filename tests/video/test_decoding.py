@@ -63,6 +63,18 @@ def test_any_frames_of_any_format_equal_those_of_a_plain_loop(name):
         np.testing.assert_array_equal(ours(data, numbers), [every[n] for n in numbers])
 
 
+def test_reordered_frames_that_are_stamped_in_the_order_stored_come_in_the_order_shown():
+    data = written(numbered(40), options={"x264-params": "b-adapt=0"})
+    with av.open(io.BytesIO(data)) as source, av.open(file := io.BytesIO(), "w", "mp4") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(filter(lambda packet: packet.size, source.demux())):
+            packet.pts = packet.dts = number * packet.duration
+            packet.stream = stream
+            output.mux(packet)
+
+    assert chosen(file.getvalue(), every=7) == list(range(0, 40, 7))
+
+
 def test_only_the_packets_that_a_frame_needs_are_decoded():
     video = open_video(written(numbered(60), options={"sc_threshold": "0"}), Limits())
 

@@ -559,6 +559,7 @@ def test_a_wrong_option_is_named(project, sections, message):
         (Clips, set()),
         (FILTER_KINDS["motion"], set()),
         (FILTER_KINDS["video_size"], set()),
+        (FILTER_KINDS["image_quality"], set()),
     ],
 )
 def test_raising_a_code_version_makes_its_dependants_stale(
@@ -566,6 +567,7 @@ def test_raising_a_code_version_makes_its_dependants_stale(
 ):
     encoders = {"v": {"model": models.dino, "fields": "video"}}
     filters = [{"kind": "motion"}, {"kind": "video_size", "min_side": 1}]
+    filters += [{"kind": "image_quality", "measure": "border"}] * (kind.__name__ == "ImageQuality")
     with_videos(
         project, {"a.mp4": film()}, clips=SCENES, video_embeddings=encoders, filters=filters
     ).run()
