@@ -6,7 +6,7 @@ MAIN := -m 'not slow and not services'
 OUR_LOGIC := faults versions test_reruns.py test_random_edits.py test_random_pipeline_edits.py
 LOWEST := $(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable
 
-.PHONY: install demo ui test test-slow test-services services-s3 services-other test-lowest bench bench-large lint constraints
+.PHONY: install demo ui test test-slow test-services services-s3 services-other test-lowest bench bench-large lint reference constraints
 
 install: $(VENV)/.with-dev
 
@@ -69,6 +69,7 @@ bench: install .venv-daft .venv-img2dataset
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.segments
 	$(BIN)/python -m benchmarks.duplicates
+	$(BIN)/python -m benchmarks.subsets
 	$(BIN)/python -m pytest -q -s -m services -k few_requests | grep Requests
 
 # It takes about 70 minutes on two cores, and 20 GB of disk.
@@ -80,6 +81,10 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/reference and the JSON Schema again, after an option or its docstring has changed.
+reference: install
+	$(BIN)/python -m tools.reference
 
 # Pins what is installed, but for torch's own CUDA libraries, which differ by platform.
 constraints:

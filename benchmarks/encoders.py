@@ -13,7 +13,7 @@ from benchmarks import baselines, data, ray_data
 from benchmarks.harness import Ours, Row, alternate, faster, require_close, timed
 from embedding_assets import open_dataset
 from embedding_assets.execution.engine import Engine
-from embedding_assets.execution.events import unreported
+from embedding_assets.execution.events import ignore_event
 from embedding_assets.scan.scan import scan_source
 from embedding_assets.store.columns import ColumnReader
 
@@ -255,7 +255,7 @@ def preprocessing(folder: Path, count: int = 400) -> Iterator[Row]:
         ours.clear()
         with ours.graph() as graph:
             scan_source(graph.pipeline, graph.store)
-            update = partial(Engine(graph).update, partitions=["00000"], report=unreported)
+            update = partial(Engine(graph).update, partitions=["00000"], report=ignore_event)
             list(update([graph.manifest]))
             seconds = timed(lambda: list(update([graph.preprocess])))
             (column,) = graph.preprocess.layout()[graph.dataset.fields["image"]].pixels

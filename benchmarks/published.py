@@ -31,12 +31,12 @@ _REASONS = {
 _DOWNLOAD_ALONE = """
 import sys
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.events import unreported
+from embedding_assets.execution.events import ignore_event
 from embedding_assets.execution.scheduler import Scheduler, engine_for
 from embedding_assets.pipeline.loading import load_pipeline
 with Graph(load_pipeline(sys.argv[1])) as graph:
     Scheduler(graph).scan()
-    list(engine_for(graph).update([graph.downloads], graph.store.shards(), unreported))
+    list(engine_for(graph).update([graph.downloads], graph.store.shards(), ignore_event))
 """
 _THEIRS = """
 import os, sys

@@ -79,6 +79,12 @@ ADDED = {
     FILTER_KINDS["exclude"]: ("filters", [{"kind": "exclude", "keys": "no_keys.txt"}]),
 }
 """For a kind that is newer than the fixture, a section of its pipeline file and what that gains."""
+ELSEWHERE = [
+    *(FILTER_KINDS[name] for name in ("motion", "video_size", "clusters", "diverse", "resembles")),
+    *(EXPORT_KINDS[name] for name in ("musubi_cache", "csv")),
+    FILTER_KINDS["image_quality"],
+]
+"""The kinds whose code versions are raised beside their other tests."""
 
 
 class Work:
@@ -121,7 +127,7 @@ def raise_version(monkeypatch, kind):
 
 def test_every_kind_has_a_case():
     tables = SOURCE_KINDS, TEXT_KINDS, IMAGE_KINDS, FILTER_KINDS, EXPORT_KINDS
-    assert {kind for table in tables for kind in table.values()} <= {*CASES, *RAISED}
+    assert {kind for table in tables for kind in table.values()} <= {*CASES, *RAISED, *ELSEWHERE}
 
 
 @pytest.mark.parametrize(

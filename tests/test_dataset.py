@@ -8,7 +8,7 @@ import pytest
 
 import embedding_assets
 from embedding_assets.execution.engine import Engine
-from embedding_assets.execution.events import unreported
+from embedding_assets.execution.events import ignore_event
 from tests.kit import reference
 
 
@@ -79,7 +79,7 @@ def test_an_array_older_than_the_manifest_is_never_served(built):
     built.edit_caption("0004", "changed")
     with built.graph() as graph:
         scan_source(graph.pipeline, graph.store)
-        list(Engine(graph).update([graph.manifest], ["00001"], unreported))
+        list(Engine(graph).update([graph.manifest], ["00001"], ignore_event))
     with pytest.raises(KeyError, match="not up to date"):
         built.data().get("0004", "clip_text/caption")
     assert built.outcomes()["0004"] == ("pending", "")

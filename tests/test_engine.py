@@ -7,12 +7,16 @@ import pytest
 import torch
 
 from benchmarks.simulated import Accelerator
+from embedding_assets.cli.progress import RunProgress
+from embedding_assets.cli.results import run_lines
 from embedding_assets.compute.batching import BatchLimit
 from embedding_assets.core.errors import EmbeddingAssetsError
 from embedding_assets.encoders.base import Encoder
 from embedding_assets.encoders.models.vision import VisionModel
 from embedding_assets.encoders.vision import VisionEncoder
+from embedding_assets.execution.model_time import ModelShare
 from embedding_assets.images.decode import Picture
+from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.stages import spool
 from embedding_assets.store import column_update
 from tests.dagster_use.test_assets import fail_on
@@ -62,7 +66,7 @@ def test_the_summary_and_dagster_say_how_busy_the_model_was(photos, monkeypatch)
     Accelerator(rate=100).install(monkeypatch.setattr)
     only_dino(photos)
     home = History(photos, photos / "dagster_home")
-    call = photos.cli("run", "pipeline.yaml", "--json")
+    call = photos.cli("run", "pipeline.yaml", "--json", "--timings")
     model = call.json()["model"]
     assert model["busy_seconds"] >= 8 / 100
     assert model["busy_share"] == pytest.approx(
@@ -180,3 +184,12 @@ def test_finished_rows_are_committed_while_a_batch_takes_long(photos, monkeypatc
     after_loading(monkeypatch, watch)
     assert photos.run()["kept"] == 8
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize(("cause", "is_shown"), [("decode", True), ("load", False)])
+def test_the_summary_has_timings_unasked_only_if_the_model_was_starved(photos, cause, is_shown):
+    progress = RunProgress()
+    progress.model_time.share = lambda: ModelShare(100, 40, {cause: 60})
+    lines = run_lines(load_pipeline(photos.file), progress)
+    assert "filtered_shards" in lines[1]
+    assert any("The model was busy for 40%" in line for line in lines) == is_shown

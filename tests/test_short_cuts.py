@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from embedding_assets.execution.engine import Engine
-from embedding_assets.execution.events import unreported
+from embedding_assets.execution.events import ignore_event
 from embedding_assets.orchestration import launch
 from embedding_assets.scan import scan
 from tests.kit.dagster import History
@@ -64,7 +64,7 @@ def test_the_scan_is_skipped_until_any_input_changes(project, monkeypatch, sourc
         project.write(path, content)
     with project.graph() as graph:
         scan.scan_source(graph.pipeline, graph.store)
-        list(Engine(graph).update([graph.manifest], ["00000"], unreported))
+        list(Engine(graph).update([graph.manifest], ["00000"], ignore_event))
     assert len(scans) == 2
     assert ((project / "store/manifest/00000.parquet").read_bytes(), project.outcomes()) != before
 

@@ -24,6 +24,7 @@ def record_batches(
                 types[name].add(cell)
     examples = {name: example_of(samples, ref) for name, ref in refs.items()}
     kinds = {name: kind.arrow for name, kind in types.items()}
+    kinds |= dict.fromkeys(request.clusters, pa.int64())
     kinds |= {n: pa.list_(pa.from_numpy_dtype(e.dtype), e.shape[1]) for n, e in examples.items()}
     schema = pa.schema((n, kinds.get(n, pa.string())) for n in dict.fromkeys(["key", *names]))
 

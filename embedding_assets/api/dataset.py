@@ -275,13 +275,15 @@ class Dataset:
             [name for name in spec.field_names("text") if name in names],
             [field for field in spec.media_fields if field.name in names],
             [name for name in names if name not in refs and name not in self._own_names],
+            [name for name in names if name in spec.cluster_names],
             splits="split" in names and bool(spec.splits),
             every_caption=every_caption,
         )
 
     @property
     def _own_names(self) -> list[str]:
-        return [*(field.name for field in self._spec.fields), *["split"] * bool(self._spec.splits)]
+        spec = self._spec
+        return [*(f.name for f in spec.fields), *spec.cluster_names, *["split"] * bool(spec.splits)]
 
     @contextmanager
     def _naming_all_columns(self) -> Iterator[None]:

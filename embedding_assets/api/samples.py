@@ -31,6 +31,7 @@ class Request:
     texts: Sequence[str] = ()
     media: Sequence[Field] = ()
     source_columns: Sequence[str] = ()
+    clusters: Sequence[str] = ()
     splits: bool = False
     """Whether to give each sample's."""
     every_caption: bool = False
@@ -118,13 +119,20 @@ class Samples(NamedTuple):
             saw_columns(set().union(*rows))
         names: list[str] = []
         if splits:
-            every = list(map(splits.of, strings(shard.values("key")), rows))
+            every_key = strings(shard.values("key"))
+            if splits.is_by_cluster:
+                every = list(map(splits.of_cluster, every_key, shard.first_scores(f"{splits.by}/")))
+            else:
+                every = list(map(splits.of, every_key, rows))
             saw_splits(every)
             if self.split is not None:
                 positions = positions[np.array(every, object)[positions] == self.split]
             names = [every[position] for position in positions.tolist()] if request.splits else []
         found = shard.values("key")
         part = Part(found if len(found) == len(positions) else found.take(positions), splits=names)
+        for column in request.clusters:
+            found_in = shard.first_scores(f"{column}/")
+            part.cells[column] = [None if (c := found_in[p]) is None else int(c) for p in positions]
         for column in request.source_columns:
             part.cells[column] = [
                 (row := rows[position]).get(column_called(column, row) or "")

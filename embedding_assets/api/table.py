@@ -52,6 +52,8 @@ def read_table(spec: Spec, dataset: DatasetReader, columns: Sequence[str]) -> pd
         else:
             values = pc.binary_join(whole[field], pa.scalar("", pa.large_string())).to_pandas()
         table.insert(own.index(field), field, values)
+    for name in spec.cluster_names:
+        table[name] = table[name].astype("Int64")
     for name in dict.fromkeys(columns):
         is_in_source, found = column_called(name, seen) is not None, [cells[name][n] for n in order]
         if name in own and (not is_in_source or _as_text(found) == table[name].tolist()):
@@ -84,7 +86,9 @@ def _columns(spec: Spec, shard: str, pairs: list[tuple[Sample, Decision]]) -> di
         "reason": [decision.reason for _, decision in pairs],
         **{f: [sample.texts.get(f, []) for sample in samples] for f in spec.field_names("text")},
         **{f.label: [own.get(f.label) for own in scores] for f in spec.filters},
-        **({"split": list(map(spec.splits.of_sample, samples))} if spec.splits else {}),
+        **(
+            {"split": [spec.splits.of_sample(s, d.scores) for s, d in pairs]} if spec.splits else {}
+        ),
     }
 
 

@@ -71,7 +71,8 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
     ) -> None:
         """`ragged` names those of `arrays` that have a row for each token of a text."""
         self._cells = {
-            name: _Cells() for name in (*request.source_columns, *["split"] * request.splits)
+            name: _Cells()
+            for name in (*request.source_columns, *request.clusters, *["split"] * request.splits)
         }
         parts = list(map(self._without_cells, parts))
         self._arrays, self._request = dict(arrays), request

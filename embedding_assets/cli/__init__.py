@@ -18,10 +18,10 @@ def main() -> None:
     atexit.register(gc.freeze)  # Or Python spends seconds on collecting torch as it exits.
     from embedding_assets.cli import looking, versions  # noqa: F401 - they add commands to `app`.
     from embedding_assets.cli.commands import app
-    from embedding_assets.cli.terminal import complain
+    from embedding_assets.cli.terminal import print_error
 
     try:
         app(prog_name="embedding-assets")
     except (EmbeddingAssetsError, OSError) as error:
-        complain(explain(error) if isinstance(error, OSError) else error)
+        print_error(explain(error) if isinstance(error, OSError) else error)
         sys.exit(2 if isinstance(error, PipelineError) else 1)

@@ -1,4 +1,7 @@
-"""The commands. Each imports what it needs, so that `--help` and mistakes are answered at once."""
+"""The commands that create, run and maintain a pipeline.
+
+Each command imports what it needs, so that `--help` and mistakes are answered at once.
+"""
 
 import os
 import shlex
@@ -27,9 +30,9 @@ USUAL_FILE = Path("pipeline.yaml")
 File = Annotated[Path, typer.Argument(help="The pipeline file.")]
 FileOrNext = Annotated[
     str | None,
-    typer.Argument(metavar="[FILE]", help=f"The pipeline file. Left out, it is {USUAL_FILE}."),
+    typer.Argument(metavar="[FILE]", help=f"The pipeline file. The default is {USUAL_FILE}."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -45,11 +48,11 @@ def _options(
     version: Annotated[
         bool,
         typer.Option(
-            "--version", help="Print the release's number.", callback=_print_version, is_eager=True
+            "--version", help="Print the installed version.", callback=_print_version, is_eager=True
         ),
     ] = False,
 ) -> None:
-    """Embeddings, encoder caches and filtered shards that recompute only what changed."""
+    """Precompute embeddings, latents and filtered datasets, and recompute only what changes."""
 
 
 def file_and_words(words: Sequence[str | None], needed: str = "") -> tuple[Path, list[str]]:
@@ -80,8 +83,10 @@ def _graph(file: Path) -> "Graph":
 
 
 @app.command()
-def demo(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path("demo")) -> None:
-    """Make a small real dataset and its pipeline file, run it, and write its report."""
+def demo(
+    folder: Annotated[Path, typer.Argument(help="The folder to make it in.")] = Path("demo"),
+) -> None:
+    """Make a small dataset of photos, run a pipeline on it, and write its report."""
     from embedding_assets.cli.demo import write_demo
     from embedding_assets.report import write_report
 
@@ -114,19 +119,27 @@ def init(
             "flux2_klein, musev, clip_text, factify, wit or yfcc."
         ),
     ] = None,
-    images: Annotated[Path | None, typer.Option(help="The folder of a table's images.")] = None,
+    images: Annotated[
+        Path | None,
+        typer.Option(help="The folder that holds the images or videos that a table names."),
+    ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = USUAL_FILE,
-    key: Annotated[str | None, typer.Option(help="A table's key column.")] = None,
+    key: Annotated[str | None, typer.Option(help="The table's column of keys.")] = None,
     image: Annotated[
-        str | None, typer.Option(help="Its image column, a template, or `none`.")
+        str | None, typer.Option(help="The table's column of images, a path template, or `none`.")
     ] = None,
     text: Annotated[
-        list[str] | None, typer.Option(help="A caption column, or `none`. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            help="A table's column of captions, or `none`. You can give it several times."
+        ),
     ] = None,
     header: Annotated[
         bool | None, typer.Option(help="Whether a table's first line names its columns.")
     ] = None,
-    encoding: Annotated[str | None, typer.Option(help="The texts' encoding, such as gbk.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The encoding of the texts, such as gbk.")
+    ] = None,
     captioner: Annotated[
         str | None, typer.Option(help="A model to generate the captions that a folder lacks.")
     ] = None,
@@ -137,11 +150,14 @@ def init(
         str | None, typer.Option(help="The text model, for a source that has no images.")
     ] = None,
     kind: Annotated[
-        str | None, typer.Option(help="For a mixed folder: documents, folder (of images) or table.")
+        str | None,
+        typer.Option(
+            help="What to read from a mixed folder: documents, folder (its images) or table."
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Inspect a source, and write a commented pipeline file that runs as it is."""
+    """Look at your data, and write a pipeline file for it."""
     from embedding_assets.cli.starter.draft import draft
     from embedding_assets.cli.starter.inspection import Flags
     from embedding_assets.sources.listing import is_pattern
@@ -201,22 +217,34 @@ def plan(file: File = USUAL_FILE, json: Json = False) -> None:
 @app.command()
 def run(
     file: File = USUAL_FILE,
-    shards: Annotated[str | None, typer.Option(help="Only these shards, as 3 or 0...9.")] = None,
+    shards: Annotated[
+        str | None, typer.Option(help="Build only these shards, such as 3 or 0...9.")
+    ] = None,
     device: Annotated[
-        str | None, typer.Option(help="auto, cpu, cuda, mps, or GPUs: cuda:0,cuda:2.")
+        str | None,
+        typer.Option(help="Where models run: auto, cpu, cuda, mps, or GPUs such as cuda:0,cuda:2."),
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Items per batch.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Worker processes; on Ray, actors.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="The number of items in a batch.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="The number of worker processes, or of Ray actors.")
+    ] = None,
     job_offset: Annotated[
-        int | None, typer.Option(help="This job's number in an array, from 0.")
+        int | None,
+        typer.Option(
+            help="This job's number in a job array, from 0. The job builds only its own shards, "
+            "and does not use Dagster."
+        ),
     ] = None,
-    job_count: Annotated[int | None, typer.Option(help="The jobs in the array.")] = None,
+    job_count: Annotated[int | None, typer.Option(help="The number of jobs in the array.")] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try failed downloads and encoder errors again.")
     ] = False,
+    timings: Annotated[
+        bool, typer.Option("--timings", help="Also print where the time went, stage by stage.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Bring everything up to date, through Dagster. A job of an array does its share without."""
+    """Compute what has changed, and update the exports."""
     from embedding_assets.cli import results
     from embedding_assets.cli.progress import RunProgress
     from embedding_assets.cli.running import bring_up_to_date, sigterm_as_ctrl_c
@@ -229,7 +257,7 @@ def run(
     )
     with RunProgress() as progress, sigterm_as_ctrl_c():
         bring_up_to_date(pipeline, compute, share, progress, retry_failed)
-    (remark if json else say)("\n".join(results.run_lines(pipeline, progress)))
+    (remark if json else say)("\n".join(results.run_lines(pipeline, progress, timings=timings)))
     if json:
         say_json(results.run_object(pipeline, progress))
 
@@ -237,7 +265,7 @@ def run(
 @app.command()
 def ui(
     file: File = USUAL_FILE,
-    port: Annotated[int, typer.Option(help="The port to listen on, on loopback.")] = 3000,
+    port: Annotated[int, typer.Option(help="The port to listen on, at 127.0.0.1.")] = 3000,
 ) -> None:
     """Open the Dagster UI on the pipeline, with its schedule and sensor running."""
     from embedding_assets.orchestration.home import prepare_home
@@ -261,7 +289,7 @@ def ui(
 
 @app.command()
 def verify(file: File = USUAL_FILE) -> None:
-    """Read every stored and exported byte, and mark what is damaged for the next run to fix."""
+    """Check every stored and exported file. The next run rebuilds the damaged ones."""
     from embedding_assets.maintenance import verify as stage
 
     with _graph(file) as graph:
@@ -273,8 +301,8 @@ def verify(file: File = USUAL_FILE) -> None:
         say(f"To rebuild them: embedding-assets run {shlex.quote(str(file))}")
     for tag in result.broken_tags:
         say(
-            f"The version {tag} is not whole. If a run does not rebuild its files, restore them "
-            "from a backup, or remove the tag with `tag --delete`."
+            f"The version {tag} has missing or damaged files. If a run does not rebuild them, "
+            "restore them from a backup, or remove the tag with `tag --delete`."
         )
     if result.damaged or result.broken_tags:
         raise typer.Exit(1)
@@ -287,7 +315,7 @@ def gc(
         bool, typer.Option("--dry-run", help="Only say what would be done.")
     ] = False,
 ) -> None:
-    """Remove what neither a current option nor a tagged version uses, and compact segments."""
+    """Free the space that the store no longer needs, and erase the excluded samples."""
     from embedding_assets.maintenance.gc import collect
 
     with _graph(file) as graph:
@@ -298,8 +326,8 @@ def gc(
         for path in paths:
             say(f"would {verb} {shown(path)}")
     if result.cleared:
-        packs = counted(len(result.cleared), "pack")
-        say(f"{'Would clear' if dry_run else 'Cleared'} the unused images from {packs}.")
+        files = counted(len(result.cleared), "file")
+        say(f"{'Would clear' if dry_run else 'Cleared'} the unused images from {files}.")
     for warning in result.erasure.warnings:
         remark(f"warning: {warning}")
     if erased := result.erasure.samples:
@@ -310,9 +338,9 @@ def gc(
         say(f"Version {number} {loses} {counted(count, 'kept sample')} that way.")
     if result.ended:
         numbers = ", ".join(map(str, result.ended))
-        say(f"{'Would end' if dry_run else 'Ended'} the versions without a tag: {numbers}.")
+        say(f"{'Would remove' if dry_run else 'Removed'} the versions without a tag: {numbers}.")
     say(
         f"{'Would remove' if dry_run else 'Removed'} {counted(len(result.removed), 'file')} and "
-        f"{'compact' if dry_run else 'compacted'} {counted(len(result.compacted), 'receipt')}, "
+        f"{'compact' if dry_run else 'compacted'} {len(result.compacted):,}, "
         f"freeing {'roughly ' if dry_run and result.compacted else ''}{size(result.freed_bytes)}."
     )

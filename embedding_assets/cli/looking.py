@@ -48,12 +48,13 @@ def search(
         str | None,
         typer.Argument(metavar="QUERY", help="A text, an image's path or a sample's key."),
     ] = None,
-    key: Annotated[bool, typer.Option("--key", help="Search by a sample's own vector.")] = False,
+    key: Annotated[bool, typer.Option("--key", help="QUERY is the key of a sample.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Also find filtered samples.")] = False,
-    image: Annotated[bool, typer.Option("--image", help="Search by an image.")] = False,
-    count: Annotated[int, typer.Option("-k", min=1, help="How many results.")] = 10,
+    image: Annotated[bool, typer.Option("--image", help="QUERY is the path of an image.")] = False,
+    count: Annotated[int, typer.Option("-k", min=1, help="The number of results.")] = 10,
     column: Annotated[
-        str | None, typer.Option(help="The encoder/field to search, if several fit.")
+        str | None,
+        typer.Option(help="The encoder output to search, as encoder/field, if several fit."),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -83,4 +84,4 @@ def search(
         ]
         say("\n".join(aligned(rows)))
     else:
-        remark("No kept sample has a vector in that column. `--all` covers filtered ones too.")
+        remark("No kept sample has a vector in that output. `--all` covers filtered ones too.")

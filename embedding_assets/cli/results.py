@@ -60,29 +60,33 @@ def _model_object(run: RunProgress) -> dict[str, Any] | None:
     }
 
 
-def run_lines(pipeline: Pipeline, run: RunProgress) -> list[str]:
+def run_lines(pipeline: Pipeline, run: RunProgress, *, timings: bool = False) -> list[str]:
+    """Return the closing summary: the outcome, the exports, the work done, and any problems."""
     summary, spec = run.summary, pipeline.spec
     outcomes = ", ".join(f"{summary.tally.counts()[status]:,} {status}" for status in _STATUSES)
     where = f"{counted(summary.tally.samples, 'sample')} in {counted(summary.shards, 'shard')}"
-    requested = counted(run.written["downloaded_images"], "URL")
-    rows = [["downloaded_images", f"{requested} requested"]] if spec.download else []
+    rows = []
+    for name, export in spec.exports.items():
+        written = counted(run.written[name], "file") + " changed"
+        if export.kind == "lance":
+            written = counted(run.written[name], "row") + " added or deleted"
+        rows.append([name, f"{written} in {shown(pipeline.folder_of(export))}"])
+    if spec.download:
+        requested = counted(run.written["downloaded_images"], "URL")
+        rows.append(["downloaded_images", f"{requested} requested"])
     rows += [
         [name, f"{rows['computed']:,} computed, {rows['reused']:,} reused"]
         for name, rows in run_object(pipeline, run)["columns"].items()
     ]
-    for name, export in spec.exports.items():
-        folder = shown(pipeline.folder_of(export))
-        written = counted(run.written[name], "file") + " changed"
-        if export.kind == "lance":
-            written = counted(run.written[name], "row") + " added or deleted"
-        rows.append([name, f"{written} in {folder}"])
     if summary.pending and len(summary.pending) == summary.shards:
         where, outcomes = counted(summary.shards, "shard"), "not yet filtered or exported"
     lines = [f"{spec.name}: {where}: {outcomes}.", *aligned(rows)]
     if (version := summary.version) is not None:
-        news = changes_text(version.changes) if summary.is_new_version else "as before"
-        lines.append(f"Version {version.number}: {news}.")
-    return lines + _reasons(pipeline, summary) + _remarks(pipeline, summary) + _times(run)
+        changes = changes_text(version.changes) if summary.is_new_version else "as before"
+        lines.append(f"Version {version.number}: {changes}.")
+    lines += _reasons(pipeline, summary) + _remarks(pipeline, summary)
+    share = run.model_time.share()
+    return lines + _times(run) if timings or (share and share.was_starved) else lines
 
 
 def _reasons(pipeline: Pipeline, summary: Summary) -> list[str]:

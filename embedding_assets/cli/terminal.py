@@ -11,22 +11,22 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BREAKS = re.compile(r"[\t\n\u2028\u2029]")
 
 
-def harmless(text: str, encoding: str | None = None) -> str:
+def escape_controls(text: str, encoding: str | None = None) -> str:
     """`text` with control characters, and those that the stream cannot hold, spelt out."""
     plain = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     return plain.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
 
 def say(text: str = "") -> None:
-    print(harmless(text, sys.stdout.encoding))
+    print(escape_controls(text, sys.stdout.encoding))
 
 
 def remark(text: str = "") -> None:
     """On standard error, which leaves standard output to the result."""
-    print(harmless(text, sys.stderr.encoding), file=sys.stderr)
+    print(escape_controls(text, sys.stderr.encoding), file=sys.stderr)
 
 
-def complain(error: object) -> None:
+def print_error(error: object) -> None:
     remark(f"error: {error}")
 
 

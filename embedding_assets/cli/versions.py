@@ -34,7 +34,8 @@ _MOST_KEYS, _MOST_CHARACTERS = 20, 2000
 _SHOWN = ("number", "time", "tags", "counts", "changes", "models", "options")
 
 VersionOption = Annotated[
-    str | None, typer.Option("--version", help="A number or a tag. Unset, the latest.")
+    str | None,
+    typer.Option("--version", help="A version's number or tag. The default is the latest."),
 ]
 
 
@@ -50,7 +51,7 @@ def _history(file: Path, *, takes_latest: bool = False) -> "History":
 
 @app.command()
 def history(file: File = USUAL_FILE, json: Json = False) -> None:
-    """List the dataset's versions. Each completed run that changed something recorded one."""
+    """List the dataset's versions. Every run that changes something records one."""
 
     found = _history(file)
     versions = [(v, found.other_file(v.file)) for v in list(found)[::-1] or [found.find()]]
@@ -89,7 +90,7 @@ def tag(
     version: VersionOption = None,
     delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
 ) -> None:
-    """Name a version. `gc` keeps all that a tagged version needs, but for excluded samples."""
+    """Give a version a name, so that `gc` keeps it."""
     file, [name] = file_and_words([first, word], "the tag's name")
     if delete and version is not None:
         raise PipelineError("`--delete` finds the tag by its name. Leave out `--version`.")
@@ -106,8 +107,13 @@ def tag(
 @app.command()
 def diff(
     given: FileOrNext = None,
-    old: Annotated[str | None, typer.Argument(help="Unset, the version before the latest.")] = None,
-    new: Annotated[str | None, typer.Argument(help="Unset, the latest.")] = None,
+    old: Annotated[
+        str | None,
+        typer.Argument(help="The older version. The default is the one before the latest."),
+    ] = None,
+    new: Annotated[
+        str | None, typer.Argument(help="The newer version. The default is the latest.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Show which kept samples were added, removed or changed between two versions, and why."""
@@ -204,7 +210,7 @@ def export(
     to: Annotated[str, typer.Option(help="A new folder, or an s3:// address.", show_default=False)],
     version: VersionOption = None,
 ) -> None:
-    """Write a version's exports again, each into a folder of its name. It runs no model."""
+    """Write a version's exports again into a new folder. It runs no model."""
     from embedding_assets.maintenance.export_version import export_version
     from embedding_assets.store.locations import Locator
 
@@ -229,7 +235,7 @@ def export(
 
 @app.command()
 def rename(file: File = USUAL_FILE) -> None:
-    """After you change `name:` in the file, hand the store over to the new name."""
+    """Hand the store over to the pipeline's new name, after you change `name:`."""
     from embedding_assets.maintenance.gc import require_store
     from embedding_assets.store.marker import owner_of
     from embedding_assets.store.store import Store

@@ -21,7 +21,7 @@ class Failure(NamedTuple):
     """The file and line at which the model raised, if it did."""
 
     @classmethod
-    def raised(cls, position: int, error: Exception) -> "Failure":
+    def from_error(cls, position: int, error: Exception) -> "Failure":
         words = " ".join(str(error).split())[:200]
         reason = SampleError("encoder_error", f"{type(error).__name__}: {words}")
         reason.__cause__, frame = error, traceback.extract_tb(error.__traceback__)[-1]

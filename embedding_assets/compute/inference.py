@@ -178,7 +178,7 @@ class Inference:
                 elif is_device_error(error) or not may_come_from_an_input(error):
                     raise
                 elif len(batch) == 1:
-                    yield Encoded([], [], [], [Failure.raised(batch[0][0], error)], {})
+                    yield Encoded([], [], [], [Failure.from_error(batch[0][0], error)], {})
                     return
             else:
                 self._last_good = batch[-1:]

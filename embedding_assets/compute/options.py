@@ -18,24 +18,38 @@ from embedding_assets.core.options import Options, invalid
 
 
 class Compute(Options):
+    """Says where and how fast the work runs.
+
+    Changing these options never computes anything again.
+    """
+
     device: str = "auto"
-    """One device, or several GPUs joined by commas. `auto` is every visible GPU, or the CPU."""
+    """`cpu`, `cuda`, `cuda:N`, `mps`, or a list of GPUs such as `[cuda:0, cuda:2]`. `auto` is every
+    visible GPU, or else the CPU."""
     batch_size: PositiveInt | None = None
-    """Items per batch. Unset, batches are filled to a number of tokens that suits the device."""
+    """The number of items in a batch. By default, a batch is filled to a number of tokens that
+    suits the device, up to 128 images, 1,024 texts or 256 MB of output. A batch that does not fit
+    the GPU is halved."""
     workers: PositiveInt | None = None
-    """Worker processes, which read and decode; unset, one per core. On Ray, actors; unset, one
-    for each GPU, or for each node where there is none."""
+    """The number of worker processes, which read, decode, filter and export. By default there is
+    one for each core. With 1 worker and one device, a run starts no other process. On Ray this is
+    the number of actors, by default one for each GPU, or for each node if there is no GPU."""
     nvjpeg: bool = False
-    """On CUDA, decode JPEGs on the GPU for encoders with `precision: auto`."""
+    """Decode and resize JPEGs on the GPU, for encoders with `precision: auto` whose pixels are not
+    cached. It needs CUDA and the `nvjpeg` extra."""
     engine: Literal["local", "ray"] = "local"
+    """`local` runs on this host, and `ray` on a Ray cluster."""
     address: str | None = None
-    """Of a Ray cluster. Unset, Ray is started on this host."""
+    """The address of a Ray cluster, or `auto`. By default, Ray is started on this host."""
     gpus_per_worker: float | None = Field(None, ge=0, le=1)
+    """On Ray, the share of a GPU that each actor gets. The default is 1 if the cluster has GPUs.
+    With 0, actors see no GPU."""
     cpus_per_worker: PositiveInt | None = None
+    """On Ray, the cores that each actor gets. The default is an equal share of a node."""
     cache_gb: PositiveFloat = 20
-    """Local disk that a run may use, on each host, for files from object storage."""
+    """The local disk space that a run may use on each host for files from object storage."""
     shards_per_run: PositiveInt = 100
-    """The most shards that one Dagster run covers."""
+    """The most shards in one Dagster run that a schedule or a sensor requests."""
 
     @field_validator("device", mode="before")
     @classmethod

@@ -138,7 +138,7 @@ class RayPool:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)
 
-    def _hire(self) -> None:
+    def _start_actor(self) -> None:
         share = self.share
         remote = self._ray.remote(
             num_cpus=share.cpus,
@@ -168,7 +168,7 @@ class RayPool:
             self._settle(warn)
         wanted = min(self.share.workers, len(self._waiting) + len(self._busy))
         for _ in range(wanted - len(self._workers) - len(self._starting)):
-            self._hire()
+            self._start_actor()
         while self._waiting and self._workers:
             actor = min(self._workers, key=lambda actor: len(self._tasks_of(actor)))
             if tasks := self._tasks_of(actor):
@@ -207,9 +207,9 @@ class RayPool:
                 self._deaths[task] += 1
                 if task is None:
                     if self._deaths[task] >= _ATTEMPTS * self.share.workers:
-                        raise _keeps_dying(task, error) from None
+                        raise _repeated_death_error(task, error) from None
                 elif self._deaths[task] >= _ATTEMPTS:
-                    return task, error if isinstance(error, DeviceError) else _keeps_dying(
+                    return task, error if isinstance(error, DeviceError) else _repeated_death_error(
                         task, error
                     )
                 else:
@@ -236,7 +236,7 @@ class RayPool:
             self._ray.shutdown()
 
 
-def _keeps_dying(task: object, error: Exception) -> EmbeddingAssetsError:
+def _repeated_death_error(task: object, error: Exception) -> EmbeddingAssetsError:
     when = "as they started" if task is None else f"on {task}"
     return EmbeddingAssetsError(
         f"Ray workers died {_ATTEMPTS} times {when}. "

@@ -54,7 +54,7 @@ def _receive(link: socket.socket) -> Any:
     return pickle.loads(data, buffers=arrays)
 
 
-def portable(error: BaseException) -> BaseException:
+def picklable_error(error: BaseException) -> BaseException:
     """Return the error, or a stand-in that can be pickled, with its traceback as a note."""
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))
@@ -150,7 +150,7 @@ def _answer(link: socket.socket, find: Callable[[str], object]) -> None:
         except _ClosedError:  # The caller wants no more values.
             pass
         except BaseException as error:
-            _send(link, ("raised", portable(error)))
+            _send(link, ("raised", picklable_error(error)))
 
 
 class SharedObjects:

@@ -29,17 +29,17 @@ def digest_of(*values: object) -> str:
     return digest_bytes(_canonical.encode(values))
 
 
-def raised(**code_versions: int) -> dict[str, int]:
+def bumped_versions(**code_versions: int) -> dict[str, int]:
     """Those above 1. A digest that gains these stays as it was stored until one is raised."""
     return {name: version for name, version in code_versions.items() if version > 1}
 
 
-def several(*orders: Iterable[str]) -> list[list[str]]:
+def orders_that_matter(*orders: Iterable[str]) -> list[list[str]]:
     """Those with more than one name. A digest that gains these stays as it was for the rest."""
     return [names for names in map(list, orders) if len(names) > 1]
 
 
-def unsorted(*orders: Iterable[str]) -> list[list[str]]:
+def unsorted_orders(*orders: Iterable[str]) -> list[list[str]]:
     """The orders of names that a digest of their mappings would not show, to add to it."""
     return [names for names in map(list, orders) if names != sorted(names)]
 

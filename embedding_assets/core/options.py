@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from embedding_assets.core.digests import several
+from embedding_assets.core.digests import orders_that_matter
 from embedding_assets.core.errors import unknown
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Options(BaseModel):
 
     def orders(self) -> list[list[str]]:
         """The order of the entries in each mapping, which a digest of `settings` does not see."""
-        return several(*(value for _, value in self if isinstance(value, dict)))
+        return orders_that_matter(*(value for _, value in self if isinstance(value, dict)))
 
 
 Kind = TypeVar("Kind", bound=Options)
@@ -160,12 +160,26 @@ def locate(base: Path, path: str) -> Path:
 
 
 class Limits(Options):
-    """Sizes past which a sample fails without being read, and shares that signal trouble."""
+    """Sets the largest inputs, and the shares of lost samples that signal trouble.
+
+    A sample past a size limit fails without being decoded.
+    """
 
     max_image_pixels: PositiveInt = 256_000_000
+    """An image with more pixels fails as `image_too_large`."""
     max_video_pixels: PositiveInt = 40_000_000
+    """A video with more pixels in a frame fails as `video_too_large`."""
     max_video_seconds: PositiveFloat = 14_400
+    """A longer video fails as `video_too_long`."""
     max_text_bytes: PositiveInt = 1_000_000
+    """A longer text fails as `text_too_long`. For a `documents` source, the default is
+    50,000,000."""
     max_file_bytes: PositiveInt = 1_000_000_000
+    """A larger file or tar member fails as `file_too_large`. A JSON table that is larger when
+    unpacked is refused."""
     max_failed_share: float = Field(0.1, ge=0, le=1)
+    """A run warns if more than this share of the samples fail."""
     max_lost_share: float = Field(0.5, ge=0, le=1)
+    """A run stops before it changes anything if more than this share of the good samples, and at
+    least 20, have gone or lost their text. A renamed file does not count. Set it to 1 to allow any
+    loss."""

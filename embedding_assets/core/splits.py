@@ -1,8 +1,9 @@
-"""Splits. A sample's split follows from its key and source row alone, so it is never stored."""
+"""Splits. A sample's split follows from its key, source row or cluster, so it is never stored."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 import xxhash
@@ -16,15 +17,22 @@ _FORMS = "Write shares, as in `{train: 0.9, val: 0.1}`, or `{column: NAME}` for 
 
 
 class Splits(Options):
-    """In a pipeline file, every key but `seed`, `by` and `column` is a split with its share."""
+    """Puts each sample into a split.
+
+    Give each split's share, as in `{train: 0.9, val: 0.1}`, or name a source column, as in
+    `{column: split}`.
+    """
 
     shares: tuple[tuple[Name, float], ...] = ()
     """In the order of the file. Each split takes the next stretch of the hash's range."""
     seed: Annotated[int, Field(ge=0, lt=1 << 64)] = 0
+    """Another seed gives another draw."""
     by: str | None = None
-    """A source column to hash in place of the key, so that a group stays together."""
+    """A source column, or the name of a `clusters` filter. Samples with the same value stay in one
+    split. A sample with a blank value is a group of its own."""
     column: str | None = None
-    """A source column that names each sample's split."""
+    """A source column that names each sample's split. A sample with a blank value is in no
+    split."""
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -62,11 +70,20 @@ class Splits(Options):
 
     @property
     def source_column(self) -> str | None:
-        return self.by if self.column is None else self.column
+        return None if self.is_by_cluster else self.by if self.column is None else self.column
 
-    def of(self, key: str, row: Mapping[str, Any]) -> str:
+    @cached_property
+    def is_by_cluster(self) -> bool:
+        return False
+
+    def follow_clusters(self) -> None:
+        """Take `by` for the name of a `clusters` filter."""
+        vars(self)["is_by_cluster"] = True
+
+    def of(self, key: str, row: Mapping[str, Any], column: str | None = None) -> str:
         """The split's name. A blank `column` gives none, and a blank `by` a group of one."""
-        value = "" if self.source_column is None else _text(row.get(self.source_column))
+        column = column or self.source_column
+        value = "" if column is None else group_name(row.get(column))
         if self.column is not None:
             return value
         point = xxhash.xxh3_64_intdigest((value or key).encode(), self.seed) / (1 << 64)
@@ -75,8 +92,13 @@ class Splits(Options):
                 return name
         return self.shares[-1][0]
 
-    def of_sample(self, sample: Sample) -> str:
-        """The row is parsed only if it is needed."""
+    def of_cluster(self, key: str, cluster: float | None) -> str:
+        return self.of(key, {str(self.by): cluster}, self.by)
+
+    def of_sample(self, sample: Sample, scores: Mapping[str, Sequence[float | None]]) -> str:
+        """`scores` are those of the sample's decision, which hold its clusters."""
+        if self.is_by_cluster:
+            return self.of_cluster(sample.key, scores.get(f"{self.by}/", [None])[0])
         return self.of(sample.key, {} if self.source_column is None else sample.row)
 
 
@@ -87,7 +109,7 @@ def split_problem(splits: Splits | None, name: str) -> str:
     return "" if name in (splits.names or [name]) else unknown("split", name, splits.names or ())
 
 
-def _text(value: object) -> str:
+def group_name(value: object) -> str:
     """7, 7.0 and " 7" are one value, as a table that is saved again may hold any of them."""
     if isinstance(value, str):
         return value.strip()

@@ -100,7 +100,7 @@ class Client:
             method, url, allow_redirects=False, headers=headers, proxy=proxy
         )
 
-    async def on_a_core(self, work: Callable[[], T]) -> T:
+    async def run_in_thread(self, work: Callable[[], T]) -> T:
         """For what would hold up the loop."""
         async with self._cores:
             return await asyncio.to_thread(work)

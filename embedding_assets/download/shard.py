@@ -81,11 +81,11 @@ class ShardDownload:
     async def _fetch(self, client: "Client", request: Request) -> None:
         async def keep(body: "Body") -> None:
             if body.may_be_cut:
-                await client.on_a_core(
+                await client.run_in_thread(
                     partial(content.check_whole, body.data, self.limits, self.has_videos)
                 )
             accept = partial(self._accepted, request, body.data)
-            smaller = await client.on_a_core(accept) if request.max_side else accept()
+            smaller = await client.run_in_thread(accept) if request.max_side else accept()
             data, original = (smaller, digest_bytes(body.data)) if smaller else (body.data, "")
             self.update.add_bytes(
                 request, data, original=original, opt_out=body.opt_out, redirect=body.redirect
@@ -122,7 +122,7 @@ class ShardDownload:
             detail = f"it redirects to {item.redirect[:300]}, as many other addresses do"
             self._fail(item.request, DownloadError("download_placeholder", detail))
 
-    def blame_the_silent(
+    def record_unanswered(
         self, downloader: Downloader, others: Callable[[], Iterable[str]], tick: Callable[[], None]
     ) -> str:
         """Record the addresses that gave no answer, unless no other does. Returns a warning."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from embedding_assets.compute.options import Compute
-from embedding_assets.core.digests import digest_of, raised
+from embedding_assets.core.digests import bumped_versions, digest_of
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Modality
 from embedding_assets.encoders import checkpoints
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class Encoder(ModelOptions):
+    """The base of every encoder: it describes a model's arrays, and finds and loads the model."""
+
     modality: ClassVar[Modality]
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the values."""
@@ -71,7 +73,7 @@ class Encoder(ModelOptions):
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
         settings = self.settings(*outside, "query_prefix", "fix_text", "weights", "architecture")
-        settings |= raised(pixels=self._pixels_version())
+        settings |= bumped_versions(pixels=self._pixels_version())
         settings |= {"weights": checkpoint.weights_digest} if checkpoint.weights else {}
         return digest_of(self.modality, self.code_version, checkpoint.identity, settings)[:16]
 

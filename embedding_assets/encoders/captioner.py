@@ -46,7 +46,7 @@ class _SmallFrame(_ByShape):
 
 
 class Captioner(ImageEncoder):
-    """An item's one array, `text`, holds the text as UTF-8."""
+    """The base of every captioner. Its one array, `text`, holds the generated text as UTF-8."""
 
     # Options of encoders that a captioner does not have.
     fields: ClassVar[None] = None  # type: ignore[misc]
@@ -54,7 +54,8 @@ class Captioner(ImageEncoder):
     only: ClassVar[str] = "all"  # type: ignore[misc]
 
     prompt: str = "Describe this image in one sentence."
-    """`{column}` quotes a source column or a text field."""
+    """What the model is asked. `{name}` stands for the sample's value in that source column or text
+    field."""
     fallback_for: str | None = None
     """A text field of the source. A sample that has such a text keeps it, and none is generated."""
     image: str | None = None
@@ -109,9 +110,14 @@ class Captioner(ImageEncoder):
 
 
 class TransformersCaptioner(Captioner):
+    """Writes a text for each image, video or clip, with a model that `AutoModelForImageTextToText`
+    loads."""
+
     max_new_tokens: PositiveInt = 128
+    """The most tokens to generate. A longer text is cut there, and the run counts such texts."""
     processor: dict[str, JsonValue] = {}
-    """Replaces settings of the model's image processor, such as `do_image_splitting`."""
+    """Settings that replace those of the model's image processor, such as `{do_image_splitting:
+    false}`."""
     chat_template: dict[str, JsonValue] = {}
     """Variables of the model's chat template. `enable_thinking` is false unless it is set here."""
 

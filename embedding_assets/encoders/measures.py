@@ -30,6 +30,7 @@ class Measurer(ImageEncoder):
 
     slow_imports = ()
     model: str = ""
+    """It is empty, because no model runs."""
 
     @property
     def array_names(self) -> tuple[str, ...]:

@@ -12,17 +12,30 @@ Architecture: TypeAlias = Literal["2d", "3d", "flux2"]
 
 
 class ModelOptions(Options):
+    """The options that say which model to load and how to run it."""
+
     kind: str
+    """Which kind of encoder this is."""
     model: str
+    """The model's name on the Hugging Face hub, or a local folder."""
     revision: str | None = None
+    """A branch, tag or commit of the model. By default, the store pins the commit that it finds at
+    first use."""
     subfolder: PathText | None = None
+    """The folder inside the model's repository, such as `text_encoder` or `vae`."""
     fields: OneOrMore[str] | None = None
-    """Unset, every field of the encoder's modality."""
+    """The fields to encode. By default they are all fields of the encoder's type. A field of
+    chunks, of clips or of generated captions takes the place of the field that it comes from."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of the computation. `auto` is bfloat16 on a GPU that has it, and otherwise
+    float32. `float32` never uses TF32 or a caller's autocast."""
     dtype: Dtype = "float32"
+    """The type in which the numbers are stored. Python reads `bfloat16` as float32."""
     trust_remote_code: bool = False
+    """Allow the model's repository to run its own Python code."""
     only: Literal["all", "kept"] = "all"
-    """`kept` runs it after the filters, on what they kept."""
+    """With `kept`, the encoder runs after all filters, and only on the samples that they kept. No
+    filter can then read its output."""
 
     def folders(self) -> list[str]:
         """The folders of the repository that this encoder reads."""
@@ -30,15 +43,22 @@ class ModelOptions(Options):
 
 
 class Output(ModelOptions):
-    """What to take from a transformer."""
+    """The options that say what to take from a transformer."""
 
     output: Literal["pooled", "tokens"] = "pooled"
+    """`pooled` stores the model's own vector: its joint-space vector, the result of its
+    sentence-transformers modules, or `pooler_output`. `tokens` stores the hidden states."""
     pooling: Literal["model", "cls", "mean", "last"] = "model"
-    """`model` is the model's own vector. The others are for a model that has none."""
+    """How to make a vector from the hidden states, for a model that has no vector of its own.
+    `model` takes the model's own."""
     layer: int = -1
+    """The layer whose states are used, with `output: tokens` or `pooling`. -1 is
+    `last_hidden_state`, and -2 is `hidden_states[-2]`. Later layers are not run."""
     normalize: bool = False
+    """Scale each vector to unit length."""
     library: Literal["auto", "open_clip"] = "auto"
-    """`auto` takes OpenCLIP's files only from a repository that has no others."""
+    """Which library's files to load from a repository that has several. `auto` takes OpenCLIP's
+    only if there are no others."""
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:
@@ -54,26 +74,38 @@ class Output(ModelOptions):
 
 
 class TextOptions(Output):
+    """The options that say how a text reaches its model."""
+
     max_length: PositiveInt | None = None
+    """Longer texts are truncated to this many tokens. By default it is the model's own limit."""
     prefix: str | None = None
-    """Unset, a sentence-transformers model's default prompt, or else nothing."""
+    """Words to put before each text. By default they are a sentence-transformers model's default
+    prompt, if it has one."""
     query_prefix: str | None = None
-    """For a search query, in place of `prefix`. No stored value depends on it."""
+    """Words to put before a search query, in place of `prefix`. The default is the model's `query`
+    prompt. Without one, `passage: ` gives `query: `, `search_document: ` gives `search_query: `,
+    and any other `prefix` is used as it is. Changing it computes nothing."""
     padding: Literal["trim", "keep"] = "trim"
+    """With `output: tokens`, `trim` stores only the real tokens. `keep` stores all `max_length`
+    rows as a padded pass gives them, for a trainer that reads them without a mask."""
     attention_mask: bool | None = None
-    """Unset, a mask is passed if the tokenizer makes one; but not to a diffusion pipeline's CLIP
-    text encoder, unless its config sets `use_attention_mask`."""
+    """Whether the model is given an attention mask. By default it is if the tokenizer makes one. A
+    diffusion pipeline's CLIP gets one only if its config sets `use_attention_mask`."""
     tokenizer_subfolder: PathText | None = None
+    """The folder of the tokenizer. By default it is `subfolder`, or `tokenizer` if that is
+    `text_encoder`."""
     empty_text: Literal["skip", "encode"] = "skip"
+    """`skip` filters a sample with no text as `no_text`. `encode` encodes the empty text."""
     pad_token_id: NonNegativeInt | None = None
-    """Unset, the tokenizer's."""
+    """The token to pad with. By default it is the tokenizer's."""
     pooled: bool = False
-    """With `output: tokens`, also store the model's own vector, from the same pass."""
+    """With `output: tokens`, also store the model's own vector as the array `pooled`."""
     projection: bool | None = None
-    """Whether a CLIP's own vector, its last state at the first end token, is projected. Unset, it
-    is if the checkpoint has a projection."""
+    """Whether a CLIP's vector, which is its last state at the first end token, is projected. By
+    default it is if the model was saved with a projection."""
     fix_text: bool = False
-    """Pass each text through `ftfy.fix_text`. It is on for the CLIPs of a `kohya_cache` export."""
+    """Clean each text with `ftfy.fix_text`, which straightens curly quotes and decodes `&amp;`. A
+    `kohya_cache` export turns this on for its CLIPs, as that trainer does."""
     clean: OneOrMore[Literal["html", "whitespace"]] | None = None
     """Further cleaning, after `fix_text`. `html` replaces character references such as `&amp;`,
     twice over. `whitespace` turns each run of white space into one space, and trims the ends."""

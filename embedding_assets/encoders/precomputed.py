@@ -24,22 +24,29 @@ if TYPE_CHECKING:
 
 
 class Precomputed(Encoder):
-    """It runs no model on the samples. Each sample has one vector, whatever its field holds."""
+    """Takes in vectors that you already have, one for each sample.
+
+    It runs no model on the samples.
+    """
 
     slow_imports = ()
 
     model: str = ""
     """The model that made the vectors. It only encodes queries and filters' prompts."""
     query_prefix: str | None = None
+    """Words to put before a search query."""
     column: str | None = None
-    """The source column that holds the vectors."""
+    """The source column that holds the vectors, as lists of numbers or as printed lists."""
     files: PathText | None = None
-    """Or .npy files with a vector in each row: one file, a folder or a pattern."""
+    """Local .npy files with a vector in each row, in place of `column`. Give one file, a folder or
+    a pattern."""
     keys: PathText | None = None
-    """For each of `files`, in the same order, a file with the key of each row."""
+    """One file for each of `files`, with the key of each row: a .txt file with a key on each line,
+    an .npy file, or a table. The two lists are paired in the order of their names."""
     key_column: str = "key"
-    """Where a Parquet or CSV file under `keys` has the keys."""
+    """The source column that holds the keys, in a table under `keys`."""
     only: Literal["all"] = "all"
+    """It is always `all`, because taking in a vector costs no model time."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -85,10 +92,17 @@ class Precomputed(Encoder):
 
 
 class PrecomputedTexts(Precomputed):
+    """Takes in vectors that you already have, one for each sample.
+
+    It runs no model on the samples.
+    """
+
     modality = "text"
 
 
 class PrecomputedImages(Precomputed, ImageEncoder):
+    """Takes in image vectors that were computed elsewhere."""
+
     modality: ClassVar[Modality] = "image"
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
@@ -96,4 +110,6 @@ class PrecomputedImages(Precomputed, ImageEncoder):
 
 
 class PrecomputedVideos(PrecomputedImages):
+    """Takes in video vectors that were computed elsewhere."""
+
     modality = "video"

@@ -21,6 +21,8 @@ _QUERY_PREFIXES = {"passage: ": "query: ", "search_document: ": "search_query: "
 
 
 class TextEncoder(Encoder, TextOptions):
+    """Encodes texts with a model of transformers, sentence-transformers or OpenCLIP."""
+
     modality = "text"
 
     @property

@@ -49,12 +49,16 @@ class VaeEncoder(ImageEncoder):
     """`distribution` stores `mean` and `std`, which are normalised for a 3D or FLUX.2 autoencoder.
     `moments` stores the model's raw output: the means, and then the log-variances."""
     buckets: Buckets = Buckets()
+    """The sizes to which pictures are scaled and cropped."""
     transform: Reading = Reading()
+    """How a picture is read. It takes only `exif` and `alpha`."""
     flip: bool = False
-    """Encode the mirrored pixels too."""
+    """Also encode the mirrored picture, as `mean_flipped` and `std_flipped`."""
     alpha_mask: bool = False
+    """Also store the picture's transparency, as `alpha`."""
     random_crop: bool = False
-    """Crop at a position seeded by the image's digest, not at the centre."""
+    """Crop at a random position instead of the centre. The same picture always gets the same
+    position."""
 
     @property
     def array_names(self) -> tuple[str, ...]:

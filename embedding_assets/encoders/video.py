@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from PIL import Image
 
-from embedding_assets.core.digests import digest_of, raised
+from embedding_assets.core.digests import bumped_versions, digest_of
 from embedding_assets.core.dtypes import rounded
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Arrays, Modality
@@ -40,7 +40,7 @@ class VideoEncoder(ImageEncoder):
     the count that it was trained on, and a 3D autoencoder gets `{fps: 16, max: 129}`."""
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
-        own, frames = super().fingerprint(checkpoint), raised(frames=Frames.code_version)
+        own, frames = super().fingerprint(checkpoint), bumped_versions(frames=Frames.code_version)
         return digest_of(own, frames)[:16] if frames else own
 
     def sampling(self, checkpoint: Checkpoint, prepare: Preparation) -> Sampling:

@@ -23,7 +23,10 @@ _IMPORTING = threading.Lock()
 
 
 class VisionEncoder(ImageEncoder, Output):
+    """Encodes images with a model of transformers, timm or OpenCLIP."""
+
     transform: Transform = Transform()
+    """Settings that replace those of the model's own image processor."""
 
     @property
     def array_names(self) -> tuple[str, ...]:

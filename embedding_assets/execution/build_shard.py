@@ -55,8 +55,8 @@ def build_shard(
     waiting = Notice(
         f"Waiting for another job that holds shard {shard.name} of {store.root}.", True
     )
-    surveying = store.survey() if shard.name == WHOLE else nullcontext()
-    with store.holding(shard.name, lambda: report(waiting)), surveying, closing(shard):
+    listings = store.cached_listings() if shard.name == WHOLE else nullcontext()
+    with store.holding(shard.name, lambda: report(waiting)), listings, closing(shard):
         state = task.freshness(graph)
         for position, stage in enumerate(stages):
             report(Started(stage.name))
@@ -94,7 +94,7 @@ def _build(graph: Graph, stage: Stage, shard: Shard, state: Freshness, stats: Bu
     except SourceChangedError:
         # The image's stamp may not have changed, so forget the digests that the stamps vouch for.
         if shard.name != WHOLE:
-            graph.manifest.distrust(shard.name)
+            graph.manifest.forget_stamps(shard.name)
         raise
     if (version := stage.version(shard.name, inputs)) is None:
         raise EmbeddingAssetsError(

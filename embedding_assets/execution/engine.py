@@ -73,7 +73,7 @@ class Engine:
         graph, names, settled = self._graph, tuple(stage.name for stage in stages), []
         follows = any(graph.last_filter in stage.upstream for stage in stages)
         if graph.last_filter.spans_shards and follows and graph.last_filter not in stages:
-            with graph.survey():
+            with graph.cached_listings():
                 settled.append(Freshness(graph.store).version(graph.last_filter, WHOLE))
         options = tuple(settled), len(partitions) == 1
         errors, in_a_row = list[BaseException](), 0

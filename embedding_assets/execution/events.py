@@ -68,5 +68,5 @@ Event: TypeAlias = Scanned | Planned | Started | Progress | Notice | Outcome | E
 Report: TypeAlias = Callable[[Event], None]
 
 
-def unreported(event: Event) -> None:
+def ignore_event(event: Event) -> None:
     """The `Report` of a run that nobody follows."""

@@ -18,6 +18,7 @@ from embedding_assets.stages.chunking import Chunker
 from embedding_assets.stages.clipping import Clipper
 from embedding_assets.stages.download import DownloadStage
 from embedding_assets.stages.embed import EmbedStage
+from embedding_assets.stages.examples import Examples
 from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.export import ExportStage
 from embedding_assets.stages.generate import GenerateStage
@@ -56,6 +57,7 @@ class Graph:
 
         vectors = ReferenceVectors(dataset, models, self.index, self.compute.threads)
         self.exclusions = Exclusions(pipeline, dataset, vectors)
+        self.examples = Examples(pipeline, dataset, vectors)
         erased = self.erased = self.store.erased = self.exclusions.erased
 
         queries, threads = Queries(spec, models), self.compute.threads
@@ -74,7 +76,7 @@ class Graph:
         """The stages of all captioners and encoders."""
         self.selection = SelectStage(spec, dataset, queries, erased)
         self.last_filter: SelectStage | DatasetSelectStage = (
-            DatasetSelectStage(spec, dataset, self.exclusions, self.compute.device)
+            DatasetSelectStage(spec, dataset, self.exclusions, self.examples, self.compute.device)
             if spec.dataset_filters
             else self.selection
         )
@@ -97,9 +99,9 @@ class Graph:
         self.images.close()
         self.store.close()
 
-    def survey(self) -> AbstractContextManager[None]:
+    def cached_listings(self) -> AbstractContextManager[None]:
         """For a look at every shard, while this process builds none."""
-        return self.store.survey(
+        return self.store.cached_listings(
             *(s.destination.folder for s in self.exports if not s.spans_shards)
         )
 
@@ -137,6 +139,7 @@ class Graph:
             require_pyav()
         self.selection.check()
         self.exclusions.lists()
+        self.examples.lists()
         self.fetch_new_models()
 
     def fetch_new_models(self) -> None:

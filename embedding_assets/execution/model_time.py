@@ -10,6 +10,7 @@ from embedding_assets.core.threads import in_background
 from embedding_assets.execution.events import Event, Outcome, Scanned
 
 _LOOK_SECONDS = 0.05
+_STARVED_SECONDS = 30
 _WORDS = {
     "load": "loading",
     "decode": "reading and decoding",
@@ -55,6 +56,12 @@ class ModelShare(NamedTuple):
     @property
     def busy_share(self) -> float:
         return min(1, self.busy_seconds / self.run_seconds)
+
+    @property
+    def was_starved(self) -> bool:
+        """Whether the model spent much of a long run waiting for inputs or for other stages."""
+        waited = sum(s for cause, s in self.waited_for.items() if cause not in ("load", "other"))
+        return waited > max(_STARVED_SECONDS, 0.25 * self.run_seconds)
 
     def __str__(self) -> str:
         waits = [f"{_WORDS.get(c, c)} {s:.1f} s" for c, s in self.waited_for.items() if s >= 0.05]

@@ -340,7 +340,7 @@ class Plan:
         columns, size = [reference.target.column for reference in stage.export.references()], 0
         splits, split = self._graph.spec.splits, stage.export.split
         for sample in samples:
-            if splits and split is not None and splits.of_sample(sample) != split:
+            if splits and split is not None and splits.of_sample(sample, {}) != split:
                 continue
             if sample.status == "kept" and not any(r.problem for r in sample.images.values()):
                 rows = len(sample.texts.get(getattr(stage.export, "per", None) or "", [""]))
@@ -359,7 +359,7 @@ def _as_if_changed(ref: ImageRef) -> ImageRef:
 def make_plan(graph: Graph) -> Plan:
     """Scans the source and hashes the files whose stamps changed, but stores nothing."""
     plan = Plan(graph)
-    with graph.survey(), present_scan(graph.pipeline, graph.store) as scan:
+    with graph.cached_listings(), present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)
         check_columns(graph.spec.gates, lambda: map(scan.table, scan.shards))
         first = samples_of(scan.table(scan.shards[0])[:1000]) if scan.shards else []
@@ -367,7 +367,7 @@ def make_plan(graph: Graph) -> Plan:
         for stage in graph.exports:
             stage.source = scan.source_facts()
         plan.excluded_images = graph.exclusions.to_encode()
-        plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.troubles()]
+        plan.samples, plan.warnings = len(scan), [*scan.warnings, *scan.failure_lines()]
         plan.warnings += graph.store.others.warnings()
         if len(scan.shards) > _MOST_PARTITIONS:
             plan.warnings.append(

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from embedding_assets.compute.options import Compute
 from embedding_assets.compute.ray_pool import RayPool
-from embedding_assets.compute.remote import portable
+from embedding_assets.compute.remote import picklable_error
 from embedding_assets.core.errors import DeviceError
 from embedding_assets.execution.build_shard import Task
 from embedding_assets.execution.engine import Engine
@@ -82,7 +82,7 @@ class _Actor:
         except DeviceError as error:
             return error
         except Exception as error:
-            events.append(Ended(portable(error)))
+            events.append(Ended(picklable_error(error)))
         kept = (event for event in events if not isinstance(event, Progress))
         return [e._replace(worker=self._name) if isinstance(e, Outcome) else e for e in kept]
 

@@ -21,7 +21,7 @@ from embedding_assets.execution.events import (
     Planned,
     Report,
     Scanned,
-    unreported,
+    ignore_event,
 )
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
@@ -55,7 +55,7 @@ class Scheduler:
     def __init__(
         self,
         graph: Graph,
-        report: Report = unreported,
+        report: Report = ignore_event,
         share: Share = EVERYTHING,
         recorded: Callable[[Stage], Mapping[str, str | None]] | None = None,
     ) -> None:
@@ -124,7 +124,7 @@ class Scheduler:
         shards = self._share.pick(graph.store.shards())
         for number, stages in enumerate(graph.phases()):
             spans = stages[0].spans_shards
-            with graph.survey():
+            with graph.cached_listings():
                 stale = self._stale(stages, [WHOLE] if spans else shards)
                 waits = (
                     bool(stale)
@@ -175,7 +175,7 @@ class Scheduler:
             self.freshness = Freshness(graph.store)
             self._build_steps(build)
         graph.index.save()
-        with graph.survey():
+        with graph.cached_listings():
             summary = summarise(graph, shards, self.freshness)
             # Other jobs of an array have built their shares meanwhile.
             state = Freshness(graph.store) if self._share.is_array_job else self.freshness
@@ -201,7 +201,7 @@ class Scheduler:
             build = build or partial(self._build, engine)
             for step in self.steps():
                 if not step.phase:
-                    with graph.survey():
+                    with graph.cached_listings():
                         refuse_if_no_room(graph, step.partitions)
                 self._report(Planned([stage.name for stage in step.stages], len(step.partitions)))
                 try:

@@ -128,7 +128,10 @@ def _count(graph: Graph, column: ColumnName | None, name: str) -> Counted:
     """Return a row for each kept sample of a shard that is in a split."""
     assert graph.spec.splits is not None
     with graph.dataset.open(name) as shard:
-        found = [(kept, graph.spec.splits.of_sample(kept.sample)) for kept in shard.kept()]
+        found = [
+            (kept, graph.spec.splits.of_sample(kept.sample, kept.decision.scores))
+            for kept in shard.kept()
+        ]
         samples, splits = [kept for kept, split in found if split], [s for _, s in found if s]
         content, rest = digest_halves(list(map(_COPIES.content, samples)))
         items = [kept.numbers(ArrayRef(column))[0] if column else 0 for kept in samples]

@@ -20,7 +20,7 @@ class Stopped(BaseException):
     """Raised in a worker when its run is to stop. Like Ctrl-C, it is not an error."""
 
 
-class Allotment(NamedTuple):
+class WorkerShare(NamedTuple):
     """What the host tells a worker with each task."""
 
     scratch: Path
@@ -45,7 +45,7 @@ class Worker:
         """Make a worker in a process of its own. `servers` and `index` are the driver's."""
         return cls(Graph(replace(pipeline, cache_share=1 / workers), compute, servers, index))
 
-    def build(self, task: Task, allotment: Allotment, report: Report) -> None:
+    def build(self, task: Task, allotment: WorkerShare, report: Report) -> None:
         graph, neighbours = self._graph, allotment.neighbours
         graph.store.join(allotment.scratch)
         graph.preprocess.dataset_size = allotment.dataset_size

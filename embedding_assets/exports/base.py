@@ -87,6 +87,11 @@ class Origin(NamedTuple):
         return {f.name: f.file_field for f in self.fields if f.file_field != f.name}
 
     @property
+    def clusters(self) -> list[str]:
+        """The names of the `clusters` filters, whose scores are the clusters' numbers."""
+        return [name for name, kind, _ in self.filters if kind == "clusters"]
+
+    @property
     def videos(self) -> list[str]:
         return [field.name for field in self.fields if field.modality == "video"]
 
@@ -122,7 +127,8 @@ class Scope:
         return filter(self._belongs, self.dataset.kept())
 
     def split_of(self, kept: KeptSample) -> str:
-        return self.origin.splits.of_sample(kept.sample) if self.origin.splits else ""
+        splits = self.origin.splits
+        return splits.of_sample(kept.sample, kept.decision.scores) if splits else ""
 
     def _belongs(self, kept: KeptSample) -> bool:
         if self.per is not None and not kept.decision.captions[self.per]:
@@ -131,6 +137,8 @@ class Scope:
 
 
 class Export(Options):
+    """The base of every export: it says which files there should be, and how to write each one."""
+
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the files."""
     summary: ClassVar[str]
@@ -145,7 +153,10 @@ class Export(Options):
     """A JSON file to keep in the folder, with each file's number of samples."""
 
     kind: str
+    """Which kind of export this is."""
     existing: Literal["refuse", "replace"] = "refuse"
+    """What to do about a file that the export did not write, but that is in its way. `refuse` stops
+    the run, and `replace` overwrites or deletes the file."""
     split: str | None = None
     """Write only the samples of this split."""
 

@@ -26,14 +26,20 @@ from embedding_assets.store.reader import KeptSample
 
 
 class CaptionFiles(Export):
+    """Writes a text file beside each kept image.
+
+    It never overwrites a caption that you wrote or edited.
+    """
+
     summary = "A caption file beside each kept image, unless the user has one there."
     file_format = "text"
 
     existing: ClassVar[str] = "refuse"  # type: ignore[misc]
 
     text: str
-    """A text field."""
+    """The text field to write."""
     extension: str = "txt"
+    """The extension of the files."""
 
     @field_validator("extension")
     @classmethod

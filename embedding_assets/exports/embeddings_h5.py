@@ -24,14 +24,17 @@ from embedding_assets.store.reader import KeptSample
 
 
 class EmbeddingsH5(OrderedExport):
+    """Writes one HDF5 file, with the groups `0` to `N-1` for the kept samples in source order."""
+
     summary = "One HDF5 file with a numbered group for each kept sample, in source order."
     file_format = "hdf5"
 
     path: LocationText
+    """The file to write."""
     arrays: dict[Name, ArrayRef] = {}
-    """Per dataset, its column."""
+    """For each dataset of a group, the encoder output to write into it."""
     columns: dict[Name, Literal["int64", "int32", "float32", "float64"]] = {}
-    """Columns of the source row, such as labels, to write as arrays of this dtype."""
+    """Source columns to write as datasets, such as labels, each with its NumPy dtype."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -68,7 +68,7 @@ class Gatherer(Generic[R]):
     def _spooled(self, path: str) -> Iterator[R]:
         if path not in self._ends:
             others = (other for other in self._expected if other not in self._ends)
-            self._deal(list(dict.fromkeys([path, *others])))
+            self._fill_spools(list(dict.fromkeys([path, *others])))
         rows, ends = self._expected.pop(path), self._ends.pop(path)
         with self._spool(path).open("rb") as spool:
             self._spool(path).unlink()
@@ -79,7 +79,7 @@ class Gatherer(Generic[R]):
         if self._folder and not self._expected:
             self._folder = self._folder.cleanup()  # type: ignore[func-returns-value]
 
-    def _deal(self, paths: list[str]) -> None:
+    def _fill_spools(self, paths: list[str]) -> None:
         """The spools take up to half of the free space. The last files wait for another pass."""
         ends, buffers = [array("q", [0]) for _ in paths], [bytearray() for _ in paths]
         for path in paths:

@@ -35,14 +35,20 @@ _VIDEOS_IN_A_GROUP = 10
 
 
 class HuggingFaceExport(VectorTable):
+    """Writes a folder that `datasets.load_dataset` reads, with images, splits and a dataset card.
+
+    Nothing is uploaded.
+    """
+
     summary = "A Hugging Face dataset of the kept samples: images, texts, vectors and a card."
     holds_images = True
     describes_pipeline = True
 
     columns: list[str] = []
-    """The source columns to publish, besides class labels."""
+    """The source columns to publish. Class labels are always published, and nothing else is unless
+    you list it."""
     repack: PositiveInt = 1000
-    """The most samples in a file. A sample keeps its file."""
+    """The most samples in a file. A sample stays in its file from run to run."""
     _splits: Splits | None = PrivateAttr(None)
 
     @property
@@ -71,7 +77,7 @@ class HuggingFaceExport(VectorTable):
         return self._splits is None or self._splits.names is None
 
     def claim(self, sample: Sample) -> None:
-        split = _split_of(self._splits, sample)
+        split = _split_of(self._splits, sample, {})
         checked_path_length(re.sub(r"\W", "_", split), len("-00000.parquet"))
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
@@ -85,7 +91,10 @@ class HuggingFaceExport(VectorTable):
             kinds = {c: ColumnType((own[c] for own in cells), structs=True) for c in columns}
             return Described(
                 list(map(partial(self._digest, items), samples, cells)),
-                [_split_of(scope.origin.splits, kept.sample) for kept in samples],
+                [
+                    _split_of(scope.origin.splits, kept.sample, kept.decision.scores)
+                    for kept in samples
+                ],
                 {
                     "examples": {column: kind.examples() for column, kind in kinds.items()},
                     "card": facts_for_the_card(shard, scope.origin),
@@ -139,10 +148,10 @@ class HuggingFaceExport(VectorTable):
         return digest_of(plain_values(kept), kept.order(), images, arrays, cells, *each)
 
 
-def _split_of(splits: Splits | None, sample: Sample) -> str:
+def _split_of(splits: Splits | None, sample: Sample, scores: Mapping[str, Any]) -> str:
     """Without `splits` in the pipeline file, a sample keeps the split that its source gives."""
     if splits is not None:
-        return splits.of_sample(sample)
+        return splits.of_sample(sample, scores)
     split = sample.row.get("split") if '"split":' in sample.row_json else None
     return split.strip() if isinstance(split, str) else ""
 

@@ -26,23 +26,35 @@ _MASK_FLAGS = "apply_lg_attn_mask", "apply_t5_attn_mask"
 
 
 class KohyaCache(Export):
+    """Writes the text and latent caches of kohya-ss/sd-scripts beside each image.
+
+    A recipe sets these options.
+    """
+
     summary = "Text and latent caches for kohya-ss/sd-scripts, beside each kept image."
     file_format = "numpy"
 
     text: ArrayRef | None = None
-    """A column of token states, for a trainer with one text encoder."""
+    """The output of the text encoder, for a trainer that has only one, such as Lumina's."""
     clip_l: ArrayRef | None = None
+    """The output of CLIP-L, for SDXL, FLUX and SD3."""
     clip_g: ArrayRef | None = None
+    """The output of CLIP-G, for SDXL and SD3."""
     t5: ArrayRef | None = None
+    """The output of T5, for FLUX and SD3."""
     apply_lg_attn_mask: bool = False
+    """Set it if the trainer has `--apply_lg_attn_mask`. Both CLIPs then need `attention_mask:
+    true`."""
     apply_t5_attn_mask: bool = False
-    """As the trainer's flags of these names. The encoders' `attention_mask` must agree."""
+    """Set it if the trainer has `--apply_t5_attn_mask`. T5 then needs `attention_mask: true`."""
     latents: ArrayRef | None = None
-    """A column of a `vae` encoder."""
+    """The output of a `vae` encoder."""
     suffix: Name
-    """The trainer's name for the architecture, which decides the files' names and format."""
+    """The trainer's name for the architecture. `sdxl`, `flux` and `sd3` give those formats, and any
+    other name gives Lumina's."""
     sample: bool = True
-    """Draw the latents from the VAE's distribution, seeded by the image; false gives the mean."""
+    """Draw the latents from the VAE's distribution, with noise that is seeded by the image. With
+    `false`, the mean is written."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

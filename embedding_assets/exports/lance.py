@@ -29,10 +29,13 @@ _ROWS_AT_ONCE, _FEW_ROWS = 32_768, 256
 
 
 class LanceExport(VectorTable):
+    """Keeps one Lance table up to date. It needs the `lance` extra."""
+
     summary = "A Lance table of the kept samples, which LanceDB opens."
     file_format = "lance"
 
     path: PathText
+    """The table's local folder. LanceDB opens it if its name ends in `.lance`."""
     columns: OneOrMore[str] | None = None
     """The source columns to add."""
 

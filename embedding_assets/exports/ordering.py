@@ -17,11 +17,16 @@ from embedding_assets.store.reader import KeptSample
 
 
 class OrderedExport(Export):
+    """The base of the exports whose files hold many samples in an order."""
+
     shuffle: bool = False
-    """Order the samples by a hash of their keys."""
+    """Order the samples by a hash of their keys. Without `repack`, each file is shuffled by
+    itself."""
     seed: NonNegativeInt = 0
+    """Another seed gives another shuffle."""
     captions: Literal["first", "all"] = "first"
-    """Of those that survive, which have their arrays written."""
+    """Whether arrays are written for the `first` caption that the filters kept, or for `all` of
+    them."""
 
     @model_validator(mode="after")
     def _check_seed(self) -> Self:
@@ -59,14 +64,16 @@ class OrderedExport(Export):
 
 
 class VectorTable(OrderedExport):
-    """An export of tables, which have a column for each pooled vector."""
+    """The base of the exports that write tables of vectors."""
 
     file_format = "parquet"
     needs = ("embedding",)
 
     path: LocationText
+    """The folder to write."""
     arrays: dict[str, ArrayRef] = {}
-    """For each Parquet column, a stored column of pooled vectors. Unset, all of those."""
+    """For each name in the table, an encoder output of pooled vectors. By default all such outputs
+    are written, as `<encoder>_<field>`."""
     per: str | None = None
     """A field of texts, chunks or clips. Each of its items then gets a row of its own."""
 

@@ -18,10 +18,15 @@ _Type = Literal["string", "bool", "int64", "int32", "float32", "float64"]
 
 
 class ParquetExport(VectorTable):
+    """Writes a Parquet file for each shard, with the key, texts, scores, split and vectors of each
+    kept sample."""
+
     summary = "Parquet files of the kept samples: key, texts, scores and vectors."
 
     columns: dict[str, _Type] | OneOrMore[str] = {}
-    """Of the source. All files need the same types, so without those they wait for every shard."""
+    """The source columns to add. With a list, the export waits for every shard to find their types.
+    A mapping such as `{label: int64}` names the types, so each shard is written as soon as it is
+    ready."""
 
     @property
     def spans_shards(self) -> bool:
@@ -61,6 +66,12 @@ class ParquetExport(VectorTable):
         refs = self.arrays.values()
         yield [(plain_values(kept), [kept.checksums(ref) for ref in refs]) for kept in samples]
         yield from scope.origin.source.lists
+        # A column that the first sample has a score in is there in any case.
+        yield from (
+            name
+            for name in scope.origin.sparse_scores
+            if name not in samples[0].decision.best_scores()
+        )
         if self.per or scope.origin.optional:
             yield [rows.digests(kept) for kept in samples], scope.origin.optional
         if rows.source_columns or rows.split_of:

@@ -15,8 +15,10 @@ from embedding_assets.exports.base import Export, checked_path_length
 
 
 class PerSampleExport(Export):
+    """The base of the exports that write one file for each sample."""
+
     path: Annotated[LocationText, names_a_column]
-    """A template of source columns; `{key}` is the sample's key."""
+    """The path of each file, as a template of source columns. `{key}` is the sample's key."""
     blank: str | None = None
     """What stands in the path for a blank value. By default, such a sample fails."""
     dtype: Dtype | None = None

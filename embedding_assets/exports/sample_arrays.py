@@ -18,11 +18,17 @@ from embedding_assets.store.reader import KeptSample
 
 
 class SampleArrays(PerSampleExport):
+    """Writes an .npz or a .safetensors file for each sample, as the extension of `path` says.
+
+    In `path`, `{stem}` is the key without its extension.
+    """
+
     summary = "An .npz or .safetensors file for each kept sample, with its arrays."
     file_format = "numpy"
 
     arrays: dict[str, ArrayRef]
-    """Of a text column, the first surviving caption's array."""
+    """For each name in the file, the encoder output to write, with no batch axis. A text gives the
+    array of the first caption that the filters kept."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

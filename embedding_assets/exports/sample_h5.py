@@ -33,15 +33,23 @@ from embedding_assets.store.segments import checksum
 
 
 class SampleH5(PerSampleExport):
+    """Writes an HDF5 file for each sample.
+
+    Datasets and texts that other tools keep in the file survive.
+    """
+
     summary = "An HDF5 file for each kept sample, with its texts and arrays."
     file_format = "hdf5"
 
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayRef] = {}
-    """Item `i` of a column is written, with a batch axis, as `<entry>_<i>`."""
+    """For each name, an encoder output. Item `i` is written as `<name>_<i>`, with a batch axis."""
     datasets: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayRef] = {}
-    """Arrays to write under exactly these names, with no batch axis. Each is the first item's."""
+    """For each name, an encoder output. Its first item is written under exactly that name, with no
+    batch axis."""
     texts_dataset: Name = "text"
+    """The name of the dataset that holds the sample's texts."""
     text_slots: PositiveInt = 20
+    """The number of texts that this dataset has room for."""
 
     def references(self) -> list[Reference]:
         plain = (Reference(("datasets", name), ref) for name, ref in self.datasets.items())

@@ -20,7 +20,7 @@ from embedding_assets.store.reader import KeptSample
 
 
 class ListedValue(Options):
-    """What one column of the CSV file holds. Set one of the options."""
+    """Says what one entry of a CSV row holds. Set one of these options."""
 
     text: str | None = None
     """A text field, whose first surviving text is written."""
@@ -47,7 +47,7 @@ class SampleList(Export):
     path: LocationText
     """The file to write."""
     columns: dict[str, ListedValue] = Field(min_length=1)
-    """By name, what each column of the file holds."""
+    """For each name in the file's header, what is written under it."""
 
     _others: dict[str, tuple[PerSampleExport, str]] = PrivateAttr(default_factory=dict)
     """The pipeline's exports that have a file for each sample, each with its full folder."""

@@ -156,7 +156,8 @@ class Rows:
         own.append(("key", pa.array([row.key for row in rows], pa.string())))
         own += self._texts(rows)
         for name in dict.fromkeys([*self.origin.sparse_scores, *first.scores]):
-            own.append((name, pa.array([row.scores.get(name) for row in rows], pa.float64())))
+            scores = pa.array([row.scores.get(name) for row in rows], pa.float64())
+            own.append((name, scores.cast(pa.int64()) if name in self.origin.clusters else scores))
         if self.split_of:
             own.append(("split", pa.array([row.split or None for row in rows], pa.string())))
         vectors = list(self._vectors(rows))

@@ -42,23 +42,30 @@ def escape_key(key: str) -> str:
 
 
 class WebDatasetExport(OrderedExport):
+    """Writes a WebDataset tar for each shard, and a `sizes.json` with the number of samples in each
+    tar."""
+
     summary = "WebDataset tars of the kept samples, with sizes.json."
     file_format = "file"
     holds_images = True
     index = "sizes.json"
 
     path: LocationText
+    """The folder to write."""
     arrays: dict[str, ArrayRef] = {}
-    """Per member, such as `dino.npy`, its column."""
+    """For each member, such as `dino.npy`, the encoder output to write into it."""
     image_extension: Annotated[str, Field(pattern=r"^[a-z0-9]+$")] | None = None
-    """Unset, the scan chooses one for each field. The bytes are the originals either way."""
+    """The extension of every image. By default it is the format of the source's first images if
+    they share one, and otherwise `jpg`. The bytes are always the originals."""
     columns: list[str] | None = None
-    """The source columns to write into the JSON. Unset, all of them."""
+    """The source columns to write into each sample's JSON. By default all are written."""
     scores: bool = False
-    """Add every caption's score to the JSON."""
+    """Add the filters' scores to each sample's JSON."""
     digits: PositiveInt = 5
+    """The number of digits in a tar's name."""
     repack: PositiveInt | None = None
-    """Fill tars with up to this many samples, whatever their shards. A sample keeps its tar."""
+    """Fill each tar with this many samples, whatever their shards. A sample stays in its tar from
+    run to run."""
     per: str | None = None
     """A field of clips. Each clip is then a sample of its own in the tar, with its own MP4 file."""
 
@@ -91,11 +98,16 @@ class WebDatasetExport(OrderedExport):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         usual, scope = scope.origin.source.extensions, replace(scope, per=self.per)
-        record = partial(self._record, usual)
+        clusters = scope.origin.clusters
+        record = partial(self._record, usual, clusters)
 
         def describe(_: ShardReader | None, samples: list[KeptSample]) -> Described:
             order = samples[0].order() if samples and self.scores else ""
             digests = [self._digest(kept, usual) for kept in samples]
+            if clusters:
+                digests = list(
+                    map(digest_of, digests, (_clusters_of(k, clusters) for k in samples))
+                )
             return Described(digests, [""] * len(samples), {"order": order})
 
         if self.repack is not None:
@@ -147,13 +159,18 @@ class WebDatasetExport(OrderedExport):
         own = kept.shard.image_header(kept.key, name).extension
         return None if own in (extension, "npy", "heic") else extension
 
-    def _record(self, usual: Mapping[str, str], kept: KeptSample) -> list[tuple[str, bytes]]:
-        key = escape_key(kept.key)
+    def _record(
+        self, usual: Mapping[str, str], clusters: Sequence[str], kept: KeptSample
+    ) -> list[tuple[str, bytes]]:
+        key, added = escape_key(kept.key), _clusters_of(kept, clusters)
         if self.per is not None:
-            return list(self._clip_members(kept, self.per, key))
-        return [(f"{key}.{extension}", data) for extension, data in self._members(kept, usual)]
+            return list(self._clip_members(kept, self.per, key, added))
+        members = *self._files(kept, usual), *self._other_members(kept, added)
+        return [(f"{key}.{extension}", data) for extension, data in members]
 
-    def _clip_members(self, kept: KeptSample, per: str, key: str) -> Iterator[tuple[str, bytes]]:
+    def _clip_members(
+        self, kept: KeptSample, per: str, key: str, added: Mapping[str, Any]
+    ) -> Iterator[tuple[str, bytes]]:
         """Each clip has its own file, texts and arrays, and those of the whole video."""
         file_of, sample = clip_files(kept, per), kept.sample
         own = [per, *clip_captions(kept.shard.fields.values()).get(per, ())]
@@ -161,11 +178,11 @@ class WebDatasetExport(OrderedExport):
             only = {field: [number] for field in own}
             decision = replace_struct(kept.decision, captions=kept.decision.captions | only)
             place = dict(zip(("item", "start", "end"), place_of(sample, per, number), strict=True))
-            members = self._other_members(kept._replace(decision=decision), place)
+            members = self._other_members(kept._replace(decision=decision), {**added, **place})
             for extension, data in (("mp4", file_of(number)), *members):
                 yield f"{key}_{number:05d}.{extension}", data
 
-    def _members(self, kept: KeptSample, usual: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
+    def _files(self, kept: KeptSample, usual: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
         """The first image and text field get bare extensions, and later ones their field's name."""
         sample = kept.sample
         for position, (name, ref) in enumerate(sample.images.items()):
@@ -175,18 +192,17 @@ class WebDatasetExport(OrderedExport):
             extension = extension or kept.shard.image_header(kept.key, name).extension
             member = f"{name.replace('#', '.')}.{extension}" if position else extension
             yield member, kept.shard.read_image(ref)
-        yield from self._other_members(kept, {})
 
     def _other_members(
-        self, kept: KeptSample, place: Mapping[str, float]
+        self, kept: KeptSample, added: Mapping[str, Any]
     ) -> Iterator[tuple[str, bytes]]:
-        """Yield the texts, the JSON and the arrays. `place` says where a clip lies in its video."""
+        """Yield the texts, the JSON and the arrays. The JSON also holds what is `added`."""
         sample = kept.sample
         for position, field in enumerate(sample.texts):
             lines = [" ".join(text.splitlines()) for text in _captions(kept, field)]
             lines = lines if self.captions == "all" else list(dict.fromkeys(lines))
             yield f"{field}.txt" if position else "txt", "\n".join(lines).encode()
-        row = self._row(sample) | {"source_key": kept.key, **place}
+        row = self._row(sample) | {"source_key": kept.key, **added}
         if self.scores:
             row["scores"] = {
                 name: dict(zip(sample.texts[field], scores, strict=True))
@@ -202,6 +218,11 @@ class WebDatasetExport(OrderedExport):
                     continue
             for line, values in enumerate(kept.each_array(array)):
                 yield f"{name.removesuffix('npy')}{line}.npy", npy_bytes(values)
+
+
+def _clusters_of(kept: KeptSample, names: Sequence[str]) -> dict[str, int | None]:
+    scores = kept.decision.best_scores() if names else {}
+    return {name: int(scores[name]) if name in scores else None for name in names}
 
 
 def _write(samples: Iterator[list[tuple[str, bytes]]], file: BinaryIO) -> None:

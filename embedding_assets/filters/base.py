@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from embedding_assets.core.digests import raised
+from embedding_assets.core.digests import bumped_versions
+from embedding_assets.core.hashes import hashes_of
 from embedding_assets.core.options import Name, Options
 from embedding_assets.core.references import ColumnName, Reference
 from embedding_assets.core.sample import Array, Sample
+from embedding_assets.core.splits import group_name
 from embedding_assets.store.census import Census
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import DatasetReader, ImageHeader, KeptSample, ShardReader
@@ -49,14 +51,18 @@ class FilterContext(Protocol):
 
 
 class Filter(Options):
+    """The base of every filter: its name, what it reads, and how it describes its rule."""
+
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the decisions."""
     scores_kept_samples: ClassVar[bool] = True
     """Whether the samples that it keeps have a score, which exports then give a column."""
 
     kind: str
+    """Which kind of filter this is."""
     name: Name | None = None
-    """Names its score and its reason. Unset, the kind."""
+    """The name of the filter's score and reason. By default it is the kind, so two filters of one
+    kind need names."""
 
     @property
     def label(self) -> str:
@@ -84,7 +90,7 @@ class Filter(Options):
         return "" if self.cut is None else f"scores {side} {self.cut:g}"
 
     def fingerprint(self) -> object:
-        return self.settings() | raised(code_version=self.code_version)
+        return self.settings() | bumped_versions(code_version=self.code_version)
 
     def public_options(self) -> dict[str, Any]:
         """Return the options that may be published: numbers, switches and the names of columns."""
@@ -101,6 +107,17 @@ class Filter(Options):
 
     def mentions(self) -> list[Mention]:
         return []
+
+    def locate_files(self, base: Path) -> None:
+        """Find the list files that the options name, from the pipeline file's folder."""
+
+    def list_digests(self) -> list[str]:
+        """Return the digests of its list files as they are now."""
+        return []
+
+    def source_columns(self) -> dict[str, str]:
+        """Return the source columns and clusters that it reads, by the option that names each."""
+        return {}
 
     def outside_inputs(self, context: FilterContext) -> object:
         """The digest of what shapes its decisions and is not an option or a stored array."""
@@ -131,6 +148,13 @@ class Verdicts(NamedTuple):
     """The sample in whose favour each is dropped, or -1."""
     details: Array
     """A number that the filter wants back when it gives the reason."""
+    clusters: Array | None = None
+    """If the filter finds clusters, that of every sample. It is -1 for one that was dropped."""
+
+    @classmethod
+    def dropping(cls, dropped: Array) -> "Verdicts":
+        """Return the verdicts of a filter that names no other sample and gives no number."""
+        return cls(dropped, np.broadcast_to(-1, len(dropped)), np.broadcast_to(0.0, len(dropped)))
 
 
 class Population(NamedTuple):
@@ -145,6 +169,12 @@ class Population(NamedTuple):
     """As `compute.device` names it."""
     check: Callable[[], None]
     """Raises once the run is to stop."""
+    clusters: Mapping[str, Array]
+    """What the earlier `clusters` filters found, by their names."""
+
+    def groups(self, name: str) -> Array:
+        """Return a number for each sample's group: its cluster, or else its `group_trait`."""
+        return self.clusters[name] if name in self.clusters else self.column("group", np.uint64)
 
     def column(self, name: str, dtype: type) -> Array:
         """Return one of the filter's `traits`, for all samples."""
@@ -159,7 +189,7 @@ class Population(NamedTuple):
 class DatasetFilter(Filter):
     """Decides only after seeing every shard. What it needs of a shard is kept in a census."""
 
-    def add_score(self, decision: Decision) -> None:
+    def add_score(self, kept: KeptSample) -> None:
         """Give a score to a sample that has reached the filter."""
 
     @abstractmethod
@@ -173,6 +203,19 @@ class DatasetFilter(Filter):
     @abstractmethod
     def drop(self, decision: Decision, original: str, detail: float) -> None:
         """Apply one of its verdicts. `original` is a key."""
+
+
+def group_trait(samples: Sequence[KeptSample], column: str | None) -> dict[str, Array]:
+    """Return the trait that is equal for samples with the same value in a source column."""
+    if column is None:
+        return {}
+    return {"group": hashes_of(group_name(kept.sample.row.get(column)) for kept in samples)}
+
+
+def split_by_group(rows: Array, groups: Array) -> list[Array]:
+    """Divide positions by the group of each. They keep their order within a group."""
+    order = np.argsort(own := groups[rows], kind="stable")
+    return np.split(rows[order], np.flatnonzero(np.diff(own[order])) + 1)
 
 
 def unit_length(vectors: Array) -> Array:

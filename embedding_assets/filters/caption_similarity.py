@@ -14,10 +14,14 @@ from embedding_assets.store.reader import ShardReader
 
 
 class CaptionSimilarity(SampleFilter):
+    """Keeps the captions that match their image or video, and drops a sample that has none left."""
+
     image: ArrayRef
+    """The output of a model's image tower, as `encoder/field`."""
     text: ArrayRef
+    """The output of the same model's text tower."""
     threshold: float = Field(ge=-1, le=1)
-    """A caption survives if its cosine with the image is strictly above this."""
+    """A caption is kept if its cosine with the image is above this."""
 
     @property
     def cut(self) -> float:

@@ -26,13 +26,21 @@ _BEST_FIRST = [("pixels", "descending"), ("bytes", "descending"), ("key", "ascen
 
 
 class Duplicates(DatasetFilter):
-    """Only a dropped sample gets a score, so that new data leaves kept samples as they are."""
+    """Keeps one sample of each group of copies.
+
+    Only a dropped sample gets a score, so that new data leaves the kept samples as they are.
+    """
+
+    scores_kept_samples = False
 
     column: ArrayRef | None = None
-    """Unset, only exact copies are dropped."""
+    """The encoder output in which to find near copies, as `encoder/field`. Without it, only exact
+    copies are dropped."""
     threshold: float = Field(0.95, gt=0, lt=1)
+    """A sample is a near copy if its cosine with a kept sample is above this."""
     exact: bool = False
-    """Miss no near copy in a large dataset either, in a time that grows with its square."""
+    """Compare all pairs, also among more than 50,000 samples. No copy is then missed, but the time
+    grows with the square of their number."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -10,18 +10,23 @@ from embedding_assets.filters.base import Filter, Mention
 
 
 class Exclude(Filter):
-    """It needs every shard, and its reason replaces any other. `stages/exclusions.py` applies it.
+    """Takes down the listed samples and images, with all their copies.
 
-    Only a dropped sample gets a score, so that a longer list leaves kept samples as they are.
+    `gc` then erases them from the store. Its reason replaces any other, and only an excluded sample
+    gets a score.
     """
 
+    scores_kept_samples = False
+
     keys: LocationText | None = None
-    """A text file with a key on each line."""
+    """A text file with the key of a sample to exclude on each line."""
     images: LocationText | None = None
-    """A folder of images, at any depth."""
+    """A folder of images to exclude, at any depth."""
     column: ArrayRef | None = None
-    """Unset, only exact copies go with an excluded image."""
+    """The encoder output in which to find near copies, as `encoder/field`. Without it, only exact
+    copies are found."""
     threshold: float = Field(0.95, gt=0, lt=1)
+    """An image is a near copy if its cosine with an excluded image is above this."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

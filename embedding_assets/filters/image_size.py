@@ -13,13 +13,14 @@ from embedding_assets.store.reader import ImageHeader
 
 
 class ImageSize(Gate):
-    """Its score is the short side, in pixels."""
+    """Drops images by their size or shape. Its score is the short side in pixels."""
 
     min_side: PositiveInt | None = None
+    """The least length of the short side, in pixels."""
     max_aspect: float | None = Field(None, ge=1)
-    """The long side over the short."""
+    """The greatest ratio of the long side to the short side."""
     field: str | None = None
-    """Unset, every image of the sample must pass."""
+    """The image field to check. By default, every image of the sample must pass."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -26,17 +26,25 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class LinearHead(VectorFilter):
+    """Scores each vector with a few linear layers, as aesthetic and safety scorers do."""
+
     path: PathText
-    """A safetensors file. With `model` it lies in that, and is `model.safetensors` if unset."""
+    """A safetensors file of the layers. With `model`, the file is in that repository, and the
+    default is `model.safetensors`."""
     model: str | None = None
-    """A repository of the hub, or a local folder."""
+    """A repository on the Hugging Face hub, or a local folder, that holds the file."""
     revision: str | None = None
+    """A branch, tag or commit of `model`. By default, the store pins the commit that it finds at
+    first use."""
     normalize: bool = False
     """Scale the vector to unit length first."""
     hidden_activation: OneOrMore[Literal["none", "relu", "gelu", "silu", "tanh"]] | None = None
-    """After each layer but the last: one for all, or one for each. No file says which."""
+    """The activation after each layer but the last: one for all, or a list with one for each. It is
+    required if there are several layers, because the file does not say."""
     activation: Literal["none", "sigmoid"] = "none"
+    """The activation after the last layer."""
     keep: Literal["above", "below"] = "above"
+    """Whether to keep the scores `above` the threshold, or those at and `below` it."""
 
     @model_validator(mode="before")
     @classmethod

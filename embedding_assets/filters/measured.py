@@ -12,7 +12,10 @@ from embedding_assets.store.reader import ShardReader
 
 
 class MeasureFilter(ThresholdFilter):
-    """The numbers are stored, so a new threshold reads no file."""
+    """The base of the filters that judge by numbers measured from the pixels.
+
+    The numbers are stored, so a new threshold reads no file.
+    """
 
     encoders: ClassVar[dict[str, str]]
     """For each modality that it takes, the name under which the numbers are stored."""

@@ -12,12 +12,17 @@ from embedding_assets.filters.scoring import Scorer, VectorFilter
 
 
 class Prompts(VectorFilter):
-    """Its score is the cosine with the nearest prompt."""
+    """Scores each sample by its cosine with the nearest of some texts.
+
+    It works on text vectors, and on the image vectors of a model such as SigLIP or CLIP.
+    """
 
     prompts: OneOrMore[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]]
+    """One or more texts to compare with."""
     threshold: float | None = Field(None, ge=-1, le=1)
+    """A sample matches if its score is above this. Without it, the filter only scores."""
     action: Literal["drop", "keep"] = "drop"
-    """What becomes of a sample whose score is above the threshold."""
+    """What becomes of the samples that match. The others get the opposite."""
 
     @property
     def keeps_above(self) -> bool:

@@ -19,8 +19,11 @@ Scorer: TypeAlias = Callable[[Array], tuple[float, str]]
 
 
 class ThresholdFilter(SampleFilter):
+    """The base of the filters that give each sample a score and compare it with a threshold."""
+
     threshold: FiniteFloat | None = None
-    """Unset, it only scores."""
+    """The score that separates the kept samples from the dropped ones. Without it, the filter only
+    scores."""
 
     @property
     def cut(self) -> float | None:
@@ -60,9 +63,13 @@ class ThresholdFilter(SampleFilter):
 
 
 class VectorFilter(ThresholdFilter):
-    """On a text column it drops single candidates, and a sample that has none left."""
+    """The base of the filters that score one stored vector.
+
+    On text vectors it drops single captions, and a sample that has none left.
+    """
 
     column: ArrayRef
+    """The encoder output to score, as `encoder/field`."""
 
     def references(self) -> list[Reference]:
         return [Reference(("column",), self.column, None, ("embedding",))]

@@ -14,13 +14,19 @@ from embedding_assets.store.reader import ImageHeader
 
 
 class TextLength(Gate):
-    """Drops the candidates of another length, and a sample that has none left."""
+    """Drops the texts that are too short or too long, and a sample that has none left.
+
+    Its score is the length.
+    """
 
     min: NonNegativeInt = 0
+    """The least length."""
     max: PositiveInt | None = None
+    """The greatest length."""
     unit: Literal["characters", "words"] = "characters"
+    """What the length is counted in."""
     field: str | None = None
-    """Unset, the first text field."""
+    """The text field to check. By default it is the first."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -6,13 +6,16 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from functools import cached_property, reduce
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, model_validator
 
 from embedding_assets.core.errors import PipelineError, unknown
-from embedding_assets.core.options import OneOrMore, invalid
+from embedding_assets.core.list_files import ListFile
+from embedding_assets.core.options import OneOrMore, PathText, invalid, locate
 from embedding_assets.core.sample import Sample
+from embedding_assets.core.splits import group_name
 from embedding_assets.filters.base import Gate
 from embedding_assets.filters.dates import comparable, date_in, readings
 from embedding_assets.store.decisions import Decision
@@ -37,8 +40,8 @@ def _value(given: Any) -> Value:
 def _not_one_text(given: Any) -> Any:
     if isinstance(given, str):
         raise invalid(
-            f"expected a list, as in [{given!r}]. A file's name is not read here: to drop the keys "
-            "that a file lists, use the filter `exclude`."
+            f"expected a list, as in [{given!r}]. To read the values from a file, use `in_file`. "
+            "To drop the keys that a file lists, use `overrides`, or `exclude` for a takedown."
         )
     return given
 
@@ -66,9 +69,9 @@ class _Choices:
         self.words, self.wanted, self.values = words, wanted, values
         self._texts = {value.strip() for value in values if isinstance(value, str)}
         self._truths = {value for value in values if isinstance(value, bool)}
-        self._numbers = {_number(value) for value in values if not isinstance(value, str | bool)}
+        self._numbers = {number_in(value) for value in values if not isinstance(value, str | bool)}
         self.dates = {day for value in values if (day := date_in(value))}
-        self._spelt = {number for text in self._texts if (number := _number(text)) is not None}
+        self._spelt = {number for text in self._texts if (number := number_in(text)) is not None}
 
     def hold(self, cell: object) -> bool | None:
         """Whether the cell is one of them. None if it is of a type that none of them is."""
@@ -77,41 +80,67 @@ class _Choices:
         if self._truths:
             return None if (truth := _truth(cell)) is None else truth in self._truths
         if isinstance(cell, str) and self._texts:
-            return cell.strip() in self._texts or _number(cell) in self._numbers
-        if (number := _number(cell)) is None or not (self._numbers or self._spelt):
+            return cell.strip() in self._texts or number_in(cell) in self._numbers
+        if (number := number_in(cell)) is None or not (self._numbers or self._spelt):
             return None
         return number in self._numbers or number in self._spelt
 
 
 class Where(Gate):
-    """Every comparison that is given must hold.
-
-    A CSV file has no types, so a text that spells a number, `true` or `false` compares as one.
-    """
+    """Keeps the samples whose value in a source column passes every comparison that is given."""
 
     code_version = 2
     scores_kept_samples = False
 
     column: str
+    """The source column, in any letter case. A name such as `meta.width` reaches inside a nested
+    value."""
     equals: _Value = None
+    """Keep the rows that have this value."""
     not_equals: _Value = None
+    """Keep the rows that have any other value."""
     among: _Values | None = Field(None, alias="in")
+    """Keep the rows that have one of these values."""
     not_in: _Values | None = None
+    """Keep the rows that have none of these values."""
+    in_file: PathText | None = None
+    """Keep the rows whose value is in this text file, which has one value on each line. With
+    `column: key`, the file lists the keys of samples."""
     above: _Value = None
+    """Keep the rows whose value is greater than this."""
     below: _Value = None
+    """Keep the rows whose value is less than this."""
     min: _Value = None
+    """Keep the rows whose value is at least this."""
     max: _Value = None
+    """Keep the rows whose value is at most this."""
     between: Annotated[tuple[_Value, _Value], BeforeValidator(_two)] | None = None
-    """Both ends are kept."""
+    """The least and the greatest value to keep, as in `[1, 10]`."""
     blank: Literal["drop", "keep"] = "drop"
-    """What becomes of a row in which the column is missing, null, NaN or only white space."""
+    """What becomes of a row whose value is missing, null, NaN or only white space."""
     day_first: bool | None = None
-    """Whether `02/03/2024` is in March. Unset, such a row fails if the answer decides its fate."""
+    """Whether `02/03/2024` is in March. Without it, both readings are tried, and the sample fails
+    if they give different answers."""
+
+    _file: ListFile | None = PrivateAttr(None)
+
+    def locate_files(self, base: Path) -> None:
+        if self.in_file is not None:
+            self._file = ListFile(locate(base, self.in_file), f"{self.label}.in_file")
+
+    def list_digests(self) -> list[str]:
+        return [self._file.digest()] if self._file else []
+
+    def _is_listed(self, cell: object) -> bool:
+        """A number is listed as it is written, so `007` is not 7."""
+        return self.in_file is None or (
+            self._file is not None and group_name(cell) in self._file.lines
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self._bounds and not self._choices:
-            options = "equals, not_equals, in, not_in, above, below, min, max or between"
+        if not self._bounds and not self._choices and self.in_file is None:
+            options = "equals, not_equals, in, not_in, in_file, above, below, min, max or between"
             raise invalid(f"set one or more of {options}.")
         for choices in self._choices:
             if len({isinstance(value, bool) for value in choices.values}) > 1:
@@ -145,17 +174,18 @@ class Where(Gate):
     @property
     def _comparisons(self) -> str:
         parts = [f"{c.words} {_shown(*c.values)}" for c in self._choices]
+        parts += [f"in the file {self.in_file}"] if self.in_file else []
         return " and ".join([*parts, *(f"{b.words} {_shown(b.value)}" for b in self._bounds)])
 
     @property
     def rule(self) -> str:
         return f"{self.column} {self._comparisons}" + ", or blank" * (self.blank == "keep")
 
-    def _cell(self, row: Mapping[str, Any]) -> Any:
+    def _cell(self, row: Mapping[str, Any], key: str) -> Any:
         """A dot reaches inside a nested value, unless a column has that very name."""
         if (cell := _part(row, self.column)) is _ABSENT:
             cell = reduce(_part, self.column.split("."), row)
-        return cell
+        return key if cell is _ABSENT and self.column == "key" else cell
 
     def public_options(self) -> dict[str, Any]:
         """The values that a cell must equal come from the source, so only bounds are given."""
@@ -165,7 +195,7 @@ class Where(Gate):
     @cached_property
     def _compares_dates(self) -> bool:
         values = [*(b.value for b in self._bounds), *(v for c in self._choices for v in c.values)]
-        return all(map(date_in, values))
+        return bool(values) and all(map(date_in, values))
 
     def _readings(self, cell: Any) -> Collection[Any]:
         """Return all that a cell may mean. It is the cell itself, unless dates are compared."""
@@ -183,12 +213,12 @@ class Where(Gate):
         )
 
     def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
-        if _is_blank(cell := self._cell(sample.row)):
+        if _is_blank(cell := self._cell(sample.row, sample.key)):
             if self.blank == "drop":
                 decision.reject("filtered", f"{self.label}: {self.column} is blank")
             return
         answers = set(map(self._holds, self._readings(cell)))
-        if answers == {False}:
+        if answers == {False} or not self._is_listed(cell):
             decision.reject("filtered", f"{self.label}: {self.column} is {_shown(cell)}")
         elif answers != {True}:
             problem = f"{self.column} is {_described(cell)}, which {self.label} cannot compare"
@@ -205,7 +235,7 @@ class Where(Gate):
         names: dict[str, None] = {}
         found, example = False, ""
         for sample in (sample for sample in samples if sample.status == "kept"):
-            cell = self._cell(row := sample.row)
+            cell = self._cell(row := sample.row, sample.key)
             names |= dict.fromkeys(row)
             found |= cell is not _ABSENT
             if _is_blank(cell):
@@ -239,7 +269,7 @@ def _part(value: Any, name: str) -> Any:
     return value[name] if name in value else next(others, _ABSENT)
 
 
-def _number(value: object) -> float | None:
+def number_in(value: object) -> float | None:
     """Whole numbers stay exact, as a long id must."""
     if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
         return int(text) if text.lstrip("+-").isdecimal() else float(text)
@@ -256,7 +286,7 @@ def _alike(cell: object, bound: Value) -> tuple[Any, Any] | None:
     """The two as numbers if the bound is or spells one, and else as texts. None if they are not."""
     if isinstance(cell, datetime) and (day := date_in(bound)):
         return comparable(cell, day), day
-    if (limit := _number(bound)) is not None and (number := _number(cell)) is not None:
+    if (limit := number_in(bound)) is not None and (number := number_in(cell)) is not None:
         return number, limit
     return (cell.strip(), bound) if isinstance(cell, str) and isinstance(bound, str) else None
 

@@ -37,17 +37,27 @@ def _nearest(value: float) -> int:
 
 
 class Buckets(Options):
+    """Sets the sizes, called buckets, to which a VAE's pictures are scaled and cropped.
+
+    Each picture gets the bucket that is nearest to its shape.
+    """
+
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the pixels."""
 
     resolution: PositiveInt | tuple[PositiveInt, PositiveInt] = 1024
-    """A side, or (width, height). A bucket has about this area."""
+    """A side, or [width, height]. Every bucket has about this area."""
     min: PositiveInt = 256
+    """The shortest side of a bucket."""
     max: PositiveInt = 2048
+    """The longest side of a bucket."""
     step: PositiveInt = 64
+    """Every side is a multiple of this."""
     upscale: bool = True
+    """Whether a smaller picture is enlarged to fill a bucket. With `false`, it gets a smaller
+    bucket."""
     enable: bool = True
-    """False gives one bucket, of exactly `resolution`."""
+    """With `false`, there is only one bucket, of exactly `resolution`."""
     rule: Literal["sd-scripts", "musubi"] = "sd-scripts"
     """Whose buckets these are. musubi-tuner's have sides that are multiples of 16, and take no
     `min`, `max` or `step`. A `musubi_cache` export chooses them by itself."""

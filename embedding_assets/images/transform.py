@@ -22,28 +22,40 @@ _STRIP = 16
 
 
 class Reading(Options):
-    """How stored pixels become an RGB image."""
+    """Says how a file's pixels become an RGB image."""
 
     exif: Exif = "apply"
+    """Whether an EXIF orientation turns the image upright."""
     alpha: Alpha = "white"
+    """Whether transparency is blended on `white`, or dropped."""
 
 
 class Transform(Reading):
-    """As configured, an unset option stands for the model's own processor setting."""
+    """Says how an image is resized, cropped and normalised.
+
+    An option that you leave out keeps the setting of the model's own processor.
+    """
 
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the pixels."""
 
     resize: Size | None = None
-    """The short side, or (height, width)."""
+    """The length of the short side, or [height, width]."""
     crop: Size | Literal["square", "none"] | None = None
-    """A centre crop after the resize; `square` takes the largest square before it."""
+    """The size of a centre crop after the resize. `square` takes the largest square before the
+    resize, and `none` crops nothing."""
     crop_rounding: Literal["floor", "half_even"] = "floor"
+    """How the crop's position is rounded: `floor` as in transformers, or `half_even` as in
+    torchvision."""
     interpolation: Interpolation | None = None
+    """The filter that resizes."""
     mean: float | tuple[float, float, float] | None = None
+    """The mean to subtract from pixel values between 0 and 1. Give one number or three."""
     std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """The standard deviation to divide by. Give one number or three."""
     draft: bool = False
-    """Let the JPEG decoder shrink the image, to no less than twice the resize."""
+    """Let the JPEG decoder shrink the image, to no less than twice `resize`. This is faster, and
+    changes the values slightly."""
 
     def unset(self) -> list[str]:
         names = ("resize", "crop", "interpolation", "mean", "std")

@@ -69,12 +69,12 @@ def erase(
                 "the pipeline, and then `gc` again."
             )
             if not dry_run:  # What tells a listed key's image may be about to go.
-                exclusions.learn(None)
+                exclusions.remember_references(None)
         return eraser.result
     if exclusions.entries:
         eraser.erase(history, [Snapshot(store, version) for version in versions], columns)
     if not any(history.other_file(version.file) for version in versions):
-        eraser.forget_what_is_lifted()
+        eraser.forget_lifted_exclusions()
     return eraser.result
 
 
@@ -209,18 +209,22 @@ class _Eraser:
             if (now := copies.followed(items[path])) != reader.all_items():
                 reader.rewrite(self._store, path, now, copies.segments, marks.get(path, ()))
 
-    def forget_what_is_lifted(self) -> None:
-        store, memory = self._store, self._graph.exclusions
+    def forget_lifted_exclusions(self) -> None:
+        store, memory, examples = self._store, self._graph.exclusions, self._graph.examples
         needed = (
             {memory.keys_file, memory.erased_file, memory.near_file, store.erased_samples}
             if memory.entries
             else set()
         )
         needed |= {folder_digests_file(entry, store) for entry in memory.entries}
+        needed |= {folder_digests_file(entry, store) for entry in examples.entries}
         wanted: defaultdict[Column, set[str]] = defaultdict(set)
         for exclusion in memory.known():
             if ref := exclusion.entry.column:
                 wanted[memory.vectors.column(ref.column)].update(exclusion.names)
+        for entry in (entry for entry in examples.entries if entry.images):
+            images = examples.lists()[entry.label].images
+            wanted[memory.vectors.column(entry.column.column)].update(images)
         for column, digests in wanted.items():
             if (path := column.receipt(SHARD)).exists():
                 with closing(ColumnReader(column, path)) as reader:

@@ -16,7 +16,7 @@ from embedding_assets.execution.events import Outcome
 from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names, provenance
-from embedding_assets.orchestration.dataset import Whole
+from embedding_assets.orchestration.dataset import CompleteDataset
 from embedding_assets.orchestration.metadata import (
     asset_description,
     asset_metadata,
@@ -91,19 +91,19 @@ def built(
         context.log.info(str(share))
 
 
-def _news_if_whole(
+def _events_if_complete(
     context: dg.OpExecutionContext, wiring: Wiring, graph: Graph
 ) -> list[dg.AssetMaterialization]:
     """Of a backfill's or a tick's runs, the one that ends last records the version and totals."""
     scan, state = LastScan.of(graph.store), Freshness(graph.store)
-    if (whole := Whole.found(wiring, graph, context.instance, scan, state)) is None:
+    if (whole := CompleteDataset.found(wiring, graph, context.instance, scan, state)) is None:
         return []
     if whole.summary.is_new_version:
         context.log.info(f"Recorded version {whole.version.number}: {whole.summary.changes()}.")
     selected = internals.assets_of_the_run(context)
     if names.asset_key(wiring.pipeline, "dataset") in selected:
         return []
-    return whole.news_without_refresh()
+    return whole.pending_events_with_refresh()
 
 
 def stage_asset(wiring: Wiring, described_graph: Graph, described: Stage) -> dg.AssetsDefinition:
@@ -140,7 +140,7 @@ def stage_asset(wiring: Wiring, described_graph: Graph, described: Stage) -> dg.
                 recorder = provenance.Recorder(step.instance, pipeline, step.run.tags)
                 outcomes = built(step, graph, stages, partitions, recorder)
                 yield from starmap(recorder.materialization, outcomes)
-                yield from _news_if_whole(step, wiring, graph)
+                yield from _events_if_complete(step, wiring, graph)
         yield internals.unrecorded_result(key)
 
     return materialise

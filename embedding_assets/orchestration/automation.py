@@ -10,7 +10,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.core.threads import in_background
 from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names, provenance, recovery
-from embedding_assets.orchestration.dataset import Whole
+from embedding_assets.orchestration.dataset import CompleteDataset
 from embedding_assets.orchestration.jobs import StageJobs
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import key_of
@@ -88,8 +88,8 @@ class _Tick:
             if (step := next(scheduler.steps(), None)) is None:
                 if not stop.is_set() and not self._planner.active_runs():
                     wiring, state = self._jobs.wiring, scheduler.freshness
-                    whole = Whole.found(wiring, graph, self._instance, scan, state)
-                    for event in whole.news_without_refresh() if whole else ():
+                    whole = CompleteDataset.found(wiring, graph, self._instance, scan, state)
+                    for event in whole.pending_events_with_refresh() if whole else ():
                         self._instance.report_runless_asset_event(event)
                 return dg.SkipReason(f"All {len(graph.store.shards())} shards are up to date.")
             ranges, busy, given_up = self._planner.select(step.partitions, self._options.attempts)

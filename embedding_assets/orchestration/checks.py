@@ -96,7 +96,10 @@ def _definition(wiring: Wiring, stage: Stage, check: _Check) -> dg.AssetChecksDe
         required_resource_keys=wiring.resource_keys,
     )
     def evaluate(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
-        with working_on(context.op_execution_context, wiring.pipeline) as graph, graph.survey():
+        with (
+            working_on(context.op_execution_context, wiring.pipeline) as graph,
+            graph.cached_listings(),
+        ):
             return check(graph, stage.name)
 
     return evaluate
@@ -108,7 +111,7 @@ def dataset_checks(wiring: Wiring, graph: Graph) -> list[dg.AssetChecksDefinitio
 
 def evaluations(graph: Graph) -> list[dg.AssetCheckEvaluation]:
     """Return the checks' results, for `refresh` to record without a run of them."""
-    with graph.survey():
+    with graph.cached_listings():
         results = [(stage, check, check(graph, stage.name)) for stage, check in _checks(graph)]
     return [
         dg.AssetCheckEvaluation(

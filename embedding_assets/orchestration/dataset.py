@@ -34,7 +34,7 @@ def _last_stages(graph: Graph) -> list[Stage]:
     return [stage for stage in graph.stages if stage not in read]
 
 
-class Whole:
+class CompleteDataset:
     """A dataset of which nothing is stale, and what Dagster has yet to hear of it."""
 
     def __init__(
@@ -59,9 +59,9 @@ class Whole:
         instance: dg.DagsterInstance,
         scan: LastScan,
         state: Freshness,
-    ) -> "Whole | None":
+    ) -> "CompleteDataset | None":
         """None while anything is stale. Otherwise the store has recorded a version."""
-        with graph.survey():
+        with graph.cached_listings():
             record_version(graph, state, scan, summary := Summary())
         return cls(wiring, graph, instance, state, summary) if summary.version else None
 
@@ -81,7 +81,7 @@ class Whole:
     def totals(self) -> dict[str, Any]:
         graph, counted = self._graph, self.summary
         if counted.shards != len(graph.store.shards()):
-            with graph.survey():
+            with graph.cached_listings():
                 counted = summarise(graph, state=self._state)
         first = counted.tally.counts() | failures_metadata(graph, counted)
         version = {"version": self.version.number, **(self.version.changes or {})}
@@ -96,7 +96,7 @@ class Whole:
     def tags(self) -> dict[str, str]:
         return {CONTENT: digest_of(self.version.state, self.version.number, self._is_recorded)}
 
-    def news(self) -> list[dg.AssetMaterialization]:
+    def pending_events(self) -> list[dg.AssetMaterialization]:
         """The event of `dataset`, unless Dagster has it. One more would start an eager child."""
         last = provenance.latest(self._instance, self._key)
         code = {internals.CODE_VERSION: _code_version(self._graph)}
@@ -112,22 +112,26 @@ class Whole:
         )
         return [dg.AssetMaterialization(self._key, metadata=self.totals, tags=tags)]
 
-    def news_without_refresh(self) -> list[dg.AssetMaterialization]:
+    def pending_events_with_refresh(self) -> list[dg.AssetMaterialization]:
         """When a tick or a backfill has done the work of `refresh`, that is recorded too."""
-        pipeline, instance, news = self._graph.pipeline, self._instance, self.news()
+        pipeline, instance, pending_events = (
+            self._graph.pipeline,
+            self._instance,
+            self.pending_events(),
+        )
         scan, refresh = (names.asset_key(pipeline, name) for name in ("source_scan", "refresh"))
         tags = self._wiring.starter_tags(instance)
         last = provenance.latest(instance, refresh)
         pointers = map(internals.pointer_tag, self._wiring.deps)
         is_behind = last is None or any(last.tags.get(p) != tags[p] for p in pointers)
-        if not news and not (is_behind and self._is_recorded):
+        if not pending_events and not (is_behind and self._is_recorded):
             return []
         counts = {name: self.totals[name] for name in ("samples", "shards")}
         after_scan = internals.provenance_tags(internals.CONSTANT_VERSION, "1", {scan: None})
         return [
             dg.AssetMaterialization(scan, metadata=counts, tags=tags),
             dg.AssetMaterialization(refresh, metadata=self.totals, tags=after_scan | tags),
-            *news,
+            *pending_events,
         ]
 
 
@@ -135,9 +139,9 @@ def _parents(graph: Graph) -> list[dg.AssetKey]:
     return [names.asset_key(graph.pipeline, "refresh"), *map(key_of, graph.stages)]
 
 
-def _why_not_whole(graph: Graph, state: Freshness) -> str:
+def _why_incomplete(graph: Graph, state: Freshness) -> str:
     name, whole = graph.spec.name, names.asset_key(graph.pipeline, "dataset").to_user_string()
-    with graph.survey():
+    with graph.cached_listings():
         for stage in graph.stages:
             if stale := [p for p in graph.partitions(stage) if not state.version(stage, p)]:
                 where = "" if stale == [WHOLE] else f" in {len(stale)} shard(s), from {stale[0]}"
@@ -170,15 +174,15 @@ def dataset_asset(wiring: Wiring, described: Graph) -> dg.AssetsDefinition:
             if names.asset_key(pipeline, "refresh") not in internals.assets_of_the_run(step):
                 Planner(graph, step.instance, RunLog(step)).scan(retry=False)
             scan, state = LastScan.of(graph.store), Freshness(graph.store)
-            if whole := Whole.found(wiring, graph, step.instance, scan, state):
+            if whole := CompleteDataset.found(wiring, graph, step.instance, scan, state):
                 yield dg.MaterializeResult(
                     metadata=whole.totals,
                     data_version=dg.DataVersion(whole.data_version()),
                     tags=whole.tags(),
                 )
             elif provenance.shards_of(step.run) is None:
-                raise EmbeddingAssetsError(_why_not_whole(graph, state))
+                raise EmbeddingAssetsError(_why_incomplete(graph, state))
             else:  # `raw_manifest*` selects it too, and a run of some shards is no mistake.
-                step.log.warning(f"Skipped, with what follows it. {_why_not_whole(graph, state)}")
+                step.log.warning(f"Skipped, with what follows it. {_why_incomplete(graph, state)}")
 
     return dataset

@@ -33,7 +33,7 @@ def _state(graph: Graph, state: Freshness) -> str | None:
     """Stands for every data version, and for the home as it is: any write to it may have changed
     the history. None if anything is stale, or if the home keeps its history somewhere else."""
     home = _home_of(graph.pipeline)
-    with graph.survey():
+    with graph.cached_listings():
         versions = [state.version(s, p) for s in graph.stages for p in graph.partitions(s)]
     if "storage" in (home / "dagster.yaml").read_text() or not all(versions):
         return None

@@ -11,7 +11,7 @@ import dagster as dg
 from embedding_assets.core.digests import digest_of
 from embedding_assets.execution.events import (
     Report,
-    unreported,
+    ignore_event,
 )
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.scheduler import Scheduler, Step
@@ -45,7 +45,7 @@ class Planner:
         self,
         graph: Graph,
         instance: dg.DagsterInstance,
-        report: Report = unreported,
+        report: Report = ignore_event,
         share: Share = EVERYTHING,
     ) -> None:
         self._graph, self._instance, self._pipeline = graph, instance, graph.pipeline

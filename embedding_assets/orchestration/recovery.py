@@ -65,7 +65,7 @@ def _heartbeat_key(run_id: str, step: str) -> str:
     return f"embedding_assets/heartbeat/{run_id}/{step}"
 
 
-def _has_fallen_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+def _heartbeat_has_stopped(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
     """A run with no heartbeat is not ours to judge. Nor is one that outlived a step's process."""
     planned = run.step_keys_to_execute or ()
     steps = {_heartbeat_key(run.run_id, step): step for step in (WHOLE_RUN, *planned)}
@@ -80,7 +80,7 @@ def _cause_of_death(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str | N
     host, pid, age = json.loads(run.tags.get(PROCESS_TAG, "[null, 0, 0]"))
     if host == this_host():
         return "The run's process was killed." if _has_gone(pid, age) else None
-    if _has_fallen_silent(instance, run):
+    if _heartbeat_has_stopped(instance, run):
         return "The run's heartbeat has stopped, so its process or its host has died."
     return None
 

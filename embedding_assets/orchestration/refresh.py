@@ -15,7 +15,7 @@ from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import internals, names
 from embedding_assets.orchestration.assets import built
 from embedding_assets.orchestration.checks import evaluations
-from embedding_assets.orchestration.dataset import Whole
+from embedding_assets.orchestration.dataset import CompleteDataset
 from embedding_assets.orchestration.metadata import model_metadata, total_metadata
 from embedding_assets.orchestration.planner import Planner
 from embedding_assets.orchestration.provenance import Recorder
@@ -118,9 +118,11 @@ class _Refresh:
             context.instance.report_runless_asset_event(evaluation)
         totals = total_metadata(summary)
         if summary.version is not None:
-            whole = Whole(wiring, self._graph, context.instance, scheduler.freshness, summary)
+            whole = CompleteDataset(
+                wiring, self._graph, context.instance, scheduler.freshness, summary
+            )
             if names.asset_key(wiring.pipeline, "dataset") not in selected:
-                for event in whole.news():
+                for event in whole.pending_events():
                     context.log_event(event)
             totals = whole.totals | (summary.changes() or {})
         return totals | model_metadata(self._worker.model_time)

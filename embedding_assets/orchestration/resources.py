@@ -11,7 +11,7 @@ from embedding_assets.core.memory import limit_arenas, rare_collections
 from embedding_assets.execution.engine import Engine
 from embedding_assets.execution.events import (
     Report,
-    unreported,
+    ignore_event,
 )
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import ModelTime
@@ -38,7 +38,7 @@ class Worker:
     """A run's graphs and engines, which last from op to op."""
 
     def __init__(
-        self, report: Report = unreported, scanned: bool = False, graph: Graph | None = None
+        self, report: Report = ignore_event, scanned: bool = False, graph: Graph | None = None
     ) -> None:
         """The command line gives its own `graph`, whose model server may be starting already."""
         self.scanned = scanned

@@ -12,17 +12,24 @@ from embedding_assets.core.options import (
 
 
 class Automation(Options):
+    """The options that a schedule and a sensor share."""
+
     attempts: PositiveInt = 3
-    """How often a shard is tried while its source and the pipeline file stay the same."""
+    """How often a shard is tried while its source and the pipeline file stay the same. The last try
+    runs the shard alone."""
     max_runs: PositiveInt = 10
     """The most runs that one tick requests."""
     scan_seconds: PositiveInt = 30
-    """A tick whose scan takes longer hands the work to a run."""
+    """A tick whose scan takes longer than this launches `refresh` instead."""
 
 
 class Schedule(Automation):
+    """Brings the pipeline up to date at set times, while a Dagster daemon runs."""
+
     cron: str
+    """When to run, as a cron line such as `"0 3 * * *"`."""
     timezone: str = "UTC"
+    """The time zone of `cron`, such as `Europe/Paris`."""
 
     @field_validator("timezone")
     @classmethod
@@ -42,4 +49,7 @@ class Schedule(Automation):
 
 
 class Sensor(Automation):
+    """Watches the source while a Dagster daemon runs, and builds what has changed."""
+
     every_seconds: PositiveInt = 300
+    """The time between two looks at the source."""

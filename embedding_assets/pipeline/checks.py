@@ -21,6 +21,7 @@ from embedding_assets.exports.table_rows import ITEM_COLUMNS
 from embedding_assets.exports.webdataset import WebDatasetExport
 from embedding_assets.filters.base import DatasetFilter
 from embedding_assets.filters.exclude import Exclude
+from embedding_assets.filters.resembles import Resembles
 from embedding_assets.pipeline.completion import complete, with_the_buckets_of_musubi
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.plugins._adapters import Adapter
@@ -46,6 +47,9 @@ class CheckedSpec(Spec):
     @model_validator(mode="before")
     @classmethod
     def _follow_the_trainer(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "clusters" in data:
+            example = "`- {kind: clusters, column: ENCODER/FIELD, count: 20}`"
+            raise invalid(f"it is a filter. List it under `filters`, as {example}.", "clusters")
         return with_the_buckets_of_musubi(data)
 
     @model_validator(mode="after")
@@ -163,9 +167,10 @@ class CheckedSpec(Spec):
                 section,
                 entry,
             )
-        if isinstance(user, Exclude) and column in self.precomputed:
+        encodes = isinstance(user, Exclude) or (isinstance(user, Resembles) and user.images)
+        if encodes and column in self.precomputed:
             problem = (
-                f"it must encode the excluded images, so it cannot use the precomputed {column}."
+                f"it must encode the listed images, so it cannot use the precomputed {column}."
             )
             raise invalid(f"{problem} Name another column, or none.", section, entry)
 
@@ -198,8 +203,13 @@ class CheckedSpec(Spec):
         valid = {f"{modality} field": self.field_names(modality) for modality in get_args(Modality)}
         valid["image or video field"] = [field.name for field in self.media_fields]
         valid["score"] = []
-        for entry in self.filters_in_order:
+        for entry in (entry for entry in self.filters_in_order if entry is not self.overrides):
             option_path = "filters", self.filters.index(entry)
+            for option, column in entry.source_columns().items():
+                if column in self.cluster_names and column not in valid["score"]:
+                    raise invalid(
+                        f"put the filter {column!r} before this one.", *option_path, option
+                    )
             for option, what, name in entry.mentions():
                 if name is None and not valid[what]:
                     raise invalid(f"the source has no {what}.", *option_path)
@@ -220,7 +230,7 @@ class CheckedSpec(Spec):
                 if name in owners:
                     raise invalid(f"{owners[name]} has this name. Choose another.", section, name)
                 owners[name] = f"{'an' if modality == 'image' else 'a'} {modality} encoder"
-        taken = {*texts, *own}
+        taken = {*texts, *own, *["overrides"] * bool(self.overrides)}
         for number, entry in enumerate(self.filters):
             if entry.label in taken:
                 raise invalid(f"the name {entry.label!r} is taken. Set `name:`.", "filters", number)

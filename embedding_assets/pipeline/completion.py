@@ -7,6 +7,7 @@ from typing import Any
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.exports.kohya_cache import KohyaCache
 from embedding_assets.exports.sample_list import SampleList
+from embedding_assets.filters.top_fraction import TopFraction
 from embedding_assets.pipeline.spec import Spec
 
 
@@ -18,6 +19,13 @@ def complete(spec: Spec, base: Path) -> None:
     spec.source.leave_blank(
         {c.fallback_for for c in spec.generated_texts.values() if c.fallback_for}
     )
+    labels = [entry.label for entry in spec.filters]
+    for entry in spec.filters_in_order:
+        entry.locate_files(base)
+        if isinstance(entry, TopFraction) and entry.score not in labels:
+            entry.take_score_from_the_source()
+    if spec.splits and spec.splits.by in spec.cluster_names:
+        spec.splits.follow_clusters()
     for export in spec.exports.values():
         if isinstance(export, KohyaCache):
             _clean_texts_as_sd_scripts_does(spec, export)

@@ -15,13 +15,13 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from embedding_assets.core.decoding import open_text
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import LocationText
 from embedding_assets.pipeline.checks import CheckedSpec
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.pipeline.spec import Spec
-from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular.structured import WrittenFloat
 from embedding_assets.store.locations import Location, Locator
 

@@ -1,6 +1,6 @@
 """A whole pipeline file: its sections, and what follows from them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,7 +9,7 @@ from pydantic import PlainValidator, PositiveInt, ValidationInfo, model_validato
 
 from embedding_assets.chunks.options import Chunks
 from embedding_assets.compute.options import Compute
-from embedding_assets.core.digests import several
+from embedding_assets.core.digests import orders_that_matter
 from embedding_assets.core.options import (
     Limits,
     LocationText,
@@ -30,9 +30,11 @@ from embedding_assets.exports import EXPORT_KINDS
 from embedding_assets.exports.base import Export, Origin
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import DatasetFilter, Filter, Gate, SampleFilter
+from embedding_assets.filters.clusters import Clusters
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.measured import MeasureFilter
+from embedding_assets.filters.overrides import Overrides
 from embedding_assets.filters.split_copies import CopiesAcrossSplits
 from embedding_assets.filters.where import Where
 from embedding_assets.pipeline.automation import Schedule, Sensor
@@ -55,7 +57,11 @@ from embedding_assets.video.clips import Clips
 
 
 class Preprocess(Options):
+    """Says what is kept of decoding the images."""
+
     cache_pixels: bool | Literal["auto"] = "auto"
+    """Whether resized pixels are stored, so that a later encoder need not decode them again. `auto`
+    stores up to 2 GiB for each transform. The results are the same either way."""
 
 
 def _kind(
@@ -81,28 +87,53 @@ _Captioner = Annotated[Captioner, _kind(CAPTIONER_KINDS, PluginCaptioner, "trans
 
 
 class Spec(Options):
+    """A pipeline file says what to read, what to compute and what to write."""
+
     name: Name
+    """The pipeline's name, which starts every asset key in Dagster."""
     source: Annotated[Source, _kind(SOURCE_KINDS, PluginSource)]
+    """What to read."""
     store: LocationText
+    """The folder, or the `s3://` address, in which computed arrays are kept."""
     reuse: OneOrMore[LocationText] | None = None
-    """Other stores to copy arrays from."""
+    """Other stores to copy arrays from, so that they are not computed again."""
     shard_size: PositiveInt | None = None
-    """Unset, `shard_size_for` chooses it. A webdataset source gives one shard for each tar."""
+    """The number of samples in a shard. By default each source tar is a shard. Otherwise the
+    default is 1,000, or 100 for videos, or 20,000 if the only outputs are pooled text vectors. It
+    is larger if that would give over 5,000 shards. A sample keeps its shard, so a new size affects
+    only new shards."""
     download: DownloadOptions | None = None
+    """Allows images and videos to be fetched from web addresses."""
     preprocess: Preprocess = Preprocess()
+    """Whether resized pixels are stored."""
     chunks: dict[Name, Chunks] = {}
+    """Text fields that hold the passages of another field, by name."""
     clips: dict[Name, Clips] = {}
+    """Video fields that hold the clips of another field, by name."""
     generated_texts: dict[Name, _Captioner] = {}
+    """Captioners, by name. Each gives a text field of that name."""
     text_embeddings: dict[Name, _Text] = {}
+    """Text encoders, by name."""
     image_embeddings: dict[Name, _Image] = {}
+    """Image encoders, by name."""
     video_embeddings: dict[Name, _Video] = {}
+    """Video encoders, by name."""
     filters: list[Annotated[Filter, _kind(FILTER_KINDS, PluginFilter)]] = []
+    """The filters that score, drop and choose samples."""
+    overrides: Overrides | None = None
+    """Your own lists of samples to keep and to drop."""
     splits: Annotated[Splits, PlainValidator(Splits.parse)] | None = None
+    """Which split each sample is in."""
     exports: dict[Name, Annotated[Export, _kind(EXPORT_KINDS, PluginExport)]] = {}
+    """The files to write, by name."""
     limits: Limits = Limits()
+    """The largest inputs that are accepted."""
     compute: Compute = Compute()
+    """Where and how fast the work runs."""
     schedule: Schedule | None = None
+    """Runs the pipeline at set times."""
     sensor: Sensor | None = None
+    """Runs the pipeline when its source changes."""
 
     @model_validator(mode="before")
     @classmethod
@@ -162,12 +193,12 @@ class Spec(Options):
         return [entry for entry in self.filters if isinstance(entry, Exclude)]
 
     @property
-    def dataset_filters(self) -> list[Exclude | DatasetFilter]:
+    def dataset_filters(self) -> list[Exclude | DatasetFilter | Overrides]:
         """Those that need every shard."""
         own = [entry for entry in self.filters if isinstance(entry, DatasetFilter)]
         if self.splits and len(self.splits.shares) > 1 and not self._drops_exact_copies:
             own.append(CopiesAcrossSplits(kind="split_copy", splits=self.splits))
-        return [*self.exclusions, *own]
+        return [*self.exclusions, *own, *filter(None, [self.overrides])]
 
     @property
     def _drops_exact_copies(self) -> bool:
@@ -180,13 +211,27 @@ class Spec(Options):
     @property
     def keeps_copies_in_one_split(self) -> bool:
         """Whether the filters leave no exact copy in two splits."""
-        return bool(self.splits and self.splits.shares) or self._drops_exact_copies
+        drops = bool(self.splits and self.splits.shares) or self._drops_exact_copies
+        return drops and not (self.overrides and self.overrides.keep)
 
     @property
     def filters_in_order(self) -> list[Filter]:
         """As they give their reasons."""
         last = (entry for entry in self.filters if isinstance(entry, DatasetFilter))
-        return [*self.exclusions, *self.gates, *self.sample_filters, *last]
+        lists = filter(None, [self.overrides])
+        return [*self.exclusions, *self.gates, *self.sample_filters, *last, *lists]
+
+    @property
+    def cluster_names(self) -> list[str]:
+        return [entry.label for entry in self.filters if isinstance(entry, Clusters)]
+
+    def gate_lists(self) -> list[str]:
+        """Return the digests of the lists that decide which samples the gates admit."""
+        kept = self.overrides.list_digests("keep") if self.overrides and self.gates else []
+        return [*(digest for gate in self.gates for digest in gate.list_digests()), *kept]
+
+    def passes_every_gate(self, key: str) -> bool:
+        return self.overrides is not None and self.overrides.keeps(key)
 
     @property
     def fields(self) -> list[Field]:
@@ -313,12 +358,17 @@ class Spec(Options):
     def orders(self) -> list[list[str]]:
         """Those of the fields and the scores, which exports follow."""
         scores = (entry.label for entry in self.filters_in_order)
-        return several(self.field_names("text"), [f.name for f in self.media_fields], scores)
+        return orders_that_matter(
+            self.field_names("text"), [f.name for f in self.media_fields], scores
+        )
 
     def source_columns(self) -> dict[str, str]:
         """The columns of the source that options name, each with one such option."""
         named = {c: f"exports.{n}" for n, e in self.exports.items() for c in e.source_columns}
         named |= self.vector_columns
+        for entry in self.filters:
+            read = entry.source_columns().items()
+            named |= {c: f"{entry.label}.{o}" for o, c in read if c not in self.cluster_names}
         for name, field in self.generated_fields.items():
             quoted = set(field.origin.quoted) - {"key", *self.source.text_columns}
             named |= dict.fromkeys(sorted(quoted), f"generated_texts.{name}.prompt")
@@ -338,7 +388,10 @@ class Spec(Options):
         filters = [(f.label, f.kind, options(f)) for f in self.filters_in_order]
         chunks = {name: self.cut_from(name) for name in self.chunks}
         # A sample may be kept without a score if it lacks a field, or if `overrides` keeps it.
-        scorers = self.gates if self.optional_fields else ()
+        scorers: Sequence[Filter] = self.gates if self.optional_fields else ()
+        is_measured = self.optional_fields and self.measurers
+        is_ranked = any("score" in entry.source_columns() for entry in self.filters)
+        scorers = self.filters_in_order if self.overrides or is_measured or is_ranked else scorers
         scores = [entry.label for entry in scorers if entry.scores_kept_samples]
         about = (
             models,

@@ -12,8 +12,10 @@ from embedding_assets.execution.freshness import Freshness
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.split_copies import NEAR_IN_A_REPORT, split_copies
 from embedding_assets.execution.summary import summarise
+from embedding_assets.filters.overrides import Overrides
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.report.cards import Cards
+from embedding_assets.report.clusters import cluster_sections
 from embedding_assets.report.findings import Findings
 from embedding_assets.report.page import render
 from embedding_assets.report.sections import across_splits, sections
@@ -48,9 +50,12 @@ def write_report(pipeline: Pipeline, path: Path, *, thorough: bool = False) -> l
         cards = Cards([entry.label for entry in pipeline.spec.exclusions])
         most = math.inf if thorough else NEAR_IN_A_REPORT
         copies = split_copies(graph, shards, near_up_to=most) if pipeline.spec.splits else None
-        data = {"splitCopies": copies and across_splits(copies, cards)} | sections(
-            findings, cards, partial(shards_of, graph.store)
-        )
+        data: dict[str, Any] = {
+            "splitCopies": copies and across_splits(copies, cards),
+            "clusters": cluster_sections(findings, graph.dataset, cards),
+            "overrides": _lists(pipeline.spec.overrides),
+        }
+        data |= sections(findings, cards, partial(shards_of, graph.store))
         cards.fill(graph.dataset, pipeline.spec.limits)
         problems = {
             "shard(s) are not up to date, and are left out": len(pending),
@@ -72,6 +77,19 @@ def write_report(pipeline: Pipeline, path: Path, *, thorough: bool = False) -> l
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     files.replace(local(path), render(data, cards), draft)
     return warnings
+
+
+def _lists(overrides: Overrides | None) -> dict[str, Any]:
+    """The page starts from the user's lists, so that saving them loses no earlier mark."""
+    return {
+        option: {
+            "file": Path(path or f"{option}.txt").name,
+            "isNamed": bool(path),
+            "keys": sorted(overrides.listed(option)) if overrides else [],
+        }
+        for option in ("keep", "drop")
+        for path in [getattr(overrides, option, None)]
+    }
 
 
 def _source_warnings(graph: Graph) -> list[str]:

@@ -19,6 +19,7 @@ MOST_CARDS = 1200
 
 _THUMBNAIL_BYTES = 9000
 _CHARACTERS = 200
+_LONGEST_KEY = 1024
 _ATTEMPTS = ((224, 75), (224, 55), (160, 55), (112, 50), (64, 40))
 """The long side and the JPEG quality, until one fits."""
 
@@ -49,7 +50,11 @@ class Cards:
                 )
                 images = {key: self._image(shard, key, limits) for key in shown}
                 for number, key, entry in wanted:
-                    rest = {"image": images[key]} if key in images else {"image": None, "text": ""}
+                    rest = (
+                        {"image": images[key]}
+                        if key in images
+                        else {"image": None, "text": "", "mark": None}
+                    )
                     self.cards[number] = _card(shard, key, entry) | rest
 
     def _image(self, shard: ShardReader, key: str, limits: Limits) -> int | None:
@@ -77,7 +82,11 @@ def _card(shard: ShardReader, key: str, entry: Filter | None) -> dict[str, Any]:
     else:
         text = next((c[(decision.captions[f] or [0])[0]] for f, c in texts.items() if c), "")
     shown = {"key": key, "text": text, "reason": decision.reason}
-    return {n: t[:_CHARACTERS] + "…" * (len(t) > _CHARACTERS) for n, t in shown.items()}
+    card = {n: t[:_CHARACTERS] + "…" * (len(t) > _CHARACTERS) for n, t in shown.items()}
+    is_listable = len(key) <= _LONGEST_KEY and "\n" not in key and "\r" not in key
+    # `mark` is what the user's lists would hold of it. It is left out where it equals `key`.
+    mark = key.strip() if is_listable and decision.status != "failed" else None
+    return card | {"status": decision.status} | ({} if mark == card["key"] else {"mark": mark})
 
 
 def _small_jpeg(image: Image.Image) -> bytes:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from embedding_assets.core.errors import reason_code
 from embedding_assets.filters.base import Filter, Gate
+from embedding_assets.filters.diverse import Diverse
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.text_length import TextLength
@@ -106,7 +107,7 @@ class Findings:
         self.examples: defaultdict[Loss, list[SampleRef]] = defaultdict(list)
         self.scores = [Scores() for _ in filters]
         self.copies = [(SampleList(), SampleList()) for _ in filters]
-        """For a `duplicates` filter: the dropped samples, and the key that each one copies."""
+        """For `duplicates` and `diverse`: the dropped samples, and the key that stands for each."""
         self._steps = {entry.label: step for step, entry in enumerate(filters)}
 
     def add(self, shard: str, decision: Decision, *, passed: bool) -> None:
@@ -118,7 +119,7 @@ class Findings:
             last = len(self.filters)
         elif decision.status == "filtered" and code in self._steps:
             last = self._steps[code]
-            if isinstance(entry := self.filters[last], Duplicates):
+            if isinstance(entry := self.filters[last], Duplicates | Diverse):
                 self.copies[last][0].append(*sample)
                 self.copies[last][1].append(shard, entry.original_of(decision))
         else:

@@ -1,36 +1,16 @@
-"use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
+// The sections of the page.
 const SHOWN = 6;
 const BARS = 50;
-
-// Strings become text nodes, so nothing in the data is ever read as markup.
-function el(name, properties, ...children) {
-  const [tag, ...classes] = name.split(".");
-  const node = Object.assign(document.createElement(tag), properties);
-  node.classList.add(...classes);
-  node.append(...children.flat().filter(Boolean));
-  return node;
-}
-
-const number = (count) => count.toLocaleString("en-US");
-const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const share = (part, whole) => `${whole ? +((100 * part) / whole).toFixed(1) : 0}%`;
-const sum = (losses) => losses.reduce((total, loss) => total + loss.count, 0);
-
-function size(bytes) {
-  const power = Math.min(4, Math.floor(Math.log10(bytes || 1) / 3));
-  return `${+(bytes / 1000 ** power).toFixed(1)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
-}
 
 function card(index, tone, { score, reason } = {}) {
   const found = data.cards[index];
   const image = data.images[found.image];
-  return el(`figure.${tone}`, {},
+  return markable(found, el(`figure.${tone}`, {},
     image && el("img", { src: `data:image/jpeg;base64,${image}`, alt: found.key }),
     el("figcaption", {},
       el("div", {}, el("b.key", {}, found.key), score && el("span.score", {}, score)),
       found.text && el("p.text", { title: found.text }, found.text),
-      reason && found.reason && el("p.reason", { title: found.reason }, found.reason)));
+      reason && found.reason && el("p.reason", { title: found.reason }, found.reason))));
 }
 
 // Whatever is cut short says so.
@@ -181,25 +161,26 @@ const reasons = (indexes, tone) => indexes.map((index) => card(index, tone, { re
 function groups(filter) {
   if (!filter.groupCount) return [];
   const all = counted(filter.groupCount, "group");
+  const [what, first] = filter.kind === "diverse" ? ["similar samples", "picked"] : ["copies", "original"];
   const some = filter.groups.length < filter.groupCount;
   return [
-    el("p", {}, some ? `The largest ${filter.groups.length} of ${all}.` : `${all} of copies.`),
+    el("p", {}, some ? `The largest ${filter.groups.length} of ${all}.` : `${all} of ${what}.`),
     el("div.groups", {}, filter.groups.map((group) => el("div.group", {},
       el("h3", {}, `1 kept, ${number(group.count)} dropped`),
-      cards([card(group.kept, "kept", { score: "original" }), ...reasons(group.copies, "filtered")], group.count + 1)))),
+      cards([card(group.kept, "kept", { score: first }), ...reasons(group.copies, "filtered")], group.count + 1)))),
   ];
 }
 
 function filterSection(filter) {
   const options = Object.entries(filter.options).map(([name, value]) =>
     el("code", {}, `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`));
-  const dropped = { where: "dropped", exclude: "excluded, whose images and texts are not shown" }[filter.kind]
+  const dropped = { where: "dropped", diverse: "dropped", overrides: "dropped by your list", exclude: "excluded, whose images and texts are not shown" }[filter.kind]
     ?? "dropped for another limit, or for having no score";
   return el("section", { id: `filter-${filter.name}` },
     el("h2", {}, filter.name),
     el("p.note", {}, `In this run it dropped ${number(filter.dropped)} of the ${counted(filter.reached, "sample")} that reached it.`),
     el("div.options", {}, filter.kind !== filter.name && el("code", {}, `kind: ${filter.kind}`), options),
-    filter.slider && explorer(filter), groups(filter),
+    filter.slider && explorer(filter), groups(filter), clusters(filter.name),
     filter.otherCount > 0 && el("div.others.filtered", {},
       el("h3", {}, `${number(filter.otherCount)} ${dropped}`),
       cards(reasons(filter.others, "filtered"), filter.otherCount)));
@@ -249,4 +230,4 @@ function columns() {
 document.title = `${data.name}: embedding-assets report`;
 document.querySelector("main").replaceWith(el("main", {},
   heading(), data.warnings.map((warning) => el("p.warning", {}, warning)),
-  funnel(), data.filters.map(filterSection), splitCopies(), failures(), columns()));
+  funnel(), data.filters.map(filterSection), splitCopies(), failures(), columns(), markBar()));

@@ -12,10 +12,9 @@ from embedding_assets.report.cards import Cards
 
 def render(data: dict[str, Any], cards: Cards) -> bytes:
     """Data travels as JSON and is only ever set as text. The page may load nothing else."""
-    template, style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
+    names = "page.html", "page.css", "elements.js", "marks.js", "clusters.js", "page.js"
+    template, style, *scripts = (files(__package__).joinpath(n).read_text("utf-8") for n in names)
+    script = "\n".join(scripts)
     everything = data | {"cards": cards.cards, "images": cards.images}
     text = json.dumps(everything, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     page = Template(template).substitute(

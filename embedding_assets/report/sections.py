@@ -50,7 +50,7 @@ def sections(findings: Findings, cards: Cards, shards_of: ShardsOf) -> dict[str,
                 "others": [cards.add(sample, entry) for sample in scores.others],
             }
         )
-    allowance = (MOST_CARDS - len(cards.cards)) // max(1, len(filters))
+    allowance = max(0, MOST_CARDS - len(cards.cards)) // max(1, len(filters))
     for section, entry, scores in zip(filters, findings.filters, findings.scores, strict=True):
         counts = section["reached"], section["otherCount"]
         section["slider"] = slider(entry, scores, *counts, cards, allowance)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from embedding_assets.core.sample import Array
 from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.filters.base import Filter, Gate
+from embedding_assets.filters.clusters import Clusters
 from embedding_assets.filters.duplicates import Duplicates
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.image_size import ImageSize
@@ -39,6 +40,10 @@ def slider(
     Only the `examples` are a sample."""
     if not scores.values or (isinstance(entry, Duplicates | Exclude) and entry.column is None):
         return None
+    if isinstance(entry, Clusters) or (
+        isinstance(entry, TopFraction) and (entry.count or entry.per)
+    ):
+        return None
     order, option, whole = _order(entry, scores), _option(entry), isinstance(entry, Gate)
     values, count, cut = np.asarray(scores.values)[order], len(order), entry.cut
     if isinstance(entry, TopFraction):
@@ -57,6 +62,7 @@ def slider(
     middle = 0 if whole else int(np.abs(edges - count / 2).argmin())
     start = middle if cut is None else stops.index(cut)
     if isinstance(entry, TopFraction):
+        assert entry.fraction is not None
         settings = sorted({*_FRACTIONS, entry.fraction}, reverse=entry.keeps_above)
         kept = np.array([count_kept(share, reached) for share in settings])
         below = np.maximum(count - kept, 0) if entry.keeps_above else np.minimum(kept, count)

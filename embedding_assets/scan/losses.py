@@ -13,7 +13,7 @@ from embedding_assets.store.store import Store, shard_name
 _FEWEST_LOST = 20
 
 
-def trouble_of(sample: Sample) -> str:
+def failure_of_sample(sample: Sample) -> str:
     """Why a sample cannot be used, if the scan can tell. A gate is no trouble."""
     if sample.status == "failed":
         return sample.reason
@@ -21,26 +21,26 @@ def trouble_of(sample: Sample) -> str:
     return next(problems, "") if sample.status == "kept" else ""
 
 
-def trouble_lines(samples: Iterable[Sample]) -> list[str]:
+def describe_failures(samples: Iterable[Sample]) -> list[str]:
     """A line for each reason why samples will fail, as far as that shows unread."""
     counts: Counter[str] = Counter()
     first: dict[str, str] = {}
     for sample in samples:
-        if trouble := trouble_of(sample):
+        if trouble := failure_of_sample(sample):
             counts[reason_code(trouble)] += 1
             first.setdefault(reason_code(trouble), f"{sample.key!r}: {trouble}")
     return [f"{n:,} sample(s) will fail, such as {first[code]}" for code, n in counts.most_common()]
 
 
 def _loss(before: Sample, now: Sample) -> str:
-    if trouble := trouble_of(now):
+    if trouble := failure_of_sample(now):
         return trouble
     lost_all = any(before.texts.values()) and not any(now.texts.values())
     blank = (f for f, texts in now.texts.items() if not texts and (lost_all or before.texts.get(f)))
     return next((f"no_text: the field {field!r} is empty" for field in blank), "")
 
 
-def refuse_a_great_loss(
+def refuse_large_loss(
     store: Store,
     limits: Limits,
     unusable: int,
@@ -63,7 +63,7 @@ def refuse_a_great_loss(
         for before in samples_if_any(store.listing(shard_name(number))):
             now = present.get(before.key)
             cause = _loss(before, now) if now else "no longer listed" * is_gone(before.key)
-            if cause and not trouble_of(before):
+            if cause and not failure_of_sample(before):
                 causes[reason_code(cause)] += 1
                 examples.setdefault(reason_code(cause), f"{before.key!r} ({cause})")
     if causes.total() > allowed:

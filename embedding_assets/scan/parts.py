@@ -25,7 +25,7 @@ from embedding_assets.core.errors import (
 from embedding_assets.core.hashes import hashes_of, joined
 from embedding_assets.core.sample import Array, Sample
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.scan.losses import trouble_of
+from embedding_assets.scan.losses import failure_of_sample
 from embedding_assets.scan.spool import sample_digests
 from embedding_assets.sources.base import ScanContext, blocks, printable
 from embedding_assets.sources.made_up_keys import TO_MAKE
@@ -65,7 +65,7 @@ def outline_rows(samples: Sequence[Sample]) -> Array:
     rows["key"] = hashes_of([sample.key for sample in samples])
     rows["digest"] = sample_digests(samples)
     for position, sample in enumerate(samples):
-        if (sample.images or sample.reason) and (trouble := trouble_of(sample)):
+        if (sample.images or sample.reason) and (trouble := failure_of_sample(sample)):
             lacks_permission = reason_code(trouble) == "text_unreadable"
             rows["flags"][position] = TROUBLED | UNREADABLE * lacks_permission
         if not all(sample.texts.values()):

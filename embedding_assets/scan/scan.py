@@ -32,7 +32,7 @@ from embedding_assets.scan.conflicts import Conflicts
 from embedding_assets.scan.erased import ErasedSamples, erase_from_parts
 from embedding_assets.scan.head_start import HeadStart
 from embedding_assets.scan.listings import listing_header, listing_version
-from embedding_assets.scan.losses import refuse_a_great_loss, trouble_lines
+from embedding_assets.scan.losses import describe_failures, refuse_large_loss
 from embedding_assets.scan.parts import TROUBLED, UNREADABLE, UNSETTLED, outline_rows
 from embedding_assets.scan.rows import OnPart, SourceRows
 from embedding_assets.scan.source_facts import tar_extension, video_extension
@@ -157,7 +157,7 @@ class Scan:
             digest_bytes(rows.keys[positions].tobytes()): slice(positions[0], positions[-1] + 1)
             for positions in filter(len, self._in_chunks())
         }
-        existing, gone = 0, sharding.Gone(rows.keys[:0], shards[:0])
+        existing, gone = 0, sharding.RemovedKeys(rows.keys[:0], shards[:0])
         if not is_new(store):
             existing = len(store.shards())
             gone = sharding.keep_earlier_shards(store, rows.keys, self._pages, shards)
@@ -184,13 +184,13 @@ class Scan:
         self._members = {shard_name(n): order[a:b] for n, (a, b) in enumerate(pairwise(ends))}
         self.shards = list(self._members)
         counts = len(gone) + int(troubled.sum()), int(rows.blank.sum())
-        refuse_a_great_loss(store, spec.limits, *counts, suspects, gone.__contains__, self._samples)
+        refuse_large_loss(store, spec.limits, *counts, suspects, gone.__contains__, self._samples)
 
     def _samples(self, shard: str) -> Iterator[Sample]:
         return self._samples_at(self._members[shard])
 
-    def troubles(self) -> list[str]:
-        return trouble_lines(self._samples_at(np.flatnonzero(self._rows.flags & TROUBLED)))
+    def failure_lines(self) -> list[str]:
+        return describe_failures(self._samples_at(np.flatnonzero(self._rows.flags & TROUBLED)))
 
     @property
     def lacked_permission(self) -> bool:
@@ -339,7 +339,7 @@ def scan_source(
     """
     before = signature.LastScan.of(store) if shared else signature.LastScan()
     store.open()
-    with store.lock("scan"), store.survey():
+    with store.lock("scan"), store.cached_listings():
         if pipeline.spec.source.path.startswith(HUB):
             pipeline.hub.pin(pipeline.spec.source.path, store)
         last = signature.LastScan.of(store) if shared else before

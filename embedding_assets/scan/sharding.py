@@ -39,7 +39,7 @@ def shard_size_for(spec: Spec, samples: int) -> int:
     return next((size for size in _SIZES if size >= least), _SIZES[-1])
 
 
-class Gone:
+class RemovedKeys:
     """The keys that the last scan listed and this one does not, by their hashes."""
 
     def __init__(self, keys: Array, shards: Array) -> None:
@@ -58,7 +58,7 @@ class Gone:
 
 def keep_earlier_shards(
     store: Store, keys: Array, pages: Mapping[str, slice], shards: Array
-) -> Gone:
+) -> RemovedKeys:
     """Give each key the shard that it had. `pages` says which rows each page of the order has now.
 
     A page whose keys are as they were takes its shards as a whole. Only the keys of other pages
@@ -73,7 +73,7 @@ def keep_earlier_shards(
     places = places_in(keys[open_rows], earlier_keys)
     shards[open_rows[places >= 0]] = earlier_shards[places[places >= 0]]
     is_gone = ~among(earlier_keys, keys[open_rows])
-    return Gone(earlier_keys[is_gone], earlier_shards[is_gone])
+    return RemovedKeys(earlier_keys[is_gone], earlier_shards[is_gone])
 
 
 def _from_the_order(store: Store, pages: Mapping[str, slice], shards: Array) -> tuple[Array, Array]:
@@ -122,7 +122,7 @@ def follow_renames(
     images: ImageReader,
     samples_at: Callable[[Array], Iterable[Sample]],
     shards: Array,
-    gone: Gone,
+    gone: RemovedKeys,
 ) -> None:
     """Put each new key that holds a gone key's content in that key's shard."""
     if not gone or not len(new := np.flatnonzero(shards == UNASSIGNED)):

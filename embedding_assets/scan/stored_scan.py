@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.scan import signature
-from embedding_assets.scan.losses import trouble_lines
+from embedding_assets.scan.losses import describe_failures
 from embedding_assets.scan.scan import Scan, look_at_source
 from embedding_assets.store import tables
 from embedding_assets.store.samples import ScanFacts, ShardFacts, SourceFacts, samples_of
@@ -24,10 +24,10 @@ class StoredScan:
     def __len__(self) -> int:
         return self._order.facts.samples
 
-    def troubles(self) -> list[str]:
+    def failure_lines(self) -> list[str]:
         facts = {s: tables.facts_of(self._store.listing(s), ShardFacts) for s in self.shards}
         troubled = (self.table(s) for s in self.shards if facts[s].good < facts[s].samples)
-        return trouble_lines(sample for table in troubled for sample in samples_of(table))
+        return describe_failures(sample for table in troubled for sample in samples_of(table))
 
     def version(self, shard: str) -> str | None:
         return tables.version_of(self._store.listing(shard))

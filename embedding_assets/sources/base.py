@@ -95,14 +95,21 @@ class ImageReader:
 
 
 class ValueMap(Options):
-    """A column made by looking up another, such as label vectors from category names."""
+    """Adds a source column by looking up the values of another, such as label numbers from category
+    names."""
 
     column: str
+    """The source column whose values are looked up."""
     map: dict[str, Any]
+    """The new value for each of them."""
     default: Any = None
+    """The new value for any that `map` lacks."""
 
 
 class Source(Options):
+    """The base of every source: its common options, and the rules by which a row becomes a
+    sample."""
+
     code_version: ClassVar[int] = 4
     """Raised by hand when a change to the code changes what a scan finds."""
     images_are_files: ClassVar[bool] = True
@@ -113,13 +120,22 @@ class Source(Options):
     """Whether an image may be a web address."""
 
     kind: str
+    """Which kind of source this is."""
     path: SourceText
+    """Where the data is. Give a file, a folder, a glob, or a brace pattern such as
+    `{00000..00099}.tar`. A `folder` source takes only a folder. The path may be an `s3://`,
+    `gs://`, `az://` or `hf://` address."""
     require: OneOrMore[str] | None = None
-    """A gate: rows in which one of these columns is blank are filtered."""
+    """Source columns that must not be blank. Any other row is filtered before it is encoded."""
     optional: OneOrMore[str] | None = None
     """The fields that a sample may lack. It is then kept, and has no vector for that field."""
     values: dict[str, ValueMap] = {}
+    """Source columns to add by a look-up, as in `{label: {column: category, map: {cat: 0, dog:
+    1}}}`."""
     on_duplicate: Literal["refuse", "first", "merge"] = "refuse"
+    """What to do about a repeated key. `refuse` stops the run and names both rows, and `first`
+    keeps the first row. `merge` adds the later rows' texts to the first, and makes a row with
+    another image a sample of its own, with the key `<key>/<image>`."""
     trigger_word: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = (
         None
     )

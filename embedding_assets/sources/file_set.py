@@ -18,6 +18,9 @@ Contents = tuple[list[Sample], list[str]]
 
 
 class FileSetSource(Source, Ignoring):
+    """The base of the sources whose `path` names a set of files, each of which is read by
+    itself."""
+
     suffixes: ClassVar[tuple[str, ...]]
 
     def files(self, scan: ScanContext) -> dict[str, tuple[Location, Status]]:

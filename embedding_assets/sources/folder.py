@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
+from embedding_assets.core.decoding import Encoded
 from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.errors import PipelineError, SampleError
 from embedding_assets.core.options import Limits, OneOrMore
@@ -20,7 +21,6 @@ from embedding_assets.sources.base import (
     printable,
 )
 from embedding_assets.sources.captions import CAPTION_COLUMNS
-from embedding_assets.sources.decoding import Encoded
 from embedding_assets.sources.image_files import ImageFiles, is_rarer_extension, may_be_an_image
 from embedding_assets.sources.names import Ignoring, Names
 from embedding_assets.sources.sidecars import Sidecars
@@ -56,19 +56,29 @@ def is_image_column(name: str) -> bool:
 
 
 class FolderSource(Source, Encoded, Ignoring):
+    """Reads a folder of images or videos.
+
+    Each file is a sample with the fields `image` and `caption`.
+    """
+
     media: Literal["image", "video"] = "image"
     """With `video`, the samples have the field `video` in place of `image`. A still image in the
     folder is then a video of one frame."""
     caption_lines: Literal["all", "first", "each"] = "all"
-    """A caption file is one caption, has it on its first line, or has a candidate on each."""
+    """Whether `all` of a caption file is one caption, only its `first` line is, or `each` line is a
+    caption of its own."""
     caption_column: str | None = None
-    """Where the metadata has the caption, for an image with no caption file."""
+    """The source column that holds the caption of an image with no caption file. By default it is
+    the first of `caption`, `text`, `prompt`, `captions` and `description`."""
     caption_from_folder: bool = False
-    """An image with no caption in `10_red car/` gets `red car`."""
+    """Give an image with no caption the name of its folder, so that one in `10_red car/` gets `red
+    car`."""
     caption_extensions: OneOrMore[str] | None = None
-    """If set, a caption file is exactly `{stem}.{extension}`, and no metadata is read."""
+    """The only extensions of caption files, such as `[.txt]`. The caption of `1.jpg` is then
+    exactly `1.txt`, and no metadata is read."""
     masks: Literal["skip", "keep"] = "skip"
-    """What becomes of a file such as `a-masklabel.png` beside `a.jpg`."""
+    """Whether a file such as `a-masklabel.png` or `a_mask.png` beside `a.jpg` is skipped, or kept
+    as a sample."""
 
     @property
     def text_columns(self) -> Mapping[str, tuple[str, ...]]:
@@ -190,7 +200,7 @@ class _Walk:
         self._written = WrittenCaptions(scan.store)
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         """Metadata rows, each with its origin, for images that the walk has yet to reach."""
-        self._doubts: defaultdict[str, list[str]] = defaultdict(list)
+        self._missing_image_warnings: defaultdict[str, list[str]] = defaultdict(list)
         """For each of `_WARNINGS`, its files."""
         self._splits: dict[str, dict[str, Any]] = {}
         self._has_classes = False
@@ -212,7 +222,7 @@ class _Walk:
         for warning in self._sidecars.warnings():
             self._scan.warn(warning)
         for kind, warning in _WARNINGS.items():
-            if paths := self._doubts[kind]:
+            if paths := self._missing_image_warnings[kind]:
                 self._scan.warn(warning.format(len(paths), paths[0]))
 
     def _read_layout(self, paths: list[str]) -> None:
@@ -245,10 +255,10 @@ class _Walk:
         for name in images:
             is_asked_for = self._source.masks == "keep" or prefix + name in self._described
             if (mask := _MASK.fullmatch(parts[name][0])) and mask[1] in stems and not is_asked_for:
-                self._doubts["masks"].append(prefix + name)
+                self._missing_image_warnings["masks"].append(prefix + name)
             else:
                 yield from self._image(prefix + name, beside.caption(name), beside.json(name))
-        self._doubts["orphans"] += beside.orphans()
+        self._missing_image_warnings["orphans"] += beside.orphans()
 
     def _is_exported(self, path: str, image: str | None) -> bool:
         """Whether a caption file is as an export of ours wrote it."""
@@ -281,7 +291,9 @@ class _Walk:
             is_rarer_extension(extension) if extension else self._holds_an_image(prefix + name)
         ):
             return True
-        self._doubts["videos" if extension in VIDEO_EXTENSIONS else "unread"].append(prefix + name)
+        self._missing_image_warnings[
+            "videos" if extension in VIDEO_EXTENSIONS else "unread"
+        ].append(prefix + name)
         return False
 
     def _holds_an_image(self, path: str) -> bool:

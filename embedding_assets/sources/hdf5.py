@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 from pydantic import model_validator
 
+from embedding_assets.core.decoding import Encoded
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import PipelineError, SampleError, unknown
 from embedding_assets.core.options import Limits, Name, invalid
@@ -26,7 +27,6 @@ from embedding_assets.sources.base import (
 )
 from embedding_assets.sources.captions import Captions, is_inside
 from embedding_assets.sources.containers import ContainerReader
-from embedding_assets.sources.decoding import Encoded
 from embedding_assets.sources.file_set import Contents, FileSetSource
 from embedding_assets.sources.image_files import size_problem
 from embedding_assets.store.files import hdf5_reader
@@ -39,12 +39,15 @@ _ROW_VALUES = 256
 
 
 class Hdf5Source(FileSetSource, Encoded):
+    """Reads HDF5 files in which each top-level group is a sample."""
+
     suffixes = SUFFIXES
     images_are_files = False
 
     images: dict[Name, str] = {}
-    """Per field, the dataset's name inside each group."""
+    """For each image field, the name of its dataset inside a group."""
     texts: TextColumns = {}
+    """For each text field, the names of its datasets inside a group."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

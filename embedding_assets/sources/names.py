@@ -68,8 +68,11 @@ def _checked(patterns: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Ignoring(Options):
+    """The option `ignore`, for every source that lists files."""
+
     ignore: Annotated[OneOrMore[str], AfterValidator(_checked)] | None = None
-    """Files to leave out, as the lines of a `.gitignore` name them."""
+    """Files and tar members to leave out, as the patterns of a `.gitignore`, in any letter case.
+    They do not apply to the images that a table names."""
 
     def ignores(self, path: str) -> bool:
         return self.ignore is not None and _matcher(self.ignore).match_file(folded(path))

@@ -3,10 +3,10 @@
 import io
 from typing import Any
 
+from embedding_assets.core.decoding import open_text
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Limits
 from embedding_assets.sources.captions import Captions
-from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular.structured import parse_json
 
 

@@ -63,20 +63,28 @@ _Template = Annotated[
 
 
 class TableSource(FileSetSource, Dialect):
+    """Reads CSV, TSV, JSON Lines, JSON, Parquet or Arrow tables. Each row is a sample."""
+
     code_version = 5
     names_addresses = True
     suffixes = tabular.SUFFIXES
 
     key: str | OneOrMore[str] | None = None
-    """A column, or several whose values are joined with `/`. Unset, the first image's path, or its
-    digest if the table holds it; or the texts' digest."""
+    """The source column that holds each sample's key, or several whose values are joined with `/`.
+    By default the key is the first image's path. If the table holds the image itself, or has only
+    texts, it is a digest of that content."""
     images: dict[Name, _Template] = {}
+    """For each image field, a template of its path or address, such as `img/{id}.jpg`.
+    `{hash[0:3]}` slices a value, `{table_folder}` is the folder of the row's table, and `{{` is a
+    brace. For images inside the table, name their source column alone, as in `{image}`."""
     videos: dict[Name, _Template] = {}
     """For each video field, the path or the address of its file, such as `clips/{id}.mp4`."""
     image_root: SourceText | None = None
-    """Where image paths start. Unset, the table's folder."""
+    """The folder from which the paths of images and videos start. By default it is the table's
+    folder."""
     texts: TextColumns = {}
-    """For each field, its columns. A template such as `{title}. {description}` counts as one."""
+    """For each text field, a source column, a template such as `{title}. {description}`, or a list
+    of these. Each gives one candidate caption, and so does each element of a list in a cell."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

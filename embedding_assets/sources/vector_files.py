@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embedding_assets.core.decoding import open_text
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.core.hashes import hashes_of, joined
@@ -14,7 +15,6 @@ from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Array
 from embedding_assets.sources import listing, tabular
 from embedding_assets.sources.base import as_texts, printable
-from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular.rows import Dialect, Request
 from embedding_assets.store.file_digests import digests_of
 from embedding_assets.store.locations import Location

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import field_validator
 
+from embedding_assets.core.decoding import Encoded
 from embedding_assets.core.digests import digest_bytes
 from embedding_assets.core.errors import SampleError
 from embedding_assets.core.options import Limits, Name, OneOrMore
@@ -26,7 +27,6 @@ from embedding_assets.sources.base import (
     as_texts,
     printable,
 )
-from embedding_assets.sources.decoding import Encoded
 from embedding_assets.sources.file_set import Contents, FileSetSource
 from embedding_assets.sources.image_files import is_rarer_extension, may_be_an_image, size_problem
 from embedding_assets.sources.names import folded
@@ -38,17 +38,23 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 class WebDatasetSource(FileSetSource, Encoded):
+    """Reads WebDataset tars.
+
+    Members that share a path up to the first dot of their name are one sample.
+    """
+
     suffixes = SUFFIXES
     images_are_files = False
     parts_are_shards = True
 
     images: dict[Name, OneOrMore[str]] | None = None
-    """Per field, the member's extension, or several to try. Unset, `image`: any image."""
+    """For each image field, the extension of its member, or several to try. By default the field
+    `image` takes any image."""
     videos: dict[Name, OneOrMore[str]] = {}
     """For each video field, the extension of its member, such as `mp4`, or several to try."""
     texts: TextColumns | None = None
-    """Per field, members' extensions or keys of the JSON member. Unset, `caption`: the `txt`
-    member, or else the JSON's `caption`."""
+    """For each text field, members' extensions or keys of the JSON member. By default the field
+    `caption` is the `txt` member, or else the JSON's `caption`."""
 
     @property
     def text_columns(self) -> Mapping[str, tuple[str, ...]]:

@@ -75,7 +75,7 @@ def _differ(stored: Any, now: Any, tolerance: float) -> bool:
     return bool(np.linalg.norm(stored - now) > tolerance * np.linalg.norm(stored))
 
 
-class Agreement:
+class ValueCheck:
     """Of one encoder. The store keeps what it finds out, under the encoder's fingerprint."""
 
     def __init__(self, models: Models, encoder: str) -> None:
@@ -139,9 +139,10 @@ class Agreement:
             with self._changing() as record:
                 record.verdicts[pair] = agrees and record.verdicts.get(pair, True)
         if not agrees:
-            news = ", ".join(f"{name} {_installed().get(name)}" for name in changed)
+            libraries = ", ".join(f"{name} {_installed().get(name)}" for name in changed)
             self.warn(
-                f"{self._encoder} gives other values under {news}, so its rows are computed again."
+                f"{self._encoder} gives other values under {libraries}, "
+                "so its rows are computed again."
             )
         return not agrees
 

@@ -77,8 +77,11 @@ class DownloadStage(Stage):
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
         listing = tables.version_of(self.store.listing(partition))
         outside = [gate.outside_inputs(self._context) for gate in self._gates]
-        round = Round.of(self.store, partition)
-        return listing and digest_of(self.settings(), outside, listing, round)
+        round, lists = (
+            Round.of(self.store, partition),
+            self._spec.gate_lists() if self._gates else (),
+        )
+        return listing and digest_of(self.settings(), outside, listing, round, *lists)
 
     def version(self, partition: str, inputs: str) -> str | None:
         header = tables.read_header(self.store.downloads(partition), DownloadFacts)
@@ -107,7 +110,7 @@ class DownloadStage(Stage):
     def ask_for_retries(self, shards: Iterable[str], *, everything: bool = False) -> None:
         """At the start of a run. It makes the shards stale that have something to try again."""
         self.store.open()
-        with self.store.survey():
+        with self.store.cached_listings():
             for shard in shards:
                 if round := self.next_round(shard, everything=everything):
                     self.store.write_json(self.store.download_round(shard), round)
@@ -127,7 +130,7 @@ class DownloadStage(Stage):
 
         def is_admitted(sample: Sample) -> bool:
             decision = Decision.of(sample)
-            for gate in self._gates:
+            for gate in () if self._spec.passes_every_gate(sample.key) else self._gates:
                 if decision.status == "kept":
                     gate.admit(sample, {}, decision)
             return decision.status == "kept" and all(sample.texts[f] for f in self._needed_texts)
@@ -193,7 +196,7 @@ class DownloadStage(Stage):
                     tick()
             get(theirs)
             others = partial(self._some_addresses, partition)
-            if warning := work.blame_the_silent(self._downloader, others, tick):
+            if warning := work.record_unanswered(self._downloader, others, tick):
                 stats.warn(warning)
         with stats.clock.timing("write"):
             if not self._options.keep_placeholders:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 from embedding_assets.core.corrections import Correction
-from embedding_assets.core.digests import digest_of, digest_text, unsorted
+from embedding_assets.core.digests import digest_of, digest_text, unsorted_orders
 from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import ImageRef, item_name
 from embedding_assets.core.threads import POLL_SECONDS
@@ -19,7 +19,7 @@ from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.legacy.images import corrections_of_media
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.serving.models import Models
-from embedding_assets.stages.agreement import Agreement
+from embedding_assets.stages.agreement import ValueCheck
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.encoding import Inputs, Sink, encode_into, while_waiting
 from embedding_assets.stages.feed import MediaFeed
@@ -70,7 +70,7 @@ class EmbedStage(Stage):
         self.columns, self._gates, self.description = role.columns, role.gates, role.description
         self._text_fields = spec.field_names("text")
         self._models, self._pixel_cache = models, pixel_cache
-        self.agreement = Agreement(models, encoder)
+        self.agreement = ValueCheck(models, encoder)
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
         reads_rows = role.reads_rows or any(isinstance(gate, Where) for gate in spec.gates)
@@ -105,8 +105,9 @@ class EmbedStage(Stage):
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         gates = [gate.fingerprint() for gate in self._gates]
         # A gate that names no field reads the first.
-        order = unsorted(self._text_fields) if gates else []
-        return digest_of(self.options.skips_empty_text, gates, upstream_versions, *order)
+        order = unsorted_orders(self._text_fields) if gates else []
+        lists = self._models.spec.gate_lists() if gates else []
+        return digest_of(self.options.skips_empty_text, gates, upstream_versions, *order, *lists)
 
     @cached_property
     def _corrections(self) -> list[Correction]:
@@ -147,7 +148,8 @@ class EmbedStage(Stage):
         if not self._gates:
             return None
         decisions = {key: Decision.of(sample) for key, sample in shard.samples.items()}
-        apply_gates(self._gates, shard, decisions)
+        passes = self._models.spec.passes_every_gate
+        apply_gates(self._gates, shard, {k: d for k, d in decisions.items() if not passes(k)})
         return decisions
 
     def _decisions(self, shard: ShardReader) -> Mapping[str, Decision] | None:

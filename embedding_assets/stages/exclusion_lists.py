@@ -1,17 +1,17 @@
-"""What an `exclude` filter lists: the keys in its file, and the images in its folder."""
+"""Reads what `exclude` and `resembles` list: the keys in a file, and the images in a folder."""
 
-import io
 from typing import NamedTuple
 
 from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.list_files import lines_of
 from embedding_assets.filters.exclude import Exclude
+from embedding_assets.filters.resembles import Resembles
 from embedding_assets.pipeline.pipeline import Pipeline
-from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.image_files import may_be_an_image
 from embedding_assets.sources.listing import walk
 from embedding_assets.store.file_digests import digests_of
-from embedding_assets.store.locations import Location, surveying
+from embedding_assets.store.locations import Location, caching_listings
 from embedding_assets.store.store import Store
 
 
@@ -25,7 +25,7 @@ class Listed(NamedTuple):
         return digest_of(sorted(self.keys), self.images)
 
 
-def read_lists(entry: Exclude, pipeline: Pipeline, store: Store) -> Listed:
+def read_lists(entry: Exclude | Resembles, pipeline: Pipeline, store: Store) -> Listed:
     """A file or folder that is missing is an error, as it would lift every exclusion."""
     keys, images = frozenset[str](), {}
     if entry.keys is not None:
@@ -36,30 +36,24 @@ def read_lists(entry: Exclude, pipeline: Pipeline, store: Store) -> Listed:
     return Listed(keys, images)
 
 
-def _keys(entry: Exclude, file: Location) -> frozenset[str]:
+def _keys(entry: Exclude | Resembles, file: Location) -> frozenset[str]:
     if not file.is_file():
         raise PipelineError(
             f"{entry.label}: there is no file {file}. Correct `keys`, which is relative to the "
-            "pipeline file. To exclude nothing, leave that file empty."
+            "pipeline file. To list nothing, leave that file empty."
         )
-    try:
-        text = open_text(io.BytesIO(file.read_bytes()), None, newline=None)[0].read()
-        text.encode()
-    except UnicodeError:
-        raise PipelineError(
-            f"{entry.label}: {file} is not UTF-8 text. Save it as that, with a key on each line."
-        ) from None
-    # Files that were joined have a byte-order mark at the start of each.
-    return frozenset(line.lstrip("\ufeff").strip() for line in text.split("\n")) - {""}
+    return lines_of(file.read_bytes(), f"{entry.label}: {file}")
 
 
-def folder_digests_file(entry: Exclude, store: Store) -> Location:
+def folder_digests_file(entry: Exclude | Resembles, store: Store) -> Location:
     return store.exclusions / f"folder-{digest_of(entry.images)}.json"
 
 
-def _digests(entry: Exclude, folder: Location, pipeline: Pipeline, store: Store) -> dict[str, str]:
+def _digests(
+    entry: Exclude | Resembles, folder: Location, pipeline: Pipeline, store: Store
+) -> dict[str, str]:
     """By path in the folder. Only a file with a new stamp is read."""
-    with surveying(folder):
+    with caching_listings(folder):
         if not folder.is_dir():
             raise PipelineError(
                 f"{entry.label}: there is no folder {folder}. Correct `images`, which is relative "

@@ -55,7 +55,7 @@ def first_match(exclusions: Iterable[Exclusion], sample: Sample) -> Match | None
     return next(filter(None, (exclusion.match(sample) for exclusion in exclusions)), None)
 
 
-def doubts(
+def exclusion_warnings(
     exclusion: Exclusion, remembered: dict[str, list[str]], references: References | None
 ) -> Iterator[str]:
     """Where less may be excluded than was meant."""

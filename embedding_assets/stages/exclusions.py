@@ -19,7 +19,7 @@ from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import BuildStats
 from embedding_assets.stages.exclusion_lists import Listed, read_lists
-from embedding_assets.stages.exclusion_match import Exclusion, doubts
+from embedding_assets.stages.exclusion_match import Exclusion, exclusion_warnings
 from embedding_assets.stages.reference_vectors import NearCopy, References, ReferenceVectors
 from embedding_assets.store import tables
 from embedding_assets.store.erasure import Erased, content_marks, is_image, key_mark
@@ -113,12 +113,12 @@ class Exclusions:
 
     def find(self, stats: BuildStats) -> list[Exclusion]:
         """With the near copies in every shard. A shard is searched only if something is new."""
-        self.learn(stats)
+        self.remember_references(stats)
         before = msgspec.convert(tables.read_json(self.near_file) or {}, _Searches)
         exclusions, now = self.known(), _Searches()
         for exclusion in exclusions:
             references, entry = self.references(exclusion), exclusion.entry
-            for warning in doubts(exclusion, self.remembered(), references):
+            for warning in exclusion_warnings(exclusion, self.remembered(), references):
                 stats.warn(f"{entry.label}: {warning}")
             if entry.column is None or references is None:
                 continue
@@ -135,7 +135,7 @@ class Exclusions:
         self._store.write_json(self.near_file, now)
         return exclusions
 
-    def learn(self, stats: BuildStats | None) -> None:
+    def remember_references(self, stats: BuildStats | None) -> None:
         """Remember the listed keys' content and the references' vectors. Without `stats`, no model
         runs."""
         before, refs = self.remembered(), dict[str, ImageRef]()

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from embedding_assets.core.digests import digest_bytes, digest_of, unsorted
+from embedding_assets.core.digests import digest_bytes, digest_of, unsorted_orders
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.core.threads import in_chunks
 from embedding_assets.sources.base import Source
@@ -152,7 +152,7 @@ class ManifestStage(Stage):
                 raise
             return msgspec.structs.replace(ref, problem=f"image_unreadable: {error.strerror}")
 
-    def distrust(self, shard: str) -> None:
+    def forget_stamps(self, shard: str) -> None:
         """Make the next build hash every file. The digests stay, for following renames."""
         samples, header = read_samples(self.store.manifest(shard), ManifestFacts)
         for sample in samples:
@@ -174,4 +174,4 @@ class ManifestStage(Stage):
 def content_version(samples: Sequence[Sample]) -> str:
     """The first field has a meaning, so their order counts."""
     orders = (fields for sample in samples[:1] for fields in (sample.texts, sample.images))
-    return digest_of([sample.content() for sample in samples], *unsorted(*orders))
+    return digest_of([sample.content() for sample in samples], *unsorted_orders(*orders))

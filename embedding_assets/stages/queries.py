@@ -17,7 +17,7 @@ from embedding_assets.filters.caption_similarity import CaptionSimilarity
 from embedding_assets.legacy.encoders import corrections_of
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.serving.models import Models
-from embedding_assets.stages.agreement import Agreement
+from embedding_assets.stages.agreement import ValueCheck
 
 
 class Queries:
@@ -73,7 +73,7 @@ class Queries:
         wrong = (
             c for c in corrections_of(encoder, checkpoint) if not c.concerns and c.affects(old)
         )
-        return [*(entry.name for entry in wrong), *Agreement(self._models, name).changes()]
+        return [*(entry.name for entry in wrong), *ValueCheck(self._models, name).changes()]
 
     def text_vectors(
         self, column: ColumnName, texts: Sequence[str], *, searching: bool = False

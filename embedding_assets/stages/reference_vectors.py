@@ -1,4 +1,4 @@
-"""The vectors of excluded images, and the stored vectors that are near them."""
+"""The vectors of excluded or example images, and the stored vectors that are near them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
@@ -50,7 +50,7 @@ class References:
     """Unit vectors to compare with. The search is exact."""
 
     def __init__(self, fingerprint: str, digests: list[str], vectors: Array) -> None:
-        self.fingerprint, self.digests, self._vectors = fingerprint, digests, vectors
+        self.fingerprint, self.digests, self.vectors = fingerprint, digests, vectors
 
     def near(
         self, reader: ColumnReader, items: Iterable[Item], threshold: float
@@ -61,13 +61,13 @@ class References:
             return {}
         vectors = _unit_vectors(reader, list(distinct.values()))
         nearest, best = np.zeros(len(vectors), int), np.full(len(vectors), -np.inf)
-        for start in range(0, len(self._vectors), _BLOCK):
-            cosines = vectors @ self._vectors[start : start + _BLOCK].T
+        for start in range(0, len(self.vectors), _BLOCK):
+            cosines = vectors @ self.vectors[start : start + _BLOCK].T
             top = cosines.max(axis=1)
             nearest = np.where(top > best, start + cosines.argmax(axis=1), nearest)
             best = np.maximum(top, best)
         # Summed row by row, so that a cosine does not depend on the rest of the shard.
-        exact = (vectors.astype(np.float64) * self._vectors[nearest]).sum(axis=1).clip(max=1)
+        exact = (vectors.astype(np.float64) * self.vectors[nearest]).sum(axis=1).clip(max=1)
         return {
             digest: NearCopy(self.digests[row], cosine, self.fingerprint)
             for digest, row, cosine in zip(distinct, nearest.tolist(), exact.tolist(), strict=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from embedding_assets.core.digests import digest_of, several
+from embedding_assets.core.digests import digest_of, orders_that_matter
 from embedding_assets.core.sample import Sample, field_and_number
 from embedding_assets.filters.base import Filter, FilterContext
 from embedding_assets.filters.histogram import histogram
@@ -59,7 +59,9 @@ class SelectStage(Stage):
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
         outside = [entry.outside_inputs(self.context) for entry in self.filters]
-        return digest_of(self.settings(), outside, upstream_versions)
+        lists = [digest for entry in self.filters for digest in entry.list_digests()]
+        lists += self._spec.overrides.list_digests("keep") if self._spec.overrides else []
+        return digest_of(self.settings(), outside, upstream_versions, *lists)
 
     def version(self, partition: str, inputs: str) -> str | None:
         header = tables.read_header(self.store.selection(partition), SelectionFacts)
@@ -71,6 +73,9 @@ class SelectStage(Stage):
         """After a scan, refuse the filters that cannot work, so that they cost no model time."""
         if not self._checked:
             check_columns(self._spec.gates, self._listings)
+            self._spec.gate_lists()
+            if self._spec.overrides:
+                self._spec.overrides.check()
             for entry in self.filters:
                 if isinstance(entry, LinearHead):
                     entry.outside_inputs(self.context)
@@ -105,14 +110,25 @@ class SelectStage(Stage):
                     if decision.status == "kept":
                         decide(decision)
                         decision.share_survivors(shared, shard.samples[key])
+            self._restore_listed(shard, decisions)
         rows, stats.done = list(decisions.values()), len(decisions)
         manifest = tables.version_of(self.store.manifest(partition))
         facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())
         facts.erased, facts.texts = sorted(set(erased.values())), texts
-        orders = several(entry.label for entry in self.filters)
+        orders = orders_that_matter(entry.label for entry in self.filters)
         with stats.clock.timing("write"):
             header = Header(inputs, digest_of(rows, *orders), facts)
             self.store.supersede(self.store.selection(partition), decisions_table(rows), header)
+
+    def _restore_listed(self, shard: ShardReader, decisions: dict[str, Decision]) -> None:
+        """Keep the samples that `overrides` lists, unless they lack a text that is needed."""
+        if overrides := self._spec.overrides:
+            labels, needed = {entry.label for entry in self.filters}, self._spec.needed_texts
+            for key in filter(overrides.keeps, decisions):
+                sample = shard.samples[key]
+                if all(sample.texts[field] for field in needed):
+                    overrides.restore(sample, decisions[key], labels)
+                    decisions[key].share_survivors(clip_captions(shard.fields.values()), sample)
 
     def _apply_gates(self, shard: ShardReader, decisions: dict[str, Decision]) -> int:
         """Those that spared a captioner its work give their reasons first. Returns how many
@@ -135,7 +151,8 @@ class SelectStage(Stage):
         """A row that `where` drops is filtered, whatever is wrong with its image or its texts."""
         gates = [gate for gate in self._spec.gates if isinstance(gate, Where)]
         for key, decision in decisions.items() if gates else ():
-            if decision.status != "kept" and (sample := shard.samples[key]).status == "kept":
+            is_gated = decision.status != "kept" and not self._spec.passes_every_gate(key)
+            if is_gated and (sample := shard.samples[key]).status == "kept":
                 alone = Decision.of(sample)
                 for gate in gates:
                     gate.admit(sample, {}, alone)

@@ -9,27 +9,39 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from embedding_assets.core.digests import digest_of, several
+from embedding_assets.core.digests import digest_bytes, digest_of, orders_that_matter
 from embedding_assets.core.errors import DamagedFileError
 from embedding_assets.core.hashes import among, hashes_of
+from embedding_assets.core.sample import Array
 from embedding_assets.filters.base import DatasetFilter, Population, Verdicts
 from embedding_assets.filters.duplicates import Duplicates
+from embedding_assets.filters.resembles import Resembles
 from embedding_assets.pipeline.spec import Spec
 from embedding_assets.stages.base import WHOLE, BuildStats, Product, Stage, Table
+from embedding_assets.stages.examples import Examples
 from embedding_assets.stages.exclusion_match import Match, first_match
 from embedding_assets.stages.exclusions import Exclusions
 from embedding_assets.stages.shard import Shard
 from embedding_assets.store import tables
 from embedding_assets.store.census import Census, Counted
-from embedding_assets.store.decisions import Tally, decisions_table
+from embedding_assets.store.decisions import Decision, Tally, decisions_table
 from embedding_assets.store.erasure import matching_marks
-from embedding_assets.store.reader import DatasetReader, KeptSample
+from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
 from embedding_assets.store.tables import Header
 
 
 class _Facts(msgspec.Struct):
     remembered: str = ""
     """Of the excluded keys. A build adds to that, so it cannot be among the inputs."""
+
+
+_ShardVerdicts = tuple[pa.Table, list[int]]
+"""The dropped rows, each with its original's key and a detail; and each row's cluster, if any."""
+
+
+def _is_judged(decision: Decision) -> bool:
+    """A sample that only `overrides` has kept so far takes no other sample's place."""
+    return decision.status == "kept" and not decision.reason
 
 
 class DatasetSelectStage(Stage):
@@ -42,15 +54,21 @@ class DatasetSelectStage(Stage):
     )
 
     def __init__(
-        self, spec: Spec, dataset: DatasetReader, exclusions: Exclusions, device: str
+        self,
+        spec: Spec,
+        dataset: DatasetReader,
+        exclusions: Exclusions,
+        examples: Examples,
+        device: str,
     ) -> None:
         self._filters, self._exclusions = spec.dataset_filters, exclusions
         self._judges = [entry for entry in self._filters if isinstance(entry, DatasetFilter)]
-        self._device = device
+        self._device, self._examples, self._overrides = device, examples, spec.overrides
         # Both may use a GPU, so the asset takes its turn with the encoders.
         self.uses_model = any(entry.column for entry in spec.exclusions) or any(
             isinstance(entry, Duplicates) and entry.exact for entry in self._judges
         )
+        self.uses_model |= any(entry.images for entry in examples.entries)
         reads: list[Product] = [
             Table.MANIFEST,
             Table.PREPROCESSED,
@@ -63,7 +81,11 @@ class DatasetSelectStage(Stage):
         return self.code_version, [entry.fingerprint() for entry in self._filters]
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str:
-        lists = (listed.digest for listed in self._exclusions.lists())
+        lists = [
+            listed.digest
+            for listed in (*self._exclusions.lists(), *self._examples.lists().values())
+        ]
+        lists += self._overrides.list_digests() if self._overrides else []
         return digest_of(self.settings(), upstream_versions, *lists)
 
     def part_version(self, shard: str) -> str | None:
@@ -107,50 +129,92 @@ class DatasetSelectStage(Stage):
                 found[name] = {key: match for key, match in matches.items() if match}
         return found
 
-    def _count(self, excluded: dict[str, dict[str, Match]], name: str) -> Counted:
+    def _count(
+        self, judges: list[DatasetFilter], excluded: dict[str, dict[str, Match]], name: str
+    ) -> Counted:
         """Return the traits of a shard's samples that are kept so far."""
         with self.dataset.open(name) as shard:
+            shard.in_bulk = bool(self._examples.entries)
             samples = [
                 KeptSample(shard, sample, decision)
                 for sample, decision in zip(
                     shard.samples.values(), shard.selected.values(), strict=True
                 )
-                if decision.status == "kept" and decision.key not in excluded.get(name, ())
+                if _is_judged(decision) and decision.key not in excluded.get(name, ())
             ]
             columns = {"key": pa.array([kept.key for kept in samples], pa.string())}
-            for entry in self._judges:
+            for entry in judges:
                 columns |= {f"{entry.label}/{n}": v for n, v in entry.traits(samples).items()}
                 for kept in samples:
-                    entry.add_score(kept.decision)
+                    entry.add_score(kept)
         return pa.table(columns), {}
+
+    def _with_examples(self, stats: BuildStats) -> tuple[list[DatasetFilter], list[str]]:
+        """Return the filters, ready to judge, and the digests of their examples' vectors."""
+        found = {
+            entry.label: self._examples.vectors_of(entry, stats) for entry in self._examples.entries
+        }
+        judges = [
+            e.with_examples(found[e.label]) if isinstance(e, Resembles) else e for e in self._judges
+        ]
+        return judges, [digest_bytes(vectors.tobytes()) for vectors in found.values()]
+
+    def _judge(
+        self, judges: list[DatasetFilter], census: Census, stats: BuildStats
+    ) -> list[Verdicts]:
+        is_kept, verdicts, clusters = (
+            np.ones(len(census), bool),
+            list[Verdicts](),
+            dict[str, Array](),
+        )
+        for entry in judges:
+            about = self.dataset, self._device, stats.check, clusters
+            verdicts.append(found := entry.judge(Population(census, entry.label, is_kept, *about)))
+            is_kept[found.dropped] = False
+            clusters |= {} if found.clusters is None else {entry.label: found.clusters}
+        return verdicts
+
+    def _listed(self, stats: BuildStats) -> dict[str, dict[str, bool]]:
+        """Return each shard's keys under `overrides`, and whether each is to be kept."""
+        if (overrides := self._overrides) is None:
+            return {}
+        overrides.check()
+        listed = overrides.by_shard(self.store)
+        known = {key.strip() for keys in listed.values() for key in keys}
+        if strays := sorted((overrides.listed("keep") | overrides.listed("drop")) - known):
+            stats.warn(
+                f"overrides: no sample has {len(strays)} of the keys, such as {strays[0]!r}."
+            )
+        return listed
 
     def build(self, whole: Shard, inputs: str, stats: BuildStats) -> None:
         store, settings = self.store, self.settings()
         with stats.clock.timing("read"):
-            excluded = self._excluded(stats)
+            excluded, listed = self._excluded(stats), self._listed(stats)
+            judges, examples = self._with_examples(stats)
             sources = {
-                name: digest_of(settings, read, excluded.get(name, {}))
+                name: digest_of(settings, read, excluded.get(name, {}), *examples)
                 for name, read in stats.by_shard.items()
             }
-            count, judged = partial(self._count, excluded), sources if self._judges else {}
-            census = Census(store, "filters", judged, count, stats.progress)
-            is_kept, verdicts = np.ones(len(census), bool), list[Verdicts]()
-            for entry in self._judges:
-                population = Population(
-                    census, entry.label, is_kept, self.dataset, self._device, stats.check
-                )
-                verdicts.append(entry.judge(population))
-                is_kept[verdicts[-1].dropped] = False
+            count = partial(self._count, judges, excluded)
+            census = Census(store, "filters", sources if judges else {}, count, stats.progress)
+            verdicts = self._judge(judges, census, stats)
         with stats.clock.timing("write"):
             before, made, versions = self._made_from(), [], []
-            for name, dropped in zip(
-                sources, _by_shard(census, verdicts, len(sources)), strict=True
-            ):
+            for name, own in zip(sources, _by_shard(census, verdicts, len(sources)), strict=True):
                 stats.check()
-                made.append(digest_of(sources[name], [own.to_pydict() for own in dropped]))
+                given = [table.to_pydict() for table, _ in own]
+                others = [
+                    *filter(None, (clusters for _, clusters in own)),
+                    *filter(None, [listed.get(name)]),
+                ]
+                made.append(digest_of(sources[name], given, *others))
                 version = self.part_version(name)
                 if before.get(name) != (made[-1], version):
-                    version = self._decide(name, excluded.get(name, {}), dropped, stats)
+                    by_judge = list(zip(judges, own, strict=True))
+                    version = self._decide(
+                        name, excluded.get(name, {}), by_judge, listed.get(name, {}), stats
+                    )
                 versions.append(version)
             table = pa.table({"shard": list(sources), "version": versions, "made_from": made})
             overall = Header(inputs, digest_of(versions), self._facts())
@@ -164,21 +228,31 @@ class DatasetSelectStage(Stage):
         return {}
 
     def _decide(
-        self, name: str, excluded: dict[str, Match], dropped: list[pa.Table], stats: BuildStats
+        self,
+        name: str,
+        excluded: dict[str, Match],
+        verdicts: list[tuple[DatasetFilter, _ShardVerdicts]],
+        listed: dict[str, bool],
+        stats: BuildStats,
     ) -> str:
         """Store a shard's decisions unless they are as they were, and return their version."""
         with self.dataset.open(name) as shard:
+            shard.in_bulk = bool(self._examples.entries)
             for key, match in excluded.items():
                 match.apply(shard.samples[key], shard.selected[key])
             decisions = list(shard.selected.values())
-        reached = [decision for decision in decisions if decision.status == "kept"]
-        for entry, own in zip(self._judges, dropped, strict=True):
-            for decision in (decision for decision in reached if decision.status == "kept"):
-                entry.add_score(decision)
-            for row, original, detail in zip(*own.to_pydict().values(), strict=True):
-                entry.drop(reached[row], original, detail)
+            reached = list(filter(_is_judged, decisions))
+            for entry, (dropped, clusters) in verdicts:
+                has_scores = entry.scores_kept_samples and not clusters
+                for decision in (d for d in reached if d.status == "kept") if has_scores else ():
+                    entry.add_score(KeptSample(shard, shard.samples[decision.key], decision))
+                for decision, cluster in zip(reached, clusters, strict=False):
+                    decision.scores |= {f"{entry.label}/": [float(cluster)]} if cluster >= 0 else {}
+                for row, original, detail in zip(*dropped.to_pydict().values(), strict=True):
+                    entry.drop(reached[row], original, detail)
+            self._overrule(shard, listed, stats)
         selection = tables.header_of(self.store.selection(name), Tally)
-        orders = several(entry.label for entry in self._filters)
+        orders = orders_that_matter(entry.label for entry in self._filters)
         if self.part_version(name) != (version := digest_of(selection.version, decisions, *orders)):
             facts = Tally.of(decisions, usable=selection.facts.usable)
             header = Header(selection.version, version, facts)
@@ -188,6 +262,19 @@ class DatasetSelectStage(Stage):
         stats.done += len(decisions)
         return version
 
+    def _overrule(self, shard: ShardReader, listed: dict[str, bool], stats: BuildStats) -> None:
+        for key, is_wanted in listed.items():
+            assert self._overrides is not None
+            decision = shard.selected[key]
+            if not is_wanted:
+                self._overrides.remove(decision)
+                continue
+            survivors = decision.captions
+            self._overrides.restore(shard.samples[key], decision, [e.label for e in self._judges])
+            decision.captions = survivors  # These filters drop no single text or clip.
+            if decision.status != "kept":
+                stats.warn(f"overrides: {key!r} cannot be kept ({decision.reason}).")
+
     def metadata(self, partition: str) -> dict[str, Any]:
         total = Tally()
         for shard in self.store.shards():
@@ -195,19 +282,21 @@ class DatasetSelectStage(Stage):
         return {**total.by_outcome(), "path": self.store.dataset_selection(WHOLE).parent}
 
 
-def _by_shard(census: Census, verdicts: list[Verdicts], shards: int) -> Iterator[list[pa.Table]]:
-    """Yield each filter's verdicts on one shard after another: row, original's key and detail."""
+def _by_shard(
+    census: Census, verdicts: list[Verdicts], shards: int
+) -> Iterator[list[_ShardVerdicts]]:
+    """Yield each filter's verdicts on one shard after another."""
     keys = [
         census.take(v.originals, "key")["key"] if v.originals.max(initial=-1) >= 0 else None
         for v in verdicts
     ]
     for number in range(shards):
         found = []
-        for (dropped, _, details), originals in zip(verdicts, keys, strict=True):
+        for (dropped, _, details, clusters), originals in zip(verdicts, keys, strict=True):
             start, stop = dropped.searchsorted(census.starts[number : number + 2])
             names = pa.nulls(stop - start) if originals is None else originals[start:stop]
             rows = dropped[start:stop] - census.starts[number]
-            found.append(
-                pa.table({"row": rows, "original": names, "detail": details[start:stop].copy()})
-            )
+            table = pa.table({"row": rows, "original": names, "detail": details[start:stop].copy()})
+            own = slice(*census.starts[number : number + 2])
+            found.append((table, [] if clusters is None else clusters[own].tolist()))
         yield found

@@ -19,6 +19,7 @@ class Decision(msgspec.Struct, gc=False):
     """For each text field and each field of clips, the numbers of the items that survive."""
     status: Status = "kept"
     reason: str = ""
+    """Why it is not kept. A kept sample has one only if `overrides` overruled a filter."""
     scores: dict[str, list[float | None]] = {}
     """Under `filter/field`, for each filter that reached the sample: a score for each item,
     or None for a candidate that was dropped earlier."""
@@ -81,7 +82,7 @@ class Tally(msgspec.Struct):
         others.update(Counter(decision.status for decision in decisions).items())
         tally = cls(len(decisions), **others)
         for decision in decisions:
-            if decision.reason:
+            if decision.status != "kept":
                 first = Reason(decision.status, decision.key, decision.reason)
                 tally.reasons.setdefault(reason_code(decision.reason), first).count += 1
         return tally

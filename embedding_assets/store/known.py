@@ -1,7 +1,7 @@
 """What a process may take as known of its objects, so that it need not ask the server again.
 
-An object's status is known while a survey has its folder listed, and while this process holds the
-lock of its shard. A table's footer is known for as long as the object keeps its ETag.
+An object's status is known while `cached_listings` holds its folder, and while this process holds
+the lock of its shard. A table's footer is known for as long as the object keeps its ETag.
 """
 
 import re
@@ -27,7 +27,7 @@ class Seen(NamedTuple):
     data: bytes | None = None
 
 
-class Known:
+class StatusCache:
     """Objects go by their addresses."""
 
     def __init__(self) -> None:
@@ -48,7 +48,9 @@ class Known:
             return self._turns.setdefault(address, threading.RLock())
 
     @contextmanager
-    def survey(self, roots: Mapping[str, Callable[[], Mapping[str, Status]]]) -> Iterator[None]:
+    def cached_listings(
+        self, roots: Mapping[str, Callable[[], Mapping[str, Status]]]
+    ) -> Iterator[None]:
         """Each root is listed when it is first needed, and what others write is then not seen."""
         with self._lock:
             added = roots.keys() - self._roots.keys()
@@ -81,7 +83,7 @@ class Known:
         return self._of_held_shard(address) is not None
 
     def folder(self, address: str) -> dict[str, Status] | None:
-        """The objects directly in it, if a survey covers it."""
+        """The objects directly in it, if a cached listing covers it."""
         with self._lock:
             root = next((r for r in self._roots if f"{address}/".startswith(f"{r}/")), None)
             if root is None or _LEASE.fullmatch(address):

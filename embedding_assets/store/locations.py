@@ -20,7 +20,7 @@ from embedding_assets.core.digests import digest_file
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.options import S3, locate, resolved
 from embedding_assets.store.buckets import Buckets
-from embedding_assets.store.known import Known
+from embedding_assets.store.known import StatusCache
 from embedding_assets.store.s3 import ObjectStorage, get_object
 from embedding_assets.store.status import Status
 
@@ -118,7 +118,7 @@ class Location:
         return FileNotFoundError(errno.ENOENT, "No such object or bucket", self.text)
 
     @contextmanager
-    def _asking(self) -> Iterator[Known]:
+    def _asking(self) -> Iterator[StatusCache]:
         """For a request about this object, and the note of its answer. Absence is noted here."""
         assert self.storage is not None
         with self.storage.known.turn(self.text):
@@ -315,12 +315,14 @@ class ReadOnlyLocation(Location):
 
 
 @contextmanager
-def surveying(*folders: Location) -> Iterator[None]:
+def caching_listings(*folders: Location) -> Iterator[None]:
     """Of those in object storage, one listing stands in for a request about each object."""
     with ExitStack() as stack:
         for folder in folders:
             if folder.storage is not None:
-                stack.enter_context(folder.storage.known.survey({folder.text: folder.objects}))
+                stack.enter_context(
+                    folder.storage.known.cached_listings({folder.text: folder.objects})
+                )
         yield
 
 

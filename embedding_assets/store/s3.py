@@ -11,7 +11,7 @@ from fsspec.asyn import get_loop, sync
 from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError, install_hint
 from embedding_assets.core.options import S3
 from embedding_assets.store.cache import Cache, Connection
-from embedding_assets.store.known import Known
+from embedding_assets.store.known import StatusCache
 from embedding_assets.store.status import Status
 
 T = TypeVar("T")
@@ -127,7 +127,7 @@ class ObjectStorage:
     """One pipeline's client and local copies. Each process makes its own, when it needs them."""
 
     def __init__(self, cache_bytes: float) -> None:
-        self._cache_bytes, self.known = cache_bytes, Known()
+        self._cache_bytes, self.known = cache_bytes, StatusCache()
         self._own = Connection(_connect, cache_bytes)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -108,6 +108,15 @@ class ShardArrays(ShardTables):
         counts = np.maximum(lengths, 1)
         return counts, numbers[np.repeat(starts - starts_of(counts), counts) + range(counts.sum())]
 
+    def first_scores(self, name: str) -> list[float | None]:
+        """Return each sample's first score under a name, or None if it has none."""
+        try:
+            return [
+                scores and scores[0] for scores in self._decisions[f"scores:{name}"].to_pylist()
+            ]
+        except KeyError:
+            return [None] * len(self)
+
     def texts(self, field: str) -> tuple[Array, pa.Array]:
         """Where each sample's items start, and every item. A sample with no text has one."""
         lists = self.values(f"text:{field}")

@@ -16,7 +16,7 @@ from embedding_assets.store import files, locks, tables
 from embedding_assets.store.cache import local_job
 from embedding_assets.store.erasure import NOTHING_ERASED, Erased
 from embedding_assets.store.leases import Lease, sweep_leases
-from embedding_assets.store.locations import Location, surveying, sync_folders
+from embedding_assets.store.locations import Location, caching_listings, sync_folders
 from embedding_assets.store.marker import MARKER, OtherStores, encode_marker, owner_of
 from embedding_assets.store.tables import F, Header, LazyTable
 
@@ -249,12 +249,12 @@ class Store:
             yield
 
     @contextmanager
-    def survey(self, *folders: Location) -> Iterator[None]:
+    def cached_listings(self, *folders: Location) -> Iterator[None]:
         """For a look at every shard, in the store and in `folders`, at one moment.
 
         In object storage, the tables' footers come from one object that keeps a copy of them.
         """
-        with surveying(self.root, *folders):
+        with caching_listings(self.root, *folders):
             if self.root.storage is not None and not self._read_footers:
                 self._read_footers = True
                 with suppress(DamagedFileError):
@@ -270,7 +270,7 @@ class Store:
         if self.root.storage is None:
             return
         known = self.root.storage.known
-        with self.survey():
+        with self.cached_listings():
             if known.new_ends > len(known.ends) // 100 + _FOOTERS_OF_ANY_RUN:
                 rows = [
                     {"address": address, "stamp": stamp, "end": end}

@@ -161,6 +161,11 @@ class Diff:
     def _causes(self, edits: list[str], code: str) -> list[str]:
         if causes := [*edits, *self._under(f"filters.{code}.")]:
             return causes
+        if (
+            code == "overrides"
+            or "overrides.keep" in self._old.version.options | self._new.version.options
+        ):
+            return ["the lists under `overrides` or other samples changed"]
         if code in self._by_others:
             is_list = self._by_others[code] == "exclude"
             return [

@@ -76,7 +76,7 @@ def options_of(spec: Spec) -> dict[str, Any]:
     parts |= {f"clips.{name}": clips for name, clips in spec.clips.items()}
     parts |= {f"filters.{entry.label}": entry for entry in spec.filters}
     parts |= {f"exports.{name}": export for name, export in spec.exports.items()}
-    sections = {"download": spec.download, "splits": spec.splits}
+    sections = {"download": spec.download, "splits": spec.splits, "overrides": spec.overrides}
     parts |= {name: section for name, section in sections.items() if section}
     options = {f"{path}.{k}": v for path, part in parts.items() for k, v in part.settings().items()}
     return dict(msgspec.json.decode(msgspec.json.encode(options)))

@@ -41,5 +41,5 @@ def warnings_on_latest(history: History) -> list[str]:
 
 
 def _was_overtaken(snapshot: Snapshot) -> bool:
-    with snapshot.survey():
+    with snapshot.cached_listings():
         return any(is_earlier_copy(table) for table, _ in snapshot.files())

@@ -72,7 +72,9 @@ def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[
             "shard": name,
             "status": decision.status,
             "reason": decision.reason,
-            "split": spec.splits.of_sample(sample) or None if spec.splits else None,
+            "split": spec.splits.of_sample(sample, decision.scores) or None
+            if spec.splits
+            else None,
             "row": sample.row,
             "texts": {
                 field: [

@@ -16,7 +16,7 @@ from embedding_assets.video.scenes import scene_starts
 
 
 class Windows(Options):
-    """Clips with a fixed number of frames, as video trainers cut them."""
+    """Cuts clips with a fixed number of frames, as video trainers do."""
 
     frames: OneOrMore[PositiveInt]
     """The number of frames in a clip. Each number of a list gives clips of its own. A video with
@@ -53,7 +53,10 @@ class Windows(Options):
 
 
 class Clips(Options):
-    """A video field whose items are clips of another. Set `scenes`, `seconds` or `windows`."""
+    """Adds a video field whose items are clips of another video field.
+
+    Set one of `scenes`, `seconds` and `windows`.
+    """
 
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the clips."""

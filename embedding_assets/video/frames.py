@@ -14,7 +14,7 @@ from embedding_assets.video.base import TOLERANCE, Timeline
 
 
 class Frames(Options):
-    """Which frames of a video or a clip are used. Set one of `count`, `fps` and `every`."""
+    """Says which frames of a video or a clip are used. Set one of `count`, `fps` and `every`."""
 
     code_version: ClassVar[int] = 1
     """Raised by hand when a change to the code changes the frames or their pixels."""

@@ -11,7 +11,7 @@ from PIL import ImageColor
 
 from tests.curation.takedowns import Takedowns
 from tests.kit.browser import browser_page, screenshot
-from tests.kit.data import jpeg
+from tests.kit.data import jpeg, read_tars
 
 pytestmark = pytest.mark.slow
 
@@ -198,3 +198,36 @@ def test_copies_across_splits_are_shown_and_excluded_images_are_not(page, tmp_pa
     assert keys(splits, ".group") == ["0001", "0001", "copy", "near"]
     assert splits.locator(".score").all_inner_texts() == ["<b>val", "train"] * 2
     screenshot(page, "exclusions", full_page=True)
+
+
+def test_marks_are_saved_as_lists_and_the_next_run_exports_those_decisions(page, photos):
+    filters = [
+        {"kind": "clusters", "column": "dino/image", "count": 2},
+        {"kind": "diverse", "column": "dino/image", "count": 4},
+    ]
+    section = show(page, photos.configure(filters=filters), "clusters")
+    picked = kept(photos)
+    other = min({row["id"] for row in photos.rows} - set(picked))
+    assert section.locator(".map i").count() == len(keys(section, ".sheet")) == 8
+    assert section.locator(".sheet").count() == 2
+
+    def card(key):
+        return section.locator("figure", has_text=key).filter(has=page.locator(".marks"))
+
+    card(other).get_by_label("keep").click()
+    card(picked[0]).press("d")
+    card(picked[1]).press("d")
+    card(picked[1]).press("u")
+    size = page.viewport_size
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    for choice in ("keep", "drop"):
+        with page.expect_download() as download:
+            page.locator(f"#save-{choice}").click()
+        download.value.save_as(photos / download.value.suggested_filename)
+    page.set_viewport_size(size)
+
+    photos.configure(overrides={"keep": "keep.txt", "drop": "drop.txt"})
+    show(page, photos, "clusters")
+    assert read_tars(photos / "shards").keys() == {*picked[1:], other}
+    assert card(other).get_attribute("data-mark") == "keep"

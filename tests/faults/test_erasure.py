@@ -90,7 +90,7 @@ def test_the_excluded_go_from_every_file_and_a_tagged_version_says_so(photos):
 
     assert photos.plan()["stale_shards"] == []
     assert run_without_a_model(photos)["version"] == 2
-    assert photos.do("gc").out == "Removed 0 files and compacted 0 receipts, freeing 0 B.\n"
+    assert photos.do("gc").out == "Removed 0 files and compacted 0, freeing 0 B.\n"
 
 
 def test_no_later_run_reads_or_stores_them_until_the_exclusion_is_lifted(photos):

@@ -47,7 +47,7 @@ def test_it_removes_old_options_and_compacts_and_changes_no_result(fragmented, o
     assert results(fragmented) == results(original)
     assert set(computed(fragmented.run()).values()) == {0}
     assert fragmented.cli("verify", "pipeline.yaml").status == 0
-    assert gc(fragmented) == "Removed 0 files and compacted 0 receipts, freeing 0 B.\n"
+    assert gc(fragmented) == "Removed 0 files and compacted 0, freeing 0 B.\n"
 
 
 def test_a_dry_run_changes_nothing_and_names_what_goes(fragmented):

@@ -62,7 +62,7 @@ def test_gc_deletes_nothing_until_the_folder_of_its_replacement_is_synced(projec
     monkeypatch.setattr(
         Location, "unlink", lambda path: early.append(bool(unsynced)) or unlink(path)
     )
-    assert "compacted 2 receipts" in project.cli("gc", "pipeline.yaml").out
+    assert "compacted 2," in project.cli("gc", "pipeline.yaml").out
     assert set(early) == {False}
 
 

@@ -131,9 +131,11 @@ def test_a_tagged_version_comes_back_after_edits_and_gc(tmp_path, models):
     project.spec["image_embeddings"]["dino"]["normalize"] = True
     del project.spec["exports"]["vectors"]
     project.configure().run()
-    assert "Would end the versions without a tag: 1, 3." in project.cli("gc", FILE, "--dry-run").out
+    assert (
+        "Would remove the versions without a tag: 1, 3." in project.cli("gc", FILE, "--dry-run").out
+    )
     assert len(versions(project)) == 4
-    assert "Ended the versions without a tag: 1, 3." in project.cli("gc", FILE).out
+    assert "Removed the versions without a tag: 1, 3." in project.cli("gc", FILE).out
     assert project.cli("gc", FILE).out.startswith("Removed 0 files and compacted 0")
     assert project.cli("verify", FILE).status == 0
 
@@ -222,7 +224,7 @@ def test_damage_to_a_tagged_version_is_told_and_stops_no_run(photos):
     photos.run()
     (manifest,) = photos.root.glob("store/manifest/earlier/*/*")
     manifest.unlink()
-    assert "paper is not whole" in photos.cli("verify", FILE).out
+    assert "paper has missing or damaged files" in photos.cli("verify", FILE).out
     with pytest.raises(embedding_assets.EmbeddingAssetsError, match="no longer whole"):
         embedding_assets.open_dataset(photos.file, "paper").table()
     photos.write("store/versions/00001.json", "{}")

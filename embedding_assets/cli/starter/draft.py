@@ -31,7 +31,7 @@ from embedding_assets.core.sample import Sample
 from embedding_assets.pipeline import recipes
 from embedding_assets.pipeline.loading import parse_spec
 from embedding_assets.pipeline.spec import Spec
-from embedding_assets.scan.losses import trouble_lines
+from embedding_assets.scan.losses import describe_failures
 from embedding_assets.scan.sharding import shard_size_for
 from embedding_assets.sources import SOURCE_KINDS, listing
 from embedding_assets.sources.base import ScanContext
@@ -85,7 +85,7 @@ def draft(
             found.messages.append(_CAPTIONS_FOUND if found.has_texts else _NO_CAPTIONS)
         found.has_texts |= captioner is not None
         text, messages = header + _body(found, kind, trial, flags.model, base), found.messages
-        messages += trouble_lines(trial) if kind == "documents" else []
+        messages += describe_failures(trial) if kind == "documents" else []
     elif flags.model:
         raise PipelineError("A recipe names its own models. Leave out --model, and edit the file.")
     elif not named.is_local:
@@ -124,7 +124,14 @@ def draft(
         others, messages = {config.name: config.text}, [*messages, *config.messages]
     if spec.source.video_fields and not importlib.util.find_spec("av"):
         messages.append(f"warning: reading videos needs PyAV; {install_hint('video')}.")
-    return Draft(text, [f"source: {kind}", *messages, *_doubts(trial)], others)
+    text = f"# yaml-language-server: $schema={_schema_path(base)}\n{text}"
+    return Draft(text, [f"source: {kind}", *messages, *_missing_image_warnings(trial)], others)
+
+
+def _schema_path(base: Path) -> str:
+    """Return where the installed JSON Schema is, so that it follows every upgrade."""
+    path = Path(str(files("embedding_assets.pipeline") / "schema.json"))
+    return (path.relative_to(base) if path.is_relative_to(base) else path).as_posix()
 
 
 def _first_samples(spec: Spec, locate: Locator, ignored: frozenset[Location]) -> list[Sample]:
@@ -139,7 +146,7 @@ def _first_samples(spec: Spec, locate: Locator, ignored: frozenset[Location]) ->
     return samples
 
 
-def _doubts(samples: list[Sample]) -> list[str]:
+def _missing_image_warnings(samples: list[Sample]) -> list[str]:
     problems = [
         [ref.problem for ref in sample.images.values() if ref.problem]
         for sample in samples
@@ -271,7 +278,7 @@ def _header(named: Location, source: Location, kind: str, found: Inspection, bas
         "source:\n"
         + "".join(f"  {option}: {_written(value, base)}\n" for option, value in options.items())
         + _download_lines(found, base)
-        + "store: store  # Arrays and receipts. Keep it: it is what makes a rerun cheap.\n"
+        + "store: store  # The computed arrays. Keep this folder: it makes a rerun cheap.\n"
     )
 
 

@@ -7,11 +7,11 @@ from functools import partial
 from itertools import accumulate, groupby
 from operator import itemgetter
 
+from embedding_assets.core.decoding import Encoded
 from embedding_assets.core.digests import digest_of, digest_text
 from embedding_assets.core.errors import SampleError
 from embedding_assets.sources import listing
 from embedding_assets.sources.base import Found, Part, ScanContext, file_too_large, printable
-from embedding_assets.sources.decoding import Encoded
 from embedding_assets.sources.documents import formats
 from embedding_assets.sources.file_set import FileSetSource
 from embedding_assets.store.locations import Location
@@ -25,6 +25,11 @@ _File = tuple[str, Location, Status]
 
 
 class DocumentSource(FileSetSource, Encoded):
+    """Reads a folder of text, Markdown, HTML and PDF files.
+
+    Each file is a sample with the field `text`.
+    """
+
     images_are_files = False
     suffixes = formats.SUFFIXES
 

@@ -6,9 +6,9 @@ import warnings
 from contextlib import closing
 from typing import IO, Any
 
+from embedding_assets.core.decoding import open_text
 from embedding_assets.core.errors import SampleError
 from embedding_assets.sources.base import ScanContext, text_too_long
-from embedding_assets.sources.decoding import open_text
 
 _PLAIN = ".txt", ".text", ".md", ".markdown", ".mdx", ".rst"
 _HTML = ".html", ".htm", ".xhtml"

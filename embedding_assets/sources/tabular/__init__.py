@@ -12,10 +12,10 @@ from typing import IO, Any, cast
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from embedding_assets.core.decoding import open_text
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.sources.archives import refuse_other_than_a_table
 from embedding_assets.sources.base import as_texts
-from embedding_assets.sources.decoding import open_text
 from embedding_assets.sources.tabular import delimited, huggingface, parquet, structured
 from embedding_assets.sources.tabular.columnar import ColumnarFile, is_columnar
 from embedding_assets.sources.tabular.rows import Request, Row

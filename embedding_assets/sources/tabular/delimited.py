@@ -230,7 +230,9 @@ def _problem(record: _Record, layout: _Layout, request: Request) -> str:
     return ""
 
 
-def _warn_of_doubts(record: _Record, layout: _Layout, names: list[str], request: Request) -> None:
+def _warn_of_ambiguities(
+    record: _Record, layout: _Layout, names: list[str], request: Request
+) -> None:
     if any(names[len(record.cells) :]):
         doubt = (
             f"has {len(record.cells)} cell(s), fewer than the header. The rest are read as blank, "
@@ -281,7 +283,7 @@ def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
         if line <= layout.header.line or repeats:
             continue
         if not (problem := _problem(record, layout, request)):
-            _warn_of_doubts(record, layout, names, request)
+            _warn_of_ambiguities(record, layout, names, request)
         last = None if problem else record
         cells = cells + [""] * (layout.width - len(cells))
         values = dict(zip(names, cells, strict=False))

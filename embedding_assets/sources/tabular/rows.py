@@ -8,23 +8,27 @@ from typing import IO, Any, Literal, NamedTuple
 
 from pydantic import field_validator
 
+from embedding_assets.core.decoding import Encoded
 from embedding_assets.core.errors import PipelineError, unknown
 from embedding_assets.core.options import Limits, invalid
 from embedding_assets.core.sample import ImageRef
 from embedding_assets.sources.captions import is_inside
-from embedding_assets.sources.decoding import Encoded
 
 
 class Dialect(Encoded):
-    """What is found out from the file unless the pipeline says."""
+    """The options that say how a CSV or TSV file is written. Each is detected unless it is set."""
 
     header: bool | None = None
-    """False reads the first line as a row, and names the columns `column_1`, `column_2`..."""
+    """With `false`, the first line is a row, and the source columns are named `column_1`,
+    `column_2` and so on."""
     delimiter: str | None = None
-    """A space after it means that spaces at the start of a cell are dropped."""
+    """The character between cells. By default a comma, tab, semicolon or bar is detected. With a
+    space after it, as in `", "`, spaces at the start of a cell are dropped."""
     quoting: bool | None = None
-    """False reads `"` as an ordinary character."""
+    """With `false`, `"` is an ordinary character. By default this is detected for tabs, and
+    otherwise `true`."""
     decimal: Literal[".", ","] = "."
+    """The decimal mark of numbers."""
 
     @field_validator("delimiter")
     @classmethod

@@ -16,7 +16,11 @@ _WIDE = re.compile(rb"(?s).{0,6}[\0-\6][^\0][\0-\6]")
 
 
 class Encoded(Options):
+    """The option `encoding`, for every source that reads text files."""
+
     encoding: str | None = None
+    """The encoding of the source's texts, as a Python codec's name such as `gbk`. By default it is
+    detected."""
 
     @field_validator("encoding")
     @classmethod
