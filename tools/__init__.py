@@ -1,0 +1,1 @@
+"""Scripts that generate files of this repository. They are not part of the installed package."""
