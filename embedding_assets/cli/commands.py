@@ -124,18 +124,16 @@ def init(
         typer.Option(help="The folder that holds the images or videos that a table names."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = USUAL_FILE,
-    key: Annotated[str | None, typer.Option(help="The table's column of keys.")] = None,
+    key: Annotated[str | None, typer.Option(help="The source column that holds the keys.")] = None,
     image: Annotated[
-        str | None, typer.Option(help="The table's column of images, a path template, or `none`.")
+        str | None, typer.Option(help="The source column of images, a path template, or `none`.")
     ] = None,
     text: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A table's column of captions, or `none`. You can give it several times."
-        ),
+        typer.Option(help="A source column of captions, or `none`. You can give it several times."),
     ] = None,
     header: Annotated[
-        bool | None, typer.Option(help="Whether a table's first line names its columns.")
+        bool | None, typer.Option(help="Whether a table's first line is a header.")
     ] = None,
     encoding: Annotated[
         str | None, typer.Option(help="The encoding of the texts, such as gbk.")
