@@ -1,1 +1,1 @@
-"""What every layer shares: the sample, options, templates, digests, errors and the hub."""
+"""Basics for every layer: the sample, options, templates, digests, errors and the hub's client."""

@@ -1,7 +1,8 @@
-"""Faults of earlier releases that stored wrong values for some items, and left the rest right.
+"""Corrections, which find the items that an earlier release stored with wrong values.
 
-Raising a code version would compute a whole column again. A correction names just the items to
-drop. Each receipt lists the corrections that its items have passed, so it is checked only once.
+Raising a code version would compute a whole column again. A correction names only the items to
+drop. Each receipt lists the corrections that its items have passed, so a receipt is checked only
+once.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,21 +13,25 @@ class OldItem(NamedTuple):
     """An item that was stored before a correction."""
 
     read: Callable[[], Any]
-    """Its input: a text, or an image's bytes."""
+    """Reads the item's input: a text, or an image's bytes."""
     failure: str
-    """Its reason, if it failed."""
+    """The reason why the item failed, or empty if it did not."""
     info: Mapping[str, Any]
-    """What its segment records, such as the precision. Empty if it failed."""
+    """The metadata of the item's segment, such as the precision. Empty if the item failed."""
     digest: str = ""
     arrays: Callable[[], Mapping[str, Any]] = dict
-    """Reads what is stored of it."""
+    """Reads the item's stored arrays."""
 
 
 class Correction(NamedTuple):
+    """A test that finds the stored items which one fault of an earlier release affected."""
+
     name: str
-    """Stored in receipts, so it never changes."""
+    """The name that receipts record. It must never change."""
     why: str
-    """For `plan`, after a count: "3 `with a caption that was not lower-cased`"."""
+    """The words that `plan` prints after a count, such as "with a caption that was not
+    lower-cased"."""
     affects: Callable[[OldItem], bool]
     concerns: Callable[[Mapping[str, Any]], bool] | None = None
-    """Whether a segment that records this may hold such items. Unset, every segment may."""
+    """Tells from a segment's metadata whether the segment may hold affected items. If unset, every
+    segment may."""

@@ -1,4 +1,4 @@
-"""From bytes to text, in the encoding that the pipeline or charset-normalizer names."""
+"""Decodes text files, in the encoding that the pipeline names or charset-normalizer detects."""
 
 import codecs
 import io
@@ -32,9 +32,10 @@ class Encoded(Options):
 
 
 def open_text(file: IO[bytes], encoding: str | None, newline: str | None) -> tuple[IO[str], bool]:
-    """The text, and whether it is guessed to be Windows-1252. Raises `UnicodeError`.
+    """Return a text stream, and whether its encoding was guessed to be Windows-1252.
 
-    A bad byte becomes a lone surrogate, which fails its own row and no other.
+    A bad byte becomes a lone surrogate, which fails its own row and no other. Raises `UnicodeError`
+    if the file looks like UTF-16 that is damaged or has no byte-order mark.
     """
     name = encoding or _encoding_of(file)
     file.seek(0)

@@ -14,7 +14,7 @@ def digest_bytes(data: bytes) -> str:
 
 
 def digest_large(data: memoryview) -> str:
-    """As `digest_bytes`, and other threads run meanwhile."""
+    """Return the same digest as `digest_bytes`, but let other threads run meanwhile."""
     hasher = xxhash.xxh3_128()
     hasher.update(data)
     return hasher.hexdigest()
@@ -25,22 +25,31 @@ def digest_text(text: str) -> str:
 
 
 def digest_of(*values: object) -> str:
-    """The digest of JSON-like values. The order of a mapping's keys does not count."""
+    """Return the digest of JSON-like values. The order of a mapping's keys does not count."""
     return digest_bytes(_canonical.encode(values))
 
 
 def bumped_versions(**code_versions: int) -> dict[str, int]:
-    """Those above 1. A digest that gains these stays as it was stored until one is raised."""
+    """Return the code versions that are above 1, to add to a digest.
+
+    Version 1 is left out, so stored digests stay valid until a version is raised.
+    """
     return {name: version for name, version in code_versions.items() if version > 1}
 
 
 def orders_that_matter(*orders: Iterable[str]) -> list[list[str]]:
-    """Those with more than one name. A digest that gains these stays as it was for the rest."""
+    """Return the lists that have more than one name, to add their order to a digest.
+
+    Shorter lists are left out, so their stored digests stay valid.
+    """
     return [names for names in map(list, orders) if len(names) > 1]
 
 
 def unsorted_orders(*orders: Iterable[str]) -> list[list[str]]:
-    """The orders of names that a digest of their mappings would not show, to add to it."""
+    """Return the lists of names that are not sorted, to add their order to a digest.
+
+    `digest_of` sorts a mapping's keys, so it would not see that order.
+    """
     return [names for names in map(list, orders) if names != sorted(names)]
 
 

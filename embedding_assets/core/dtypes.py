@@ -33,7 +33,7 @@ def packed(array: Array) -> Array:
 
 
 def unpacked(array: Array) -> Array:
-    """The reverse of `packed`. Any other array is returned as it is."""
+    """Convert `packed` bfloat16 values back to float32. Return any other array unchanged."""
     if array.dtype != PACKED_BFLOAT16:
         return array
     return np.asarray(array.view("<u2").astype(np.uint32) << 16).view(np.float32)

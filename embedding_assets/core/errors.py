@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 
 class EmbeddingAssetsError(Exception):
-    """Something the user can fix. It is shown as one message, with no traceback."""
+    """An error that the user can fix. It is shown as one message, with no traceback."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        """It passes between processes as its message, whatever a subclass is made from."""
+        """Pickle only the type and the message, whatever arguments a subclass takes."""
         return _with_message, (type(self), str(self))
 
 
@@ -57,6 +57,8 @@ class SourceChangedError(EmbeddingAssetsError):
 
 
 class GoneImageError(SourceChangedError):
+    """An image of a recorded version has changed or gone, and has no copy in the source."""
+
     def __init__(self, path: object, version: int) -> None:
         EmbeddingAssetsError.__init__(
             self,
@@ -66,7 +68,7 @@ class GoneImageError(SourceChangedError):
 
 
 class LostImageError(SourceChangedError, DamagedFileError):
-    """An image that the store kept is no longer there. Readers take it as they do a changed one."""
+    """An image that the store kept is missing. Readers treat it as a changed image."""
 
     def __init__(self, path: object) -> None:
         DamagedFileError.__init__(self, path)
@@ -80,12 +82,12 @@ class SampleError(EmbeddingAssetsError):
 
 
 def reason_code(reason: str) -> str:
-    """The part of a reason by which samples are grouped."""
+    """Return the `code` of a `code: detail` reason. Samples are grouped by this code."""
     return reason.partition(":")[0]
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
-    """A message for a name that is not among `choices`, with the nearest of them."""
+    """Return an error message for a name that is not in `choices`, suggesting the nearest one."""
     valid = list(choices)
     folded = {choice.casefold(): choice for choice in valid}
     near = difflib.get_close_matches(str(name).casefold(), folded, n=1)
@@ -98,7 +100,7 @@ def install_hint(extra: str) -> str:
 
 
 def is_transient(error: OSError) -> bool:
-    """Whether the same call may succeed in a moment."""
+    """Return whether the call that raised `error` may succeed if it is retried in a moment."""
     return isinstance(error, ConnectionError | TimeoutError) or error.errno in {
         errno.EAGAIN,
         errno.EBUSY,
@@ -110,7 +112,7 @@ def is_transient(error: OSError) -> bool:
 
 
 def explain(error: OSError) -> EmbeddingAssetsError:
-    """An operating system error as a message for the user."""
+    """Convert an operating system error to an error that tells the user what to do."""
     where = f" at {error.filename}" if error.filename else ""
     if error.errno in {errno.ENOSPC, errno.EDQUOT}:
         return EmbeddingAssetsError(

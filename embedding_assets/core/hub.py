@@ -1,4 +1,4 @@
-"""Asking the Hugging Face hub, or its download cache when the hub cannot be reached."""
+"""A client for the Hugging Face hub, which falls back on the download cache when offline."""
 
 import logging
 import time
@@ -15,12 +15,12 @@ T = TypeVar("T")
 _REFUSED = (401, 403, 404)
 _BUSY = (429, 500, 502, 503, 504)
 _WAITS = (1, 2, 4, 8)
-"""Seconds before each new try, unless the hub says how long."""
+"""The seconds to wait before each retry, unless the hub says how long."""
 
 
 @contextmanager
 def quiet(library: str) -> Iterator[None]:
-    """Let an imported library log only errors, and then give it back its level."""
+    """Make an imported library log only errors during the block, and then restore its log level."""
     logger = logging.getLogger(library)
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -31,7 +31,10 @@ def quiet(library: str) -> Iterator[None]:
 
 
 def download(model: str, name: str, commit: str, repo_type: str = "model") -> Path:
-    """A file that is in the cache is found with no network. The client retries a busy hub."""
+    """Download one file of a repository, and return its local path.
+
+    A cached file needs no network. `huggingface_hub` retries by itself if the hub is busy.
+    """
     from huggingface_hub import hf_hub_download
 
     try:
@@ -42,7 +45,7 @@ def download(model: str, name: str, commit: str, repo_type: str = "model") -> Pa
 
 
 def dataset_files(dataset: str, revision: str | None) -> tuple[str, dict[str, tuple[int, str]]]:
-    """The commit that `revision` stands for, and the size and the id of each of its files."""
+    """Return the commit that `revision` stands for, and each file's size and blob id by path."""
     try:
         commit = _ask(lambda api: api.dataset_info(dataset, revision=revision, timeout=30)).sha
         options = {"recursive": True, "revision": commit, "repo_type": "dataset"}
@@ -59,14 +62,14 @@ def _cache_of(model: str) -> Path:
 
 
 def is_known_absent(model: str, commit: str, name: str) -> bool:
-    """Whether the download cache has noted that a commit has no such file."""
+    """Return whether the download cache has noted that a commit has no such file."""
     return (_cache_of(model) / ".no_exist" / commit / name).exists()
 
 
 def find_commit(model: str, revision: str | None) -> tuple[str, list[str], bool]:
     """Return the commit that `revision` stands for, its files, and whether the hub listed them.
 
-    Otherwise they are the files in the download cache, which may be only some.
+    If the hub cannot be reached, the files are those in the download cache, which may be only some.
     """
     cache = _cache_of(model)
     try:
@@ -105,7 +108,10 @@ def _ask(question: Callable[[Any], T]) -> T:
 
 
 def _cached(cache: Path, revision: str | None) -> Path | None:
-    """The revision's snapshot. With no ref for `main`, the only one that no other ref names."""
+    """Return the revision's snapshot folder in the download cache, or None.
+
+    If `main` has no ref, its snapshot is the only one that no other ref names.
+    """
     files = filter(Path.is_file, (cache / "refs").rglob("*"))
     refs = {file.relative_to(cache / "refs").as_posix(): file.read_text().strip() for file in files}
     commit = refs.get(revision or "main", None if revision == "main" else revision)

@@ -13,7 +13,7 @@ _BLOCK = 1 << 20
 
 
 class LargeFile:
-    """Every byte that it gives belongs to the digest that it was opened with.
+    """A file that is read in pieces, and is checked against the digest it was opened with.
 
     The digest is checked once. After that, each read checks that the file has not been written to.
     """

@@ -22,7 +22,7 @@ def lines_of(data: bytes, name: str) -> frozenset[str]:
 
 
 class ListFile:
-    """A local list that an option names. It is read when it is needed, and again if it changes."""
+    """A local list file that an option names. It is read when needed, and again if it changes."""
 
     def __init__(self, path: Path, option: str) -> None:
         self._path, self._option = path, option
@@ -30,7 +30,7 @@ class ListFile:
         self._lines, self._digest = frozenset[str](), ""
 
     def digest(self) -> str:
-        """Look at the file now, and return the digest of its lines."""
+        """Read the file again if it has changed, and return the digest of its lines."""
         if not self._path.is_file():
             raise PipelineError(
                 f"{self._option}: there is no file {self._path}. Correct the path, which is "

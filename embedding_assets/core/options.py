@@ -1,4 +1,4 @@
-"""The base of everything that a pipeline file configures."""
+"""The base class and the validated types for the options of a pipeline file."""
 
 import posixpath
 import re
@@ -25,11 +25,11 @@ T = TypeVar("T")
 
 S3, HUB = "s3://", "hf://"
 HUB_DATASET = r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?"
-"""A pattern, with the repository and the revision."""
+"""Matches a hub dataset's address. The groups are the repository and the revision."""
 
 
 def invalid(message: str, *option_path: str | int) -> PydanticCustomError:
-    """A validation error at `option_path`, counted from the options being validated."""
+    """Return a validation error at `option_path`, relative to the options being validated."""
     return PydanticCustomError(
         "invalid", "{message}", {"message": message, "option_path": option_path}
     )
@@ -53,7 +53,7 @@ class Options(BaseModel):
         return data
 
     def settings(self, *without: str) -> dict[str, Any]:
-        """The options that differ from their defaults, for a digest.
+        """Return the options that differ from their defaults, for use in a digest.
 
         Leaving defaults out lets a release add an option without making any store stale. It also
         means that a default can never change.
@@ -63,7 +63,7 @@ class Options(BaseModel):
         )
 
     def orders(self) -> list[list[str]]:
-        """The order of the entries in each mapping, which a digest of `settings` does not see."""
+        """Return the key order of each mapping option, which a digest of `settings` ignores."""
         return orders_that_matter(*(value for _, value in self if isinstance(value, dict)))
 
 
@@ -155,7 +155,7 @@ OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=
 
 
 def locate(base: Path, path: str) -> Path:
-    """`path` from the folder of the pipeline file."""
+    """Resolve `path` against `base`, the folder of the pipeline file."""
     return Path(posixpath.normpath((base / Path(path).expanduser()).as_posix()))
 
 

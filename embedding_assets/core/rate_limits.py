@@ -1,4 +1,4 @@
-"""How long a server asks its client to wait, in `Retry-After` or `RateLimit`."""
+"""Parses the `Retry-After` and `RateLimit` headers, in which a server asks a client to wait."""
 
 import re
 import time
@@ -11,7 +11,7 @@ _LONGEST_WAIT = 24 * 3600
 
 
 def wait_asked_for(headers: Mapping[str, str]) -> float:
-    """Return seconds from now, or 0 if the headers ask for no wait."""
+    """Return the seconds to wait from now, at most a day, or 0 if the headers ask for no wait."""
     wait, text = 0.0, headers.get("Retry-After", "").strip()
     with suppress(ValueError, OverflowError):
         if text.isdigit():

@@ -7,6 +7,8 @@ from pydantic_core import core_schema
 
 
 class ColumnName(NamedTuple):
+    """The name of a stored column, written `encoder/field`."""
+
     encoder: str
     field: str
 
@@ -15,7 +17,10 @@ class ColumnName(NamedTuple):
 
 
 class ArrayRef(NamedTuple):
-    """`encoder/field`, or `encoder/field:array` for another array than the main one."""
+    """The name of one array in a stored column.
+
+    `encoder/field` names the main array, and `encoder/field:array` names any other.
+    """
 
     column: ColumnName
     array: str | None = None
@@ -35,7 +40,7 @@ class ArrayRef(NamedTuple):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
-        """In a pipeline file, and in a digest of options, it is text."""
+        """Parse and serialize the reference as text, in pipeline files and digests of options."""
         as_text = core_schema.plain_serializer_function_ser_schema(str)
         return core_schema.no_info_after_validator_function(
             cls.parse, core_schema.str_schema(), serialization=as_text
@@ -43,21 +48,21 @@ class ArrayRef(NamedTuple):
 
 
 class Reference(NamedTuple):
-    """An option that names a column, and what that column must be."""
+    """An option that names a stored column, and the requirements that the column must meet."""
 
     option_path: tuple[str, ...]
     target: ArrayRef
     modality: str | None = None
-    """Such as `text`, or `image or video`."""
+    """The modality that the column's field must have, such as `text` or `image or video`."""
     needs: tuple[str, ...] = ()
     """Arrays that the column's items must have."""
     settings: Mapping[str, object] = {}
-    """Options that its encoder must have, if it is of a kind that has them."""
+    """Options that the column's encoder must have, if its kind has those options."""
     remedy: str = ""
-    """Another way out than giving the encoder those."""
+    """Another fix for the error message to suggest, besides giving the encoder `settings`."""
 
     def unmet_by(self, encoder: object) -> str:
-        """The `settings` that it lacks, as a pipeline file would give them."""
+        """Return the `settings` that the encoder lacks, written as in a pipeline file."""
         return ", ".join(
             f"`{name}: {str(value).lower()}`"
             for name, value in self.settings.items()

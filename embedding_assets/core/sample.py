@@ -1,4 +1,4 @@
-"""A sample as every layer sees it."""
+"""The `Sample` type that every layer uses, and the types of its images and arrays."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Arrays: TypeAlias = dict[str, Array]
 
 
 class Stacked(Sequence[Arrays]):
-    """Items of one shape, held as one array for each name with the items along its first axis."""
+    """A batch of same-shaped items, held as one array per name with the items on the first axis."""
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
@@ -29,12 +29,12 @@ class Stacked(Sequence[Arrays]):
 Status: TypeAlias = Literal["kept", "filtered", "failed"]
 Modality: TypeAlias = Literal["text", "image", "video"]
 Span: TypeAlias = tuple[int, int]
-"""Where a chunk starts and ends in its text, in characters; or a clip, in microseconds."""
+"""The start and end of a chunk, in characters, or of a clip, in microseconds."""
 MICROSECONDS = 1_000_000
-"""In a second."""
+"""The number of microseconds in a second."""
 
 PACKED = "store://"
-"""Starts the path of an image that lies in one of the store's packs."""
+"""The path prefix of an image that lies in one of the store's packs."""
 WEB = re.compile(r"https?://", re.IGNORECASE)
 
 
@@ -44,27 +44,27 @@ def item_name(field: str, number: int) -> str:
 
 
 def field_and_number(name: str) -> tuple[str, int]:
-    """The reverse of `item_name`."""
+    """Split an `item_name` into its field and its number."""
     field, _, number = name.partition("#")
     return field, int(number or 0)
 
 
 class ImageRef(msgspec.Struct, frozen=True, gc=False):
-    """Where an image or a video is, and what is known of it without decoding it."""
+    """A reference to an image or a video: its location, and what is known without decoding it."""
 
     path: str
-    """The file that is, or holds, the image, from the source's root. Or its web address."""
+    """The image's file or the file that holds it, relative to the source's root; or its URL."""
     size: int = 0
     stamp: str = ""
-    """Changes whenever the file may have. Empty when `digest` comes from the scan. Of a download
-    that is stored shrunk, it is the digest of the bytes that were served."""
+    """A value that changes whenever the file may have changed. Empty when `digest` comes from the
+    scan. For a download that is stored shrunk, it is the digest of the bytes that were served."""
     offset: int = -1
     """Where the bytes start in a tar, or their row in a Parquet file; -1 otherwise."""
     member: str = ""
-    """The name inside a tar or an HDF5 file, a Parquet column, or what a pack got it from."""
+    """The name inside a tar or an HDF5 file, a Parquet column, or a packed image's origin."""
     digest: str = ""
     problem: str = ""
-    """Why the bytes cannot be had, as a reason."""
+    """The failure reason, if the bytes cannot be read."""
 
     @property
     def is_packed(self) -> bool:
@@ -72,12 +72,12 @@ class ImageRef(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def original(self) -> str:
-        """The digest of what it was shrunk from, if it was."""
+        """The digest of the full-size image, if this one is stored shrunk. Otherwise empty."""
         return self.stamp if self.is_packed else ""
 
     @property
     def address(self) -> str:
-        """Where on the web it is from, before its download and after. Empty for other images."""
+        """The image's URL, both before and after its download. Empty for other images."""
         return self.member if self.is_packed else self.path if WEB.match(self.path) else ""
 
 
@@ -86,12 +86,12 @@ class Sample(msgspec.Struct, gc=False):
 
     key: str
     texts: dict[str, list[str]]
-    """Per field, the candidates that are not blank."""
+    """For each text field, the candidate texts that are not blank."""
     images: dict[str, ImageRef]
-    """Its images and videos, by `item_name`. Each field's first comes before all further ones."""
+    """The images and videos, by `item_name`. Every field's first file precedes all further ones."""
     row_json: str = "{}"
     status: Status = "kept"
-    """What the scan alone can tell: a bad row has failed, and a gate has filtered."""
+    """The status after the scan alone: `failed` for a bad row, `filtered` if a gate dropped it."""
     reason: str = ""
 
     @property
@@ -106,11 +106,11 @@ class Sample(msgspec.Struct, gc=False):
 
     @property
     def source_texts(self) -> dict[str, list[str]]:
-        """Its texts without their chunks, as the scan lists them."""
+        """The sample's texts without the fields of chunks, as the scan lists them."""
         return self.texts
 
     def span(self, field: str, number: int) -> Span:
-        """Return where one item of a text field lies. A text that is no chunk is all of itself."""
+        """Return the span of one item of a text field. An unchunked text spans its whole length."""
         return 0, len(self.texts[field][number])
 
     def count(self, field: str) -> int:
@@ -128,7 +128,7 @@ class Sample(msgspec.Struct, gc=False):
             self.status, self.reason = status, reason
 
     def content(self) -> tuple[object, ...]:
-        """All that a data version may depend on: no location, stamp or source position."""
+        """Return all that a data version may depend on: no location, stamp or source position."""
         images = {field: ref.digest or ref.problem for field, ref in self.images.items()}
         return self.key, self.texts, images, self.row_json, self.status, self.reason
 

@@ -1,4 +1,7 @@
-"""Columns of the source's rows. Each cell is typed alone, so a column's type is found from all."""
+"""Names and Arrow types for source columns.
+
+Each cell has a type of its own, so a column's type is inferred from all of its cells.
+"""
 
 import json
 from collections.abc import Collection, Iterable
@@ -13,20 +16,23 @@ _MOST_PARTS = 1000
 
 
 def name_beside(column: str, taken: Collection[str]) -> str:
-    """A source column's name among others, such as `key` or `split`."""
+    """Return a source column's name, prefixed with `source_` if it is taken, as `key` may be."""
     return name_beside(_PREFIX + column, taken) if column in taken else column
 
 
 def column_called(name: str, columns: Collection[str]) -> str | None:
-    """The source column that a name stands for. `source_split` is the source's own `split`."""
+    """Return the source column that a name refers to, or None.
+
+    For example, `source_split` refers to the source's own `split`.
+    """
     return next((c for c in (name, name.removeprefix(_PREFIX)) if c in columns), None)
 
 
 class ColumnType:
-    """The Arrow type that holds every value seen without loss. Text, if nothing else does."""
+    """Infers the Arrow type that holds every added value without loss. The fallback is string."""
 
     def __init__(self, values: Iterable[Any] = (), *, structs: bool = False) -> None:
-        """Without `structs`, an object becomes JSON text."""
+        """With `structs`, a JSON object becomes an Arrow struct. Without, it becomes JSON text."""
         self._structs, self._parts = structs, dict[str, ColumnType]()
         self._kinds: set[str] = set()
         self._inner: ColumnType | None = None
@@ -66,7 +72,10 @@ class ColumnType:
 
 
 def as_type(value: Any, kind: pa.DataType) -> Any:
-    """A value for an Arrow array. In a column of text, any other is written as JSON."""
+    """Convert a value for an Arrow array of type `kind`.
+
+    In a string array, a value that is not text is written as JSON.
+    """
     if pa.types.is_list(kind) and isinstance(value, list):
         return [as_type(element, kind.value_type) for element in value]
     if pa.types.is_struct(kind) and isinstance(value, dict):

@@ -1,4 +1,7 @@
-"""Splits. A sample's split follows from its key, source row or cluster, so it is never stored."""
+"""Assigns samples to splits, such as `train` and `val`.
+
+A sample's split follows from its key, source row or cluster, so it is never stored.
+"""
 
 import json
 import math
@@ -65,7 +68,7 @@ class Splits(Options):
 
     @property
     def names(self) -> list[str] | None:
-        """None if only the source knows them."""
+        """The names of the splits, or None if they come from a source column."""
         return [name for name, _ in self.shares] or None
 
     @property
@@ -77,11 +80,15 @@ class Splits(Options):
         return False
 
     def follow_clusters(self) -> None:
-        """Take `by` for the name of a `clusters` filter."""
+        """Treat `by` as the name of a `clusters` filter, not of a source column."""
         vars(self)["is_by_cluster"] = True
 
     def of(self, key: str, row: Mapping[str, Any], column: str | None = None) -> str:
-        """The split's name. A blank `column` gives none, and a blank `by` a group of one."""
+        """Return the name of a sample's split.
+
+        A sample with a blank `column` value is in no split. One with a blank `by` value is a group
+        of its own.
+        """
         column = column or self.source_column
         value = "" if column is None else group_name(row.get(column))
         if self.column is not None:
@@ -96,21 +103,24 @@ class Splits(Options):
         return self.of(key, {str(self.by): cluster}, self.by)
 
     def of_sample(self, sample: Sample, scores: Mapping[str, Sequence[float | None]]) -> str:
-        """`scores` are those of the sample's decision, which hold its clusters."""
+        """Return a sample's split. `scores` come from its decision, and hold its clusters."""
         if self.is_by_cluster:
             return self.of_cluster(sample.key, scores.get(f"{self.by}/", [None])[0])
         return self.of(sample.key, {} if self.source_column is None else sample.row)
 
 
 def split_problem(splits: Splits | None, name: str) -> str:
-    """Why there can be no such split, as far as the pipeline file tells; or nothing."""
+    """Return why the pipeline file rules out a split of this name, or empty if it does not."""
     if splits is None:
         return f"the pipeline file has no `splits`. {_FORMS}"
     return "" if name in (splits.names or [name]) else unknown("split", name, splits.names or ())
 
 
 def group_name(value: object) -> str:
-    """7, 7.0 and " 7" are one value, as a table that is saved again may hold any of them."""
+    """Normalize a cell to the name of its group.
+
+    7, 7.0 and " 7" give one name, because a table that is saved again may hold any of them.
+    """
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, float) and value.is_integer():

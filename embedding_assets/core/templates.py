@@ -10,7 +10,7 @@ _TOKEN = re.compile(r"\{\{|\}\}|\{([^{}\[\]]+)(?:\[(-?\d*):(-?\d*)\])?\}|[{}]")
 
 
 class BlankValueError(LookupError):
-    """A template needs a column that is blank in this row. The argument is its name."""
+    """A template needs a source column that is blank in this row. The argument is its name."""
 
 
 class Template:
@@ -41,7 +41,10 @@ class Template:
         return not self._tail and self._parts == [("", *self.columns[:1], slice(None, None))]
 
     def fill(self, row: Mapping[str, object], blank: str | None = None) -> str:
-        """Without `blank` to stand for it, a blank value is an error."""
+        """Fill the template from a source row.
+
+        A blank value is replaced by `blank`. Without `blank`, it raises `BlankValueError`.
+        """
         path = ""
         for literal, column, part in self._parts:
             value = row.get(column)

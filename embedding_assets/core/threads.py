@@ -1,4 +1,7 @@
-"""Overlap with bounded buffers. Pillow, tokenizers, hashing and torch all release the GIL."""
+"""Helpers that overlap work on threads, with bounded buffers.
+
+Threads help because Pillow, tokenizers, hashing and torch all release the GIL.
+"""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -20,11 +23,10 @@ POLL_SECONDS = 0.1
 def in_order(
     function: Callable[[T], R], values: Iterable[T], threads: int, ahead: int | None = None
 ) -> Generator[R, None, None]:
-    """`map` on `threads` threads, at most `ahead` results in front of the reader.
+    """Map `function` over `values` on `threads` threads, and yield the results in order.
 
-    With no threads, the calls run on the reader's own.
-
-    Closing the generator waits for the running calls and drops the rest.
+    At most `ahead` results are computed ahead of the caller. With no threads, the calls run on the
+    caller's thread. Closing the generator waits for the running calls and drops the rest.
     """
     if not threads:
         yield from map(function, values)
@@ -45,7 +47,10 @@ def in_order(
 def in_chunks(
     function: Callable[[Sequence[T]], list[R]], values: Sequence[T], threads: int, most: int = 16
 ) -> Generator[R, None, None]:
-    """`in_order` for a function of several values, as handing one over costs more than some do."""
+    """Map like `in_order`, but give `function` up to `most` values in each call.
+
+    Handing a single value to a thread can cost more than the work on that value.
+    """
     size = max(1, min(most, len(values) // (4 * threads)))
     chunks = (values[start : start + size] for start in range(0, len(values), size))
     with closing(in_order(function, chunks, threads, 2 * threads)) as results:
@@ -54,7 +59,10 @@ def in_chunks(
 
 
 def result_of(future: Future[R], meanwhile: Callable[[], object], seconds: float) -> R:
-    """`meanwhile` is called that often during the wait. If it raises, the future is cancelled."""
+    """Wait for a future's result, and call `meanwhile` every `seconds` during the wait.
+
+    If `meanwhile` raises, the future is cancelled.
+    """
     try:
         while not wait([future], seconds).done:
             meanwhile()
@@ -125,8 +133,11 @@ def interleaved(
 
 
 class CallingThread:
-    """Runs calls in the order given. Unlike an executor's thread, it does not keep the process
-    from ending, so a call that hangs cannot defeat Ctrl-C."""
+    """A daemon thread that runs calls in the order given.
+
+    Unlike an executor's thread, it does not keep the process from ending, so a call that hangs
+    cannot defeat Ctrl-C.
+    """
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()

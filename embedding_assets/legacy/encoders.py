@@ -1,4 +1,7 @@
-"""The items that earlier releases encoded wrongly. The first recorded no library versions."""
+"""Corrections for the items that earlier releases encoded wrongly.
+
+The first release recorded no library versions, which is how its items are recognized.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -20,7 +23,7 @@ _DISTURBED_BY_ANY_PADDING = (
     *("siglip", "siglip2", "siglip_text_model", "siglip2_text_model"),
 )
 _UNMOVED_BY_LEFT_PADDING = ("bloom", "camembert", "mpnet", "roberta", "t5", "xlm-roberta", "xlnet")
-"""Their positions are relative, or are counted over the real tokens."""
+"""Model types whose positions are relative, or are counted over the real tokens."""
 _WITHOUT_TF32 = re.compile(r"^(cpu|mps)$|Tesla|GTX|GeForce RTX 20[678]0|Quadro|TITAN|\bT4|AMD")
 
 
@@ -33,7 +36,7 @@ def _correction(
 
 
 def corrections_of(encoder: Encoder, checkpoint: Checkpoint) -> list[Correction]:
-    """The corrections that can apply to a model, told from its settings files without torch."""
+    """Return the corrections that can apply to a model, from its settings files, without torch."""
     if isinstance(encoder, TextEncoder):
         traits = traits_of(encoder, checkpoint)
         return [*_of_texts(encoder, traits), *_of_text_settings(encoder, traits)]

@@ -1,4 +1,4 @@
-"""The images that earlier releases decoded wrongly."""
+"""Corrections for the images that earlier releases decoded wrongly."""
 
 import io
 import sys
@@ -59,7 +59,7 @@ def _was_refused_wrongly(old: OldItem) -> bool:
 
 
 def _once(name: str, why: str, affects: Callable[[OldItem], bool]) -> Correction:
-    """Each column of a field asks about the same images, which need be read for only one."""
+    """Return a correction that caches its answers, as a field's columns share the same images."""
     answers: dict[tuple[str, str], bool] = {}
 
     def remembering(old: OldItem) -> bool:
@@ -81,5 +81,5 @@ _CORRECTIONS = [
 
 
 def corrections_of_media(modality: str) -> list[Correction]:
-    """The corrections of everything that was made from a field of this modality."""
+    """Return the corrections for every column that was made from a field of this modality."""
     return _CORRECTIONS if modality == "image" else []

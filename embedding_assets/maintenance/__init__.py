@@ -1,1 +1,1 @@
-"""Checking a store and freeing its space."""
+"""Maintains a store: verifies it, frees space, erases excluded samples and exports versions."""

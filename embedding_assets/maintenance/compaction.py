@@ -1,4 +1,4 @@
-"""Copying the rows that are still needed out of a shard's segments."""
+"""Copies the rows that are still needed out of a shard's segments."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -13,7 +13,7 @@ Row = tuple[ColumnReader, Item]
 
 
 class Copies:
-    """New segments for rows of one column and shard: one for each device and precision."""
+    """Copies rows of one column and shard into new segments, one for each device and precision."""
 
     def __init__(self, store: Store, shard: str, rows: Iterable[Row]) -> None:
         self.segments: dict[str, SegmentFacts] = {}
@@ -31,5 +31,5 @@ class Copies:
             self.segments[name] = publish_segment(store, column, name, len(group), info)
 
     def followed(self, items: Iterable[Item]) -> list[Item]:
-        """The items, pointing to the copies of those that have one."""
+        """Return the items, with each copied item pointing to its new segment and row."""
         return [Item(*i[:5], *self._moved.get(i[5:7], i[5:7]), i.checksum) for i in items]

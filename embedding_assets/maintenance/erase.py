@@ -1,7 +1,8 @@
-"""Erasing the excluded samples' arrays and pixels, from the present tables and from kept versions.
+"""Erases the excluded samples' arrays and pixels, from the present tables and from kept versions.
 
-A receipt keeps its id, so versions still find it and nothing goes stale. Each step leaves a store
-that reads rightly: the record comes first, then the versions, and then the receipts.
+A receipt keeps its id, so versions still find it and nothing goes stale. The store reads correctly
+after each step: the record of erased marks is written first, then the versions, and then the
+receipts.
 """
 
 from collections import Counter, defaultdict
@@ -30,22 +31,24 @@ from embedding_assets.versions.history import History, Version
 from embedding_assets.versions.snapshot import Snapshot
 
 _Users = dict[Location, list[dict[str, str]]]
-"""By receipt, for each state of the dataset that reads it, the marks of its excluded keys."""
+"""For each receipt, a dict for each dataset state that reads it, from excluded key to mark."""
 
 
 @dataclass
 class Erasure:
+    """The result of `erase`."""
+
     erased: Erased = NOTHING_ERASED
-    """All that is erased after it."""
+    """All marks that are erased once this erasure is done."""
     samples: set[str] = field(default_factory=set)
     """The keys that lost arrays this time."""
     versions: dict[int, int] = field(default_factory=dict)
-    """By number, how many of its kept samples a version lost this time."""
+    """For each version number, how many kept samples the version lost this time."""
     replaced: set[Location] = field(default_factory=set)
     """The segments that no receipt points into any more."""
     written_bytes: int = 0
     spare: set[Location] = field(default_factory=set)
-    """What the store remembers of exclusions that the pipeline file no longer has."""
+    """The files that record exclusions which the pipeline file no longer has."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -58,7 +61,10 @@ def are_filters_fresh(graph: Graph) -> bool:
 def erase(
     graph: Graph, history: History, versions: list[Version], columns: set[Column], *, dry_run: bool
 ) -> Erasure:
-    """`versions` and `columns` are those that stay. The replaced segments are left to remove."""
+    """Erase the excluded samples from the store, if the filters are up to date.
+
+    `versions` and `columns` are the ones that `gc` keeps. The caller removes the replaced segments.
+    """
     store, exclusions, eraser = graph.store, graph.exclusions, _Eraser(graph, dry_run)
     if not exclusions.entries and not store.exclusions.files_below():
         return eraser.result
@@ -115,7 +121,7 @@ class _Eraser:
                     )
 
     def _with_near_copies(self, snapshots: list[Snapshot]) -> list[Exclusion]:
-        """Also those that only a version still has."""
+        """Return the exclusions with their near copies, even copies that only a version has."""
         graph = self._graph
         exclusions = graph.exclusions.known()
         for exclusion in exclusions:
@@ -164,7 +170,10 @@ class _Eraser:
         return marks
 
     def _erase_rows(self, column: Column, shard: str, users: _Users, erased: Erased) -> None:
-        """A caption's row stays while a sample that is not excluded has it too."""
+        """Erase the excluded samples' rows from one shard of a column.
+
+        A caption's row stays while a sample that is not excluded has the same caption.
+        """
         with ExitStack() as stack:
             readers = {p: stack.enter_context(closing(ColumnReader(column, p))) for p in users}
             items, marks = {}, {}

@@ -15,9 +15,11 @@ from embedding_assets.store import tables
 def erase_from_table(
     destination: LanceTable, keys: Collection[str], warn: Callable[[str], None], *, has_erased: bool
 ) -> None:
-    """Lance cannot change an old version, so all of them go, but for tags that hold none of `keys`.
+    """Remove every trace of `keys` from a Lance table.
 
-    That is done if any file holds one of the keys, or if this `gc` `has_erased` something new.
+    Lance cannot change an old version, so all old versions go, except tagged ones that hold none of
+    `keys`. This happens only if some file holds one of the keys, or if this `gc` `has_erased`
+    something new.
     """
     with destination.explained():
         if (table := destination.open()) is None or not destination.is_ours(table, WHOLE):
@@ -47,7 +49,7 @@ def erase_from_table(
 
 
 class _Holds:
-    """Whether a version's files hold one of the keys, also in a row that is marked as deleted."""
+    """Tests whether a version's files hold one of the keys, even in a row marked as deleted."""
 
     def __init__(self, keys: Collection[str]) -> None:
         self._keys, self._known = pa.array(list(keys), pa.string()), dict[str, bool]()
@@ -71,7 +73,7 @@ class _Holds:
 
 
 def _build_indexes_again(table: Any, warn: Callable[[str], None]) -> None:
-    """An index keeps the words and the vectors of deleted rows until it is built from the rest."""
+    """Rebuild every index, because an index keeps the words and vectors of deleted rows."""
     for index in table.describe_indices():
         try:
             if index.index_type.upper().startswith(("IVF", "VECTOR")):

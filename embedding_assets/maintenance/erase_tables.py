@@ -70,8 +70,10 @@ def _erase_samples(
 
 
 def _follow_the_listing(graph: Graph, shard: str) -> None:
-    """Note that the downloads and the manifest were made from the listing as it is now. The listing
-    has a new version, so that they are built again once an exclusion is lifted."""
+    """Record that the downloads and the manifest were made from the listing as it is now.
+
+    The listing has a new version, so that both are built again once an exclusion is lifted.
+    """
     store, upstream = graph.store, list[str]()
     stages: list[tuple[Stage, Location]] = [(graph.manifest, store.manifest(shard))]
     stages[:0] = [(graph.downloads, store.downloads(shard))] if graph.downloads else []
@@ -82,7 +84,7 @@ def _follow_the_listing(graph: Graph, shard: str) -> None:
 
 
 def _erase_reasons(store: Store, path: Location, marks: dict[str, str], labels: set[str]) -> None:
-    """A reason may quote a cell of the row, so only its code stays."""
+    """Cut the erased samples' reasons down to their codes, as a reason may quote a source cell."""
 
     def bare(key: str, reason: str) -> str:
         code = reason_code(reason)

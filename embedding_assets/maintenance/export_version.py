@@ -1,4 +1,4 @@
-"""Writing a version's exports again, into a folder of their own."""
+"""Writes a version's exports again, into a folder of their own."""
 
 import posixpath
 import tempfile
@@ -19,20 +19,22 @@ from embedding_assets.versions.images import VersionImages
 from embedding_assets.versions.replay import Replay
 
 _UNFINISHED = ".embedding-assets-unfinished"
-"""It lies in the folder until the export is whole, so that one which was killed can be repeated."""
+"""A marker file that stays until the export is whole, so that a killed export can be repeated."""
 
 
 @dataclass
 class Exported:
+    """The result of `export_version`."""
+
     files: dict[Location, int] = field(default_factory=dict)
-    """How many went into each folder."""
+    """The number of files written into each folder."""
     left_out: dict[str, Location | str] = field(default_factory=dict)
-    """By key, the image whose bytes are no longer in the source."""
+    """For each sample that was left out, the image whose bytes are no longer in the source."""
     warnings: list[str] = field(default_factory=list)
 
 
 def export_version(history: History, version: Version, to: Location) -> Exported:
-    """Each export goes into the folder of its name. The store is only read."""
+    """Write each of a version's exports into `to/<export name>`. The store is only read."""
     replay, result = Replay(history, version), Exported()
     exports = replay.pipeline.spec.exports
     if not exports:
@@ -79,7 +81,7 @@ def export_version(history: History, version: Version, to: Location) -> Exported
 
 
 def _listed_around(pipeline: Pipeline, folder: Location) -> str | None:
-    """Stands for the files that a scan reads, if the folder is among them."""
+    """Return the source's signature if `folder` is inside the source, or else None."""
     with suppress(PipelineError):  # The source may have gone.
         if folder.is_inside(pipeline.spec.source.root(pipeline.locate)):
             return source_signature(pipeline)
@@ -87,5 +89,5 @@ def _listed_around(pipeline: Pipeline, folder: Location) -> str | None:
 
 
 def _inside(output: Output) -> Output:
-    """A file that goes beside its image may have a path that leads out of the folder."""
+    """Confine an output's path to the folder. A path beside the image may lead out of it."""
     return output._replace(path=posixpath.normpath(f"/{output.path}").lstrip("/"), rivals=())

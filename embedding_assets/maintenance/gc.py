@@ -1,4 +1,4 @@
-"""Removing what no current option or kept version uses, and compacting fragmented segments."""
+"""Removes what no current option or kept version uses, and compacts fragmented segments."""
 
 import errno
 import os
@@ -30,6 +30,8 @@ from embedding_assets.versions.snapshot import LostVersionError, Snapshot
 
 @dataclass
 class Collection:
+    """The result of `gc`: what it removed, compacted and erased, or would in a dry run."""
+
     removed: list[Location] = field(default_factory=list)
     compacted: list[Location] = field(default_factory=list)
     """The receipts whose segments were joined."""
@@ -37,7 +39,7 @@ class Collection:
     """The packs that lost some of their images."""
     freed_bytes: int = 0
     ended: list[int] = field(default_factory=list)
-    """Versions."""
+    """The numbers of the versions that were removed."""
     erasure: Erasure = field(default_factory=Erasure)
 
 
@@ -49,6 +51,7 @@ def require_store(store: Store) -> None:
 
 
 def collect(graph: Graph, *, dry_run: bool) -> Collection:
+    """Run `gc`: remove unused files, erase excluded samples and compact segments."""
     store, result = graph.store, Collection()
     require_store(store)
     with nullcontext() if dry_run else store.alone():
@@ -125,7 +128,7 @@ def _state_of_dataset_wide_steps(graph: Graph) -> set[Location]:
 
 
 def _kept_versions(history: History) -> list[Version]:
-    """Those with a tag, the latest, and the latest of each file that still uses the store."""
+    """Return the tagged versions, the latest, and the latest of each pipeline file still in use."""
     kept: list[Version] = []
     files: set[Path | None] = set()
     for number in history.numbers():
@@ -152,7 +155,7 @@ def _files_of(store: Store, versions: list[Version]) -> dict[Location, list[Loca
 
 
 def _unneeded(store: Store, needed: set[Location], others: set[Location]) -> list[Location]:
-    """Records come first, so that a crash leaves no version that lacks its files."""
+    """Return the files to remove. Version records come first, so a crash breaks no version."""
     homes = [store.root / "embeddings", store.preprocessed, store.versions]
     homes += store.parts, store.key_pages, store.censuses
     spare = [path for path in store.own_files() if path not in needed]
@@ -163,7 +166,7 @@ def _unneeded(store: Store, needed: set[Location], others: set[Location]) -> lis
 
 
 def columns_in_use(graph: Graph) -> set[Column]:
-    """Those of the pipeline file's options, and those that readers follow until the next run."""
+    """Return the columns that the pipeline file asks for, and those that readers still follow."""
     columns = {stage.column(name) for stage in graph.encoders.values() for name in stage.columns}
     layout = graph.preprocess.layout().values()
     columns |= {entry.main for entry in layout}

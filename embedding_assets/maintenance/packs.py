@@ -1,5 +1,8 @@
-"""`gc` and `verify` for the images that the store keeps. A web address may be dead by now, so
-neither lets go of sound bytes that a current sample or a kept version has."""
+"""Runs `gc` and `verify` on the packs, which hold the images that the store keeps.
+
+A URL may be dead by now, so neither command removes intact bytes that a current sample or a kept
+version has.
+"""
 
 from array import array
 from collections import defaultdict
@@ -30,15 +33,17 @@ from embedding_assets.versions.snapshot import Snapshot
 
 @dataclass
 class PackCollection:
+    """The result of `collect_packs`."""
+
     spare: set[Location] = field(default_factory=set)
-    """The packs that hold nothing of use. They are left to remove."""
+    """The packs that hold nothing of use. The caller removes them."""
     cleared: list[Location] = field(default_factory=list)
-    """Those that keep some of their images."""
+    """The packs that lose some of their images, and keep the others."""
     freed_bytes: int = 0
 
 
 def _refs(store: Store, table: Location) -> Iterator[ImageRef]:
-    """A damaged table raises, as it may be all that names some bytes."""
+    """Return a table's images. A damaged table raises, as it may be some bytes' only record."""
     samples = samples_of(store.read_table(table, tables.NoFacts)[0]) if store.has(table) else []
     return (ref for sample in samples for ref in sample.images.values())
 
@@ -46,6 +51,7 @@ def _refs(store: Store, table: Location) -> Iterator[ImageRef]:
 def collect_packs(
     store: Store, versions: Iterable[Snapshot], erased: Erased, *, dry_run: bool
 ) -> PackCollection:
+    """Clear from the packs the images that are erased, or that no sample or kept version needs."""
     result, packs = PackCollection(), [p for p in store.own_files() if p.is_inside(store.packs)]
     if not packs:
         return result
@@ -94,8 +100,11 @@ def _erased(item: Download, erased: Erased) -> Download:
 
 
 def verify_packs(store: Store) -> dict[Location, bool]:
-    """Whether each pack is sound. What names a damaged image forgets it, so the next run gets that
-    one again, and the pack stays for its others."""
+    """Check every packed image, and return whether each pack is intact.
+
+    A damaged image is dropped from its download receipt, or its listing is removed, so the next run
+    fetches the image again. The pack stays, for its other images.
+    """
     reader, sound = PackReader(store.packs), dict[Location, bool]()
 
     def is_sound(ref: ImageRef) -> bool:
@@ -116,7 +125,7 @@ def verify_packs(store: Store) -> dict[Location, bool]:
 
 
 def has_its_images(snapshot: Snapshot) -> bool:
-    """Whether the packs still hold those of a version's kept samples."""
+    """Return whether the packs still hold the images of a version's kept samples."""
     if not snapshot.packs.names():
         return True
     reader = PackReader(snapshot.packs)

@@ -1,4 +1,4 @@
-"""Reading every stored and exported byte, and marking what is damaged for the next run."""
+"""Reads every stored and exported byte, and marks what is damaged for the next run to rebuild."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -20,6 +20,8 @@ from embedding_assets.versions.snapshot import LostVersionError, Snapshot
 
 @dataclass
 class Verification:
+    """The result of `verify`: the number of files checked, the damaged ones, and broken tags."""
+
     checked: int = 0
     damaged: list[Location] = field(default_factory=list)
     broken_tags: list[str] = field(default_factory=list)
@@ -32,9 +34,10 @@ class Verification:
 
 
 def verify(graph: Graph) -> Verification:
-    """A damaged file of the store is removed. A damaged export is only marked in its ledger.
+    """Check every stored and exported file against its checksum.
 
-    A store that cannot be written is only read.
+    A damaged file of the store is removed. A damaged export is only marked in its ledger. A store
+    that cannot be written is only read.
     """
     store, result = graph.store, Verification()
     require_store(store)
@@ -92,7 +95,7 @@ def _is_whole(store: Store, version: Version) -> bool:
 
 
 def _expected_files(graph: Graph) -> Iterator[Location]:
-    """What a shard must have had, since it once reached `selection` or an export."""
+    """Yield the files that must exist: the scan's, and those of each selected or exported shard."""
     store, spec = graph.store, graph.spec
     homes = [
         *map(store.texts, spec.source.text_columns),

@@ -1,1 +1,1 @@
-"""Listing the source, and giving each sample its shard."""
+"""Lists the source, and gives each sample its shard."""

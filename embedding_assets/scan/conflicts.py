@@ -1,4 +1,4 @@
-"""Settles what one row cannot decide alone: repeated keys, and the paths that exports claim."""
+"""Resolves conflicts between rows: repeated keys, and export paths that two samples claim."""
 
 import posixpath
 from array import array
@@ -15,7 +15,10 @@ from embedding_assets.store.erasure import erased_mark
 
 
 class Conflicts:
-    """Takes the rows that may conflict, in source order. The samples that remain are in `spool`."""
+    """Resolves the rows that may conflict, which `take` must be given in source order.
+
+    The samples that remain are in `spool`.
+    """
 
     def __init__(self, spec: Spec, spool: Spool) -> None:
         self._policy, self._spool = spec.source.on_duplicate, spool
@@ -49,7 +52,7 @@ class Conflicts:
             yield from export.review(self._claims[name])
 
     def _without_a_failed_rival(self, found: Found) -> Found:
-        """Of two rows with one key, a failed row gives way, and is known by its origin instead."""
+        """If one of two rows with the same key has failed, give that row its origin as a key."""
         first = self._slots[found.sample.key]
         if found.sample.status != "failed":
             rival = Found(self._spool.sample(first), self._spool.origin(first))
@@ -62,7 +65,7 @@ class Conflicts:
         return found
 
     def _part_from_another_image(self, sample: Sample) -> None:
-        """Only rows with one image are merged. Another image gets a key of its own."""
+        """Give the row a key of its own if its image differs. Only rows of the same image merge."""
         first = self._spool.sample(slot := self._slots[sample.key])
         for name, ref in sample.images.items():
             ours, other = ref.digest or ref.path, first.images.get(name)

@@ -39,7 +39,7 @@ class ErasedSamples:
         known = tables.read_json(store.erased_samples) or {}
         self._known = {key: entry for key, entry in known.items() if entry[0] in store.erased}
         self.replaced: list[tuple[Sample, str]] = []
-        """Those that came with their content, which the cached listings then hold too."""
+        """The erased samples that arrived with their content, which cached listings hold too."""
 
     @property
     def marks(self) -> list[str]:
@@ -57,7 +57,7 @@ class ErasedSamples:
         return found._replace(sample=stub_of(sample, mark))
 
     def _mark(self, sample: Sample) -> str:
-        """Return nothing for a copy whose content has changed, as it is no copy any more."""
+        """Return the sample's mark, or empty if its content has changed and it is no copy now."""
         mark, addresses = self._known[sample.key]
         is_download = any(ref.address for ref in sample.images.values())
         if mark == key_mark(sample.key) or (is_download and addresses == _addresses(sample)):

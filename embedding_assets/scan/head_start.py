@@ -26,13 +26,16 @@ _QUICK_SCAN_SECONDS = 2.0
 
 
 class HeadStart:
-    """`offer` is called on the scan's thread, and `take` on the thread that builds."""
+    """Writes provisional listings during a scan, and hands their shards over to be built.
+
+    `offer` is called on the scan's thread, and `take` on the thread that builds.
+    """
 
     def __init__(self, spec: Spec, store: Store, at_once: int) -> None:
         self._spec, self._store, self._at_once = spec, store, at_once
         self._due = time.monotonic() + _QUICK_SCAN_SECONDS
         self._chunks: deque[tuple[Callable[[], pa.Table], Array, bool]] = deque()
-        """Those in no listing yet: how to read each, its outline, and whether it ends a part."""
+        """The chunks in no listing yet: how to read each, its outline, and if it ends a part."""
         self._skipped = self._waiting = self._listed = self._rows = self._work = 0
         self._ready: deque[str] = deque()
         self.expected_samples = 0

@@ -1,4 +1,4 @@
-"""The header of a shard's listing, which follows from the outline of its samples."""
+"""Computes the header of a shard's listing from the outline of its samples."""
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from embedding_assets.store.tables import Header
 
 
 def listing_version(spec: Spec, digests: Array) -> str:
-    """It follows a shard's samples with their stamps and locations, but not their order."""
+    """Return a listing's version. It covers the samples, their stamps and locations, not order."""
     return digest_of(spec.source.code_version, digest_bytes(np.sort(digests).tobytes()))
 
 

@@ -1,4 +1,7 @@
-"""Stopping when most good samples go at once, which is more often a slip than a wish."""
+"""Describes failed samples, and stops a scan that loses most of the good samples at once.
+
+Such a loss is more often a mistake than intended.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -14,7 +17,7 @@ _FEWEST_LOST = 20
 
 
 def failure_of_sample(sample: Sample) -> str:
-    """Why a sample cannot be used, if the scan can tell. A gate is no trouble."""
+    """Return why a sample cannot be used, if the scan can tell. Being gated is not a failure."""
     if sample.status == "failed":
         return sample.reason
     problems = (ref.problem for ref in sample.images.values() if ref.problem)
@@ -22,7 +25,7 @@ def failure_of_sample(sample: Sample) -> str:
 
 
 def describe_failures(samples: Iterable[Sample]) -> list[str]:
-    """A line for each reason why samples will fail, as far as that shows unread."""
+    """Return a line for each reason why samples will fail, as far as the scan can tell."""
     counts: Counter[str] = Counter()
     first: dict[str, str] = {}
     for sample in samples:
@@ -49,7 +52,11 @@ def refuse_large_loss(
     is_gone: Callable[[str], bool],
     samples_now: Callable[[str], Iterable[Sample]],
 ) -> None:
-    """The two counts are of the new scan. Listings are compared only if they allow a great loss."""
+    """Raise if more good samples are lost than `limits.max_lost_share` allows.
+
+    `unusable` and `blank_texts` are counts from the new scan. The listings are compared only if
+    those counts are high enough for such a loss.
+    """
     headers = (tables.read_header(store.listing(shard), ShardFacts) for shard in store.shards())
     earlier = [header.facts for header in headers if header]
     good, newly_blank = sum(f.good for f in earlier), blank_texts - sum(f.blank for f in earlier)

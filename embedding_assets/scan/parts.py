@@ -1,4 +1,4 @@
-"""Reads one part of a source, and keeps what it holds so that an unchanged file is not read again.
+"""Reads one part of a source, such as a file, and caches it for as long as it is unchanged.
 
 A part's samples are kept in chunks of bounded size. Its outline has a few numbers for each sample,
 which are all that a scan needs of a part that has not changed.
@@ -36,26 +36,31 @@ from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
 TROUBLED, UNSETTLED, UNREADABLE = 1, 2, 4
-"""A sample's flags: it cannot be used; its key or path depends on other samples; a new permission
-may change it while every stamp stays the same."""
+"""A sample's flags. TROUBLED: the sample cannot be used. UNSETTLED: its key or path depends on
+other samples. UNREADABLE: a new permission may change it while every stamp stays the same."""
 ROW = np.dtype([("key", "u8"), ("digest", "u8"), ("flags", "u1"), ("blank", "u1")])
-"""The hashes of a sample's key and of all that it holds, its flags, and its empty text fields."""
+"""One row of an outline: the hash of the sample's key, the hash of the whole sample, its flags, and
+the number of its empty text fields."""
 _CHUNK_ROWS, _CHUNK_BYTES = 1 << 16, 64 << 20
 
 
 class PartFacts(msgspec.Struct):
+    """The summary of one part of the source, in the header of its outline."""
+
     chunks: list[tuple[int, str]] = []
-    """The number of samples in each, and their digest."""
+    """For each chunk, the number of its samples and their digest."""
     warnings: list[str] = []
     claims: str = ""
     """The digest of the exports that were asked for their paths."""
     lists: set[str] = set()
     """The image fields in which a sample has several images."""
     is_kept: bool = False
-    """Whether the store holds it."""
+    """Whether the store caches this part."""
 
 
 class Outline(NamedTuple):
+    """A part's summary, and a `ROW` of numbers for each of its samples."""
+
     rows: Array
     facts: PartFacts
 
@@ -87,7 +92,10 @@ def scan_context(pipeline: Pipeline, store: Store) -> ScanContext:
 
 
 class PartReader:
-    """Chunks go into the store if they may be used again, and otherwise into `scratch`."""
+    """Reads the parts of a source into chunks of samples, and an outline for each part.
+
+    Chunks go into the store if they may be used again, and otherwise into `scratch`.
+    """
 
     def __init__(self, pipeline: Pipeline, store: Store, scratch: Path) -> None:
         spec, self._store, self._scratch = pipeline.spec, store, scratch
@@ -172,7 +180,7 @@ class PartReader:
         return outline
 
     def read_for_another(self, name: str) -> tuple[Outline, list[str]]:
-        """Also return the warnings that belong to no part, for the process that scans."""
+        """Read a part for the parent process. Also return the warnings that belong to no part."""
         return self.read(name), self.context.warnings
 
     def _unsettled(self, samples: Sequence[Sample]) -> Array:
@@ -218,8 +226,11 @@ class PartReader:
         return table
 
     def chunk(self, name: str, number: int, facts: PartFacts) -> pa.Table:
-        """Return a chunk's samples. One that is asked for a second time is then mapped from the
-        scratch folder, so that taking a few rows from each of many chunks stays cheap."""
+        """Return a chunk's samples.
+
+        A chunk that is asked for a second time is then mapped from the scratch folder, so that
+        taking a few rows from each of many chunks stays cheap.
+        """
         parked = self._scratch / (file := self.file_name(name, number))
         if parked.exists():
             return pa.ipc.open_file(pa.memory_map(str(parked))).read_all()
@@ -238,7 +249,10 @@ class PartReader:
 def reader_in_a_child(
     pipeline: Pipeline, job: Path | None, scratch: Path, erased: list[str]
 ) -> PartReader:
-    """`job` is the scratch folder of the parent's store, if that is open for writing."""
+    """Make the `PartReader` of a child process.
+
+    `job` is the scratch folder of the parent's store, if that store is open for writing.
+    """
     store = pipeline.store()
     store.erased = Erased(partial(set, erased))
     if job is not None:

@@ -1,4 +1,4 @@
-"""Every row of a source, as a few numbers each. A row itself is read only when it is asked for."""
+"""Holds every row of a source as a few numbers, and reads a whole row only on request."""
 
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -28,7 +28,7 @@ _BLOCK = 1024
 
 
 class SourceRows:
-    """A row is known by its position in the source's order."""
+    """The outlines of all rows of a source. A row is identified by its position in source order."""
 
     def __init__(
         self,
@@ -39,7 +39,10 @@ class SourceRows:
         check: Callable[[], None],
         on_part: OnPart | None = None,
     ) -> None:
-        """`check` raises once the scan is to stop. `on_part` is told of each part, in order."""
+        """Read the parts that are not cached.
+
+        `check` raises once the scan is to stop. `on_part` is called for each part, in order.
+        """
         self._pipeline, self._store, self._scratch = pipeline, store, scratch
         reader = self._reader = PartReader(pipeline, store, scratch)
         self.context, names = reader.context, list(reader.parts)
@@ -67,7 +70,10 @@ class SourceRows:
     def _read(
         self, names: list[str], threads: int, is_remote: bool, check: Callable[[], None]
     ) -> Generator[Outline, None, None]:
-        """Many local files are read in processes, and remote tars on threads."""
+        """Read the named parts, and yield their outlines.
+
+        Many local files are read in processes, and remote tars on threads.
+        """
         reader, store, own = self._reader, self._store, threading.local()
         work = sum(reader.parts[name].work for name in names)
         apart = len(names) > 1 and threads > 1 and work > _WORK_WORTH_PROCESSES and not is_remote

@@ -52,15 +52,15 @@ class ScanCancelledError(Exception):
 
 
 def is_new(store: Store) -> bool:
-    """Whether nothing rests on the store's listings yet, so that its keys may go to any shard."""
+    """Return whether nothing depends on the store's listings yet, so keys may go to any shard."""
     return not store.order.exists() and not store.selections.names()
 
 
 class Scan:
-    """The source as it is now. Nothing is stored until `commit`.
+    """The source's present samples, each assigned to a shard. No listing is stored until `commit`.
 
-    It holds about 30 bytes for each row. A row becomes a Python object only if it may conflict with
-    another, and is decoded only if its shard has changed.
+    A scan holds about 30 bytes for each row. A row becomes a Python object only if it may conflict
+    with another, and is decoded only if its shard has changed.
     """
 
     def __init__(self, pipeline: Pipeline, store: Store, rows: SourceRows, spool: Spool) -> None:
@@ -114,7 +114,7 @@ class Scan:
         return list(self._spooled.searchsorted(own).tolist())
 
     def _samples_at(self, positions: Array) -> Iterator[Sample]:
-        """`positions` must be sorted."""
+        """Return the samples at `positions`, which must be sorted."""
         is_spooled = self._rows.flags[positions] & UNSETTLED > 0
         plain = (found.sample for found in self._rows.found(positions[~is_spooled]))
         spooled = map(self._spool.sample, self._slots(positions))
@@ -194,7 +194,7 @@ class Scan:
 
     @property
     def lacked_permission(self) -> bool:
-        """That can change while every stamp stays the same."""
+        """Whether a text was unreadable. A new permission can fix that, and changes no stamp."""
         return bool((self._rows.flags & UNREADABLE).any())
 
     def __len__(self) -> int:
@@ -240,7 +240,10 @@ class Scan:
         yield from pages_before(math.inf)
 
     def source_facts(self) -> SourceFacts:
-        """A field keeps its extension, so that new samples make no tar be written again."""
+        """Return the facts about the whole source that exports need.
+
+        A field keeps its earlier extension, so that new samples cause no tar to be rewritten.
+        """
         header, extensions = tables.read_header(self._store.order, ScanFacts), {}
         before = header.facts.source if header else SourceFacts()
         source = self._spec.source
@@ -259,7 +262,11 @@ class Scan:
         return SourceFacts(self._rows.context.features, extensions, self._rows.lists)
 
     def commit(self) -> None:
-        """Listings are replaced one by one, in order. No key moves, so any prefix is consistent."""
+        """Store the changed listings, and then the source's order.
+
+        Listings are replaced one by one, in order. No key changes its shard, so the store is
+        consistent wherever this is interrupted.
+        """
         store, rows = self._store, self._rows
 
         def encoded(table: tuple[Location, pa.Table, Header[Any]]) -> tuple[Location, bytes]:
@@ -287,6 +294,7 @@ def look_at_source(
     threads: int | None = None,
     on_part: OnPart | None = None,
 ) -> Iterator[Scan]:
+    """Scan the source, and yield the `Scan` without committing it."""
     store.check()
     _refuse_exports_into_the_source(pipeline)
 
@@ -307,7 +315,7 @@ def look_at_source(
 def _look_with_a_head_start(
     pipeline: Pipeline, store: Store, threads: int, build: Callable[[list[str], int], None]
 ) -> Iterator[Scan]:
-    """Scan on another thread, while this one has the first shards built."""
+    """Scan on another thread, while this thread builds the first shards."""
     stop, early = threading.Event(), HeadStart(pipeline.spec, store, threads)
     with ExitStack() as stack:
         looking = look_at_source(pipeline, store, stop, threads, early.offer)
@@ -332,10 +340,10 @@ def scan_source(
     threads: int | None = None,
     build_early: Callable[[list[str], int], None] | None = None,
 ) -> ScanFacts:
-    """Scan and store the result.
+    """Scan the source, and store the result.
 
-    With `shared`, a scan that another job finishes while this one waits is taken as its own.
-    During a new store's long scan, `build_early` gets shards and the expected number of samples.
+    With `shared`, if another job finishes a scan while this job waits, that scan is used. During a
+    new store's long scan, `build_early` is called with shards and the expected number of samples.
     """
     before = signature.LastScan.of(store) if shared else signature.LastScan()
     store.open()
@@ -359,7 +367,7 @@ def scan_source(
 
 
 def source_has_changed(pipeline: Pipeline, store: Store) -> bool:
-    """Since the last scan. It stores nothing."""
+    """Return whether the source has changed since the last scan, without storing anything."""
     if signature.is_unchanged(pipeline, store, signature.source_signature(pipeline)):
         return False
     with look_at_source(pipeline, store) as scan:
@@ -367,7 +375,10 @@ def source_has_changed(pipeline: Pipeline, store: Store) -> bool:
 
 
 def _refuse_exports_into_the_source(pipeline: Pipeline) -> None:
-    """In a folder below the source an export is passed over; beside its files it could not be."""
+    """Raise if an export writes directly into the source's folder.
+
+    A scan can skip an export's subfolder, but not exported files that lie beside the source's.
+    """
     source = pipeline.spec.source
     location = pipeline.locate(source.path)
     if source.kind == "folder" or location.is_file():

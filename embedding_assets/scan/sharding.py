@@ -1,4 +1,4 @@
-"""Which shard each sample is in. A key keeps its shard, and so does a renamed sample."""
+"""Assigns each sample to a shard. A key keeps its shard, and so does a renamed sample."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +20,8 @@ from embedding_assets.store.samples import samples_if_any
 from embedding_assets.store.store import Store, shard_name
 
 UNASSIGNED, NO_SAMPLE = -1, -2
-"""In place of a shard's number: the row is new; it repeats a key, and is no sample of its own."""
+"""Stand-ins for a shard number. UNASSIGNED marks a new row. NO_SAMPLE marks a row that repeats a
+key, and is no sample of its own."""
 _SIZES = (100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 _TEXTS_IN_A_SHARD = 20_000
 """About as much work as 1,000 images. A shard's fixed cost is then about a twentieth."""
@@ -40,12 +41,12 @@ def shard_size_for(spec: Spec, samples: int) -> int:
 
 
 class RemovedKeys:
-    """The keys that the last scan listed and this one does not, by their hashes."""
+    """The keys that the last scan listed and this scan does not, held as hashes."""
 
     def __init__(self, keys: Array, shards: Array) -> None:
         self._keys, self.shards = np.sort(keys), np.unique(shards).tolist()
         self.renamed: set[str] = set()
-        """Those whose content is still there under another key. They do not count as gone."""
+        """The keys whose content is still there under another key. They do not count as gone."""
 
     def __len__(self) -> int:
         return len(self._keys) - len(self.renamed)
@@ -92,7 +93,7 @@ def _from_the_order(store: Store, pages: Mapping[str, slice], shards: Array) -> 
 
 
 def _from_the_listings(store: Store) -> tuple[Array, Array]:
-    """A manifest stands in for a lost listing."""
+    """Return every listed key's hash and shard. A manifest stands in for a lost listing."""
     keys, numbers = [], []
     for shard in store.shards():
         for path in (store.listing(shard), store.manifest(shard)):
@@ -108,7 +109,7 @@ def _hashed_keys(path: Location) -> Array:
 
 
 def _identities(sample: Sample, digests: Sequence[str]) -> list[str]:
-    """What a renamed sample is known by, the surest first."""
+    """Return the digests by which a renamed sample is recognized, the surest first."""
     whole = digest_of(digests, sample.source_texts)
     return [whole, digest_of(digests)] if any(digests) else [whole]
 
@@ -155,7 +156,7 @@ def follow_renames(
 
 
 def fill_in_order(shards: Array, existing: int, size: int) -> None:
-    """New keys fill the last shard, and then open new ones."""
+    """Assign new keys to the last shard until it is full, and then to new shards."""
     new = np.flatnonzero(shards == UNASSIGNED)
     room = max(0, size - int((shards == existing - 1).sum())) if existing else 0
     shards[new[:room]] = existing - 1
@@ -163,7 +164,10 @@ def fill_in_order(shards: Array, existing: int, size: int) -> None:
 
 
 def fill_by_part(shards: Array, existing: int, starts: Iterable[int]) -> None:
-    """New keys join the others of their tar, or open a shard for it. `starts` parts the tars."""
+    """Assign new keys to the shard that has most of their tar, or else to a new shard for it.
+
+    `starts` gives the position of each tar's first row.
+    """
     for part in np.split(shards, list(starts)[1:]):
         if (new := part == UNASSIGNED).any():
             if len(placed := part[part >= 0]):

@@ -1,4 +1,4 @@
-"""Seeing that the source is as the last scan found it, from file stamps alone."""
+"""Detects from file stamps alone that the source has not changed since the last scan."""
 
 import uuid
 from contextlib import suppress
@@ -18,14 +18,16 @@ from embedding_assets.store.store import Store
 
 
 class LastScan(msgspec.Struct):
+    """The record of the last scan, in `scan/last.json`, by which the next scan may be skipped."""
+
     signature: str | None = msgspec.field(default=None, name="glance")
     stored: str = ""
-    """The digest of the listings that it left."""
+    """The digest of the listings that the scan left."""
     id: str = ""
     pipeline: str = ""
     """The digest of the pipeline file."""
     file: str = ""
-    """As `Pipeline.place` gives it. Empty before the first scan, or if that did not record it."""
+    """The pipeline file's `Pipeline.place`. Empty before the first scan, or if it recorded none."""
     erased: list[str] = []
     """The marks of the samples whose content the listings lack."""
 
@@ -35,7 +37,10 @@ class LastScan(msgspec.Struct):
 
 
 def source_signature(pipeline: Pipeline) -> str | None:
-    """Stands for the pipeline file and the files that list the samples. None if it cannot."""
+    """Return a digest of the pipeline file and of the stamps of the files that list the samples.
+
+    Return None if the source has no such signature.
+    """
     source, where = pipeline.spec.source, (pipeline.locate, pipeline.own_folders())
     if isinstance(source, FolderSource):
         stamps = source.signature(*where, WrittenCaptions(pipeline.store()))
@@ -52,7 +57,7 @@ def stored_digest(store: Store) -> str:
 
 
 def remember(pipeline: Pipeline, store: Store, signature: str | None, erased: list[str]) -> None:
-    """After a scan. `signature` is from before it, so that an edit during it counts."""
+    """Record a finished scan. Take `signature` before the scan, so an edit during it counts."""
     last = LastScan(
         signature, stored_digest(store), uuid.uuid4().hex, pipeline.digest, pipeline.place, erased
     )
@@ -60,7 +65,7 @@ def remember(pipeline: Pipeline, store: Store, signature: str | None, erased: li
 
 
 def is_unchanged(pipeline: Pipeline, store: Store, signature: str | None) -> bool:
-    """Whether a new scan would store what the last one did."""
+    """Return whether a new scan would store what the last one did."""
     last = LastScan.of(store)
     if signature is None or last.signature != signature or last.stored != stored_digest(store):
         return False

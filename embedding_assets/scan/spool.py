@@ -1,4 +1,4 @@
-"""Samples parked in an unnamed file, so that a scan's memory does not follow its rows' size."""
+"""Keeps samples in a temporary file, so that a scan's memory does not grow with its rows' size."""
 
 import os
 import tempfile
@@ -22,6 +22,8 @@ def sample_digests(samples: Iterable[Sample]) -> Array:
 
 
 class Spool:
+    """A list of samples and their origins, held in a temporary file. A slot is an index into it."""
+
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._starts, self._sizes = array("q"), array("q")

@@ -1,4 +1,4 @@
-"""The source as it is now, taken from the last scan if no file has changed since."""
+"""Gives the present state of the source, from the last scan if no file has changed since."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from embedding_assets.store.store import Store
 
 
 class StoredScan:
-    """Answers as a `Scan` does."""
+    """The last scan, read back from the store. It has the same query methods as a `Scan`."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._order = store, tables.header_of(store.order, ScanFacts)
@@ -44,7 +44,7 @@ class StoredScan:
 
 @contextmanager
 def present_scan(pipeline: Pipeline, store: Store) -> Iterator[Scan | StoredScan]:
-    """It stores nothing."""
+    """Yield the stored scan if the source is unchanged, or else a new one. Nothing is stored."""
     store.check()
     if signature.is_unchanged(pipeline, store, signature.source_signature(pipeline)):
         yield StoredScan(store)

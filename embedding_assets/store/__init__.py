@@ -1,1 +1,1 @@
-"""What is kept on disk: tables, segments, receipts and ledgers."""
+"""Reads and writes the store's files: tables, segments, receipts and ledgers."""

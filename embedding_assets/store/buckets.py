@@ -1,4 +1,4 @@
-"""Google Cloud Storage and Azure Blob Storage, to read a source from."""
+"""Reads a source's files from Google Cloud Storage and Azure Blob Storage."""
 
 import errno
 from collections.abc import Callable
@@ -43,7 +43,10 @@ def _status(info: dict[str, Any]) -> Status:
 
 
 class Buckets:
-    """Each process makes its own client and local copies. The client retries by itself."""
+    """Read-only access to the objects under `gs://` or `az://`.
+
+    Each process makes its own client and local copies. The client retries by itself.
+    """
 
     def __init__(self, scheme: str, cache_bytes: float) -> None:
         self._scheme, self._own = scheme, Connection(partial(_connect, scheme), cache_bytes)

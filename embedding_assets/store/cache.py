@@ -1,4 +1,7 @@
-"""Local copies of objects, bounded in size. Each is downloaded in one pass, then read at will."""
+"""A size-bounded cache of local copies of remote objects.
+
+Each object is downloaded in one pass, and can then be read in any order.
+"""
 
 import getpass
 import os
@@ -18,7 +21,7 @@ from embedding_assets.store import locks
 
 
 def local_job() -> locks.Job:
-    """A folder in the temporary directory. If its process dies, the next to ask removes it."""
+    """Create a job folder in the temporary directory, after removing those of dead processes."""
     owner = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
     root = Path(tempfile.gettempdir(), f"embedding-assets-{owner}")
     root.mkdir(mode=0o700, exist_ok=True)
@@ -36,7 +39,10 @@ class _Copy:
 
 
 class Cache:
-    """One process's copies. Those in use stay, so they alone can take it past its bound."""
+    """One process's local copies of objects. The least recently used copy is evicted first.
+
+    Copies in use are never evicted, so only they can take the cache past its size limit.
+    """
 
     def __init__(self, most_bytes: float) -> None:
         self._job, self._most_bytes = local_job(), most_bytes
@@ -46,7 +52,10 @@ class Cache:
 
     @contextmanager
     def copy_of(self, key: Hashable, fetch: Callable[[Path], object]) -> Iterator[Path]:
-        """`key` tells one content from another. `fetch` puts it at a path, unless it is cached."""
+        """Yield the path of a local copy. If none is cached, `fetch` is called to write one.
+
+        `key` must differ whenever the content does.
+        """
         with self._lock:
             copy = self._copies.setdefault(key, _Copy(self._job.folder / uuid.uuid4().hex))
             self._copies.move_to_end(key)
@@ -85,7 +94,7 @@ def _remove(job: locks.Job, owner: int) -> None:
 
 
 class Connection:
-    """A bucket's client and its local copies. Each process makes its own, when it needs them."""
+    """A bucket's client and its cache of local copies. Each process makes its own on first use."""
 
     def __init__(self, connect: Callable[[], Any], cache_bytes: float) -> None:
         self._connect, self._cache_bytes, self._lock = connect, cache_bytes, threading.Lock()

@@ -1,4 +1,4 @@
-"""Telling the caption files that an export wrote from the user's own, by their content."""
+"""Tells the caption files that an export wrote from the user's own, by their content."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,12 +14,15 @@ _LARGEST = 16 << 20
 
 
 def mark_of(content: bytes, image_digest: str) -> str:
-    """What a ledger's entry keeps among its `parts`. One that is being replaced has two."""
+    """Return the mark of a caption file, which its ledger entry keeps in `parts`.
+
+    The entry of a file that is being replaced has two marks.
+    """
     return f"{digest_bytes(content)}:{image_digest}"
 
 
 def content_of(file: Location) -> bytes | None:
-    """None if there is no such file to read."""
+    """Return a caption file's bytes, or None if there is no such file to read."""
     try:
         return file.read_bytes(last=_LARGEST)
     except OSError as error:
@@ -29,13 +32,16 @@ def content_of(file: Location) -> bytes | None:
 
 
 def images_described(entry: Entry, content: bytes) -> list[str]:
-    """The digests of the images for which the entry's file was given this content."""
+    """Return the digests of the images for which the entry's file was given this content."""
     start = mark_of(content, "")
     return [mark.removeprefix(start) for mark in entry.parts if mark.startswith(start)]
 
 
 class WrittenCaptions:
-    """From the ledgers, also those of an export that the pipeline file no longer has."""
+    """The caption files that exports have written, according to the ledgers.
+
+    The ledgers of exports that the pipeline file no longer has count too.
+    """
 
     def __init__(self, store: Store | None) -> None:
         self._store = store
@@ -50,7 +56,7 @@ class WrittenCaptions:
 
     @cached_property
     def _images(self) -> dict[str, set[str]]:
-        """By the digest of a content, those of the images that it was written for."""
+        """For each caption's digest, the digests of the images that it was written for."""
         images: dict[str, set[str]] = {}
         for mark in (mark for entry in self._entries.values() for mark in entry.parts):
             content, _, image = mark.partition(":")
@@ -67,7 +73,7 @@ class WrittenCaptions:
         return bool(stamp) and path in self._entries and self._entries[path].stamp == stamp
 
     def has(self, path: str, content: bytes, image_digest: Callable[[], str]) -> bool:
-        """Whether a file is ours: as written at that path, or moved there with its image."""
+        """Return whether an export wrote this file, even if it has since moved with its image."""
         if path in self._entries and images_described(self._entries[path], content):
             return True
         images = self._images.get(digest_bytes(content))

@@ -1,7 +1,7 @@
-"""A few numbers for each sample, kept for each shard, for the steps that must see every sample.
+"""A census caches a few numbers per sample, for the steps that must see every sample.
 
-Such a step then decodes only the shards that have changed, and compares all samples in NumPy. A
-census is a cache: a table that is missing, damaged or stale is made again.
+Each shard has its own table. Such a step then decodes only the shards that have changed, and
+compares all samples in NumPy. A table that is missing, damaged or stale is made again.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +28,10 @@ Counted = tuple[pa.Table, dict[str, Any]]
 
 
 class Census:
-    """A row is known by its position, counted through the shards in order."""
+    """One step's cached tables for all shards, read as a single table.
+
+    A row is identified by its position, counted through the shards in order.
+    """
 
     def __init__(
         self,
@@ -38,8 +41,11 @@ class Census:
         count: Callable[[str], Counted],
         progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
-        """`inputs` gives each shard the digest of all that `count` makes its rows from. With an
-        empty digest, or a store that is not open for writing, new rows are kept only for now."""
+        """Call `count` for each shard whose table is missing or stale.
+
+        `inputs` gives, for each shard, the digest of all that `count` makes its rows from. If that
+        digest is empty, or the store is not open for writing, new rows go to a temporary file.
+        """
         self._store, self._name, self._inputs, self._count = store, name, inputs, count
         self.shards, self._files = list(inputs), dict[str, Location]()
         self.facts: list[dict[str, Any]] = []
@@ -95,7 +101,7 @@ class Census:
             yield self.shards[number], self.table(number, columns).take(rows)
 
     def take(self, positions: Array, *columns: str) -> pa.Table:
-        """Return the rows at these positions, of which there must be some, in the order given."""
+        """Return the rows at these positions, in the order given. `positions` must not be empty."""
         order = np.argsort(positions, kind="stable")
         found = pa.concat_tables(table for _, table in self.by_shard(positions[order], *columns))
         wide = [

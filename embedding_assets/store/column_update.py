@@ -1,4 +1,4 @@
-"""Row-level reuse, through which preprocessing and every encoder bring a shard up to date.
+"""Brings one shard of a stored column up to date, for preprocessing and for every encoder.
 
 An update keeps the items whose digest it knows, writes the rest into a new segment, and replaces
 the receipt. Items copied from elsewhere get a segment for each device and precision that made them.
@@ -24,7 +24,7 @@ _CHECKPOINT_SECONDS = 20
 
 
 class Rows(NamedTuple):
-    """Samples that need an item computed, and samples whose arrays are all there already."""
+    """The number of samples that need an item computed, and of those that are wholly reused."""
 
     computed: int = 0
     reused: int = 0
@@ -37,10 +37,13 @@ class _Unpublished(NamedTuple):
 
 
 class ColumnUpdate(ExitStack):
-    """Nothing is visible until a commit, and leaving its `with` block on an error leaves no file.
+    """Updates one shard of a column: reuses known items and writes the rest to a new segment.
 
-    `missing` has one item for each unknown digest, to be given to `add`, `fail` or `skip`. What is
-    given to `take` leaves it.
+    `missing` has one request for each unknown digest. Answer each with `add`, `fail` or `skip`, or
+    copy a stored item with `take`, which removes the request from `missing`.
+
+    Nothing is visible until `commit`. Leaving the `with` block on an error leaves no uncommitted
+    file.
     """
 
     def __init__(
@@ -52,9 +55,11 @@ class ColumnUpdate(ExitStack):
         read: Callable[[str, int], Any] | None = None,
         erased: Mapping[str, str] | None = None,
     ) -> None:
-        """`read` gives an input by its key and number. Without it, no correction is applied.
+        """Compare the requests with the shard's receipt, to find the missing items.
 
-        The samples in `erased`, which has their marks, are neither read nor given arrays.
+        `read` returns an input by its key and number. Without `read`, no correction is applied.
+        `erased` maps the keys of erased samples to their marks. Those samples are not read, and get
+        no arrays.
         """
         super().__init__()
         self._store, self._column, self._shard = store, column, shard
@@ -78,12 +83,13 @@ class ColumnUpdate(ExitStack):
             if not request.skip and request.digest not in self._known:
                 self.missing.setdefault(request.digest, request)
         self.info: dict[str, Any] = {}
-        """Recorded in the new segment."""
+        """The metadata to record in the new segment, such as the device and precision."""
         self._unpublished: list[_Unpublished] = []
         self._keeps_earlier = column.home.is_inside(store.root / "embeddings") or (
             column.home == store.headers(column.home.name)
         )
-        """No version reads texts, pixels or the vectors of excluded images."""
+        """Whether to keep the replaced receipt. No version reads texts, pixels or the vectors of
+        excluded images."""
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def _correct(self, corrections: list[Correction]) -> None:
@@ -99,7 +105,7 @@ class ColumnUpdate(ExitStack):
     def _fault(
         self, request: ItemRequest, item: Item, reader: ColumnReader, corrections: list[Correction]
     ) -> str:
-        """Why a stored item is wrong, if it is."""
+        """Return why a stored item is wrong, or empty if no correction affects it."""
         if self._read is None or not corrections:
             return ""
         made = (item.detail, {}) if item.state == "failed" else ("", reader.info(item))
@@ -114,11 +120,14 @@ class ColumnUpdate(ExitStack):
         return digest in self.missing and digest not in self._known
 
     def digests(self) -> set[str]:
-        """Those that this receipt holds, or that its earlier copy does."""
+        """Return the digests that this receipt holds, or that its earlier copy holds."""
         return {*self._known, *self.corrected}
 
     def take(self, reader: ColumnReader, item: Item, *, copy: bool) -> None:
-        """An item of another receipt, unless it is wrong. Without `copy`, it is only counted."""
+        """Reuse an item of another receipt, unless a correction finds it wrong.
+
+        Without `copy`, the item only counts as reused, and its arrays are not copied.
+        """
         digest = item.digest
         if self._fault(
             self.missing[digest], item, reader, self._column.unapplied(reader.header.facts)
@@ -134,7 +143,7 @@ class ColumnUpdate(ExitStack):
         return digest in self._known and self._known[digest].state == "failed"
 
     def rows(self) -> Rows:
-        """What the update will do, as far as is known; after the work, what it did."""
+        """Count the computed and the reused samples. Before the work, this is an estimate."""
         live = [r for r in self.requests if not (r.skip or self.has_failed(r.digest))]
         computed = {request.key for request in live if self.missing.get(request.digest) == request}
         return Rows(len(computed), len({request.key for request in live} - computed))
@@ -145,7 +154,7 @@ class ColumnUpdate(ExitStack):
     def extend(
         self, digests: list[str], items: Sequence[Arrays], remarks: list[str], info: dict[str, Any]
     ) -> None:
-        """Add items that were made in one way, which `info` records."""
+        """Add items that share one `info`, such as the device and precision that made them."""
         if not digests:
             return
         if not (segment := next((s for s in self._unpublished if s.info == info), None)):
@@ -174,7 +183,7 @@ class ColumnUpdate(ExitStack):
         return Item(key, number, digest, "skipped", *kept)
 
     def commit(self, inputs: str) -> None:
-        """Publish the new segment, then the receipt. A crash between leaves a spare segment."""
+        """Publish the new segments, then the receipt. A crash in between leaves spare segments."""
         self.close()
         store, column, segments = self._store, self._column, self._segments
         for name, info, writer in self._unpublished:
@@ -187,7 +196,7 @@ class ColumnUpdate(ExitStack):
         self._unpublished, self._keeps_earlier = [], False  # A later commit only adds to this one.
 
     def checkpoint(self, *, now: bool = False) -> None:
-        """Commit the finished rows, if it is time to. The receipt is stale until the last."""
+        """Commit the finished rows, if due. The receipt is stale until the final commit."""
         if self._unpublished and (now or time.monotonic() >= self._due):
             self.commit("")
             self._due = time.monotonic() + _CHECKPOINT_SECONDS

@@ -1,4 +1,4 @@
-"""Columns: something derived for each sample, kept as receipts that point into segments."""
+"""Stored columns: values derived for each sample, kept as receipts that point into segments."""
 
 import threading
 from collections import Counter
@@ -33,7 +33,7 @@ class Item(NamedTuple):
     digest: str
     state: Literal["done", "failed", "skipped"]
     detail: str = ""
-    """Why it failed; or a remark on a done item, such as `truncated`. It is stored as `note`."""
+    """The failure reason, or a remark on a done item, such as `truncated`. Stored as `note`."""
     segment: str = ""
     row: int = -1
     checksum: str = ""
@@ -50,13 +50,15 @@ _SCHEMA = pa.schema(
 
 
 class ReceiptFacts(msgspec.Struct):
+    """The summary in a receipt's header: its segments, counts and passed corrections."""
+
     segments: dict[str, SegmentFacts] = {}
     samples: int = 0
     items: int = 0
     remarks: dict[str, int] = msgspec.field(default_factory=dict, name="notes")
     corrections: list[str] = []
     erased: list[str] = []
-    """The marks of the excluded samples whose arrays it lacks."""
+    """The marks of the excluded samples whose arrays the receipt lacks."""
 
     @property
     def bytes(self) -> int:
@@ -73,13 +75,13 @@ class Column:
     home: Location
     fingerprint: str
     corrections: Sequence[Correction] = field(default=(), compare=False)
-    """A receipt is stale until its items have passed each of these."""
+    """The corrections to apply. A receipt is stale until its items have passed each one."""
     erased: Erased = field(default=NOTHING_ERASED, compare=False)
-    """A receipt is stale if it lacks the arrays of any other sample."""
+    """The marks that are still excluded. A receipt that lists any other erased mark is stale."""
 
     @classmethod
     def current(cls, home: Location) -> "Column | None":
-        """The fingerprint that readers follow."""
+        """Return the column under the fingerprint that readers follow, or None if there is none."""
         fingerprint = tables.read_json(home / "current.json")
         return cls(home, fingerprint) if fingerprint else None
 
@@ -101,16 +103,22 @@ class Column:
         return tables.facts_of(self.receipt(shard), ReceiptFacts)
 
     def unapplied(self, facts: ReceiptFacts) -> list[Correction]:
+        """Return the corrections that a receipt has not passed, and that may affect its items."""
         infos = [segment.info for segment in facts.segments.values()]
         new = (entry for entry in self.corrections if entry.name not in facts.corrections)
         return [entry for entry in new if entry.concerns is None or any(map(entry.concerns, infos))]
 
     def whole_segments(self, facts: ReceiptFacts) -> dict[str, SegmentFacts]:
-        """The receipt's segments that are there at their full size."""
+        """Return the receipt's segments whose files exist at their full size."""
         return {n: s for n, s in facts.segments.items() if (self.folder / n).size() == s.bytes}
 
     def version(self, shard: str, inputs: str, *, followed: bool = True) -> str | None:
-        """If the receipt was made from `inputs`, its segments are whole, and readers follow it."""
+        """Return the version of a shard's receipt if it is fresh, or else None.
+
+        A fresh receipt was made from `inputs`, has whole segments, needs no correction and lacks
+        only samples that are still excluded. With `followed`, readers must also follow this
+        fingerprint.
+        """
         header = tables.read_header(self.receipt(shard), ReceiptFacts)
         if header is None or header.inputs != inputs or (followed and not self.is_current()):
             return None
@@ -130,7 +138,7 @@ class Column:
         *,
         keep_earlier: bool = False,
     ) -> None:
-        """Its version follows the items' values, not where they are stored."""
+        """Write a shard's receipt. Its version follows the items' values, not their location."""
         content = [i[:4] if i.state == "skipped" else (*i[:5], i.checksum) for i in items]
         table, facts = _receipt(items, segments, corrections, erased)
         header = Header(inputs, digest_of(self.fingerprint, content), facts)
@@ -164,7 +172,10 @@ def _items_of(rows: pa.Table) -> dict[str, list[Item]]:
 
 
 class ColumnReader:
-    """One shard of a column, as its receipt was when this was made. `ShardReader` hands it out."""
+    """Reads one shard of a stored column, as its receipt was when the reader was made.
+
+    `ShardReader` hands out these readers.
+    """
 
     def __init__(
         self,
@@ -227,7 +238,7 @@ class ColumnReader:
         new_segments: Mapping[str, SegmentFacts],
         erased: Iterable[str] = (),
     ) -> None:
-        """For `gc`: the receipt keeps its id and its inputs, though rows move or are erased."""
+        """Rewrite the receipt after `gc` has moved or erased rows, keeping its id and inputs."""
         old = self.header.facts
         segments, marks = {**old.segments, **new_segments}, [*old.erased, *erased]
         table, facts = _receipt(items, segments, old.corrections, marks)

@@ -1,4 +1,4 @@
-"""What became of each sample, as `selection` stores it."""
+"""The outcome of each sample (kept, filtered or failed), as the `selection` stage stores it."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -14,19 +14,21 @@ from embedding_assets.core.sample import Sample, Status
 
 
 class Decision(msgspec.Struct, gc=False):
+    """One sample's outcome: its status, reason, scores and surviving captions."""
+
     key: str
     captions: dict[str, list[int]]
     """For each text field and each field of clips, the numbers of the items that survive."""
     status: Status = "kept"
     reason: str = ""
-    """Why it is not kept. A kept sample has one only if `overrides` overruled a filter."""
+    """Why the sample is not kept. A kept sample has one only if `overrides` overruled a filter."""
     scores: dict[str, list[float | None]] = {}
-    """Under `filter/field`, for each filter that reached the sample: a score for each item,
-    or None for a candidate that was dropped earlier."""
+    """The scores of each filter that reached the sample, under `filter/field`. Each item has a
+    score, or None if it was dropped earlier."""
 
     @classmethod
     def of(cls, sample: Sample) -> "Decision":
-        """What the scan alone has decided."""
+        """Return a sample's decision after the scan alone, before the filters."""
         captions = {field: list(range(len(texts))) for field, texts in sample.texts.items()}
         if clips := sample.clips:
             captions = {f: [n for n in own if sample.texts[f][n]] for f, own in captions.items()}
@@ -34,12 +36,12 @@ class Decision(msgspec.Struct, gc=False):
         return cls(sample.key, captions, sample.status, sample.reason)
 
     def reject(self, status: Status, reason: str) -> None:
-        """The first reason given is kept."""
+        """Mark the sample as filtered or failed. The first reason given is kept."""
         if self.status == "kept":
             self.status, self.reason = status, reason
 
     def share_survivors(self, linked: Mapping[str, Sequence[str]], sample: Sample) -> None:
-        """Drop from each of the `linked_fields` the items that a filter dropped from one."""
+        """Drop an item from all `linked_fields` if a filter dropped it from one of them."""
         for own, others in linked.items():
             if sample.count(own):
                 alike = [own, *(name for name in others if sample.texts.get(name))]
@@ -47,12 +49,12 @@ class Decision(msgspec.Struct, gc=False):
                 self.captions.update((name, left.copy()) for name in alike)
 
     def keeps(self, field: str, number: int) -> bool:
-        """Whether the sample is kept so far, and this item of the field with it."""
+        """Return whether the sample is kept so far, and this item of the field has survived."""
         survivors = self.captions.get(field) or [number]  # They are sorted.
         return self.status == "kept" and survivors[bisect_right(survivors, number) - 1] == number
 
     def best_scores(self) -> dict[str, float]:
-        """Per filter, the sample's score: that of its best item."""
+        """Return the sample's score for each filter, which is the score of its best item."""
         return {
             name.partition("/")[0]: max(s for s in scores if s is not None)
             for name, scores in self.scores.items()
@@ -60,7 +62,7 @@ class Decision(msgspec.Struct, gc=False):
 
 
 class Reason(msgspec.Struct):
-    """The samples with one reason code, and the first of them."""
+    """The count of the samples with one reason code, and the first such sample as an example."""
 
     status: Status
     key: str
@@ -69,12 +71,14 @@ class Reason(msgspec.Struct):
 
 
 class Tally(msgspec.Struct):
+    """Counts of samples by status and by reason code."""
+
     samples: int = 0
     kept: int = 0
     filtered: int = 0
     failed: int = 0
     usable: int = 0
-    """The samples that reached the filters."""
+    """The number of samples that reached the filters."""
     reasons: dict[str, Reason] = {}
 
     @classmethod
@@ -101,15 +105,17 @@ class Tally(msgspec.Struct):
 
 
 class SelectionFacts(Tally):
+    """The summary in a selection's header: its counts, and what it was made from."""
+
     manifest: str = ""
-    """The version of the manifest that it was made from."""
+    """The version of the manifest that the selection was made from."""
     dataset_filters: bool = False
     late_columns: list[str] = []
-    """Those with `only: kept`, whose failures readers must add."""
+    """The stored columns with `only: kept`. Readers must add their failures to the decisions."""
     erased: list[str] = []
-    """The marks of the samples that it passed over, as their arrays are erased."""
+    """The marks of the samples that the selection skipped, because their arrays are erased."""
     texts: dict[str, str] = {}
-    """By column, the version of each receipt of generated texts that it was made from."""
+    """For each column of generated texts, the version of the receipt that the selection read."""
 
 
 def decisions_table(decisions: Sequence[Decision]) -> pa.Table:

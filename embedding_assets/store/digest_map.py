@@ -1,4 +1,4 @@
-"""Which places hold a digest, for more digests than fit in memory."""
+"""A map from digests to the places that hold them, for more digests than fit in memory."""
 
 import io
 import tempfile
@@ -13,31 +13,33 @@ import xxhash
 from embedding_assets.core.sample import Array
 
 PAGE_ROWS = 1 << 21
-"""At 12 bytes each. A page that is full is mapped from a file."""
+"""The rows of a full page, at 12 bytes each. A full page is memory-mapped from a file."""
 _MOST_PLACES = 4
-"""For one digest in one page. A common caption is in every shard."""
+"""The most places to return for one digest from one page. A common caption is in every shard."""
 
 
 def prefixes(digests: Collection[str]) -> Array:
-    """The first 64 bits of each. A match is therefore only a hint."""
+    """Return the first 64 bits of each digest. Prefixes can collide, so a match is only a hint."""
     return np.frombuffer(bytes.fromhex("".join(digests)), ">u8")[::2].astype(np.uint64)
 
 
 def text_prefixes(texts: pa.Array) -> Array:
-    """Those of the texts' digests."""
+    """Return the first 64 bits of each text's digest."""
     digests = map(xxhash.xxh3_128_digest, texts.cast(pa.binary()).to_numpy(zero_copy_only=False))
     return np.frombuffer(b"".join(digests), ">u8")[::2].astype(np.uint64)
 
 
 class Page(NamedTuple):
+    """One part of a `DigestMap`: sorted digest prefixes, each with the number of its place."""
+
     keys: Array
     """Sorted prefixes."""
     numbers: Array
     places: list[str]
-    """What the numbers stand for."""
+    """The names of the places, which `numbers` index."""
 
     def encode(self, note: object) -> bytes:
-        """An Arrow file, with `note` as JSON."""
+        """Return the page as an Arrow file, with `note` as JSON in its metadata."""
         metadata = {"about": msgspec.json.encode([self.places, note])}
         table = pa.table({"key": self.keys, "place": self.numbers}, metadata=metadata)
         with pa.ipc.new_file(file := io.BytesIO(), table.schema) as writer:
@@ -46,7 +48,7 @@ class Page(NamedTuple):
 
     @classmethod
     def decode(cls, data: Array) -> tuple["Page", Any]:
-        """It copies nothing."""
+        """Return the page and the note in an `encode`d file, without copying the arrays."""
         table = pa.ipc.open_file(pa.py_buffer(data)).read_all()
         places, note = msgspec.json.decode(table.schema.metadata[b"about"])
         return cls(table["key"].to_numpy(), table["place"].to_numpy(), places), note
@@ -59,10 +61,12 @@ class Page(NamedTuple):
 
 
 class DigestMap:
+    """Maps digest prefixes to places, such as shards. Only the latest page is held in memory."""
+
     def __init__(self) -> None:
         self._full: list[Page] = []
         self._recent: list[Page] = []
-        """Each at least twice as long as the next, so that there are few."""
+        """The pages in memory. Each is at least twice as long as the next, so there are few."""
         self._numbers: dict[str, int] = {}
         self._places: list[str] = []
 
@@ -98,16 +102,16 @@ class DigestMap:
         return Page(keys[new], numbers[new], self._places)
 
     def recent(self) -> Page:
-        """All that is in memory, as one page."""
+        """Return all entries that are in memory, as one page."""
         return self._joined(self._recent)
 
     def turn_page(self) -> None:
-        """Move what is in memory to a temporary file."""
+        """Move the entries that are in memory to a temporary file."""
         self._full.append(self.recent().on_disk())
         self._recent, self._numbers, self._places = [], {}, []
 
     def _matches(self, keys: Array) -> Iterator[tuple[Page, Array, Array]]:
-        """The positions in `keys` that a page holds, and the page's rows."""
+        """Yield each page that holds some of `keys`, with their positions and the page's rows."""
         order = np.argsort(keys)  # Sorted keys go through a page once.
         for page in (*self._full, *self._recent):
             positions, rows = order, np.searchsorted(page.keys, keys[order])
@@ -127,7 +131,7 @@ class DigestMap:
         return found
 
     def places(self, keys: Array) -> dict[str, list[int]]:
-        """Each place's positions in `keys`."""
+        """Return, for each place, the positions in `keys` of the keys that it holds."""
         found: dict[str, list[int]] = {}
         for page, positions, rows in self._matches(keys):
             for position, number in zip(

@@ -20,41 +20,43 @@ from embedding_assets.store.tables import Header
 
 
 class Request(NamedTuple):
-    """All that decides which bytes are stored."""
+    """A URL to download, with all the settings that decide which bytes are stored."""
 
     url: str
     expected: str = ""
-    """The hash that the row gives."""
+    """The hash that the source row gives for the file."""
     max_side: int = 0
 
 
 class Download(msgspec.Struct, frozen=True, gc=False):
+    """The result of one request: where its bytes are stored, or why it failed."""
+
     url: str
     expected: str = ""
     max_side: int = 0
 
     path: str = ""
-    """As an `ImageRef` has it."""
+    """The path of the pack that holds the bytes, as in `ImageRef.path`."""
     offset: int = -1
     size: int = 0
     digest: str = ""
     original: str = ""
     """The digest of the bytes that were served, if those that are stored are shrunk."""
     opt_out: str = ""
-    """What the host said, though the pipeline file did not respect it."""
+    """The opt-out that the host sent, if the pipeline file did not respect it."""
     erased: str = ""
-    """The mark by which it was excluded, once `gc` has removed its bytes."""
+    """The mark by which the image was excluded, once `gc` has removed its bytes."""
 
     reason: str = ""
-    """Why it failed. The rest are about that."""
+    """Why the download failed. The fields from here to `not_before` describe the failure."""
     transient_runs: int = 0
-    """The runs in which it failed in a way that may pass."""
+    """The number of runs in which the download failed with a transient error."""
     round: int = 0
     policy: str = ""
     not_before: int = 0
-    """The end of a pause that its host asked for, in seconds since 1970."""
+    """The end of a pause that the host asked for, in seconds since 1970."""
     redirect: str = ""
-    """The address that gave the bytes, if it is another."""
+    """The URL that served the bytes, if the request was redirected."""
 
     @classmethod
     def of(cls, request: Request, ref: ImageRef, original: str, opt_out: str) -> Self:
@@ -79,28 +81,30 @@ _SCHEMA = tables.schema_of(Download)
 
 
 class DownloadFacts(msgspec.Struct):
+    """The summary in the header of a shard's download receipt."""
+
     downloaded: int = 0
     failed: int = 0
     to_retry: int = 0
     retry_at: int = 0
-    """When the first of those may be tried."""
+    """The earliest time at which one of the `to_retry` failures may be retried."""
     bytes: int = 0
     round: int = 0
     packs: dict[str, int] = {}
-    """The least size of each that it points into."""
+    """The minimum size of each pack that the receipt points into."""
     erased: list[str] = []
-    """The marks of the images that it lacks for as long as they are excluded."""
+    """The marks of the images that the receipt lacks for as long as they are excluded."""
 
 
 class Round(msgspec.Struct):
-    """A run that wants a shard's failures tried again raises this, which makes the shard stale.
+    """A shard's retry counter. A run raises it to make the shard stale and retry its failures.
 
-    By the clock alone, a shard could turn stale in the middle of a run.
+    If retries went by the clock alone, a shard could turn stale in the middle of a run.
     """
 
     number: int = 0
     of_all: int = 0
-    """The last round in which also the lasting failures were to be tried."""
+    """The last round that asked to retry all failures, including the permanent ones."""
 
     @classmethod
     def of(cls, store: Store, shard: str) -> Self:
@@ -108,7 +112,7 @@ class Round(msgspec.Struct):
 
 
 def address_keys(addresses: list[str]) -> Array:
-    """For a `DigestMap`."""
+    """Return the `DigestMap` key of each URL."""
     return text_prefixes(pa.array(addresses, pa.string()))
 
 
@@ -133,7 +137,7 @@ def pack_ends(items: Iterable[Download]) -> dict[str, int]:
 
 
 def still_stored(store: Store, items: Collection[Download]) -> list[Download]:
-    """Without those whose pack is gone, or was cut before their end."""
+    """Return the downloads, without those whose pack is gone or was cut before their end."""
     sizes = {name: (store.packs / name).size() or 0 for name in pack_ends(items)}
     return [i for i in items if not i.is_stored or i.offset + i.size <= sizes[pack_of(i.ref)]]
 
@@ -154,7 +158,10 @@ _CHECKPOINT_SECONDS = 20
 
 
 class DownloadUpdate:
-    """One thread adds, and another commits. It keeps what it has of rows that have gone."""
+    """Updates one shard's download receipt. One thread adds results, and another commits them.
+
+    The stored downloads of rows that have left the source are kept.
+    """
 
     def __init__(self, store: Store, shard: str, items: Iterable[Download]) -> None:
         self._store, self._shard, self._lock = store, shard, threading.Lock()
@@ -176,7 +183,10 @@ class DownloadUpdate:
             self._waiting.append(msgspec.structs.replace(item, redirect=redirect))
 
     def settle(self) -> bool:
-        """A pack is in place before any receipt names it. Returns whether anything was new."""
+        """Publish the open pack and move new results into `items`. Return whether there were any.
+
+        A pack must be in place before any receipt names it.
+        """
         with self._lock:
             pack, waiting, self._pack, self._waiting = self._pack, self._waiting, None, []
         if pack is not None:
@@ -191,7 +201,10 @@ class DownloadUpdate:
             self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def commit(self, inputs: str, needed: Collection[Request], round: int, runs: int) -> None:
-        """A failure is forgotten unless it is `needed`. `runs` bounds the retries."""
+        """Write the final receipt, without the failures of requests that are not `needed`.
+
+        A transient failure is to be retried until it has failed in `runs` runs.
+        """
         self.settle()
         kept = [i for request, i in sorted(self.items.items()) if request in needed or not i.reason]
         own = [item for item in kept if item.request in needed]

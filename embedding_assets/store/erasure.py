@@ -1,8 +1,8 @@
-"""What `gc` has erased of the excluded samples, as the stages see it.
+"""Tells the stages which excluded samples `gc` has erased.
 
-A mark stands for something that can be excluded: it is an image's digest, or it names a key, the
+A mark identifies something that can be excluded. It is an image's digest, or it names a key, the
 original of a shrunk image, or the texts of a sample that has no image. A table lists the marks for
-which it lacks arrays, and is stale once one of them is no longer excluded.
+which it lacks arrays, and is stale once one of those marks is no longer excluded.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -48,7 +48,7 @@ def _kept_marks(sample: Sample) -> list[str]:
 
 
 def content_marks(sample: Sample) -> list[str]:
-    """Those by which its exact copies are known."""
+    """Return the marks by which exact copies of the sample are recognized."""
     if refs := sample.images.values():
         originals = (f"original:{ref.original}" for ref in refs if ref.original)
         return [*(ref.digest for ref in refs if ref.digest), *originals, *_kept_marks(sample)]
@@ -58,20 +58,20 @@ def content_marks(sample: Sample) -> list[str]:
 
 
 def image_marks(ref: ImageRef) -> list[str]:
-    """Those that exclude it, whether or not it or its copy is stored shrunk."""
+    """Return the marks that exclude an image, whether or not it or its copy is stored shrunk."""
     marks = ref.digest, ref.original, f"original:{ref.original or ref.digest}"
     return list(filter(None, marks)) if ref.digest else []
 
 
 def matching_marks(sample: Sample) -> list[str]:
-    """Those that make it an exact copy."""
+    """Return the marks that, if excluded, make this sample an exact copy of an excluded one."""
     if refs := sample.images.values():
         return [*(mark for ref in refs for mark in image_marks(ref)), *_kept_marks(sample)]
     return content_marks(sample)
 
 
 class Erased:
-    """The marks that were erased and are still excluded. They are read when first needed."""
+    """The set of marks that were erased and are still excluded. It is loaded on first use."""
 
     def __init__(self, load: Callable[[], Collection[str]] = tuple) -> None:
         self._load = load
@@ -97,11 +97,11 @@ class Erased:
         return all(mark in self for mark in marks)
 
     def mark_of(self, ref: ImageRef) -> str:
-        """Why its bytes may not be stored, if so."""
+        """Return the erased mark that forbids storing an image's bytes, or empty if none does."""
         return next((mark for mark in image_marks(ref) if mark in self), "") if self else ""
 
     def among(self, samples: Iterable[Sample]) -> dict[str, str]:
-        """By key, a mark of each sample for which nothing may be stored."""
+        """Return the key and one mark of each sample for which nothing may be stored."""
         return {
             sample.key: mark
             for sample in (samples if self else ())

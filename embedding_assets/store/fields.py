@@ -1,4 +1,7 @@
-"""Fields: a sample's texts, images and videos. Nothing that reads one knows what backs it."""
+"""Fields: a sample's texts, images and videos.
+
+Code that reads a field need not know whether the manifest or a stored column backs it.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -12,7 +15,7 @@ from embedding_assets.core.sample import Arrays, ImageRef, Modality, Sample, Spa
 from embedding_assets.core.templates import template
 
 ReadImage = Callable[[ImageRef], bytes]
-"""An image's original bytes, checked against its digest."""
+"""Reads an image's original bytes, and checks them against its digest."""
 
 
 class ItemRequest(NamedTuple):
@@ -20,20 +23,22 @@ class ItemRequest(NamedTuple):
 
     key: str
     number: int
-    """Which of the sample's items this is: one per candidate caption."""
+    """The item's index within its sample's field, such as that of a candidate caption."""
     digest: str
     skip: bool = False
-    """A gate or an earlier failure keeps it from being computed."""
+    """Whether a gate or an earlier failure keeps the item from being computed."""
 
 
 @dataclass(frozen=True)
 class Field(ABC):
+    """A named part of every sample, such as `caption`. It lists and reads a sample's items."""
+
     name: str
     column: ColumnName | None = None
-    """The column that backs it. Unset, the manifest does."""
+    """The stored column that backs the field. If unset, the manifest does."""
     _: KW_ONLY
     is_optional: bool = False
-    """Whether a sample that lacks it is kept, with no vector."""
+    """Whether a sample that lacks the field is kept, with no vector."""
 
     @property
     @abstractmethod
@@ -41,12 +46,12 @@ class Field(ABC):
 
     @property
     def is_media(self) -> bool:
-        """Whether its values are files to decode, which `MEDIA[modality]` does."""
+        """Whether the field's values are files, which `MEDIA[modality]` decodes."""
         return self.modality != "text"
 
     @abstractmethod
     def digests(self, sample: Sample) -> list[str]:
-        """One for each of the sample's items. Empty text for an item that cannot be read."""
+        """Return the digest of each of the sample's items, or empty for an unreadable item."""
 
     def digest(self, sample: Sample, number: int) -> str | None:
         """Return the digest of one item, or None if the sample has no such item."""
@@ -57,17 +62,17 @@ class Field(ABC):
 
     @property
     def origin(self) -> "Field":
-        """What the items of `column` are made from."""
+        """The field that the items of `column` are computed from."""
         assert self.column is not None
         return ImageField(self.column.field)
 
     @property
     def file_field(self) -> str:
-        """The field that holds its files. For clips, that is the field that they are cut from."""
+        """The name of the field that holds the files. For clips, the field they are cut from."""
         return self.name
 
     def fill(self, sample: Sample, items: list[Arrays]) -> None:
-        """Give the sample the items that `column` holds for it. One that it lacks is empty."""
+        """Give the sample the items that `column` holds for it. A missing item has no arrays."""
         raise NotImplementedError(f"A column cannot back the {self.modality} field {self.name!r}.")
 
     def requests(self, samples: Iterable[Sample]) -> Iterator[ItemRequest]:
@@ -77,7 +82,7 @@ class Field(ABC):
 
 
 class TextField(Field):
-    """An item for each candidate. A sample with no text has one item, the empty text."""
+    """A field with an item for each candidate text. A sample with no text has one empty item."""
 
     @property
     def modality(self) -> Modality:
@@ -94,7 +99,7 @@ class TextField(Field):
         return (sample.texts[self.name] or [""])[number]
 
     def fill(self, sample: Sample, items: list[Arrays]) -> None:
-        """Each item holds a candidate as UTF-8, in its array `text`."""
+        """Set the sample's candidates from `items`. Each holds UTF-8 in its array `text`."""
         sample.texts[self.name] = list(filter(None, map(_text_in, items)))
 
 
@@ -104,7 +109,7 @@ def _text_in(arrays: Arrays) -> str:
 
 
 class ImageField(Field):
-    """An item for each of the sample's files."""
+    """A field with an item for each of the sample's image files."""
 
     @property
     def modality(self) -> Modality:
@@ -123,7 +128,7 @@ class ImageField(Field):
 
 @dataclass(frozen=True)
 class VideoField(ImageField):
-    """An item for each of the sample's videos, or for each clip of another field's video."""
+    """A field with an item for each video, or for each clip of another field's video."""
 
     cut_from: str | None = None
 
@@ -153,7 +158,11 @@ class VideoField(ImageField):
 
 @dataclass(frozen=True, kw_only=True)
 class PromptedImage(ImageField):
-    """What a captioner is shown and asked. The prompt's own words are left to the fingerprint."""
+    """A captioner's input: an image or a video, together with the prompt.
+
+    An item's digest includes the prompt only if the prompt quotes the sample's values. The prompt's
+    fixed words are covered by the column's fingerprint.
+    """
 
     shown: ImageField
     prompt: str
@@ -178,13 +187,17 @@ class PromptedImage(ImageField):
         return template(self.prompt).columns
 
     def prompt_for(self, sample: Sample) -> str:
-        """A name is a source column's, else a text field's, else `key`. A blank gives no text."""
+        """Fill in the prompt template for one sample.
+
+        A name is looked up as a source column, then as a text field. `key` is the sample's key,
+        unless a source column has that name. A blank value gives no text.
+        """
         row = {"key": sample.key, **sample.row} if self.quoted else {}
         values = {n: _words(row.get(n)) or _words(sample.texts.get(n, [])[:1]) for n in self.quoted}
         return template(self.prompt).fill(values, blank="")
 
     def digests(self, sample: Sample) -> list[str]:
-        """Each clip gets a text. Of several files, only the first does."""
+        """Return a digest for each clip, or else for only the first of the sample's files."""
         shown = self.shown.digests(sample)[: None if self.is_of_clips else 1]
         return [digest_of(d, self.prompt_for(sample)) if d and self.quoted else d for d in shown]
 
@@ -202,7 +215,7 @@ def _words(value: object) -> str:
 
 @dataclass(frozen=True)
 class GeneratedField(TextField):
-    """The texts that a captioner writes. For clips, text `n` describes clip `n`."""
+    """A field of the texts that a captioner writes. For clips, text `n` describes clip `n`."""
 
     prompt: str = ""
     fallback_for: str | None = None
@@ -228,7 +241,7 @@ class GeneratedField(TextField):
 
 
 def fallbacks(fields: Iterable[Field]) -> dict[str, list[str]]:
-    """By a text field of the source, the generated fields that are a fallback for it."""
+    """Map each text field of the source to the generated fields that are a fallback for it."""
     found: dict[str, list[str]] = {}
     for field in fields:
         if isinstance(field, GeneratedField) and field.fallback_for:
@@ -237,7 +250,7 @@ def fallbacks(fields: Iterable[Field]) -> dict[str, list[str]]:
 
 
 def clip_captions(fields: Iterable[Field]) -> dict[str, list[str]]:
-    """By a field of clips, the generated fields that have a text for each clip."""
+    """Map each field of clips to the generated fields that have a text for each clip."""
     found: dict[str, list[str]] = {}
     for field in fields:
         if isinstance(field, GeneratedField) and field.origin.is_of_clips:
@@ -246,5 +259,5 @@ def clip_captions(fields: Iterable[Field]) -> dict[str, list[str]]:
 
 
 def linked_fields(fields: Collection[Field]) -> dict[str, list[str]]:
-    """By field, the others whose items a filter drops together with its own."""
+    """Map each field to the other fields whose items a filter drops together with its own."""
     return fallbacks(fields) | clip_captions(fields)

@@ -1,4 +1,4 @@
-"""How files reach the disk: whole or not at all."""
+"""Writes files atomically, so that each reaches the disk whole or not at all."""
 
 import io
 import os
@@ -24,7 +24,7 @@ class _Sink(io.FileIO):
 
 @contextmanager
 def create(path: Path) -> Iterator[BinaryIO]:
-    """A new file that is on the disk when the block ends, and gone if the block raises."""
+    """Create a file that is synced to disk when the block ends, and removed if the block raises."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with io.BufferedRandom(_Sink(path, "w+"), 1 << 20) as file:
@@ -37,6 +37,7 @@ def create(path: Path) -> Iterator[BinaryIO]:
 
 
 def replace(path: Location, data: bytes, temporary: Path) -> None:
+    """Write `data` to `temporary`, and then move that file to `path` atomically."""
     with create(temporary) as file:
         file.write(data)
     path.publish(temporary)
@@ -81,7 +82,7 @@ class _DeferredErrors(io.RawIOBase):
         return len(data)
 
     def readinto(self, buffer: Any) -> int:
-        """h5py ignores the count, so what the file lacks is given as zeros."""
+        """Fill the whole buffer, with zeros past the file's end, as h5py ignores the count."""
         view, start = memoryview(buffer).cast("B"), self._position
         view[:] = bytes(len(view))
         self._attempt(lambda: os.preadv(self._file.fileno(), [view], start))
@@ -103,7 +104,10 @@ class _DeferredErrors(io.RawIOBase):
 
 
 class Hdf5Writer(h5py.File):  # type: ignore[misc]
-    """`check` raises if a write has failed. Call it often, as later writes pile up in memory."""
+    """An HDF5 file for writing, whose write errors are deferred until `check` is called.
+
+    Call `check` often, because writes after a failure pile up in memory.
+    """
 
     def __init__(self, file: _DeferredErrors, mode: str) -> None:
         super().__init__(file, mode)
@@ -112,7 +116,7 @@ class Hdf5Writer(h5py.File):  # type: ignore[misc]
 
 @contextmanager
 def hdf5_writer(file: BinaryIO, mode: str = "w") -> Iterator[Hdf5Writer]:
-    """`file` as HDF5. A full disk surfaces as an OSError, at the latest when the block ends."""
+    """Open `file` as HDF5 for writing. A full disk raises OSError, at the latest on exit."""
     guarded = _DeferredErrors(file)
     try:
         with Hdf5Writer(guarded, mode) as hdf5:

@@ -1,7 +1,7 @@
-"""The index: which shards' receipts, present or earlier, name a digest under one fingerprint.
+"""The index, which finds the shards whose present or earlier receipts name a digest.
 
-It is a cache. Each page lists the receipts that it covers, with their stamps, and the others are
-read when the index is opened.
+Each fingerprint has its own index, and the index is a cache. Each page lists the receipts that it
+covers, with their stamps. All other receipts are read when the index is opened.
 """
 
 import re
@@ -25,8 +25,10 @@ _PAGE = re.compile(r"[0-9a-f]{32}\.arrow")
 
 
 class Index:
+    """Finds the receipts that may hold a digest, in one store and under one fingerprint."""
+
     def __init__(self, root: Location, fingerprint: str, store: Store) -> None:
-        """Of the store at `root`. New pages go into `store`, if that is open for writing."""
+        """Open the index of the store at `root`. New pages go into `store`, if it is writable."""
         self.folder, self._store = root / "embeddings", store
         self._theirs = root / "index" / fingerprint
         name = fingerprint if root == store.root else digest_of(root.text, fingerprint)[:16]
@@ -51,7 +53,7 @@ class Index:
         """Read the pages. Returns the receipts that they do not cover, with their stamps."""
         self._map, self._unsaved = DigestMap(), 0
         self._covered: dict[str, str] = {}
-        """By what is in memory."""
+        """The stamps of the receipts that the entries in memory cover."""
         self._replaced: list[Location] = []
         present = self.folder.stamps_below(self._receipt)
         lacking = dict(present)
@@ -83,7 +85,7 @@ class Index:
             self.add(path, receipts[path], keys)
 
     def add(self, path: str, stamp: str, keys: Array) -> None:
-        """Take in the keys of the receipt at `path`, which starts below `embeddings/`."""
+        """Add the keys of the receipt at `path`, which is relative to `embeddings/`."""
         self._map.add(keys, self._receipt.sub(r"\1\2", path))
         self._covered[path] = stamp
         self._unsaved += 1
@@ -97,7 +99,7 @@ class Index:
             self._write()
 
     def _write(self) -> None:
-        """One page replaces those that were not full."""
+        """Write the entries in memory as one page, which replaces the pages that were not full."""
         if self._store.writable:
             data = self._map.recent().encode(self._covered)
             self._store.write(path := self._home / f"{digest_bytes(data)}.arrow", data)
@@ -106,12 +108,15 @@ class Index:
             self._replaced, self._unsaved = [path], 0
 
     def places(self, keys: Array) -> dict[str, list[int]]:
-        """Under `encoder/field/fingerprint/shard`, the positions of the keys that it may hold."""
+        """Map each `encoder/field/fingerprint/shard` to the positions of the keys it may hold."""
         return self._map.places(keys) if self._map else {}
 
 
 def _read_page(path: Location, stamp: str) -> tuple[Page | None, dict[str, str]]:
-    """A damaged page covers nothing, and so does one that another job has just replaced."""
+    """Return a page and the stamps of the receipts that it covers.
+
+    A page that is damaged, or that another job has just replaced, covers nothing.
+    """
     with suppress(FileNotFoundError, ValueError, pa.ArrowException), path.on_disk(stamp) as file:
         full = file.stat().st_size >= 12 * digest_map.PAGE_ROWS
         data = np.memmap(file, mode="r") if full else np.fromfile(file, np.uint8)

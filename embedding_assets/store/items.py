@@ -1,4 +1,7 @@
-"""Items of one column from any number of shards, at 16 bytes each and with no file held open."""
+"""A compact list of one stored column's items, from any number of shards.
+
+It takes 16 bytes for each item, and holds no file open.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,10 +12,12 @@ from embedding_assets.core.sample import Array, Arrays
 from embedding_assets.store.segment_reader import Segment
 
 PLACE = np.dtype([("segment", np.int32), ("row", np.int32), ("checksum", np.uint64)])
-"""The segment is a position in a list, or -1 for an item that is not stored."""
+"""The location of one item. `segment` indexes a list, or is -1 if the item is not stored."""
 
 
 class Items(NamedTuple):
+    """A list of stored items: the segment, row and checksum of each, and the segments to read."""
+
     places: Array
     segments: Sequence[Segment]
 
@@ -30,7 +35,7 @@ class Items(NamedTuple):
 
     @property
     def are_stored(self) -> Array:
-        """False for the item of an optional field that its sample lacks."""
+        """A mask of the stored items. It is False where a sample lacks an optional field."""
         return np.asarray(self.places["segment"] >= 0)
 
     def read(self, position: int) -> Arrays:
@@ -38,7 +43,7 @@ class Items(NamedTuple):
         return self.segments[int(segment)].read(row, f"{checksum:016x}")
 
     def by_segment(self) -> Iterator[tuple[Segment, Array]]:
-        """Each segment with the positions of its items, in rising order."""
+        """Yield each segment with the positions of its items, in rising order."""
         numbers = self.places["segment"]
         if len(self.segments) == 1 and len(numbers):
             yield self.segments[0], np.arange(len(numbers))
@@ -50,7 +55,7 @@ class Items(NamedTuple):
                 yield segment, order[start:end]
 
     def shapes(self, name: str) -> Array:
-        """(items, rank): the shape of an array in each."""
+        """Return the shape of the named array in each item, as an (items, rank) array."""
         parts = [(at, s.shapes(name, self.places["row"][at])) for s, at in self.by_segment()]
         shapes = np.empty((len(self.places), parts[0][1].shape[1] if parts else 0), np.int32)
         for positions, part in parts:

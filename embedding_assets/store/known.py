@@ -1,7 +1,7 @@
-"""What a process may take as known of its objects, so that it need not ask the server again.
+"""Caches what a process knows about S3 objects, so that it need not ask the server again.
 
-An object's status is known while `cached_listings` holds its folder, and while this process holds
-the lock of its shard. A table's footer is known for as long as the object keeps its ETag.
+An object's status is cached while `cached_listings` covers its folder, and while this process holds
+the lock of its shard. A table's footer is cached for as long as the object keeps its ETag.
 """
 
 import re
@@ -22,13 +22,15 @@ Folders = defaultdict[str, dict[str, Status]]
 
 
 class Seen(NamedTuple):
+    """The cached status of one object, and its bytes if they were kept."""
+
     status: Status | None
     """None if there is no such object."""
     data: bytes | None = None
 
 
 class StatusCache:
-    """Objects go by their addresses."""
+    """Caches the statuses, folder listings and Parquet footers of objects, by address."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -36,14 +38,17 @@ class StatusCache:
         self._listed: dict[str, Folders] = {}
         self._store = ""
         self._held: dict[str | None, dict[str, Seen]] = {}
-        """By shard. Under None is what all shards share."""
+        """The cached objects of each locked shard. Those that all shards share are under None."""
         self.ends: dict[str, tuple[str, bytes]] = {}
-        """A stamp, and with it a small object's bytes or a table's footer."""
+        """For each address, a stamp and either a small object's bytes or a table's footer."""
         self.new_ends = 0
         self._turns: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
 
     def turn(self, address: str) -> AbstractContextManager[object]:
-        """Hold it from a request until `saw`, so that an older answer cannot replace a newer."""
+        """Return the lock for requests about one object.
+
+        Hold it from the request until `saw`, so that an older answer cannot replace a newer one.
+        """
         with self._lock:
             return self._turns.setdefault(address, threading.RLock())
 
@@ -51,7 +56,10 @@ class StatusCache:
     def cached_listings(
         self, roots: Mapping[str, Callable[[], Mapping[str, Status]]]
     ) -> Iterator[None]:
-        """Each root is listed when it is first needed, and what others write is then not seen."""
+        """Answer from one listing of each root during the block.
+
+        A root is listed when it is first needed. What other processes write after that is not seen.
+        """
         with self._lock:
             added = roots.keys() - self._roots.keys()
             self._roots = {**roots, **self._roots}
@@ -65,6 +73,7 @@ class StatusCache:
 
     @contextmanager
     def holding(self, store: str, shard: str) -> Iterator[None]:
+        """Cache a shard's objects during the block. The caller must hold the shard's lock."""
         with self._lock:
             self._store, self._held[shard], self._held[None] = store, {}, {}
         try:
@@ -83,7 +92,7 @@ class StatusCache:
         return self._of_held_shard(address) is not None
 
     def folder(self, address: str) -> dict[str, Status] | None:
-        """The objects directly in it, if a cached listing covers it."""
+        """Return the objects directly in a folder, or None if no cached listing covers it."""
         with self._lock:
             root = next((r for r in self._roots if f"{address}/".startswith(f"{r}/")), None)
             if root is None or _LEASE.fullmatch(address):
@@ -114,7 +123,7 @@ class StatusCache:
         return seen.data or (end if serves else None)
 
     def saw(self, address: str, status: Status | None, end: bytes = b"") -> None:
-        """After a request. `end` is as much of the object's end as was read or written."""
+        """Record a request's answer. `end` is the object's last bytes, as read or written."""
         whole = status is not None and len(end) == status.size
         parent, _, name = address.rpartition("/")
         with self._lock:
@@ -133,6 +142,6 @@ class StatusCache:
                 self.new_ends += 1
 
     def forget(self, address: str) -> None:
-        """Before a write, which may fail either side of taking effect."""
+        """Drop a locked shard's object before a write, which may take effect even if it fails."""
         with self._lock:
             (self._of_held_shard(address) or {}).pop(address, None)

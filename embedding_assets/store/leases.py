@@ -18,14 +18,17 @@ from embedding_assets.store.locations import Location
 
 _RENEW_SECONDS = 10.0
 _TRUSTED_SECONDS = 30.0
-"""After this long with no renewal, as when it was suspended, a holder renews before it writes."""
+"""After this long with no renewal, as after a suspend, a holder renews before it writes."""
 _EXPIRY_SECONDS = 120.0
-"""A lease that nobody has renewed for this long is free. It outlasts a request's retries."""
+"""A lease that nobody has renewed for this long is free. This outlasts a request's retries."""
 _held: set[str] = set()
 
 
 def this_host() -> str:
-    """Where a process id has meaning. Containers can share a host name, but not their ids."""
+    """Return the host name and the PID namespace, within which a process id has meaning.
+
+    Containers can share a host name, but not their process ids.
+    """
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
@@ -46,7 +49,10 @@ def _is_known_dead(content: bytes) -> bool:
 
 
 class Lease:
-    """While it is held, it guards every write through the locations of `path`'s pipeline."""
+    """A lock in object storage, which a background thread renews while it is held.
+
+    Every write through a `Location` of the same pipeline first checks that the lease is not lost.
+    """
 
     def __init__(self, path: Location, on_wait: Callable[[], None] = lambda: None) -> None:
         self.path, self._guards, self._on_wait = replace(path, guards=[]), path.guards, on_wait
@@ -134,7 +140,7 @@ class Lease:
 
 
 def sweep_leases(ours: Lease) -> list[str]:
-    """Remove the dead leases beside `ours`, and name the living."""
+    """Remove the dead leases in the folder of `ours`, and return the names of the live ones."""
     folder, living = ours.path.parent, []
     found = folder.objects(deep=False)
     now = max((status.modified for status in found.values()), default=0)

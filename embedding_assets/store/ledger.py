@@ -11,23 +11,28 @@ from embedding_assets.store.locations import Location
 
 
 class Entry(msgspec.Struct, frozen=True):
+    """A ledger's record of one exported file."""
+
     path: str
-    """From the export's folder."""
+    """The file's path, relative to the export's folder."""
     content: str = ""
     """The digest of what the file was made from. Empty while it is only claimed, or damaged."""
     size: int = -1
     digest: str = ""
     samples: int = 0
     basis: str = ""
-    """A file is rewritten when this changes, and may carry over what it held while it does not.
-    Empty stands for any."""
+    """The file is rewritten when this value changes. While the value stays, the file may carry over
+    what it held. An empty value matches any."""
     parts: list[str] = []
-    """What is ours inside the file: datasets of a shared file, or the page of a repacked one."""
+    """What the export owns inside the file: datasets of a shared file, or a repacked file's
+    page."""
     stamp: str = ""
-    """The file's, when it was last known to have `digest`."""
+    """The file's stamp when the file was last known to have `digest`."""
 
 
 class LedgerFacts(msgspec.Struct):
+    """The summary in a ledger's header: the number of files and their total size."""
+
     files: int
     bytes: int
 
@@ -40,7 +45,7 @@ def ledger_table(entries: Iterable[Entry]) -> pa.Table:
 
 
 def read_ledger(path: Location) -> dict[str, Entry]:
-    """The entries by path; none if the ledger is missing or damaged."""
+    """Return a ledger's entries by path, or no entries if the ledger is missing or damaged."""
     try:
         table, _ = tables.read_table(path, LedgerFacts)
     except DamagedFileError:
@@ -49,7 +54,7 @@ def read_ledger(path: Location) -> dict[str, Entry]:
 
 
 _PAGE = "\0\0"
-"""No key holds a NUL."""
+"""The prefix that tells a page's name from a key, as no key holds a NUL."""
 
 
 def page_parts(page: str) -> list[str]:
@@ -58,7 +63,7 @@ def page_parts(page: str) -> list[str]:
 
 
 def page_in(parts: Sequence[str]) -> str:
-    """The reverse of `page_parts`. It is empty for a ledger of format 1, which has the keys."""
+    """Return the page that `page_parts` recorded. Empty in format 1, where `parts` has the keys."""
     return parts[0].removeprefix(_PAGE) if parts and parts[0].startswith(_PAGE) else ""
 
 

@@ -32,12 +32,12 @@ _ONE_REQUEST_BYTES = 8 << 20
 
 @dataclass(frozen=True, order=True, slots=True)
 class Location:
-    """An absolute path, or with `storage` an address such as `s3://bucket/key`."""
+    """A file or a folder: an absolute path, or with `storage` an address like `s3://bucket/key`."""
 
     text: str
     storage: ObjectStorage | None = field(default=None, compare=False, repr=False)
     guards: list[Callable[[], None]] = field(default_factory=list, compare=False, repr=False)
-    """Shared by all of a pipeline's locations, and called before any of them is changed. Each
+    """Checks that run before any write or removal, shared by all of a pipeline's locations. Each
     raises if a lease that this process took has been lost."""
 
     @property
@@ -86,7 +86,7 @@ class Location:
         return self.text[len(folder.text) :].lstrip("/")
 
     def _call(self, call: Callable[[Any], T]) -> T:
-        """`call` gets the fsspec file system."""
+        """Call `call` with this location's fsspec file system."""
         return self.storage.request(self.text, call) if self.storage else call(_DISK)
 
     def _call_s3(self, method: str, **arguments: Any) -> Any:
@@ -119,7 +119,10 @@ class Location:
 
     @contextmanager
     def _asking(self) -> Iterator[StatusCache]:
-        """For a request about this object, and the note of its answer. Absence is noted here."""
+        """Lock this object for one request, and yield the cache in which to record the answer.
+
+        If the object turns out to be missing, that is recorded here.
+        """
         assert self.storage is not None
         with self.storage.known.turn(self.text):
             try:
@@ -129,7 +132,7 @@ class Location:
                 raise self._absent() from None
 
     def status(self) -> Status | None:
-        """None if nothing is there."""
+        """Return the status of the file or folder, or None if nothing is there."""
         try:
             return self.stat()
         except OSError as error:
@@ -147,11 +150,11 @@ class Location:
         return (status := self.status()) is not None and status.kind == "directory"
 
     def size(self) -> int | None:
-        """None if there is no such file."""
+        """Return the file's size in bytes, or None if there is no such file."""
         return status.size if (status := self.status()) and status.kind == "file" else None
 
     def objects(self, *, deep: bool = True) -> dict[str, Status]:
-        """The objects below this address, by their path from it."""
+        """List the objects below this address, by their relative paths."""
         prefix = self._key and f"{self._key}/"
         asked = {"Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
         found = {}
@@ -167,7 +170,7 @@ class Location:
         return {}
 
     def names(self) -> list[str]:
-        """What lies directly in this folder; nothing if there is no such folder."""
+        """List the names directly in this folder, or none if there is no such folder."""
         if self.storage and (listed := self.storage.known.folder(self.text)) is not None:
             return list(listed)
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -180,7 +183,7 @@ class Location:
         return sorted(self._at(top) / name for top, _, names in os.walk(self) for name in names)
 
     def stamps_below(self, pattern: re.Pattern[str]) -> dict[str, str]:
-        """Of the files whose path from this folder matches."""
+        """Return the stamp of each file below this folder whose relative path matches."""
         if not self.is_local:
             return {path: s.stamp for path, s in self.objects().items() if pattern.fullmatch(path)}
         tops = ((top[len(self.text) :], names) for top, _, names in os.walk(self.text))
@@ -189,7 +192,11 @@ class Location:
         return {path: status.stamp for path, status in found if status}
 
     def read_bytes(self, last: int | None = None) -> bytes:
-        """With `last`, that many from the end; or of a Parquet file, perhaps only its footer."""
+        """Read the file, or with `last` that many bytes from its end.
+
+        In object storage, `last` may instead give the whole object, or only a Parquet file's
+        footer.
+        """
         if self.storage is None:
             with open(self.text, "rb", buffering=0) as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - last) if last else 0)
@@ -206,7 +213,7 @@ class Location:
             return data
 
     def put(self, data: bytes, **conditions: str) -> Status:
-        """Write an object. FileExistsError if `IfNoneMatch` or `IfMatch` does not hold."""
+        """Write an object. Raises FileExistsError if `IfNoneMatch` or `IfMatch` does not hold."""
         assert self.storage is not None
         self._guard()
         known = self.storage.known
@@ -252,7 +259,10 @@ class Location:
 
     @contextmanager
     def on_disk(self, known_stamp: str = "") -> Iterator[Path]:
-        """A local file to open within the block. What is opened stays readable after it."""
+        """Yield a local path to the file, downloading a remote file first.
+
+        Open the path within the block. A file that is open stays readable after the block.
+        """
         if self.storage is None:
             yield Path(self.text)
             return
@@ -273,6 +283,8 @@ class Location:
 
 
 class RemoteFiles(Protocol):
+    """The interface of a read-only file system, such as Google Cloud Storage or the hub."""
+
     def stat(self, address: str) -> Status: ...
 
     def objects(self, address: str) -> dict[str, Status]: ...
@@ -316,7 +328,7 @@ class ReadOnlyLocation(Location):
 
 @contextmanager
 def caching_listings(*folders: Location) -> Iterator[None]:
-    """Of those in object storage, one listing stands in for a request about each object."""
+    """List each S3 folder once during the block, in place of a request about each object."""
     with ExitStack() as stack:
         for folder in folders:
             if folder.storage is not None:
@@ -331,10 +343,10 @@ def local(path: Path) -> Location:
 
 
 class Locator:
-    """Finds what a pipeline file in `base` means by a path or an address."""
+    """Resolves a path or an address from a pipeline file in `base` to a `Location`."""
 
     def __init__(self, base: Path, cache_gb: float = 20, **others: RemoteFiles) -> None:
-        """`others` are by their schemes."""
+        """`others` gives further read-only file systems, by their URL schemes."""
         self._others = {scheme: Buckets(scheme, cache_gb * 1e9) for scheme in ("gs", "az")} | others
         self.base, self._storage = base, ObjectStorage(cache_gb * 1e9)
         self._guards: list[Callable[[], None]] = []

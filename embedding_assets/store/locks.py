@@ -1,4 +1,7 @@
-"""Locks that the operating system lets go when their process dies, and the jobs that hold them."""
+"""File locks, and the locked scratch folders of jobs.
+
+The operating system releases a lock when its process dies.
+"""
 
 import errno
 import os
@@ -19,11 +22,15 @@ from embedding_assets.core.threads import in_background
 _JOB_NAME = "job-*@*"
 _BEAT_SECONDS = 2.0
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
-"""The last is Linux's own ENOTSUPP, which network file systems let through."""
+"""The errors of a file system that has no locks. 524 is Linux's own ENOTSUPP, which network file
+systems let through."""
 
 
 def _acquire(path: Path, timeout: float, setting: str = "`store:`") -> BaseFileLock:
-    """Never a marker file in place of a lock: it would outlive a killed job on another host."""
+    """Take a file lock, or raise if the file system has no locks.
+
+    There is no fallback to a marker file, which would outlive a killed job on another host.
+    """
     lock = FileLock(path, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire(timeout)
@@ -83,7 +90,10 @@ class Job:
 
 
 def _refuse_if_it_lives(job: Path) -> None:
-    """A job whose lock is free has died, unless the mount keeps each host's locks to itself."""
+    """Raise if a job on another host still has a heartbeat, although its lock is free.
+
+    A job whose lock is free has died, unless the mount keeps each host's locks to itself.
+    """
 
     def last_beat() -> float:
         with (job / "alive").open() as file:  # On NFS, opening it renews its cached times.
@@ -102,7 +112,7 @@ def _refuse_if_it_lives(job: Path) -> None:
 
 
 def sweep_jobs(jobs: Path) -> list[str]:
-    """Remove what dead jobs left behind, and name the living."""
+    """Remove the folders of dead jobs, and return the names of the live jobs."""
     living = []
     for folder in jobs.glob(_JOB_NAME):
         try:

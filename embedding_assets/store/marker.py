@@ -1,4 +1,4 @@
-"""The file that makes a folder a store, and the other stores that a pipeline may read."""
+"""The marker file that makes a folder a store, and the other stores that a pipeline may read."""
 
 import json
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def encode_marker(pipeline: str) -> bytes:
 
 
 def owner_of(root: Location) -> str | None:
-    """The name of the store's pipeline. None if there is no store."""
+    """Return the name of the store's pipeline, or None if there is no store at `root`."""
     try:
         marker = json.loads((root / MARKER).read_bytes())
         version, owner = int(marker["format"]), str(marker["pipeline"])
@@ -35,7 +35,7 @@ def owner_of(root: Location) -> str | None:
 
 
 class OtherStores:
-    """Those under `reuse:`. Nothing is ever written there."""
+    """The stores listed under `reuse:`. They are only read, never written."""
 
     def __init__(self, roots: Iterable[Location]) -> None:
         self._roots = list(roots)
@@ -55,7 +55,7 @@ class OtherStores:
         return [root for root, problem in self._problems.items() if not problem]
 
     def read_json(self, path: str) -> Any:
-        """From the first that has it."""
+        """Return the JSON value at `path` in the first store that has it, or None."""
         values = (tables.read_json(root / path) for root in self.usable)
         return next((value for value in values if value is not None), None)
 

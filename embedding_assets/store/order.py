@@ -22,7 +22,7 @@ def page_file(store: Store, page: str) -> Location:
 
 
 def order_table(pages: Iterable[tuple[str, Array]]) -> pa.Table:
-    """`pages` gives each page's name, and the shard number of each of its keys."""
+    """Build the table for `order.parquet`, from each page's name and its keys' shard numbers."""
     names, numbers, runs, kind = [], [], [], pa.list_(pa.int32())
     for name, shards in pages:
         ends = np.flatnonzero(np.diff(shards, append=-1))
@@ -34,7 +34,7 @@ def order_table(pages: Iterable[tuple[str, Array]]) -> pa.Table:
 
 
 def shards_by_page(order: pa.Table) -> Iterator[tuple[str, Array]]:
-    """The reverse of `order_table`."""
+    """Yield each page's name and its keys' shard numbers. This reverses `order_table`."""
     for page, shards, runs in zip(*order.columns, strict=True):
         yield page.as_py(), np.repeat(shards.values.to_numpy(), runs.values.to_numpy())
 

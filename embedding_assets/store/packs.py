@@ -27,7 +27,7 @@ def pack_of(ref: ImageRef) -> str:
 
 
 class PackWriter:
-    """What it adds can be read once it is published."""
+    """Writes images into a new pack. They can be read once `publish` has been called."""
 
     def __init__(self, store: Store) -> None:
         self._store, self.name, self._open = store, f"{uuid.uuid4().hex}.tar", ExitStack()
@@ -52,12 +52,14 @@ class PackWriter:
 
 
 class PackReader:
+    """Reads images from the packs in a folder."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._stamp = cache(lambda name: "" if folder.is_local else (folder / name).stat().stamp)
 
     def read(self, ref: ImageRef) -> bytes | None:
-        """None unless the pack has the very bytes."""
+        """Return an image's bytes, or None if the pack is gone or they do not match the digest."""
         try:
             with (self.folder / (name := pack_of(ref))).open(self._stamp(name)) as file:
                 file.seek(ref.offset)
@@ -68,7 +70,7 @@ class PackReader:
 
 
 def _spans(members: Mapping[int, int]) -> list[tuple[int, int]]:
-    """Where each starts and ends, with its header. `members` gives the size at each offset."""
+    """Return each member's start and end, header included. `members` maps offsets to sizes."""
     return [(at - _BLOCK, at + size + -size % _BLOCK) for at, size in sorted(members.items())]
 
 
@@ -77,7 +79,7 @@ def _pieces(start: int, end: int) -> Iterator[tuple[int, int]]:
 
 
 def spare_bytes(path: Location, members: Mapping[int, int]) -> int:
-    """About how much of the pack is neither one of `members` nor cleared already."""
+    """Estimate the bytes of a pack that belong to none of `members` and are not yet cleared."""
     edges = [(0, 0), *_spans(members), (path.stat().size - len(_END), 0)]
     gaps = [piece for (_, start), (end, _) in pairwise(edges) for piece in _pieces(start, end)]
     if not gaps:
@@ -88,7 +90,11 @@ def spare_bytes(path: Location, members: Mapping[int, int]) -> int:
 
 
 def keep_only(store: Store, path: Location, members: Mapping[int, int]) -> None:
-    """The others become holes, which take no room on a disk. `tar --ignore-zeros` reads on."""
+    """Rewrite a pack with only `members`, each at its old offset.
+
+    The other members become holes, which take no room on a disk. `tar --ignore-zeros` reads past
+    them.
+    """
     with path.open() as old, files.create(temporary := store.temporary()) as new:
         for at, size in (piece for span in _spans(members) for piece in _pieces(*span)):
             old.seek(at)

@@ -36,7 +36,7 @@ _MOST_OPEN_SHARDS = 64
 
 
 def array_in(arrays: Arrays, ref: ArrayRef) -> Array:
-    """Of an item's arrays, the one that `ref` names."""
+    """Return the array that `ref` names from an item's arrays, by default the first."""
     if ref.array is None:
         return next(iter(arrays.values()))
     if ref.array not in arrays:
@@ -47,16 +47,16 @@ def array_in(arrays: Arrays, ref: ArrayRef) -> Array:
 
 
 class ImageHeader(NamedTuple):
-    """What is known of an image or a video without its pixels."""
+    """The size, orientation, format and length of an image or a video, known without decoding."""
 
     width: int
-    """As stored in the file, before any EXIF rotation."""
+    """The width as stored in the file, before any EXIF rotation."""
     height: int
     orientation: int
     extension: str
     seconds: float = 0
     frames: int = 0
-    """A video has at least one, and an image has none."""
+    """The number of frames: at least 1 for a video, and 0 for an image."""
 
     @classmethod
     def of(cls, arrays: Arrays) -> "ImageHeader":
@@ -67,16 +67,20 @@ class ImageHeader(NamedTuple):
 
 
 class ShardReader(ShardTables):
-    """Hands out an array only if it was computed from what its field now holds."""
+    """Reads one shard's samples, decisions and arrays.
+
+    It returns an array only if the array was computed from what its field now holds.
+    """
 
     def __init__(self, dataset: "DatasetReader", name: str) -> None:
         super().__init__(dataset.store, name)
         self.fields, self.read_image = dataset.fields, dataset.read_image
         self._open_large = dataset.open_large
         self.in_bulk = False
-        """Set by a stage, which reads most rows. Small vectors are then read a file at a time."""
+        """Whether to read small vectors a file at a time. Stages set this, as they read most
+        rows."""
         self.only_keys: pa.Array | None = None
-        """Set before the first read, it hides all other samples, which then cost no time."""
+        """The only keys to read, so that other samples cost no time. Set it before any read."""
         self._current: dict[object, ColumnReader] = {}
         self._columns: dict[Column, ColumnReader] = {}
         self._firsts: dict[ColumnName, dict[str, Item]] = {}
@@ -121,7 +125,7 @@ class ShardReader(ShardTables):
         return [reader.read(item) if item.state == "done" else {} for item in items]
 
     def value(self, key: str, field: Field, number: int = 0) -> Any:
-        """A text, or an image's bytes."""
+        """Return the input of one item: a text, or an image's bytes."""
         return field.read(self.samples[key], number, self.read_image)
 
     def content_of(self, ref: ImageRef) -> Content:
@@ -129,11 +133,11 @@ class ShardReader(ShardTables):
         return (self._open_large and self._open_large(ref)) or self.read_image(ref)
 
     def inputs_of(self, field: Field) -> Callable[[str, int], Any] | None:
-        """How an update reads the inputs that corrections ask about."""
+        """Return a function that reads an input by key and number, for corrections to check."""
         return lambda key, number: self.value(key, field, number)
 
     def undecodable(self, field: str) -> set[str]:
-        """The digests of the images that failed in preprocessing."""
+        """Return the digests of the images that failed in preprocessing."""
         return self.headers(self.fields[field].file_field).failed_digests()
 
     def reader(self, column: Column, *, missing_ok: bool = False) -> ColumnReader:
@@ -151,7 +155,7 @@ class ShardReader(ShardTables):
         return self._current.get(name) or self._followed(name, self._store.embeddings(name))
 
     def headers(self, field: str) -> ColumnReader:
-        """Each image's size and format, or why it cannot be decoded."""
+        """Return the column that holds each image's size and format, or its decoding error."""
         name = f"headers/{field}"
         return self._current.get(name) or self._followed(name, self._store.headers(field))
 
@@ -160,7 +164,7 @@ class ShardReader(ShardTables):
         return [i for i in reader.items.get(sample.key, ()) if i.digest == digests.get(i.number)]
 
     def failures(self, reader: ColumnReader, field: str | Field) -> dict[str, str]:
-        """The reason of each sample whose present input failed in the column."""
+        """Return the reason, by key, of each sample whose present input failed in the column."""
         field = self.fields[field] if isinstance(field, str) else field
         return {
             key: item.detail
@@ -171,7 +175,7 @@ class ShardReader(ShardTables):
         }
 
     def _first_items(self, column: ColumnName) -> dict[str, Item]:
-        """Each sample's first item, if it is done and was computed from the sample's input."""
+        """Return each sample's first item, if it is done and made from the present input."""
         if column not in self._firsts:
             digest, samples = self.fields[column.field].digest, self.samples
             self._firsts[column] = {
@@ -184,7 +188,7 @@ class ShardReader(ShardTables):
         return self._firsts[column]
 
     def item(self, key: str, column: ColumnName, number: int = 0) -> Item:
-        """An item that is done."""
+        """Return an item that is done and up to date, or raise `NotStoredError`."""
         if self.in_bulk and not number and (item := self._first_items(column).get(key)):
             return item
         items = self.column(column).items.get(key, [])
@@ -215,17 +219,17 @@ class ShardReader(ShardTables):
 
     @cached_property
     def selected(self) -> Mapping[str, Decision]:
-        """The shard's own decisions. Empty while `selection` is behind the manifest."""
+        """The decisions before the dataset filters. Empty while `selection` is stale."""
         return KeyedRows(self._selection[0], decisions_of) if self._selection else {}
 
     @cached_property
     def filtered(self) -> Mapping[str, Decision]:
-        """After every filter. Empty while one is behind."""
+        """The decisions after every filter. Empty while any filter is stale."""
         return {} if self._after_filters is None else KeyedRows(self._after_filters, decisions_of)
 
     @cached_property
     def decisions(self) -> Mapping[str, Decision]:
-        """The outcome: `filtered`, less the samples on which an `only: kept` encoder failed."""
+        """The final decisions: `filtered`, plus the failures of `only: kept` encoders."""
         if self._selection is None or self._after_filters is None:
             return {}
         failures: dict[str, str] = {}
@@ -246,7 +250,7 @@ class ShardReader(ShardTables):
         return KeptSample(self, self.samples[key], self.decisions[key])
 
     def kept(self) -> list["KeptSample"]:
-        """In the order of their keys."""
+        """Return the kept samples, in the order of their keys."""
         if len(self.decisions) != len(self.samples):
             raise self._behind("selection")
         samples, kept = self.samples, (d for d in self.decisions.values() if d.status == "kept")
@@ -268,11 +272,11 @@ class KeptSample(NamedTuple):
         return [self.sample.texts[field][number] for number in self.decision.captions[field]]
 
     def order(self) -> str:
-        """The digest of the order of its fields and scores, which other digests do not see."""
+        """Return a digest of the order of the fields and scores, which other digests ignore."""
         return digest_of([*self.sample.texts], [*self.sample.images], [*self.decision.scores])
 
     def numbers(self, ref: ArrayRef) -> Sequence[int]:
-        """Return the items of a column that belong in an export. An optional one may have none."""
+        """Return the numbers of a column's items to export. An optional field may have none."""
         if self.shard.fields[ref.field].is_optional:
             items = self.shard.column(ref.column).items.get(self.key, ())
             if items and all(item.state == "skipped" for item in items):
@@ -283,28 +287,28 @@ class KeptSample(NamedTuple):
         return self.shard.item(self.key, ref.column, self.numbers(ref)[0])
 
     def array(self, ref: ArrayRef) -> Array:
-        """The image's array, or that of the first surviving caption."""
+        """Return the array of the first image, or of the first surviving caption."""
         return self.shard.array(self.key, ref, self.numbers(ref)[0])
 
     def each_array(self, ref: ArrayRef) -> list[Array]:
-        """That of every surviving caption."""
+        """Return the array of every image, or of every surviving caption."""
         return [self.shard.array(self.key, ref, number) for number in self.numbers(ref)]
 
     def arrays(self, ref: ArrayRef) -> Arrays:
-        """All arrays of that same item."""
+        """Return all named arrays of the first image, or of the first surviving caption."""
         return self.shard.column(ref.column).read(self._first_item(ref))
 
     def info(self, ref: ArrayRef) -> dict[str, Any]:
-        """What the encoder recorded when it made that item."""
+        """Return what the encoder recorded when it made the first exported item."""
         return self.shard.column(ref.column).info(self._first_item(ref))
 
     def checksums(self, ref: ArrayRef) -> list[str]:
-        """Stands for the arrays' values without reading them."""
+        """Return each exported item's checksum, which identifies its values without a read."""
         return [self.shard.item(self.key, ref.column, n).checksum for n in self.numbers(ref)]
 
 
 class DatasetReader:
-    """Every shard. Within a `with` block, the most recently used stay open."""
+    """Reads all shards of a store. Within a `with` block, the most recently used stay open."""
 
     def __init__(
         self,
@@ -325,11 +329,11 @@ class DatasetReader:
             self._open.popitem()[1].__exit__()
 
     def open(self, name: str) -> ShardReader:
-        """The shard as it is now, for a `with` block of its own."""
+        """Return a new reader of the shard as it is now, for a `with` block of its own."""
         return ShardReader(self, name)
 
     def hold(self, shard: ShardReader) -> None:
-        """Have `shard` give this reader, for the rest of the `with` block."""
+        """Make the `shard` method return this reader, for the rest of the `with` block."""
         self._open[shard.name] = shard
 
     def shard(self, name: str) -> ShardReader:
@@ -352,12 +356,12 @@ class DatasetReader:
         return self.store.shards()
 
     def kept(self) -> Iterator[KeptSample]:
-        """The kept samples, shard by shard."""
+        """Yield the kept samples, shard by shard."""
         for name in self.shards():
             yield from self.only(name).kept()
 
     def order(self) -> dict[str, str]:
-        """Each key's shard, in the order of the source."""
+        """Return each key's shard, in the order of the source."""
         return {
             key: shard_name(number)
             for keys, shards in keys_in_order(self.store)

@@ -16,7 +16,7 @@ from embedding_assets.store.store import Store, earlier_copies
 
 
 class Claim(NamedTuple):
-    """The digests that one update is to compute, and the earlier claims that hold its others."""
+    """The digests that one update is to compute, and the earlier claims that cover the rest."""
 
     own: list[str]
     rivals: set[int]
@@ -39,7 +39,7 @@ class Reuse:
         return self._index.may_hold(self._fingerprint, keys)
 
     def add(self, update: ColumnUpdate) -> None:
-        """Make an update's items known, after its last commit."""
+        """Add an update's items to the index. Call this after the update's last commit."""
         path = update.receipt.relative_to(self._store.root / "embeddings")
         stamp, keys = update.receipt.stat().stamp, prefixes(update.digests())
         self._index.add(self._fingerprint, path, stamp, keys)
@@ -50,9 +50,10 @@ class Reuse:
         meanwhile: Callable[[], None] | None,
         arrays: dict[str, Arrays] | None = None,
     ) -> None:
-        """Copy in the missing items that are stored. Without `meanwhile`, only count them.
+        """Copy into an update the missing items that are stored elsewhere.
 
-        `arrays` is given theirs, by digest.
+        `meanwhile` is called after each item. Without `meanwhile`, the items are only counted. If
+        `arrays` is given, it is filled with the items' arrays, by digest.
         """
         lacking = list(filter(update.lacks, update.missing))
         found = self._index.places(self._fingerprint, prefixes(lacking)) if lacking else []
@@ -70,7 +71,7 @@ class Reuse:
 def _receipts(
     column: Column, shard: str, digests: list[str], update: ColumnUpdate
 ) -> Iterator[Location]:
-    """The present one and then the earlier ones, for as long as one of `digests` is missing."""
+    """Yield the present receipt and then the earlier ones, while one of `digests` is missing."""
 
     def lacks_some() -> bool:
         return any(map(update.lacks, digests))
@@ -91,7 +92,10 @@ def _take(
     *,
     ours: bool,
 ) -> None:
-    """Encoder errors and another store's failures are not taken, as their cause may have passed."""
+    """Give an update the missing items that one receipt holds.
+
+    Encoder errors and another store's failures are not taken, as their cause may have passed.
+    """
     items = reader.with_digests(digests)
     whole = reader.column.whole_segments(reader.header.facts) if items else {}
     for item in sorted(items, key=lambda item: (item.segment, item.row)):

@@ -1,4 +1,4 @@
-"""Knows where each computed item is stored, and which shard is computing the others just now."""
+"""Tracks where each computed item is stored, and which shard is now computing each other item."""
 
 import threading
 from collections.abc import Generator
@@ -12,13 +12,17 @@ from embedding_assets.store.store import Store
 
 
 class ReuseIndex:
-    """The process that drives a run has one, and its workers call it. Digests are given by their
-    prefixes, so every answer is a hint that the caller checks against the store."""
+    """A run's shared index of stored items, and of the items that shards have claimed.
+
+    The driver process has one, and its workers call it. Digests are passed as prefixes, so every
+    answer is a hint that the caller checks against the store.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store, self._numbers = store, count()
         self._indexes: dict[str, list[Index]] = {}
-        """By fingerprint: our store's, then those under `reuse:`. Each opens at the first miss."""
+        """For each fingerprint, the index of our store and then of each store under `reuse:`. They
+        are opened at the first miss."""
         self._lock, self._claiming = threading.Lock(), threading.Condition()
         self._claims: dict[int, tuple[str, Array]] = {}
 
@@ -64,12 +68,12 @@ class ReuseIndex:
             return any(index.may_hold(keys) for index in self._opened(fingerprint))
 
     def places(self, fingerprint: str, keys: Array) -> list[dict[str, list[int]]]:
-        """For each store, the positions of the keys that each of its shards may hold."""
+        """Return, for each store, the positions of the keys that each of its shards may hold."""
         with self._lock:
             return [index.places(keys) for index in self._opened(fingerprint)]
 
     def add(self, fingerprint: str, receipt: str, stamp: str, keys: Array) -> None:
-        """Take in a receipt that was just written. Its path starts below `embeddings/`."""
+        """Add a receipt that was just written. Its path is relative to `embeddings/`."""
         with self._lock:
             for ours in self._indexes.get(fingerprint, [])[:1]:
                 ours.add(receipt, stamp, keys)

@@ -13,9 +13,10 @@ _BLOCK = 128
 
 
 class KeyedRows(Mapping[str, T]):
-    """The table is sorted by `key`. Rows become Python objects only when they are asked for.
+    """A mapping over an Arrow table, which must be sorted by `key`.
 
-    `convert` makes them for a block of keys at a time, which costs little more than one row does.
+    Rows become Python objects only when they are asked for. `convert` makes the objects for a block
+    of keys at a time, which costs little more than one row does.
     """
 
     def __init__(self, table: pa.Table, convert: Callable[[pa.Table], dict[str, T]]) -> None:
@@ -59,5 +60,5 @@ class KeyedRows(Mapping[str, T]):
         return self._count
 
     def where(self, column: str, value: str) -> dict[str, T]:
-        """The rows that have `value` in `column`."""
+        """Return the rows that have `value` in `column`."""
         return self._convert(self.table.filter(pc.equal(self.table[column], value)))

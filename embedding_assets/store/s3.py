@@ -45,19 +45,25 @@ _REMEDIES = {
         "Check the path, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
     ),
 }
-"""By a pattern for the code or the status. The first that matches applies."""
+"""Advice for the user, by a pattern for the error code or status. The first match applies."""
 
 
 def _answer(response: dict[str, Any]) -> tuple[int, str]:
-    """The status and the code. The server's other words can quote a key, so none is passed on."""
+    """Return a response's HTTP status and error code.
+
+    The rest of the server's message can quote a key, so it is never passed on.
+    """
     status = int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
     code = response.get("Error", {}).get("Code") or ""
     return status, code if re.fullmatch(r"[A-Z][\w.]{1,63}", code) else str(status)
 
 
 def _pause(attempts: int, response: Any, caught_exception: Exception | None, **_: Any) -> Any:
-    """Asked by botocore after each try of each request, so also of one part of an upload: the
-    seconds before the next try, or None. Its own policy retries no 400 or 409 that AWS says to."""
+    """Return the seconds to wait before a retry, or None for no retry.
+
+    botocore calls this after each try of each request, including each part of an upload. Its own
+    policy does not retry the 400 and 409 errors that AWS says to retry.
+    """
     if caught_exception is not None:
         problem = f"does not answer ({type(caught_exception).__name__})"
     else:
@@ -91,7 +97,7 @@ def _connect() -> Any:
 
 
 def get_object(system: Any, address: str, last: int | None) -> tuple[Status, bytes]:
-    """Its bytes or their end, and the status that they go with, in one request."""
+    """Fetch an object's status and its bytes, or only its `last` bytes, in one request."""
     bucket, key, _ = system.split_path(address)
     part = {"Range": f"bytes=-{last}"} if last else {}
 
@@ -107,7 +113,7 @@ def get_object(system: Any, address: str, last: int | None) -> tuple[Status, byt
 
 
 def _refusal(system: Any, address: str, error: Exception) -> tuple[int, str]:
-    """The server's answer, or no status and the kind of error if there was none."""
+    """Return the server's status and error code, or 0 and the error's type if it gave no answer."""
     cause = error.__cause__ or error
     if not isinstance(response := getattr(cause, "response", None), dict):
         return 0, type(error).__name__
@@ -124,7 +130,7 @@ def _refusal(system: Any, address: str, error: Exception) -> tuple[int, str]:
 
 
 class ObjectStorage:
-    """One pipeline's client and local copies. Each process makes its own, when it needs them."""
+    """One pipeline's S3 client and local copies. Each process makes its own on first use."""
 
     def __init__(self, cache_bytes: float) -> None:
         self._cache_bytes, self.known = cache_bytes, StatusCache()
@@ -138,8 +144,11 @@ class ObjectStorage:
         return self._own()[1]
 
     def request(self, address: str, call: Callable[[Any], T]) -> T:
-        """Each of the call's requests is retried by itself. The call is begun again only if a
-        download breaks off, or the server has forgotten an upload."""
+        """Call `call` with the s3fs file system, and translate its errors for the user.
+
+        Each request within the call is retried on its own. The whole call is repeated only if a
+        download breaks off, or the server has forgotten an upload.
+        """
         system, pauses = self._own()[0], iter(_PAUSES)
         while True:
             try:

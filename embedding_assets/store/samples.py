@@ -1,4 +1,4 @@
-"""Samples as a Parquet table. A scan's listings and the manifests share this shape."""
+"""Converts samples to and from the Parquet table that listings and manifests both use."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,18 +17,20 @@ _SPANS = pa.list_(pa.list_(pa.int64()))
 
 
 class ShardFacts(msgspec.Struct):
-    """Of a listing."""
+    """The summary in the header of a shard's listing."""
 
     samples: int
     good: int = 0
-    """Those in which the scan found no fault."""
+    """The number of samples in which the scan found no fault."""
     bytes: int = 0
-    """Of their images."""
+    """The total size of the samples' images."""
     blank: int = 0
-    """The texts that are missing, one for each sample and field."""
+    """The number of missing texts, counting one for each sample and field."""
 
 
 class ManifestFacts(msgspec.Struct):
+    """The summary in the header of a shard's manifest."""
+
     samples: int
     unreadable: list[str] = []
     """The images that could not be opened, which a new permission may change."""
@@ -37,7 +39,7 @@ class ManifestFacts(msgspec.Struct):
 
 
 class SourceFacts(msgspec.Struct):
-    """What exports need to know of the source as a whole, as all their files must agree on it."""
+    """Facts about the source as a whole, on which all files of an export must agree."""
 
     features: dict[str, Any] = {}
     """The types of source columns, as the datasets library writes them."""
@@ -48,14 +50,15 @@ class SourceFacts(msgspec.Struct):
 
 
 class ScanFacts(msgspec.Struct):
-    """Of the whole scan, in the header of the source's order."""
+    """The summary of a whole scan, in the header of `order.parquet`."""
 
     samples: int = 0
     warnings: list[str] = []
     parts: list[str] = []
-    """The cached listings of tars and HDF5 files that are in use."""
+    """The names of the cached listings of source files that are in use."""
     shard_size: int = 1000
-    """The default that the store began with, which it keeps. Early stores do not record it."""
+    """The default shard size that the store began with, and keeps. Early stores do not record
+    it."""
     source: SourceFacts = msgspec.field(default_factory=SourceFacts)
     erased: list[str] = []
     """In the cached listing of a file, the marks of the samples whose content it lacks."""
@@ -112,7 +115,7 @@ def samples_if_any(
     path: Location,
     read_table: Callable[[Location, type[NoFacts]], tuple[pa.Table, object]] = tables.read_table,
 ) -> list[Sample]:
-    """The samples of an earlier run, or none if their file is missing or damaged."""
+    """Return the samples of an earlier run, or none if their file is missing or damaged."""
     try:
         return samples_of(read_table(path, NoFacts)[0])
     except DamagedFileError:

@@ -27,7 +27,11 @@ def _fail(path: Location, error: Exception) -> NoReturn:
 
 
 class Segment:
-    """Unless it is `held`, its file is open only during a read, so a reader may have any number."""
+    """Reads the rows of one segment file.
+
+    Unless `held` was called, the file is open only during a read, so a reader may have any number
+    of segments.
+    """
 
     __slots__ = ("_file", "_known", "_stamp", "_vectors", "facts", "path")
 
@@ -83,12 +87,15 @@ class Segment:
                 os.close(descriptor)
 
     def shapes(self, name: str, rows: Array) -> Array:
-        """(rows, rank), of one array."""
+        """Return the shape of the named array in each of `rows`, as a (rows, rank) array."""
         shapes = self._layout.arrays[name].shapes
         return np.tile(shapes, (len(rows), 1)) if isinstance(shapes, tuple) else shapes[rows]
 
     def all_rows(self, name: str, buffer: Array) -> Array | None:
-        """An array's rows, stacked, in a `buffer` that holds the file. None if shapes differ."""
+        """Return all rows of the named array, stacked, or None if their shapes differ.
+
+        The file is read into `buffer`, which must be large enough to hold all of it.
+        """
         stored = self._layout.arrays.get(name)
         if stored is None or not isinstance(stored.shapes, tuple):
             return None

@@ -111,7 +111,7 @@ class SegmentWriter:
     @classmethod
     @contextmanager
     def create(cls, path: Path, info: dict[str, Any]) -> Iterator[Self]:
-        """`info` records how the arrays were really made, such as the device and precision."""
+        """Create a segment. `info` records how it was made, such as the device and precision."""
         with files.create(path) as raw, files.hdf5_writer(raw) as file:
             writer = cls(file, info.get("bfloat16", False))
             yield writer
@@ -152,7 +152,7 @@ class SegmentWriter:
 
 
 def _integers(file: h5py.File, name: str) -> Array:
-    """Through h5py's low-level calls, which take a fifth of the time."""
+    """Read a dataset of integers with h5py's low-level calls, which take a fifth of the time."""
     dataset = h5py.h5d.open(file.id, name.encode())
     dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(dataset.shape, np.int64))
     return values
@@ -163,7 +163,10 @@ def _steps(rows: int, shape: tuple[int, ...]) -> range:
 
 
 class Block(NamedTuple):
-    """All that a reader needs of a small segment of one array, whose rows have one shape."""
+    """The layout of a small segment with one array name, whose rows all have one shape.
+
+    With this, a reader needs no HDF5 to read the segment.
+    """
 
     name: str
     dtype: str
@@ -174,13 +177,15 @@ class Block(NamedTuple):
 
 
 class SegmentFacts(msgspec.Struct, omit_defaults=True):
+    """A receipt's record of one segment."""
+
     bytes: int
     digest: str
     rows: int
     info: dict[str, Any]
     """What the encoder recorded, such as the device and the precision."""
     block: Block | None = None
-    """Spares a reader of many segments the opening of each as HDF5."""
+    """The layout of a small segment, which saves a reader from opening the file as HDF5."""
 
 
 class _Stored(NamedTuple):
@@ -189,10 +194,10 @@ class _Stored(NamedTuple):
     dtype: np.dtype[Any]
     chunk_bytes: int
     addresses: Sequence[int]
-    """Of each chunk."""
+    """The byte offset of each chunk in the file."""
     offsets: Sequence[int]
     shapes: Array | tuple[int, ...]
-    """Of each row, or the one that all have. Nothing then takes memory for each row."""
+    """The shape of each row, or one tuple if all rows share it, which takes no memory per row."""
 
     @classmethod
     def of(cls, file: h5py.File, name: str) -> Self:
@@ -209,7 +214,7 @@ class _Stored(NamedTuple):
         return cls(*place, starts, shapes.astype(np.int32))
 
     def fill(self, values: Any, row: int, descriptor: int) -> Any:
-        """With the elements from the start of `row` on."""
+        """Read elements into `values`, from the start of `row` on, and return `values`."""
         position = self.offsets[row] * values.itemsize
         number, within = divmod(position, self.chunk_bytes)
         in_one_chunk = 0 < (size := values.nbytes) <= self.chunk_bytes - within
@@ -229,8 +234,11 @@ class _Stored(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """HDF5 says where the chunks are, and rows are then read straight from the file: a small row
-    takes a fraction of the time, and holds no lock that other segments wait for."""
+    """The positions of a segment's arrays in its file, for reading rows without HDF5.
+
+    HDF5 says once where the chunks are. A small row then takes a fraction of the time to read, and
+    holds no lock that other segments wait for.
+    """
 
     path: Location
     size: int
@@ -249,7 +257,7 @@ class Layout(NamedTuple):
         return cls(path, file.stat().st_size, arrays)
 
     def holds_small_vectors(self) -> bool:
-        """Whether all rows have one shape, and are too small to be worth a read each."""
+        """Return whether all rows have one shape, and are too small to be worth a read each."""
         return self.size <= _WHOLE_BYTES and all(
             isinstance(stored.shapes, tuple) and math.prod(stored.shapes) <= _VECTOR_WIDTH
             for stored in self.arrays.values()
@@ -271,6 +279,7 @@ class Layout(NamedTuple):
 
 
 def block_of(file: Path) -> Block | None:
+    """Return a segment's `Block`, or None unless it is small, with one array name and one shape."""
     arrays = Layout.of(local(file), file).arrays
     for name, (dtype, chunk_bytes, addresses, offsets, shape) in arrays.items():
         if len(arrays) == 1 and isinstance(shape, tuple) and len(addresses) <= _BLOCK_CHUNKS:

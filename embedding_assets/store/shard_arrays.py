@@ -1,4 +1,4 @@
-"""A shard as Arrow and NumPy arrays, for readers that take a million samples at once."""
+"""Reads a shard as Arrow and NumPy arrays, for readers that take a million samples at once."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -23,17 +23,17 @@ _KEPT = pa.scalar("kept")
 
 
 class Shards:
-    """What the shards of one reading share."""
+    """The state that the `ShardArrays` of one read share: the dataset and its stored columns."""
 
     def __init__(
         self, dataset: DatasetReader, together: Callable[[str], Mapping[str, str]]
     ) -> None:
-        """`together` gives the ids of a shard's tables in some version, by their folders."""
+        """`together` returns the ids of a shard's tables in some version, by their folders."""
         self.dataset, self.together = dataset, together
         self._columns: dict[ColumnName, Column] = {}
 
     def column(self, name: ColumnName) -> Column:
-        """As readers follow it."""
+        """Return a stored column, under the fingerprint that readers follow."""
         if name not in self._columns:
             home = self.dataset.store.embeddings(name)
             self._columns[name] = Column(home, self.dataset.store.followed(home) or "")
@@ -41,10 +41,11 @@ class Shards:
 
 
 class ShardArrays(ShardTables):
-    """A sample is known by its position in the manifest, which the decisions share.
+    """Reads one shard in bulk, as arrays with no Python object for each sample.
 
-    Only the parts of each table that are asked for are decoded. What is unusual, such as a receipt
-    that is behind, is left to `ShardReader`, so the two give the same answers and errors.
+    A sample is identified by its position in the manifest, which is also its position in the
+    decisions. Only the requested parts of each table are decoded. Unusual cases, such as a stale
+    receipt, are left to `ShardReader`, so both classes give the same answers and errors.
     """
 
     def __init__(self, shards: Shards, name: str) -> None:
@@ -60,7 +61,7 @@ class ShardArrays(ShardTables):
         return len(self._manifest[0])
 
     def values(self, column: str) -> pa.Array:
-        """A column of the manifest."""
+        """Return one column of the manifest's table, such as `key` or `text:caption`."""
         table, field = self._manifest[0], self._whole.fields.get(column.partition(":")[2])
         if field and field.column:
             self._whole.column(field.column)  # It raises if the texts are yet to be generated.
@@ -78,7 +79,7 @@ class ShardArrays(ShardTables):
         return decisions
 
     def kept(self) -> Array:
-        """Their positions."""
+        """Return the positions of the kept samples."""
         decisions = self._decisions
         assert self._selection is not None
         for column, _ in map(ArrayRef.parse, self._selection[1].facts.late_columns):
@@ -91,9 +92,10 @@ class ShardArrays(ShardTables):
         return np.flatnonzero(pc.equal(decisions["status"], _KEPT).to_numpy())
 
     def survivors(self, field: str, positions: Array, *, every: bool) -> tuple[Array, Array]:
-        """How many items each of these samples has, and their numbers end to end.
+        """Return how many items each of these samples has, and the items' numbers, concatenated.
 
-        They are its surviving captions, or only the first. Without any, it has the item 0.
+        The items are a sample's surviving captions, or without `every` only the first. A sample
+        with no surviving caption has the item 0.
         """
         ones, decisions = np.ones(len(positions), np.int32), self._decisions
         try:
@@ -118,14 +120,20 @@ class ShardArrays(ShardTables):
             return [None] * len(self)
 
     def texts(self, field: str) -> tuple[Array, pa.Array]:
-        """Where each sample's items start, and every item. A sample with no text has one."""
+        """Return the index of each sample's first text, and all texts of the field.
+
+        A sample with no text has one empty text.
+        """
         lists = self.values(f"text:{field}")
         if not (lengths := pc.list_value_length(lists).to_numpy()).all():
             lists = pc.if_else(lengths == 0, pa.scalar([""], lists.type), lists)
         return starts_of(np.maximum(lengths, 1)), lists.flatten()
 
     def all_items(self, name: ColumnName, checksums: bool = True) -> tuple[Array, Items]:
-        """Where each sample's items start, and every item; stored only if it is up to date."""
+        """Return the index of each sample's first item, and all items of a stored column.
+
+        An item counts as stored only if it is up to date.
+        """
         path = self._receipt(name, column := self._shards.column(name))
         receipt, header = self._store.open_table(path, ReceiptFacts)
         together = self._shards.together(self.name)
@@ -158,7 +166,7 @@ class ShardArrays(ShardTables):
         return starts, Items(places, segments)
 
     def _current_rows(self, name: ColumnName) -> pa.Table:
-        """A row for each of the manifest's items, which is the receipt's if that is up to date."""
+        """Return a row for each item of the manifest: the receipt's row, if that is up to date."""
         whole, rows = self._whole, []
         if whole._manifest[1].version != self._manifest[1].version:
             raise self._behind(name)
@@ -172,8 +180,10 @@ class ShardArrays(ShardTables):
     def require_stored(
         self, name: ColumnName, items: Items, positions: Array, numbers: Array
     ) -> None:
-        """`items[i]` is item `numbers[i]` of the sample at `positions[i]`. Only an optional
-        field's may be lacking."""
+        """Raise `NotStoredError` if an item is not stored, unless its field is optional and absent.
+
+        `items[i]` is item `numbers[i]` of the sample at `positions[i]`.
+        """
         is_optional = self._whole.fields[name.field].is_optional
         for lacking in np.flatnonzero(items.places["segment"] < 0):
             key = self.values("key")[positions[lacking]].as_py()
@@ -189,7 +199,7 @@ def starts_of(counts: Array) -> Array:
 
 
 def _from_hex(texts: pa.Array) -> Array:
-    """64-bit numbers, from 16 digits each."""
+    """Parse texts of 16 hex digits as 64-bit numbers."""
     digits = texts.cast(pa.binary(16))
     start = 16 * digits.offset
     data = digits.buffers()[1][start : start + 16 * len(texts)].to_pybytes() if len(texts) else b""

@@ -1,4 +1,4 @@
-"""The tables of a shard that go together: its manifest, its decisions and its receipts."""
+"""Reads a shard's manifest, decisions and receipts, and checks that they belong together."""
 
 from functools import cached_property
 
@@ -20,7 +20,7 @@ class NotStoredError(EmbeddingAssetsError, KeyError):
 
 
 class ShardTables:
-    """Each table is read when it is first needed, and then stays as it was."""
+    """The base class of a shard's readers. It reads each table on first use, and then keeps it."""
 
     def __init__(self, store: Store, name: str) -> None:
         self._store, self.name = store, name
@@ -64,7 +64,7 @@ class ShardTables:
         return table if header.inputs == self._selection[1].version else None
 
     def _receipt(self, name: object, column: Column) -> Location:
-        """Of a column that readers follow, which must have one."""
+        """Return the path of the shard's receipt in a column, or raise if there is none."""
         if not column.fingerprint or not self._store.has(path := column.receipt(self.name)):
             raise self._behind(name)
         return path

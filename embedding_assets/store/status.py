@@ -1,4 +1,4 @@
-"""What is known of a file or an object without reading it."""
+"""The status of a file or an object, which is known without reading its content."""
 
 import os
 import stat
@@ -7,16 +7,18 @@ from typing import Any, Literal, NamedTuple
 
 
 class Status(NamedTuple):
+    """The kind, size, stamp and modification time of a file or an object."""
+
     kind: Literal["file", "directory", "other"]
     size: int = 0
     stamp: str = ""
-    """Changes when the file may have."""
+    """A value that changes whenever the file may have changed."""
     modified: float = 0
-    """For an object, by the server's clock."""
+    """The modification time. For an object, it is by the server's clock."""
 
     @classmethod
     def of_file(cls, path: str | Path) -> "Status":
-        """The change time is in the stamp, to catch copies that keep size and mtime."""
+        """Stat a local file. The stamp has the ctime, to catch copies that keep size and mtime."""
         found = os.stat(path)
         stamp = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
         if stat.S_ISREG(found.st_mode):

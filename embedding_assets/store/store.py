@@ -49,13 +49,13 @@ def shard_name(number: int) -> str:
 
 
 def shards_in(folder: Location) -> list[str]:
-    """The shards that have a table in `folder`, in order."""
+    """Return the shards that have a table in `folder`, in order."""
     tables = (name for name in folder.names() if re.fullmatch(_TABLE, name))
     return sorted((name.removesuffix(".parquet") for name in tables), key=int)
 
 
 def earlier_copies(table: Location) -> Location:
-    """The folder of what the table held before, each copy named by its id."""
+    """Return the folder of a table's earlier copies, each of which is named by its id."""
     return table.parent / "earlier" / table.name.removesuffix(".parquet")
 
 
@@ -67,9 +67,9 @@ class Store:
     """One pipeline's store. Reading needs no set-up; writing needs `open` first."""
 
     on_wait: Callable[[str], None] | None = None
-    """Is told when a lock keeps this job waiting."""
+    """Called with a message when a lock keeps this job waiting."""
     erased: Erased = NOTHING_ERASED
-    """What a scan must not write into the store again. The graph sets this."""
+    """The erased marks, whose samples a scan must not store again. The graph sets this."""
 
     def __init__(self, root: Location, pipeline: str, others: Iterable[Location] = ()) -> None:
         self.root = root
@@ -97,7 +97,7 @@ class Store:
         self._job: locks.Job | None = None
         self._scratch: Path | None = None
         self._lease: Lease | None = None
-        """Shows the job to other hosts, when its folder is not in the store."""
+        """The lease that shows this job to other hosts, when its folder is not in the store."""
 
     def embeddings(self, name: ColumnName) -> Location:
         return self.root / "embeddings" / name
@@ -127,23 +127,28 @@ class Store:
         return self.selections / "dataset" / f"{shard}.parquet"
 
     def page(self, name: str) -> Location:
-        """A list that versions and ledgers share, named by its digest."""
+        """Return the path of a page, a list that versions and ledgers share. `name` is its
+        digest."""
         return self.versions / "pages" / f"{name}.json"
 
     def shards(self) -> list[str]:
-        """Every shard so far. Shards are numbered without gaps and are never removed."""
+        """Return the names of all shards. They are numbered without gaps and are never removed."""
         known = shards_in(self.listings) + shards_in(self.manifests)
         return [shard_name(number) for number in range(max(map(int, known), default=-1) + 1)]
 
     def has(self, table: Location) -> bool:
-        """Readers go through this and the next two, so that a version can stand in for a store."""
+        """Return whether a table exists.
+
+        Readers go through `has`, `open_table` and `followed`, so that a version can stand in for a
+        store.
+        """
         return table.exists()
 
     def open_table(self, path: Location, facts: type[F]) -> tuple[LazyTable, Header[F]]:
         return tables.open_table(path, facts)
 
     def followed(self, home: Location) -> str | None:
-        """The fingerprint under which a column is read."""
+        """Return the fingerprint under which a stored column is read, or None if it has none."""
         return cast(str | None, tables.read_json(home / "current.json"))
 
     def read_table(
@@ -153,18 +158,24 @@ class Store:
         return table.read(columns), header
 
     def table_id(self, path: Location, header: Header[Any]) -> str:
-        """Tables with one id read alike. A selection's header also says what it goes with."""
+        """Return a table's id. Tables with the same id read alike.
+
+        A selection's id also covers its inputs, because its header says which tables it goes with.
+        """
         if path.parent == self.selections:
             return digest_of(header.version, header.inputs)
         return header.version
 
     def own_files(self) -> list[Location]:
-        """The data files that we wrote, told by their folder and name. No other is ever removed."""
+        """List the data files that we wrote, recognized by their folder and name.
+
+        No other file is ever removed.
+        """
         found = self.root.files_below()
         return [path for path in found if _OWN_FILES.fullmatch(path.relative_to(self.root))]
 
     def check(self) -> bool:
-        """Whether the store has been made. Refuses one that this pipeline must not touch."""
+        """Return whether the store exists. Raise if this pipeline must not touch it."""
         if (owner := owner_of(self.root)) not in (None, self.pipeline):
             raise PipelineError(
                 f"The store {self.root} belongs to the pipeline {owner!r}, not {self.pipeline!r}. "
@@ -178,7 +189,7 @@ class Store:
         return self._job is not None or self._scratch is not None
 
     def join(self, scratch: Path) -> None:
-        """Write as a part of the job that has this folder, as its child processes do."""
+        """Write as part of the job that owns this scratch folder. Child processes call this."""
         self._scratch = None if self._job else scratch
 
     def open(self) -> None:
@@ -197,6 +208,7 @@ class Store:
                 self.take_over()
 
     def take_over(self, pipeline: str | None = None) -> None:
+        """Write the marker file, which names the store's pipeline and the current format."""
         self.write(self.root / MARKER, encode_marker(pipeline or self.pipeline))
 
     def upgrade(self) -> None:
@@ -240,7 +252,7 @@ class Store:
 
     @contextmanager
     def holding(self, shard: str, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Lock a shard. Nobody else then writes its objects, so each is asked for only once."""
+        """Lock a shard. Nobody else then writes its objects, so each is requested only once."""
         known = self.root.storage and self.root.storage.known
         with (
             self.lock(shard, on_wait),
@@ -250,9 +262,10 @@ class Store:
 
     @contextmanager
     def cached_listings(self, *folders: Location) -> Iterator[None]:
-        """For a look at every shard, in the store and in `folders`, at one moment.
+        """Cache the listings of the store and of `folders`, to check every shard at one moment.
 
-        In object storage, the tables' footers come from one object that keeps a copy of them.
+        In object storage, the tables' footers come from `footers.parquet`, which keeps a copy of
+        them.
         """
         with caching_listings(self.root, *folders):
             if self.root.storage is not None and not self._read_footers:
@@ -266,7 +279,10 @@ class Store:
             yield
 
     def keep_footers(self) -> None:
-        """Renew that copy if it lacks many. Each has its ETag, so an old copy misleads nobody."""
+        """Rewrite `footers.parquet` in object storage, if it lacks many footers.
+
+        Each footer is kept with its ETag, so an outdated copy does no harm.
+        """
         if self.root.storage is None:
             return
         known = self.root.storage.known
@@ -285,7 +301,7 @@ class Store:
 
     @property
     def scratch(self) -> Path:
-        """This job's folder. Whatever is left in it goes when the job ends or is found dead."""
+        """This job's scratch folder, which is removed when the job ends or is found dead."""
         if (folder := self._job.folder if self._job else self._scratch) is None:
             raise RuntimeError("The store is not open for writing.")
         return folder

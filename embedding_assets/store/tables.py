@@ -19,7 +19,7 @@ from embedding_assets.store.locations import Location
 _HEADER_KEY = b"embedding_assets"
 _MARK = b'"checksum":"'
 _IN_FOOTER = re.compile(_HEADER_KEY + rb'\x18[\x80-\xff]*[\0-\x7f](\{.*"checksum":"\w{32}"\})')
-"""The key, the tag and the length that Thrift gives its value, and the value."""
+"""Matches the header in a Parquet footer: its key, Thrift's tag and length, and the JSON value."""
 _USUAL_FOOTER = 1 << 14
 _BLANK = b"0" * 32
 
@@ -28,27 +28,30 @@ F = TypeVar("F")
 
 
 class NoFacts(msgspec.Struct):
-    """For a reader that needs none of a header's facts."""
+    """The facts type for a reader that needs none of a header's facts."""
 
 
 class Header(msgspec.Struct, Generic[F], frozen=True):
+    """The metadata that every stored table carries in its Parquet footer."""
+
     inputs: str
     """The digest of all that the table was made from."""
     version: str
-    """The digest of its content, which is the data version."""
+    """The digest of the table's content, which is the data version."""
     facts: F
     """Counts and the like, for summaries that must not read every row."""
     checksum: str = _BLANK.decode()
 
 
 def _with_checksum(data: bytes) -> bytes:
-    """`data` with its last checksum field set to the digest of the file with that field blank."""
+    """Set the last checksum field in `data` to the digest of `data` with that field blank."""
     start = data.rfind(_MARK) + len(_MARK)
     before, after = data[:start], data[start + len(_BLANK) :]
     return before + digest_bytes(before + _BLANK + after).encode() + after
 
 
 def checked_bytes(path: Location) -> bytes:
+    """Read a file. Raise `DamagedFileError` if it is missing or fails its checksum."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -86,7 +89,10 @@ def _footer_size(end: bytes) -> int:
 
 
 def header_in(end: bytes, facts: type[F]) -> Header[F] | None:
-    """Picked out of the footer, in a tenth of the time that Arrow takes to parse the rest."""
+    """Extract the header from the last bytes of a Parquet file, or return None.
+
+    A regular expression takes a tenth of the time that Arrow needs to parse the footer.
+    """
     found = _IN_FOOTER.search(end[-_footer_size(end) :]) if end.endswith(b"PAR1") else None
     with suppress(ValueError, msgspec.DecodeError):
         return _decoder(facts).decode(found[1]) if found else None  # type: ignore[arg-type]
@@ -94,7 +100,7 @@ def header_in(end: bytes, facts: type[F]) -> Header[F] | None:
 
 
 def read_header(path: Location, facts: type[F]) -> Header[F] | None:
-    """The header, or None if the file is missing or cut short."""
+    """Return a table's header, or None if the file is missing or cut short."""
     try:
         end = path.read_bytes(last=_USUAL_FOOTER)
         if _footer_size(end) > len(end) == _USUAL_FOOTER:
@@ -115,13 +121,13 @@ def facts_of(path: Location, facts: type[F]) -> F:
 
 
 def version_of(path: Location, inputs: str | None = None) -> str | None:
-    """The table's version; with `inputs`, only if it was made from them."""
+    """Return a table's version, or None if it is missing or was not made from a given `inputs`."""
     header = read_header(path, NoFacts)
     return header.version if header and inputs in (None, header.inputs) else None
 
 
 class LazyTable:
-    """Decodes a column when it is first asked for, as a reader of many tables needs few of them."""
+    """A Parquet table that decodes each column on first use, as bulk readers need few columns."""
 
     def __init__(self, data: bytes) -> None:
         self._file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
@@ -151,7 +157,7 @@ class LazyTable:
 
 
 def open_table(path: Location, facts: type[F]) -> tuple[LazyTable, Header[F]]:
-    """The table, after checking every byte of its file."""
+    """Return a lazy table and its header, after checking every byte of the file."""
     if (header := header_in(data := checked_bytes(path), facts)) is None:
         raise DamagedFileError(path)
     return LazyTable(data), header
@@ -169,7 +175,7 @@ def encode_json(value: object) -> bytes:
 
 
 def read_json(path: Location) -> Any:
-    """The value, or None if it is missing or damaged. Every such file can be made again."""
+    """Return a JSON file's value, or None if it is missing or damaged. Each can be made again."""
     try:
         return msgspec.json.decode(checked_bytes(path))["value"]
     except DamagedFileError:
