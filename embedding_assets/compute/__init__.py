@@ -1,1 +1,1 @@
-"""Devices, batches and threads. Nothing here changes a value that is stored."""
+"""Devices, batching, the inference loop and processes. No option here makes stored values stale."""

@@ -1,4 +1,4 @@
-"""Batches filled by token count."""
+"""Groups a model's inputs into batches, which are filled to a number of tokens."""
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -9,11 +9,11 @@ from embedding_assets.core.sample import Arrays
 
 _MOST_OUTPUT_BYTES = 256 << 20
 _FIRST_TOKENS = 8192
-"""Until a batch has shown how large the outputs are."""
+"""The most tokens in a batch, until a first batch has shown how large the outputs are."""
 
 T = TypeVar("T")
 Sharing: TypeAlias = Literal["any", "equal_lengths", "none"]
-"""Which inputs of one shape may share a batch without changing each other's values."""
+"""Says which inputs of one shape may share a batch without changing each other's values."""
 
 
 class Prepared(NamedTuple):
@@ -21,33 +21,33 @@ class Prepared(NamedTuple):
 
     inputs: Any
     tokens: int
-    """What it costs: its tokens, or an image's patches."""
+    """The input's cost in a batch: a text's tokens, or an image's patches."""
     shape: Hashable = None
     """Only inputs of one shape share a batch."""
     remark: str = ""
 
 
 class Encoded(NamedTuple):
-    """What a model gave for one batch."""
+    """A model's results for one batch."""
 
     positions: list[int]
-    """Of `items`, among the inputs of their request."""
+    """The position of each of `items` among the inputs of their request."""
     items: Sequence[Arrays]
     remarks: list[str]
     failures: list[Failure]
     seconds: Mapping[str, float]
-    """The time that it took, by activity."""
+    """The time that the batch took, by activity."""
     decoder: str = ""
     """`nvjpeg` if the GPU decoded the request's plain JPEGs, and `refused` if it would not."""
 
 
 class BatchLimit:
-    """How large a batch may be. It shrinks for good when the device runs out of memory."""
+    """Limits the size of a batch. The limit shrinks for good when the device runs out of memory."""
 
     def __init__(
         self, tokens: int, most_items: int, items: int | None, sharing: Sharing = "any"
     ) -> None:
-        """`items` is the user's choice, which takes the place of every other limit."""
+        """Set the limits. `items` is the user's batch size, which replaces every other limit."""
         self._sharing, self._chosen = sharing, items is not None
         self._items = items or most_items
         self._tokens: float = math.inf if self._chosen else tokens
@@ -57,11 +57,14 @@ class BatchLimit:
         return items <= self._items and items * longest <= min(self._tokens, self._tokens_by_output)
 
     def full_batch(self, tokens: int) -> int:
-        """How many inputs of this many tokens fill a batch."""
+        """Return how many inputs of this many tokens fill a batch."""
         return max(1, int(min(self._items, self._tokens / tokens)))
 
     def saw_output(self, tokens: int, size: int) -> None:
-        """A few batches' outputs wait in the host's memory at a time, on CUDA pinned."""
+        """Limit later batches by output size, given that `tokens` tokens produced `size` bytes.
+
+        The outputs of a few batches wait in the host's memory at a time, which on CUDA is pinned.
+        """
         if not self._chosen:
             self._tokens_by_output = tokens * _MOST_OUTPUT_BYTES / max(size, 1)
 

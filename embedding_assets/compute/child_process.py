@@ -32,14 +32,21 @@ _KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "ARROW_DEFAULT_MEMORY_POOL": "system",
 }
-"""Or the allocators give each batch's memory back, and the next batch must fault it in again."""
+"""Allocator settings that keep freed memory. Without them, each batch's memory is given back, and
+the next batch must fault it in again."""
 
 
 class ChildProcess(Generic[T]):
-    """Calls to `remote` may be made at once. They wait until the process has made its object."""
+    """Starts a process that holds one object, whose methods are called through `remote`.
+
+    Calls may be made right away. They wait until the process has made its object.
+    """
 
     def __init__(self, make: Callable[[], T], description: str, *, runs_models: bool = False):
-        """`make` is pickled and called in the child. Only a model may use every core."""
+        """Start the process. `make` is pickled, and called in the child to make the object.
+
+        Only with `runs_models` may the child's numeric libraries use every core.
+        """
         with listen() as listener:
             self._address = listener.getsockname()
             self._process = subprocess.Popen(
@@ -89,7 +96,10 @@ def _main() -> None:
 
 
 def _exit(listener: socket.socket) -> None:
-    """An ordinary exit would wait for work that nobody wants, and take seconds to unload torch."""
+    """End the process at once.
+
+    An ordinary exit would wait for work that nobody wants, and take seconds to unload torch.
+    """
     try:
         remove_socket(listener.getsockname())
         atexit._run_exitfuncs()

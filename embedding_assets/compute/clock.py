@@ -1,4 +1,4 @@
-"""Where the time went."""
+"""Measures the time spent on each activity, such as reading or decoding."""
 
 import threading
 import time
@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 
 class Clock:
-    """Seconds per activity, summed over threads; so the total can exceed the time that passed."""
+    """Adds up the seconds of each activity over all threads, so the total can exceed elapsed
+    time."""
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)

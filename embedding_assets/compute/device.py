@@ -1,4 +1,4 @@
-"""Choosing the device and the precision, and telling when its memory has run out."""
+"""Chooses the device and the precision, and recognises out-of-memory and device errors."""
 
 import re
 import time
@@ -21,7 +21,7 @@ class Event(Protocol):
 
 
 class _Now:
-    """The event of a device whose calls end only when their work has."""
+    """The `Event` of a device whose calls return only when their work is done."""
 
     def __init__(self) -> None:
         self._time = time.perf_counter()
@@ -34,7 +34,7 @@ class _Now:
 
 
 def device_names(choice: str) -> list[str]:
-    """The devices that `compute.device` stands for. `auto` is every visible GPU, or the CPU."""
+    """Return the devices that `compute.device` names. `auto` is every visible GPU, or the CPU."""
     if choice != "auto":
         return choice.split(",")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -76,14 +76,17 @@ class Device:
 
     @property
     def batch_tokens(self) -> int:
-        """On a CPU, small batches stay in the cache and are faster. A GPU wants to be full."""
+        """The number of tokens to put in a batch.
+
+        On a CPU, small batches stay in the cache and are faster. A GPU is fastest when it is full.
+        """
         if not self.is_cuda:
             return 1280
         gibibytes = torch.cuda.get_device_properties(self.target).total_memory >> 30
         return 65536 if gibibytes >= 38 else 16384
 
     def selected(self) -> AbstractContextManager[object]:
-        """Make it the thread's current GPU, so that nothing opens a context on the first GPU."""
+        """Make this the thread's current GPU, so that nothing opens a context on the first GPU."""
         return torch.cuda.device(self.target) if self.is_cuda else nullcontext()
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -102,7 +105,8 @@ class Device:
 
     @contextmanager
     def exact(self) -> Iterator[None]:
-        """No TF32 and no autocast, whatever torch's defaults or a trainer say; then as before."""
+        """Turn off TF32 and autocast inside the block, whatever torch's defaults or a trainer
+        set."""
         backends: Any = torch.backends
         cudnn, onednn = backends.cudnn, backends.mkldnn
         with self.selected(), ExitStack() as stack:
@@ -139,7 +143,11 @@ def _restore(flags: Any, precision: str) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's own allocator has a class for it. The driver, cuBLAS, MPS and the CPU do not."""
+    """Whether the error means that memory ran out.
+
+    Only CUDA's own allocator has an exception class for that. The errors of the driver, cuBLAS, MPS
+    and the CPU are recognised by their messages.
+    """
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError)
         and bool(re.search("out of memory|allocate memory|_ALLOC(ATION)?_FAILED", str(error)))
@@ -158,6 +166,7 @@ def is_device_error(error: BaseException) -> bool:
 
 @contextmanager
 def room_to_load(model: str) -> Iterator[None]:
+    """Turn a lack of memory, or an unsupported GPU, during a model's load into a helpful error."""
     try:
         yield
     except Exception as error:

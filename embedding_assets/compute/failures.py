@@ -1,4 +1,4 @@
-"""A model's errors: which may come from one input, and what is said when they do not."""
+"""Tells a model's errors that one input may have caused from those that are the model's fault."""
 
 import traceback
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from typing import NamedTuple
 from embedding_assets.core.errors import EmbeddingAssetsError, SampleError, is_transient
 
 MOST_FAILURES = 20
-"""Among one shard's inputs. More point to the encoder, not to the inputs."""
+"""The most inputs of one shard on which a model may raise. With more, the encoder is blamed."""
 
 
 class Failure(NamedTuple):
     """An input for which the model gave no arrays."""
 
     position: int
-    """Among the inputs of its request."""
+    """The input's position in its request."""
     reason: SampleError
     place: str = ""
     """The file and line at which the model raised, if it did."""
@@ -38,7 +38,7 @@ def may_come_from_an_input(error: Exception) -> bool:
 def encoder_at_fault(
     model: str, inputs: str, failure: Failure, names: Sequence[str]
 ) -> EmbeddingAssetsError:
-    """The error for a model that raises too often. `names` are those of the failed inputs."""
+    """Return the error for a model that raises too often. `names` identify the failed inputs."""
     error = EmbeddingAssetsError(
         f"The encoder {model!r} raises on {inputs}, such as {', '.join(names[:3])}: "
         f"{str(failure.reason).partition(': ')[2]} ({failure.place}). Fix the encoder or its "

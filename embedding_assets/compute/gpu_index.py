@@ -12,7 +12,7 @@ _SLAB_ROWS = 1 << 15
 
 
 class GpuIndex:
-    """It computes in full float32, so that it finds what the CPU would."""
+    """An exact nearest-neighbour index on a GPU. It uses full float32, to find what a CPU would."""
 
     def __init__(self, device: str) -> None:
         self._device = Device.choose(device, "float32")

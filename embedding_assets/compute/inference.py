@@ -29,43 +29,52 @@ Batch: TypeAlias = list[tuple[int, Prepared]]
 
 
 class Model(ABC):
-    """A loaded model. Looping, batching, copying and checking are not its concern."""
+    """The base class of loaded models, which prepare inputs and run a forward pass.
+
+    `Inference` does the looping, batching, copying and checking.
+    """
 
     libraries: ClassVar[tuple[str, ...]] = ("torch",)
-    """The modules that its values depend on."""
+    """The modules that the model's values depend on."""
     most_items: ClassVar[int] = 1024
-    """In a batch. More make a GPU no faster, and leave a shard too few batches to overlap."""
+    """The most items in a batch. More make a GPU no faster, and leave too few batches to
+    overlap."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         versions = {name: str(import_module(name).__version__) for name in self.libraries}
         self.info: dict[str, Any] = {**device.describe(), "versions": versions}
-        """Recorded in each segment, and read by exports."""
+        """Facts about the model and its device. They are recorded in each segment, and exports read
+        them."""
         self.probe_values: list[float] = []
-        """Some of its output for a fixed input, which shows whether a library has changed it."""
+        """Some of the output for a fixed input, which shows whether a library has changed the
+        values."""
 
     @abstractmethod
     def probes(self) -> list[Prepared]:
-        """Ordinary inputs that can share a batch, the largest first, to try the model on."""
+        """Return ordinary inputs to try the model on, largest first. They can share a batch."""
 
     @abstractmethod
     def prepare(self, inputs: Sequence[Any]) -> list[Prepared]:
-        """Texts, or the arrays of an image's preparation, made ready for `collate`."""
+        """Make texts, or the arrays of prepared images, ready for `collate`."""
 
     @abstractmethod
     def collate(self, batch: Sequence[Prepared]) -> Tensors:
-        """One batch, on the CPU."""
+        """Join the inputs into one batch of tensors, on the CPU."""
 
     @abstractmethod
     def forward(self, batch: Tensors) -> dict[str, torch.Tensor]:
-        """Outputs that are cast to the stored dtype, batch first. The first is the main array."""
+        """Run the model, and return its outputs with the batch dimension first.
+
+        The first output is the main array. The caller casts the outputs to the stored dtype.
+        """
 
     def finish(self, batch: Sequence[Prepared], outputs: Stacked) -> Sequence[Arrays]:
-        """Each item's arrays, from its row of the outputs."""
+        """Return each item's arrays, from its row of the outputs."""
         return outputs
 
     def remarks(self, batch: Sequence[Prepared], outputs: Stacked) -> list[str]:
-        """What the store notes of each item, such as `truncated`."""
+        """Return the remark that the store keeps for each item, such as `truncated`."""
         return [prepared.remark for prepared in batch]
 
     @torch.inference_mode()
@@ -99,7 +108,7 @@ class Inference:
         self.model = model
         self.limit = BatchLimit(model.device.batch_tokens, model.most_items, batch_size, sharing)
         self.on_model_thread: Callable[[Callable[[], Any]], Any] = lambda function: function()
-        """Runs each forward pass. A server gives one that moves it to the device's thread."""
+        """Runs each forward pass. A server replaces it, to run the pass on the device's thread."""
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._last_good: Batch = []
         self._last_end: Event | None = None
@@ -150,7 +159,7 @@ class Inference:
             ) from error
 
     def encode(self, inputs: Sequence[Prepared]) -> list[Arrays]:
-        """Each input's arrays, in their order. An input that fails raises its `SampleError`."""
+        """Return each input's arrays, in order. An input that fails raises its `SampleError`."""
         results: dict[int, Arrays] = {}
         longest_first = sorted(enumerate(inputs), key=lambda entry: -entry[1].tokens)
         for encoded in self.run(longest_first, [f"input {n}" for n in range(len(inputs))]):
@@ -160,7 +169,7 @@ class Inference:
         return [results[position] for position in range(len(inputs))]
 
     def _bisected(self, batch: Batch, since: float) -> Iterator[Encoded]:
-        """Run a batch; in halves, if the device has no room for it or the model raises."""
+        """Run a batch. Split it in halves if the device has no room for it or the model raises."""
         longest = max(prepared.tokens for _, prepared in batch)
         if len(batch) == 1 or self.limit.allows(len(batch), longest):
             try:

@@ -35,7 +35,7 @@ def decode_on_gpu(jpegs: Sequence[PlainJpeg], device: Device) -> list[dict[str, 
 
 
 def _resized(image: torch.Tensor, size: tuple[int, int], box: Box, kind: str) -> torch.Tensor:
-    """In Pillow's two passes, each rounded to 8 bits."""
+    """Resize and crop an image as Pillow does: in two passes, each rounded to 8 bits."""
     values = image[None].float()
     for step in passes((image.shape[2], image.shape[1]), size):
         values = torch.nn.functional.interpolate(values, step[::-1], mode=kind, antialias=True)

@@ -1,4 +1,4 @@
-"""Where and how fast the work runs. None of it is part of a fingerprint."""
+"""The `compute:` options, which say where and how fast work runs. No fingerprint includes them."""
 
 import os
 import re
@@ -70,7 +70,7 @@ class Compute(Options):
         return self
 
     def overridden(self, **choices: object) -> "Compute":
-        """These options, but for the `choices` that are not None."""
+        """Return a copy of these options with the `choices` that are not None applied."""
         given = {name: value for name, value in choices.items() if value is not None}
         try:
             return Compute.model_validate(self.settings() | given)

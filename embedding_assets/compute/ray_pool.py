@@ -26,18 +26,21 @@ _FEWEST_SLOTS = 4
 
 
 class Share(NamedTuple):
+    """The number of Ray workers, and the CPUs and GPUs that each one gets."""
+
     workers: int
     cpus: float
     gpus: float
 
     @property
     def slots(self) -> int:
-        """The tasks that one actor may have: one for each core, and enough to keep its GPU busy."""
+        """The most tasks for one actor at a time: one for each core, and enough to keep its GPU
+        busy."""
         return max(_FEWEST_SLOTS, int(self.cpus))
 
 
 def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
-    """How many workers there are, and what each gets of the nodes' CPUs and GPUs."""
+    """Return how many workers to start, and what each gets of the nodes' CPUs and GPUs."""
     gpus, cuda = compute.gpus_per_worker, compute.device.startswith("cuda")
     if gpus is None:
         gpus = float(cuda or (compute.device != "cpu" and any(node.get("GPU") for node in nodes)))
@@ -66,7 +69,10 @@ def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
 
 
 class RayPool:
-    """An actor is `kind(*arguments, cores)`. It has the methods `ready()` and `run(task)`."""
+    """Starts Ray actors, hands tasks out to them, and replaces the actors that die.
+
+    An actor is made as `kind(*arguments, cores)`, and has the methods `ready()` and `run(task)`.
+    """
 
     def __init__(self, compute: Compute, kind: type, *arguments: object) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -162,8 +168,11 @@ class RayPool:
         return [task for other, task in self._busy.values() if other is actor]
 
     def _hand_out(self, warn: Callable[[str], None]) -> None:
-        """A worker takes a further task only while enough are left for all the others. A task on
-        which a worker died runs alone, so that its neighbours are not blamed for it."""
+        """Start the actors that are needed, and send waiting tasks to the least busy ones.
+
+        A worker takes a further task only while enough are left for all the other workers. A task
+        on which a worker died runs alone, so that its neighbours are not blamed for a death.
+        """
         if not self._settled:
             self._settle(warn)
         wanted = min(self.share.workers, len(self._waiting) + len(self._busy))
@@ -180,7 +189,10 @@ class RayPool:
             self._busy[actor.run.remote(task)] = actor, task
 
     def next_result(self, warn: Callable[[str], None]) -> tuple[Any, Any]:
-        """The next task to end, and its result; or an error, if workers keep dying on it."""
+        """Wait for the next task to end, and return the task and its result.
+
+        If workers keep dying on a task, its result is an error.
+        """
         while True:
             self._hand_out(warn)
             # On another thread, as Ray swallows the error with which Dagster cancels a run.

@@ -21,7 +21,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError, ProcessEndedError
 from embedding_assets.core.threads import in_background
 
 _LONGEST_FOLDER = 70
-"""A socket's whole path may have about 100 bytes."""
+"""The longest temporary folder path to use, as a socket's whole path may have about 100 bytes."""
 
 
 class _ClosedError(ConnectionError):
@@ -29,7 +29,8 @@ class _ClosedError(ConnectionError):
 
 
 def _send(link: socket.socket, value: object) -> None:
-    """Arrays travel beside the pickle, so that neither side copies them while it holds the GIL."""
+    """Send a pickled value. Arrays go beside the pickle, so neither side copies them under the
+    GIL."""
     arrays: list[pickle.PickleBuffer] = []
     data = pickle.dumps(value, 5, buffer_callback=arrays.append)
     parts = [memoryview(data), *(array.raw() for array in arrays)]
@@ -66,10 +67,10 @@ def picklable_error(error: BaseException) -> BaseException:
 
 
 class Remote:
-    """Stands for an object of another process. It can be pickled, and used on many threads."""
+    """A proxy for an object in another process. It can be pickled, and used on many threads."""
 
     def __init__(self, address: str, key: str, description: str) -> None:
-        """`description` names the process in the error that says it has ended."""
+        """Make a proxy. `description` names the process in the error that says it has ended."""
         self._address, self._key, self._description = address, key, description
 
     def __reduce__(self) -> tuple[object, ...]:

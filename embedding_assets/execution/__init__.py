@@ -1,1 +1,1 @@
-"""Finding what is stale and building it, with or without Dagster."""
+"""Finds what is stale and builds it, with or without Dagster."""

@@ -21,7 +21,7 @@ _PROGRESS_SECONDS = 0.2
 
 
 class StaleInputsError(EmbeddingAssetsError):
-    """A stage before this one has to be built first."""
+    """Raised when a stage cannot be built until an earlier stage has been."""
 
 
 class Task(NamedTuple):
@@ -30,10 +30,10 @@ class Task(NamedTuple):
     partition: str
     stages: tuple[str, ...]
     settled: tuple[str | None, ...] = ()
-    """The version of `dataset_selection`, if the stages follow it. Finding that out would take
-    each shard a look at all the others."""
+    """The version of `dataset_selection`, if the stages follow it. It is passed along because each
+    shard would have to look at all the others to find it."""
     is_alone: bool = False
-    """No other shard follows, so each model can be unloaded as soon as it has run."""
+    """Whether this is the only shard to build, so that a model can be unloaded once it has run."""
 
     def __str__(self) -> str:
         return "all shards" if self.partition == WHOLE else f"shard {self.partition}"
@@ -121,7 +121,7 @@ def _stats(
 
 
 def _plain(metadata: dict[str, object]) -> dict[str, object]:
-    """Paths become text, as the outcome may pass to another process."""
+    """Return the metadata with paths as text, as the outcome may be sent to another process."""
     return {name: str(v) if isinstance(v, Location) else v for name, v in metadata.items()}
 
 

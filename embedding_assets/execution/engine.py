@@ -29,13 +29,16 @@ from embedding_assets.stages.base import WHOLE, Stage
 from embedding_assets.stages.shard import Shard
 
 _MOST_FAILURES_IN_A_ROW = 3
-"""More point to a cause that every shard will meet."""
+"""The run stops after this many failed shards in a row, as every shard is likely to fail."""
 _STOPS_THE_RUN = NoRoomError, DeviceError, NothingUsableError, OutputsChangedError
-"""These are not the fault of the shard that met them."""
+"""The errors that stop the run at once, as they are not the fault of the shard that met them."""
 
 
 class Engine:
-    """Workers never wait for the caller, so it may take its time to record each outcome."""
+    """Builds partitions on this machine's workers, and yields the outcomes.
+
+    Workers never wait for the caller, so the caller may take its time to record each outcome.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._one_model_at_a_time = graph, False
@@ -98,7 +101,10 @@ class Engine:
             raise errors[0]
 
     def _events(self, tasks: list[Task], report: Report) -> Generator[Event, None, None]:
-        """Build the tasks. Closing this stops them, and they keep the rows that are finished."""
+        """Build the tasks and yield their events.
+
+        Closing the generator stops the tasks, which keep their finished rows.
+        """
         if tasks[0].partition == WHOLE:
             for stage in tasks[0].stages:
                 yield from self._on_this_thread(tasks[0]._replace(stages=(stage,)), report)
@@ -153,6 +159,6 @@ class Engine:
 
 
 def _one_model_each(stages: Sequence[Stage]) -> list[Sequence[Stage]]:
-    """The stages, cut before each model but the first."""
+    """Split the stages into consecutive groups that each run at most one model."""
     cuts = [position for position, stage in enumerate(stages) if stage.uses_model][1:]
     return [stages[start:stop] for start, stop in pairwise([0, *cuts, len(stages)])]

@@ -1,4 +1,4 @@
-"""What a run reports as it goes. Whoever follows a run gives it a function that takes these."""
+"""The events that a run reports as it goes. A caller receives them through a `Report` function."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -8,7 +8,7 @@ from embedding_assets.stages.base import BuildStats
 
 
 class Outcome(NamedTuple):
-    """A partition that is up to date, and what that took. `stats` is None if it already was."""
+    """Reports that a partition of a stage is up to date. `stats` is None if it already was."""
 
     stage: str
     partition: str
@@ -19,18 +19,20 @@ class Outcome(NamedTuple):
     waits: Mapping[str, float] = {}
     """The seconds for which the model stood idle since the last outcome, by cause."""
     worker: str = ""
-    """The Ray worker that built it."""
+    """The Ray worker that built the partition."""
     ended: float = 0
-    """When its `seconds` ended, by the calendar's clock."""
+    """When the stage ended, as a Unix timestamp."""
 
 
 class Started(NamedTuple):
-    """A worker holds a shard's lock, and begins on this stage."""
+    """Reports that a worker holds a shard's lock and is starting a stage."""
 
     stage: str
 
 
 class Progress(NamedTuple):
+    """Reports how many steps of a partition's build are done."""
+
     stage: str
     partition: str
     done: int
@@ -41,24 +43,26 @@ class Progress(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A warning, or word that a worker waits for another job."""
+    """Carries a warning, or a message that a worker is waiting for another job."""
 
     message: str
     is_wait: bool = False
 
 
 class Ended(NamedTuple):
-    """A task is over."""
+    """Reports that a task is over, with its error if it failed."""
 
     error: BaseException | None
 
 
 class Scanned(NamedTuple):
+    """Reports that the scan of the source has ended."""
+
     seconds: float
 
 
 class Planned(NamedTuple):
-    """These stages are about to be built, in this many partitions."""
+    """Reports which stages are about to be built, and in how many partitions."""
 
     stages: list[str]
     partitions: int
@@ -69,4 +73,4 @@ Report: TypeAlias = Callable[[Event], None]
 
 
 def ignore_event(event: Event) -> None:
-    """The `Report` of a run that nobody follows."""
+    """Discard the event. This is the `Report` of a run that nobody follows."""

@@ -1,4 +1,4 @@
-"""Which partitions are fresh."""
+"""Works out which partitions are fresh, which means up to date with their inputs."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,13 +9,16 @@ Versions = Mapping[tuple[Stage, str], str | None]
 
 
 class Freshness:
-    """At one moment. A partition is fresh only if all that it reads is."""
+    """Finds and caches the version of each stage's partitions, as they are at one moment.
+
+    A stale partition has the version None. A partition is fresh only if all that it reads is.
+    """
 
     def __init__(self, store: Store, known: Versions | None = None) -> None:
         self._store, self._versions = store, dict(known or {})
 
     def inputs(self, stage: Stage, partition: str) -> str | None:
-        """The digest of the partition's inputs; None while one of them is stale."""
+        """Return the digest of the partition's inputs, or None while one of them is stale."""
         versions = []
         for shard in self._store.shards() if partition == WHOLE else [partition]:
             for parent in stage.upstream:
@@ -31,14 +34,17 @@ class Freshness:
         return self._versions[stage, partition]
 
     def shard_version(self, stage: Stage, shard: str) -> str | None:
-        """A shard's version, also in a stage that spans shards."""
+        """Return a shard's version in a stage, even if the stage spans shards."""
         if not stage.spans_shards:
             return self.version(stage, shard)
         return self.version(stage, WHOLE) and stage.part_version(shard)
 
     def without(self, built: Collection[str]) -> "Freshness":
-        """After these partitions were built. What was fresh in the others is not looked at again,
-        unless it follows a stage that spans shards."""
+        """Return a new `Freshness` for use after the partitions in `built` were built.
+
+        What was fresh in other shards is not checked again, unless it follows a stage that spans
+        shards.
+        """
         changed = {*built, WHOLE}
         kept = {
             (stage, partition): version
@@ -48,7 +54,7 @@ class Freshness:
         return Freshness(self._store, kept)
 
     def mark(self, stage: Stage, partition: str, version: str | None) -> None:
-        """After a build; or with None, for a scan that has not been stored."""
+        """Set a partition's version after a build, or to None for a scan that is not stored."""
         self._versions[stage, partition] = version
 
 

@@ -1,4 +1,4 @@
-"""A pipeline's stages, each after those that write what it reads."""
+"""Makes a pipeline's stages, and orders each after the stages that write what it reads."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -36,7 +36,10 @@ from embedding_assets.video import require_pyav
 
 
 class Graph:
-    """Making one touches no file. Leaving its `with` block closes what its stages have opened."""
+    """Holds a pipeline's stages in build order, with the store and the models that they share.
+
+    Making a graph touches no file. Leaving its `with` block closes what its stages have opened.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Graph:
         servers: ServerPool | None = None,
         index: ReuseIndex | None = None,
     ) -> None:
-        """A worker's process is given the `servers` and the `index` of the driver's graph."""
+        """Make the stages. A worker's process passes the driver's `servers` and `index`."""
         spec = self.spec = pipeline.spec
         self.pipeline, self.compute = pipeline, compute or spec.compute
         self.store, self.images = pipeline.store(), pipeline.images()
@@ -100,7 +103,7 @@ class Graph:
         self.store.close()
 
     def cached_listings(self) -> AbstractContextManager[None]:
-        """For a look at every shard, while this process builds none."""
+        """Cache folder listings, for looking at every shard while this process builds none."""
         return self.store.cached_listings(
             *(s.destination.folder for s in self.exports if not s.spans_shards)
         )
@@ -113,14 +116,17 @@ class Graph:
         return next(stage for stage in self.stages if stage.name == name)
 
     def phases(self) -> list[list[Stage]]:
-        """Runs of stages that are all per shard, or all span shards. Each waits for the last."""
+        """Group the stages into phases, each of which waits for the one before.
+
+        The stages of a phase are either all built per shard, or all span shards.
+        """
         return [list(run) for _, run in groupby(self.stages, lambda stage: stage.spans_shards)]
 
     def partitions(self, stage: Stage) -> list[str]:
         return [WHOLE] if stage.spans_shards else self.store.shards()
 
     def filter_commits(self) -> dict[str, str]:
-        """Of the heads that come from the hub, as a version's options name them."""
+        """Return the commit of each score head from the hub, keyed as in a version's options."""
         heads = (entry for entry in self.spec.filters if isinstance(entry, LinearHead))
         commits = ((head.label, head.commit(self.selection.context)) for head in heads)
         return {f"filters.{name}.commit": commit for name, commit in commits if commit}
@@ -133,8 +139,10 @@ class Graph:
             self.models.servers.import_libraries()
 
     def check_models(self) -> None:
-        """Find every model, and fetch those that are new, so that a bad name costs no work. The
-        same goes for the columns and files that filters name."""
+        """Find every model and fetch the new ones, so that a bad name costs no work.
+
+        Also check the source columns and the files that filters name.
+        """
         if self.spec.source.video_fields:
             require_pyav()
         self.selection.check()
@@ -156,7 +164,7 @@ def _stage_type(encoder: Encoder) -> type[EmbedStage]:
 
 
 def with_ancestors(stages: Iterable[Stage]) -> list[Stage]:
-    """The stages and all that they depend on, each after its parents and otherwise as given."""
+    """Return the stages and all they depend on, each after its parents and otherwise as given."""
     ordered: list[Stage] = []
     for stage in stages:
         ordered += [*with_ancestors(stage.upstream), stage]

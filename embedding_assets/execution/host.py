@@ -1,4 +1,4 @@
-"""One machine's workers: it starts them, and gives each task to one that is idle."""
+"""Starts one machine's workers, and gives each task to an idle one."""
 
 import threading
 import time
@@ -19,17 +19,19 @@ from embedding_assets.execution.worker import Stopped, Worker, WorkerShare
 from embedding_assets.stages.embed import EmbedStage
 
 _IMAGES_WORTH_PROCESSES = 500
-"""Fewer are built sooner than worker processes are started."""
+"""With fewer images, building them is quicker than starting worker processes."""
 _TEXTS_PER_IMAGE = 40
 """This many samples with no image are about as much work as one image."""
 _IMAGES_PER_VIDEO = 10
 _DOWNLOADS_AT_ONCE = 16
-"""A shard's slowest address takes a minute, in which other shards use the connections."""
+"""Extra shards that download at once. A shard's slowest address takes a minute, in which other
+shards can use the connections."""
 _GRACE_SECONDS = 20
 
 
 def workers_for(graph: Graph, shards: int) -> int:
-    """How many workers should build this many shards. One runs in the driver's own process."""
+    """Return how many workers should build the shards. A lone worker runs in the driver's
+    process."""
     samples = graph.preprocess.dataset_size * shards / max(len(graph.store.shards()), 1)
     samples *= _IMAGES_PER_VIDEO if graph.spec.source.video_fields else 1
     work = samples if graph.spec.source.media_fields else samples / _TEXTS_PER_IMAGE
@@ -37,9 +39,10 @@ def workers_for(graph: Graph, shards: int) -> int:
 
 
 class Host:
-    """`build` is called on up to `width` threads, which only wait while workers do the work.
+    """Runs tasks on one machine's workers.
 
-    Downloads stay on those threads, because the limits for each web server count for the whole run.
+    `build` is called on up to `width` threads, which only wait while the workers do the work.
+    Downloads run on those threads, because the limits for each web server count for the whole run.
     """
 
     def __init__(self, graph: Graph, stages: tuple[str, ...], workers: int) -> None:
@@ -63,7 +66,7 @@ class Host:
             in_background(self._load_the_first_model)
 
     def _load_the_first_model(self) -> None:
-        """A model that has never run is sure to be needed, so it loads while shards are read."""
+        """Load the first model while shards are read, if it has never run and so must be needed."""
         graph, stages = self._graph, map(self._graph.stage, self.stages)
         if first := next((s for s in stages if isinstance(s, EmbedStage) and s.uses_model), None):
             is_new = not any(first.column(name).folder.exists() for name in first.columns)
@@ -83,13 +86,13 @@ class Host:
                 task = task._replace(stages=task.stages[1:])
                 del self._at_work[task.partition]
             if task.stages:
-                build = self._build_apart if self._shared else self._here.build
+                build = self._build_in_child_process if self._shared else self._here.build
                 with self._room:
                     build(task, allotment, follow)
         finally:
             self._at_work.pop(task.partition, None)
 
-    def _build_apart(self, task: Task, allotment: WorkerShare, report: Report) -> None:
+    def _build_in_child_process(self, task: Task, allotment: WorkerShare, report: Report) -> None:
         assert self._shared is not None
         if self._is_stopped:
             raise Stopped
@@ -122,7 +125,10 @@ class Host:
             report(event)
 
     def _why_idle(self) -> str:
-        """What the model waits for: the nearest work on its way in, or else work on the way out."""
+        """Return what the model is waiting for, or "" if it is not waiting.
+
+        The cause is the nearest active stage before the model, or else an active stage after it.
+        """
         if activity := self._graph.models.servers.activity():
             return "load" if activity == "load" else ""
         names = set(self._at_work.values())

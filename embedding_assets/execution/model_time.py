@@ -1,4 +1,4 @@
-"""For what share of a run the model was busy, and what it waited for."""
+"""Measures for what share of a run the model was busy, and what it waited for."""
 
 import threading
 import time
@@ -20,7 +20,10 @@ _WORDS = {
 
 
 class IdleWatch:
-    """Asks `why_idle` many times a second. It answers with a cause, or with nothing."""
+    """Adds up the model's idle time by cause, by polling `why_idle` many times a second.
+
+    `why_idle` returns the cause, or "" if the model is not waiting.
+    """
 
     def __init__(self, why_idle: Callable[[], str]) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -36,7 +39,7 @@ class IdleWatch:
                     self._seconds[cause] += last - before
 
     def take(self) -> dict[str, float]:
-        """The seconds by cause since the last call."""
+        """Return the idle seconds by cause since the last call."""
         with self._lock:
             taken, self._seconds = self._seconds, defaultdict(float)
         return dict(taken)
@@ -47,11 +50,14 @@ class IdleWatch:
 
 
 class ModelShare(NamedTuple):
+    """Says how long the model was busy during a run, and how long it waited for each cause."""
+
     run_seconds: float
     busy_seconds: float
-    """With several devices, this is their mean."""
+    """The seconds for which the model ran. With several devices, this is their mean."""
     waited_for: dict[str, float]
-    """The longest first. `other` is start-up, planning and Dagster's own work."""
+    """The idle seconds by cause, longest first. `other` is start-up, planning and Dagster's
+    work."""
 
     @property
     def busy_share(self) -> float:
@@ -70,7 +76,7 @@ class ModelShare(NamedTuple):
 
 
 class ModelTime:
-    """Adds up the outcomes of a run that starts now."""
+    """Adds up the model's busy and idle time from a run's events. Make it when the run starts."""
 
     def __init__(self) -> None:
         self._start, self._busy, self._scan = time.perf_counter(), 0.0, 0.0
@@ -88,7 +94,7 @@ class ModelTime:
                 self._devices.update((event.worker, server) for server in event.stats.servers)
 
     def share(self) -> ModelShare | None:
-        """So far. None if no model has run."""
+        """Return the totals so far, or None if no model has run."""
         if not self._devices:
             return None
         seconds, busy = time.perf_counter() - self._start, self._busy / len(self._devices)

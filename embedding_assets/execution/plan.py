@@ -1,4 +1,4 @@
-"""What a run would compute and write, found without loading a model or changing the store."""
+"""Works out what a run would compute and write, without loading a model or changing the store."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -44,6 +44,8 @@ _AWAITED = "if the generated texts are new"
 
 @dataclass
 class ColumnPlan:
+    """Counts what a run would compute and reuse in one stored column, with the causes."""
+
     computed: int = 0
     reused: int = 0
     bytes: int = 0
@@ -55,14 +57,14 @@ class ColumnPlan:
 
 
 class _PlannedShard(ShardReader):
-    """A shard as a scan that is not stored lists it. What has not been built reads as empty."""
+    """Reads a shard as listed by a scan that is not stored. What is not built reads as empty."""
 
     def __init__(self, graph: Graph, name: str, samples: list[Sample], exact: bool) -> None:
         super().__init__(graph.dataset, name)
         self.layout = graph.preprocess.layout(may_import=False)
         self.samples, self._exact = {sample.key: sample for sample in samples}, exact
         self.awaited: dict[str, set[str]] = {}
-        """By generated field, the keys whose text a placeholder stands for."""
+        """For each generated field, the keys whose text is still a placeholder."""
         self.corrected: dict[str, str] = {}
         """The images that preprocessing will try again, and why."""
 
@@ -82,10 +84,10 @@ class _Texts(NamedTuple):
     """The items of one column in a listing."""
 
     lists: pa.Array
-    """Of each sample that has any."""
+    """The candidate texts of each sample that has any."""
     distinct: pa.DictionaryArray
     keys: Array
-    """Of the distinct ones."""
+    """The digest prefixes of the distinct texts."""
     exported: pa.Array
 
     @classmethod
@@ -98,18 +100,22 @@ class _Texts(NamedTuple):
 
 
 class Plan:
-    """Bytes are estimates. Row counts are exact, but for the images that will prove undecodable or
+    """Adds up, shard by shard, the rows that a run would compute and the bytes it would write.
+
+    Bytes are estimates. Row counts are exact, except for the images that will prove undecodable or
     too small, the samples that filters will keep from an `only: kept` encoder, and what follows
-    from texts that are yet to be generated."""
+    from texts that are yet to be generated.
+    """
 
     def __init__(self, graph: Graph, *, exact: bool = True, guesses: bool = True) -> None:
-        """Unless `exact`, it reads no image, and takes each with a new stamp for changed.
+        """Start an empty plan.
 
-        Without `guesses`, it counts no bytes for arrays whose size is not known.
+        Without `exact`, no image is read, and each image with a new stamp counts as changed.
+        Without `guesses`, no bytes are counted for arrays whose size is not known.
         """
         self._graph, self._exact, self._guesses = graph, exact, guesses
         self.source_columns: list[str] = []
-        """Those of the first shard's rows."""
+        """The names of the source columns in the first shard's rows."""
         self.freshness = Freshness(graph.store)
         self.samples = 0
         self.shards: list[str] = []
@@ -117,14 +123,14 @@ class Plan:
         self.warnings: list[str] = []
         self.columns = {name: ColumnPlan() for name in graph.spec.stored_columns}
         self.excluded_images: dict[str, int] = {}
-        """By filter, those to encode."""
+        """For each `exclude` filter, how many of its images must be encoded."""
         self.to_download = 0
         self.pixel_bytes = 0
         self.export_bytes: Counter[str] = Counter()
         self.export_growth: Counter[str] = Counter()
         self._elements: dict[tuple[str, int], int] = {}
         self._planned: defaultdict[str, DigestMap] = defaultdict(DigestMap)
-        """By fingerprint, what the shards so far will compute."""
+        """For each fingerprint, the items that the shards added so far will compute."""
 
     @property
     def store_bytes(self) -> int:
@@ -132,7 +138,7 @@ class Plan:
 
     @property
     def certain_bytes(self) -> int:
-        """`store_bytes`, but for the encoders that a filter may spare most of their work."""
+        """`store_bytes` without the `only: kept` encoders, which a filter may spare most work."""
         return self.store_bytes - sum(self.columns[n].bytes for n in self._graph.spec.late_columns)
 
     def add(self, name: str, listing: Callable[[], pa.Table]) -> None:
@@ -186,8 +192,10 @@ class Plan:
         plan.causes += Counter({"to take in": computed})
 
     def _add_generated(self, stage: GenerateStage, shard: _PlannedShard) -> dict[str, Decision]:
-        """Give each sample its text, or a placeholder for one that is yet to be generated. Returns
-        the decisions for those, as no gate can tell anything from a placeholder."""
+        """Give each sample its generated text, or a placeholder if that is yet to be generated.
+
+        Returns decisions that keep the samples with a placeholder, as no gate can judge one.
+        """
         [name], field = stage.columns, stage.field
         update, texts = stage.update(shard, name, stage.admitted(shard)), dict[str, Arrays]()
         with closing(update.previous) as previous:
@@ -232,8 +240,9 @@ class Plan:
             )
         )
 
-    def _are_first(self, column: ColumnName, keys: Array) -> Array:
-        """Which of these no earlier shard or column will have computed. Now this one will."""
+    def _claim_unplanned(self, column: ColumnName, keys: Array) -> Array:
+        """Return a mask of the keys that no earlier shard or column will compute, and claim
+        them."""
         planned = self._planned[self._graph.models.fingerprint(column.encoder)]
         first = ~planned.holds(keys)
         planned.add(keys[first], "")
@@ -242,8 +251,10 @@ class Plan:
         return first
 
     def _add_new_texts(self, listing: pa.Table) -> bool:
-        """What `add` would count, with no Python object for each row. False, and nothing counted,
-        if one of the texts may be stored elsewhere."""
+        """Count a shard of new texts as `add` would, but with no Python object for each row.
+
+        Returns False, and counts nothing, if one of the texts may be stored elsewhere.
+        """
         graph, kept = self._graph, listing.filter(pc.equal(listing["status"], "kept"))
         columns = {
             name: _Texts.of(
@@ -255,7 +266,7 @@ class Plan:
             return False
         for name, (lists, distinct, keys, exported) in columns.items():
             firsts = np.unique(distinct.indices.to_numpy(), return_index=True)[1]
-            firsts, plan = firsts[self._are_first(name, keys)], self.columns[name]
+            firsts, plan = firsts[self._claim_unplanned(name, keys)], self.columns[name]
             computed = len(np.unique(pc.list_parent_indices(lists).to_numpy()[firsts]))
             plan.computed += computed
             plan.reused += len(lists) - computed
@@ -303,13 +314,13 @@ class Plan:
         update: ColumnUpdate,
         found: dict[str, Arrays] | None = None,
     ) -> None:
-        """`found` is given the arrays that are stored elsewhere."""
+        """Count a shard's items in one stored column. `found` receives arrays stored elsewhere."""
         plan, column = self.columns[name], stage.column(name)
         for key, number, *_ in update.missing.values():  # A copy takes room too.
             plan.bytes += self._bytes_of(name, shard.samples[key], number)
         if self._exact:
             stage.reuse.supply(update, None, found)
-            repeated = ~self._are_first(name, prefixes(update.missing))
+            repeated = ~self._claim_unplanned(name, prefixes(update.missing))
             for digest in list(compress(update.missing, repeated)):
                 del update.missing[digest]
         computed, reused = update.rows()
@@ -357,7 +368,8 @@ def _as_if_changed(ref: ImageRef) -> ImageRef:
 
 
 def make_plan(graph: Graph) -> Plan:
-    """Scans the source and hashes the files whose stamps changed, but stores nothing."""
+    """Return the plan for a run. Scan the source and hash files with new stamps, but store
+    nothing."""
     plan = Plan(graph)
     with graph.cached_listings(), present_scan(graph.pipeline, graph.store) as scan:
         graph.preprocess.dataset_size = len(scan)

@@ -26,7 +26,7 @@ from embedding_assets.pipeline.pipeline import Pipeline
 
 
 class RayEngine(Engine):
-    """Ray is started, or joined, only when a partition is stale."""
+    """Builds partitions on Ray's actors. Ray is started, or joined, only when one is stale."""
 
     _pool: RayPool | None = None
 
@@ -58,7 +58,7 @@ class RayEngine(Engine):
 
 
 class _Actor:
-    """Lives in a Ray actor, whose threads call it with several tasks at once."""
+    """Builds tasks inside a Ray actor, whose threads call it with several tasks at once."""
 
     def __init__(self, pipeline: Pipeline, compute: Compute, cores: int) -> None:
         self._graph = Graph(pipeline, compute.model_copy(update={"workers": cores}))
@@ -67,7 +67,7 @@ class _Actor:
         self._change, self._running, self._workers = threading.Condition(), 0, 1
 
     def ready(self) -> None:
-        """Returns once the actor has started."""
+        """Do nothing. A call to this returns once the actor has started."""
 
     def run(self, task: Task) -> list[Event] | DeviceError:
         """Return the task's events, or the error after which this actor must be replaced."""

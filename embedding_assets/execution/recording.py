@@ -1,4 +1,4 @@
-"""Recording a version, once every stage is fresh."""
+"""Records a version of the dataset, once every stage is fresh."""
 
 from collections import Counter
 from contextlib import suppress
@@ -29,8 +29,10 @@ class _Draft(NamedTuple):
 
 
 def record_version(graph: Graph, state: Freshness, scan: LastScan, summary: Summary) -> None:
-    """Gives `summary` the version, if the dataset is whole. `scan` is from before `state` was made,
-    so that another job's later work is never mixed in."""
+    """If the whole dataset is fresh, record a version unless it has one, and put it in `summary`.
+
+    `scan` must be read before `state` is made, so that another job's later work is never mixed in.
+    """
     store, shards, versions = graph.store, graph.store.shards(), []
     if not shards or scan.pipeline != graph.pipeline.digest:
         return
@@ -128,7 +130,10 @@ def _draft(graph: Graph, options: dict[str, Any], state: str, summary: Summary) 
 
 
 def _commit(history: History, draft: _Draft) -> Version:
-    """Pages come first, so that a crash leaves no record that cannot be read."""
+    """Write the version, unless another job has just recorded the same one, and return it.
+
+    Pages are written first, so that a crash leaves no record that cannot be read.
+    """
     store, (version, pages) = history.store, draft
     store.open()
     for name, content in pages.items():

@@ -1,4 +1,4 @@
-"""Stopping a run that would fill a disk, before it computes anything."""
+"""Stops a run that would fill a disk, before it computes anything."""
 
 import shutil
 from collections import Counter
@@ -16,11 +16,14 @@ from embedding_assets.store.locations import Location
 from embedding_assets.store.samples import ShardFacts
 
 _CANDIDATES = 8
-"""A generous guess at a text field's candidates."""
+"""A generous guess at the number of candidate texts in a field."""
 
 
 def _generous_needs(graph: Graph, shards: list[str]) -> list[tuple[Location, int]]:
-    """From the listings' headers alone, as if every sample were new and every text long."""
+    """Return a high estimate of the bytes to write in each folder, from listing headers alone.
+
+    It assumes that every sample is new and every text is long.
+    """
     headers = (tables.read_header(graph.store.listing(shard), ShardFacts) for shard in shards)
     facts = [header.facts for header in headers if header]
     layout = graph.preprocess.layout(may_import=False).values()
@@ -35,7 +38,11 @@ def _generous_needs(graph: Graph, shards: list[str]) -> list[tuple[Location, int
 
 
 def refuse_if_no_room(graph: Graph, shards: Iterable[str]) -> None:
-    """Each count is closer and takes longer than the last, and is made only if that did not fit."""
+    """Raise an error if building the shards would fill a local disk.
+
+    There are three estimates, each closer and slower than the last. The next one is made only if
+    the last did not fit.
+    """
     stale, store, shortage = list(shards), graph.store, ""
     if not stale or not _shortage(_generous_needs(graph, stale)):
         return

@@ -1,7 +1,7 @@
-"""The one scheduler: scan, find what is stale phase by phase, and hand it out to be built.
+"""The scheduler: scans the source, finds what is stale phase by phase, and has it built.
 
-The command line, a job of an array, `refresh` and a tick differ only in who builds a step, and in
-whether a history must also record it.
+The command line, a job of an array, `refresh` and a tick all use it. They differ only in who builds
+a step, and in whether Dagster's history must also record the step.
 """
 
 import threading
@@ -52,6 +52,8 @@ def engine_for(graph: Graph) -> Engine:
 
 
 class Scheduler:
+    """Drives one run: call `scan`, and then `run` or `steps`."""
+
     def __init__(
         self,
         graph: Graph,
@@ -59,7 +61,11 @@ class Scheduler:
         share: Share = EVERYTHING,
         recorded: Callable[[Stage], Mapping[str, str | None]] | None = None,
     ) -> None:
-        """With `recorded`, a partition is also stale unless that gives its present version."""
+        """Set up a run over the shards in `share`.
+
+        `recorded` returns a stage's versions in Dagster's history. If it is given, a partition is
+        also stale unless its present version is recorded there.
+        """
         self._graph, self._share, self._recorded = graph, share, recorded
         self._report = report
         graph.store.on_wait = lambda message: report(Notice(message, is_wait=True))
@@ -72,8 +78,9 @@ class Scheduler:
         retry: bool = True,
         build: Callable[[Step], None] | None = None,
     ) -> ScanFacts:
-        """With `retry`, the caller goes on to build what is stale, transient failures included.
+        """Scan the source, store its listings, and return the scan's facts.
 
+        `retry` makes transient download failures due again, for a caller that goes on to build.
         With `build`, a new store's first shards go through the models while the scan goes on.
         """
         graph, start = self._graph, time.perf_counter()
@@ -102,14 +109,15 @@ class Scheduler:
         return facts
 
     def _build_early(self, build: Callable[[Step], None], shards: list[str], samples: int) -> None:
-        """Nothing is selected or exported until the scan has passed its guards."""
+        """Build shards during the scan. Nothing is selected or exported until its guards pass."""
         graph = self._graph
         graph.preprocess.dataset_size = samples
         graph.fetch_new_models()
         build(Step(0, graph.stages[: graph.stages.index(graph.selection)], shards))
 
     def retry_failed(self) -> None:
-        """Before the scan: have every failed download and every `encoder_error` tried again."""
+        """Make every failed download and every `encoder_error` due again. Call it before the
+        scan."""
         graph = self._graph
         if shards := graph.store.shards() and self._share.pick(graph.store.shards()):
             graph.store.open()
@@ -119,7 +127,7 @@ class Scheduler:
                 stage.forget_errors(shard)
 
     def steps(self) -> Iterator[Step]:
-        """What is stale since the scan. Each step must be built before the next is asked for."""
+        """Yield the stale partitions of each phase. Build each step before asking for the next."""
         graph = self._graph
         shards = self._share.pick(graph.store.shards())
         for number, stages in enumerate(graph.phases()):

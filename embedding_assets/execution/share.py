@@ -1,4 +1,4 @@
-"""Which shards a call asks for."""
+"""Picks the shards that one job builds."""
 
 import re
 from dataclasses import dataclass
@@ -8,10 +8,13 @@ from embedding_assets.core.errors import PipelineError
 
 @dataclass(frozen=True)
 class Share:
-    """A job of an array takes the shards whose number is `job_offset` modulo `job_count`."""
+    """Selects the shards of one job: all of them, a range, or a job array's share.
+
+    A job of an array takes the shards whose number is `job_offset` modulo `job_count`.
+    """
 
     shards: str | None = None
-    """As `3` or `0...9`. Unset, all."""
+    """One shard or a range, such as `3` or `0...9`. None means all shards."""
     job_offset: int | None = None
     job_count: int | None = None
 

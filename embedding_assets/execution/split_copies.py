@@ -1,4 +1,4 @@
-"""Copies that straddle splits, which make a model look better than it is."""
+"""Finds samples that have a copy in another split, which makes a model look better than it is."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -24,37 +24,41 @@ from embedding_assets.store import tables
 from embedding_assets.store.census import Census, Counted, digest_halves
 
 NEAR_UP_TO, NEAR_IN_A_REPORT = 100_000, 1_000_000
-"""The most kept samples among which a run, and a report, look for near copies unasked."""
+"""The most kept samples among which a run, and a report, search for near copies by default."""
 
 _EXAMPLES = 24
 _COPIES = Duplicates(kind="duplicates")
-"""A copy is what this filter takes for one."""
+"""The `duplicates` filter whose defaults define what counts as a copy."""
 
 
 class Member(NamedTuple):
+    """Identifies one sample of a `Pair`."""
+
     key: str
     shard: str
     split: str
 
 
 class Pair(NamedTuple):
+    """A sample and its copy in another split."""
+
     sample: Member
     other: Member
-    """In a larger split."""
+    """The copy, which is in a larger split."""
     cosine: float | None
-    """None for an exact copy."""
+    """The cosine similarity of a near copy, or None for an exact copy."""
 
 
 class SplitCopies(msgspec.Struct):
-    """The kept samples that have a copy in a larger split."""
+    """Counts the kept samples that have a copy in a larger split, and gives examples."""
 
     exact: int
     near: int
     examples: list[Pair]
     column: str | None
-    """In which near copies were looked for."""
+    """The stored column that was searched for near copies, if any."""
     remark: str
-    """Why they were not."""
+    """Why there was no search for near copies, if there was none."""
 
     @property
     def count(self) -> int:
@@ -79,7 +83,10 @@ class SplitCopies(msgspec.Struct):
 def split_copies(
     graph: Graph, shards: Sequence[str], *, near_up_to: float | None = None, remember: bool = False
 ) -> SplitCopies:
-    """Among shards that are up to date. What the store remembers of that state is used."""
+    """Find the copies across splits among `shards`, which must be up to date.
+
+    A cached result for the same inputs is reused. With `remember`, a new result is cached.
+    """
     store, spec = graph.store, graph.spec
     assert spec.splits is not None
     column, remark = _near_column(spec)
@@ -112,7 +119,10 @@ def split_copies(
 
 
 def _near_column(spec: Spec) -> tuple[ColumnName | None, str]:
-    """The first with a vector for each image; without images, for each text."""
+    """Return the stored column to search for near copies, or None and the reason.
+
+    It is the first column with a vector for each image or, without images, for each text.
+    """
     for entry in spec.filters:
         if isinstance(entry, Duplicates) and entry.column:
             return None, f"Near copies are dropped by the filter {entry.label}."
@@ -154,7 +164,7 @@ def _compare(
     copies = np.flatnonzero(among(content, repeated(content)))
     firsts, leaders = dict[tuple[int, int], int](), dict[tuple[int, int, int], int]()
     followers: defaultdict[int, list[int]] = defaultdict(list)
-    """For the first sample of a content in one split, the others there."""
+    """Maps the first sample with some content in a split to its exact copies in that split."""
     found: dict[int, tuple[int, float | None]] = {}
     for row in copies[np.argsort(ranks[copies], kind="stable")].tolist():
         digest = content.item(row), rest.item(row)

@@ -1,4 +1,4 @@
-"""What became of a dataset's samples, read from the headers of its shards."""
+"""Sums up what became of a dataset's samples, from the headers of its shards."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,28 +15,30 @@ from embedding_assets.versions.history import Version
 
 
 class NothingUsableError(EmbeddingAssetsError):
-    """No sample is kept, in the shards that are built so far."""
+    """Raised when no sample is kept in the shards that are built so far."""
 
 
 @dataclass
 class Summary:
+    """The totals of a dataset, or of some of its shards, and the version that a run recorded."""
+
     shards: int = 0
     pending: list[str] = field(default_factory=list)
     """Shards whose selection is not up to date. Their samples are not in `tally`."""
     tally: Tally = field(default_factory=Tally)
     to_retry: int = 0
-    """The addresses that the next run will try again."""
+    """The number of web addresses that the next run will try again."""
     stored: Counter[ColumnName] = field(default_factory=Counter)
-    """Per column, the samples that have arrays."""
+    """The number of samples that have arrays, for each stored column."""
     truncated: Counter[ColumnName] = field(default_factory=Counter)
     tiled: Counter[ColumnName] = field(default_factory=Counter)
     rotated: int = 0
     version: Version | None = None
-    """If the whole dataset is up to date."""
+    """The dataset's version, set only if the whole dataset is up to date."""
     is_new_version: bool = False
 
     def changes(self) -> dict[str, int] | None:
-        """The kept samples that this run added, removed and changed, if that is known."""
+        """Return how many kept samples this run added, removed and changed, or None if unknown."""
         if self.version is None or self.version.changes is None:
             return None
         return {kind: n * self.is_new_version for kind, n in self.version.changes.items()}
@@ -83,7 +85,7 @@ def summarise(
 
 
 def refuse_to_empty(graph: Graph, stage: ExportStage, partition: str, state: Freshness) -> None:
-    """An export keeps its samples until some shard shows that the pipeline keeps any at all."""
+    """Raise an error if a build would remove exported samples while no shard keeps any sample."""
     may_be_empty = graph.spec.limits.max_lost_share == 1
 
     def works(shard: str) -> bool:

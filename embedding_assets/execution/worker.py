@@ -21,7 +21,7 @@ class Stopped(BaseException):
 
 
 class WorkerShare(NamedTuple):
-    """What the host tells a worker with each task."""
+    """The scratch folder and the sizes that the host sends to a worker with each task."""
 
     scratch: Path
     dataset_size: int
@@ -30,6 +30,8 @@ class WorkerShare(NamedTuple):
 
 
 class Worker:
+    """Runs `build_shard` for each task that the host gives it, and can be told to stop."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph, self._stopped = graph, threading.Event()
 

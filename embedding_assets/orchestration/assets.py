@@ -1,8 +1,8 @@
-"""The stages as assets.
+"""Defines a Dagster asset for each stage.
 
-A run covers a range of shards, so a model loads once. Steps run one after another, and stages must
-not, so one step takes the shards through all the run's stages and the others find nothing to do.
-Each stage's shard is recorded as it commits, under its own data version.
+A run covers a range of shards, so a model loads once. Dagster runs steps one after another, but
+stages must overlap. So one step takes the shards through all the run's stages, and the other steps
+find nothing to do. Each stage's shard is recorded as it commits, under its own data version.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,10 @@ from embedding_assets.stages.base import WHOLE, Stage
 
 
 def _scan_if_first(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -> None:
-    """A run that no planner launched scans for itself, or it could record stale data as fresh."""
+    """Scan the source in a run's first step, unless a planner has just done so.
+
+    Without a scan, the run could record stale data as fresh.
+    """
     selected = internals.assets_of_the_run(context)
     follows_another = selected[provenance.key_of(stage)] & selected.keys()
     if not follows_another and names.SCANNED_TAG not in context.run.tags:
@@ -43,10 +46,11 @@ def _scan_if_first(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -
 
 
 def _stages_of_the_step(context: dg.OpExecutionContext, graph: Graph, stage: Stage) -> list[Stage]:
-    """The first encoder's step, which holds the GPU pool, does the work of its phase's steps.
+    """Return the stages that this Dagster step builds, which may be none.
 
-    Each step does its own if another asset of the run could otherwise start too soon, or if a
-    re-execution leaves that encoder's step out.
+    The first encoder's step, which holds the GPU pool, builds the run's stages of its phase. Each
+    step builds only its own stage if another asset of the run could otherwise start too soon, or if
+    a re-execution leaves that encoder's step out.
     """
     selected = internals.assets_of_the_run(context)
     phase = next(phase for phase in graph.phases() if stage in phase)
@@ -94,7 +98,10 @@ def built(
 def _events_if_complete(
     context: dg.OpExecutionContext, wiring: Wiring, graph: Graph
 ) -> list[dg.AssetMaterialization]:
-    """Of a backfill's or a tick's runs, the one that ends last records the version and totals."""
+    """Record the version and return the events with the totals, if nothing is stale any more.
+
+    In a backfill or a tick with several runs, the run that ends last does this.
+    """
     scan, state = LastScan.of(graph.store), Freshness(graph.store)
     if (whole := CompleteDataset.found(wiring, graph, context.instance, scan, state)) is None:
         return []
@@ -107,7 +114,10 @@ def _events_if_complete(
 
 
 def stage_asset(wiring: Wiring, described_graph: Graph, described: Stage) -> dg.AssetsDefinition:
-    """The arguments give only the asset's shape. A run works on a graph of its own."""
+    """Return the Dagster asset of one stage.
+
+    The graph and the stage give only the asset's shape. A run works on a graph of its own.
+    """
     pipeline, key = wiring.pipeline, provenance.key_of(described)
     spec = dg.AssetSpec(
         key,

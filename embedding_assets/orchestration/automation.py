@@ -1,4 +1,7 @@
-"""The schedule and the sensor. A tick scans, and requests the stale ranges that nobody is on."""
+"""Defines the schedule and the sensors.
+
+A tick scans the source, and requests runs for the stale shards that no run is working on.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -27,6 +30,8 @@ _DESCRIPTION = "Scans the source, adds new shards, and requests the ranges that 
 
 
 class _Tick:
+    """One evaluation of the schedule or the sensor."""
+
     def __init__(self, jobs: StageJobs, options: Automation, instance: dg.DagsterInstance) -> None:
         self._jobs, self._options, self._instance = jobs, options, instance
         # The code server lives long, and each run loads the file anew, so plan from the file too.
@@ -42,7 +47,10 @@ class _Tick:
         return [r.with_replaced_attrs(tags={**r.tags, names.RELOAD_TAG: reload}) for r in answer]
 
     def _reload_notice(self) -> str:
-        """The UI compares each shard with the options that it loaded, and runs use the file's."""
+        """Return a request to reload the definitions if a stage's options have changed, or "".
+
+        The UI compares each shard with the options that it loaded, but runs use the file's options.
+        """
         pipeline = self._graph.pipeline
         loaded = {s.key: s.code_version for asset in self._jobs.assets for s in asset.specs}
         changed = [
@@ -105,7 +113,10 @@ class _Tick:
             ]
 
     def _is_one_long_job(self, ranges: list[list[str]]) -> bool:
-        """Who sets how work is cut into runs means them to be runs of their own."""
+        """Whether the stale shards exceed one run, and should go to a single `refresh` instead.
+
+        A user who sets `shards_per_run` or `max_runs` wants separate runs, and gets them.
+        """
         compute = self._graph.compute
         chosen = {"shards_per_run", "max_runs"} & {*compute.settings(), *self._options.settings()}
         long = sum(map(len, ranges)) > compute.shards_per_run
@@ -180,6 +191,8 @@ def sensors(jobs: StageJobs, job: Any) -> list[dg.SensorDefinition]:
 
 
 def upkeep(pipeline: Pipeline) -> dg.SensorDefinition:
+    """Return the sensor that adds the first partition and frees the GPU slots of killed runs."""
+
     @dg.sensor(
         name=names.identifier(pipeline, "upkeep"),
         description="Adds the first partition, without which Materialize all cannot start, and "

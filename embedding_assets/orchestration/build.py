@@ -1,4 +1,4 @@
-"""A pipeline file, or several, as Dagster definitions."""
+"""Turns one or several pipeline files into Dagster definitions."""
 
 import logging
 import os
@@ -29,12 +29,12 @@ def build_definitions(
     deps: Iterable[Dependency] = (),
     resource_key: str = COMPUTE,
 ) -> dg.Definitions:
-    """The pipeline's assets, checks, jobs and automation, to merge into your own definitions.
+    """Return a pipeline's assets, checks, jobs and automation, to merge into your definitions.
 
     `deps` are your assets that write the source, or their keys, such as "raw/captions". The scan
     and `refresh` wait for them. `resource_key` names the resource that overrides the file's
-    `compute:`; choose another if your project has a `compute` of its own. It reads only the
-    pipeline file and local model folders.
+    `compute:`; choose another if your project has a `compute` of its own. This function reads only
+    the pipeline file and local model folders.
     """
     if resource_key in (WORKER, "io_manager") or not resource_key.isidentifier():
         raise PipelineError(
@@ -87,7 +87,10 @@ def _definitions(wiring: Wiring) -> dg.Definitions:
 
 
 def code_location(files: Iterable[Path]) -> dg.Definitions:
-    """Several pipelines. A broken file becomes an asset that says what is wrong with it."""
+    """Return the merged definitions of several pipelines.
+
+    A broken file becomes an asset that says what is wrong with the file.
+    """
     parts, broken = [], []
     owners: dict[object, Path] = {}
     for file in files:

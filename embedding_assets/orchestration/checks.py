@@ -1,4 +1,4 @@
-"""Checks over the whole dataset. They are not partitioned, and most read headers only."""
+"""Defines the asset checks on the whole dataset. They are unpartitioned; most read only headers."""
 
 from collections.abc import Callable
 
@@ -78,7 +78,8 @@ def export_complete(graph: Graph, name: str) -> dg.AssetCheckResult:
 
 
 _Check = Callable[[Graph, str], dg.AssetCheckResult]
-"""It takes the name of the stage that it checks. Dagster shows its own name and its docstring."""
+"""A check, given the name of the stage to check. Dagster shows the function's name and
+docstring."""
 
 
 def _checks(graph: Graph) -> list[tuple[Stage, _Check]]:

@@ -1,4 +1,4 @@
-"""A pipeline as a Dagster Component, for `dg scaffold defs` and `defs.yaml`."""
+"""Offers a pipeline as a Dagster Component, for `dg scaffold defs` and `defs.yaml`."""
 
 import os
 from pathlib import Path

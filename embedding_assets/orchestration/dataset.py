@@ -1,4 +1,5 @@
-"""`<name>/dataset`: the finished whole, and the totals that Dagster shows of it."""
+"""Defines the asset `<name>/dataset`, which stands for the finished dataset and shows its
+totals."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -23,7 +24,7 @@ from embedding_assets.stages.base import WHOLE, Stage
 
 
 def _code_version(graph: Graph) -> str:
-    """It covers every stage, as Dagster compares an asset only with its direct parents."""
+    """Return a code version that covers every stage, as Dagster compares only direct parents."""
     return digest_of([provenance.code_version(graph.pipeline, stage) for stage in graph.stages])[
         :12
     ]
@@ -35,7 +36,7 @@ def _last_stages(graph: Graph) -> list[Stage]:
 
 
 class CompleteDataset:
-    """A dataset of which nothing is stale, and what Dagster has yet to hear of it."""
+    """A fully up-to-date dataset, with its totals and the events that Dagster still lacks."""
 
     def __init__(
         self,
@@ -45,7 +46,8 @@ class CompleteDataset:
         state: Freshness,
         summary: Summary,
     ) -> None:
-        """`summary` has the version. Unless it counts every shard, that is done when needed."""
+        """Wrap a `summary` that has a version. If it lacks some shards, `totals` counts them
+        all."""
         assert summary.version is not None
         self._wiring, self._graph, self._instance, self._state = wiring, graph, instance, state
         self.summary, self.version = summary, summary.version
@@ -60,7 +62,8 @@ class CompleteDataset:
         scan: LastScan,
         state: Freshness,
     ) -> "CompleteDataset | None":
-        """None while anything is stale. Otherwise the store has recorded a version."""
+        """Have the store record a version and return the dataset, or None while anything is
+        stale."""
         with graph.cached_listings():
             record_version(graph, state, scan, summary := Summary())
         return cls(wiring, graph, instance, state, summary) if summary.version else None
@@ -70,7 +73,10 @@ class CompleteDataset:
 
     @cached_property
     def _is_recorded(self) -> bool:
-        """Whether Dagster has heard of every last shard. Another run may be about to tell it."""
+        """Whether Dagster has recorded every partition of the last stages.
+
+        If not, another run may be about to record the rest.
+        """
         return all(
             self._versions(stage).items()
             <= provenance.recorded_versions(self._instance, self._graph.pipeline, stage).items()
@@ -88,7 +94,8 @@ class CompleteDataset:
         return first | total_metadata(counted) | version
 
     def data_version(self) -> str:
-        """Of the exported files; with no export, of the decisions and the arrays."""
+        """Return the version of the exported files or, with no export, of the decisions and
+        arrays."""
         graph = self._graph
         stages: list[Stage] = [*graph.exports] or [*graph.encoders.values(), graph.last_filter]
         return digest_of({stage.name: self._versions(stage) for stage in stages})
@@ -97,7 +104,10 @@ class CompleteDataset:
         return {CONTENT: digest_of(self.version.state, self.version.number, self._is_recorded)}
 
     def pending_events(self) -> list[dg.AssetMaterialization]:
-        """The event of `dataset`, unless Dagster has it. One more would start an eager child."""
+        """Return the materialization of `dataset`, unless Dagster already has it.
+
+        A repeated event would start a downstream asset that has an eager automation condition.
+        """
         last = provenance.latest(self._instance, self._key)
         code = {internals.CODE_VERSION: _code_version(self._graph)}
         known = last is not None and (self.tags() | code).items() <= last.tags.items()
@@ -113,7 +123,10 @@ class CompleteDataset:
         return [dg.AssetMaterialization(self._key, metadata=self.totals, tags=tags)]
 
     def pending_events_with_refresh(self) -> list[dg.AssetMaterialization]:
-        """When a tick or a backfill has done the work of `refresh`, that is recorded too."""
+        """Return `pending_events`, after events for `source_scan` and `refresh` if those are due.
+
+        This is for a tick or a backfill that has done the work of `refresh`.
+        """
         pipeline, instance, pending_events = (
             self._graph.pipeline,
             self._instance,

@@ -1,4 +1,4 @@
-"""The Dagster home that our command line records into."""
+"""Sets up the Dagster home that our command line records into, and notes when it is up to date."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ concurrency:
     granularity: op
 """
 _DEPTH = 3
-"""Below it lie only the logs of each run's steps."""
+"""How many folder levels of the home are compared. Deeper ones hold only the logs of steps."""
 
 
 def _home_of(pipeline: Pipeline) -> Path:
@@ -30,8 +30,11 @@ def _home_of(pipeline: Pipeline) -> Path:
 
 
 def _state(graph: Graph, state: Freshness) -> str | None:
-    """Stands for every data version, and for the home as it is: any write to it may have changed
-    the history. None if anything is stale, or if the home keeps its history somewhere else."""
+    """Return a digest of every data version and of the stamps of the home's files.
+
+    Any write to the home may have changed the history. Returns None if anything is stale, or if the
+    home keeps its history somewhere else.
+    """
     home = _home_of(graph.pipeline)
     with graph.cached_listings():
         versions = [state.version(s, p) for s in graph.stages for p in graph.partitions(s)]
@@ -41,7 +44,7 @@ def _state(graph: Graph, state: Freshness) -> str | None:
 
 
 def _stamps(folder: Path | str, depth: int) -> Iterator[tuple[str, int, int]]:
-    """Hidden files, such as our markers, are no part of the history."""
+    """Yield each file's path, size and time. Hidden files, such as our markers, are not history."""
     with os.scandir(folder) as entries:
         for entry in (entry for entry in entries if not entry.name.startswith(".")):
             if not entry.is_dir():
@@ -59,7 +62,10 @@ def has_marker(pipeline: Pipeline) -> bool:
 
 
 def mark_as_recorded(graph: Graph) -> None:
-    """After a refresh. If the marker is lost or cut short, the next run only starts Dagster."""
+    """Write a marker, after a refresh, which says that Dagster's history is up to date.
+
+    If the marker is lost or cut short, the only cost is that the next run starts Dagster.
+    """
     with suppress(OSError, ValueError):
         _marker(graph.pipeline).write_text(_state(graph, Freshness(graph.store)) or "")
 
@@ -73,7 +79,10 @@ def is_recorded(graph: Graph, state: Freshness) -> bool:
 
 
 def prepare_home(pipeline: Pipeline) -> Path:
-    """`DAGSTER_HOME`, or else a folder beside the pipeline file. One in use is left as it is."""
+    """Create and return the Dagster home: `DAGSTER_HOME`, or a folder beside the pipeline file.
+
+    A home that is already in use is left as it is.
+    """
     home = _home_of(pipeline)
     home.mkdir(parents=True, exist_ok=True)
     if not (home / "dagster.yaml").exists() and not (home / "history").exists():

@@ -1,6 +1,6 @@
-"""All that we use of Dagster beyond its documented interface.
+"""Wraps everything that we use of Dagster beyond its documented interface.
 
-`tests/dagster_use/test_internals.py` holds each behaviour, and fails if a release changes one.
+`tests/dagster_use/test_internals.py` tests each behaviour, and fails if a release changes one.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
@@ -18,8 +18,8 @@ DATA_VERSION = "dagster/data_version"
 CODE_VERSION = "dagster/code_version"
 
 CONSTANT_VERSION = "INITIAL"
-"""Dagster takes an asset that was never materialised to have it too. So an asset that always
-gives this data version orders its children, and never makes them unsynced."""
+"""The data version that Dagster assumes for an asset that was never materialised. An asset that
+always gives this version runs before its children, and never makes them unsynced."""
 
 NO_CAPTURE = {
     "compute_logs": {
@@ -29,11 +29,11 @@ NO_CAPTURE = {
 }
 """Settings under which a step's output stays on the terminal."""
 DATABASE_FOLDERS = "history", "schedules"
-"""What Dagster makes in a home when it first opens it."""
+"""The folders that Dagster makes in a home when it first opens the home."""
 
 
 class Record(NamedTuple):
-    """An asset's event."""
+    """One event of an asset in Dagster's history: its storage id, time and tags."""
 
     number: int
     time: float
@@ -43,7 +43,10 @@ class Record(NamedTuple):
 def provenance_tags(
     data_version: str, code_version: str, parents: Mapping[dg.AssetKey, Record | None]
 ) -> dict[str, str]:
-    """For an event that we log ourselves. Without them, staleness follows time, not content."""
+    """Return the tags that give the versions of an event that we log ourselves, and of its inputs.
+
+    Without these tags, Dagster judges staleness by time and not by content.
+    """
     tags = {
         DATA_VERSION: data_version,
         CODE_VERSION: code_version,
@@ -61,10 +64,10 @@ def pointer_tag(parent: dg.AssetKey) -> str:
 
 
 def unrecorded_result(key: dg.AssetKey) -> dg.MaterializeResult[None]:
-    """Lets downstream steps run, and adds no event.
+    """Return a result that lets downstream steps run, and adds no event.
 
-    With no result Dagster would skip them, also after a graph-backed asset, and for a plain one it
-    would record the whole range again under one data version.
+    With no result, Dagster would skip those steps, also after a graph-backed asset. With a plain
+    result, it would record the whole range again under one data version.
     """
     return dg.MaterializeResult(asset_key=key, metadata={"__source_asset_observation__": True})
 
@@ -72,7 +75,10 @@ def unrecorded_result(key: dg.AssetKey) -> dg.MaterializeResult[None]:
 def versions_by_partition(
     instance: dg.DagsterInstance, key: dg.AssetKey, after: int
 ) -> dict[str, str | None]:
-    """In one query. Partitions with no event after that number are left out."""
+    """Return each partition's latest data version, in one query.
+
+    Partitions with no event after the event number `after` are left out.
+    """
     tags = instance.event_log_storage.get_latest_tags_by_partition(
         key, dg.DagsterEventType.ASSET_MATERIALIZATION, [DATA_VERSION], after_cursor=after or None
     )
@@ -80,7 +86,7 @@ def versions_by_partition(
 
 
 def unfulfilled_run(instance: dg.DagsterInstance, key: dg.AssetKey) -> dg.DagsterRun | None:
-    """The last run that was to materialise the asset, unless it has."""
+    """Return the last run that was to materialise the asset, or None if that run has done so."""
     for record in instance.get_asset_records([key]):
         run_id, last = record.asset_entry.last_run_id, record.asset_entry.last_materialization
         if run_id and (last is None or last.run_id != run_id):
@@ -89,7 +95,7 @@ def unfulfilled_run(instance: dg.DagsterInstance, key: dg.AssetKey) -> dg.Dagste
 
 
 def assets_of_the_run(context: dg.OpExecutionContext) -> dict[dg.AssetKey, Set[dg.AssetKey]]:
-    """Each with its parents."""
+    """Return the keys of the assets that the run executes, each with the keys of its parents."""
     layer = context.job_def.asset_layer
     return {key: layer.get(key).parent_keys for key in layer.executable_asset_keys}
 
@@ -108,7 +114,10 @@ def report_now(
 
 
 def write_value(instance: dg.DagsterInstance, key: str, value: str) -> None:
-    """Where every host sees it. Writing a run's tag could undo another process's change."""
+    """Store a value in Dagster's database, where every host sees it.
+
+    A run's tag is not used, as writing one could undo another process's change.
+    """
     instance.daemon_cursor_storage.set_cursor_values({key: value})
 
 
@@ -122,7 +131,8 @@ def steps_under_way(instance: dg.DagsterInstance, run_id: str) -> set[str]:
 
 
 class Claims(NamedTuple):
-    """The ids of the runs in a pool."""
+    """The ids of the runs that hold a slot of a concurrency pool, and of those that wait for
+    one."""
 
     holding: list[str]
     waiting: list[str]

@@ -1,4 +1,4 @@
-"""A pipeline's stage assets, checks and the jobs over them."""
+"""Builds a pipeline's stage assets and checks, and the jobs that run them."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from embedding_assets.pipeline.pipeline import Pipeline
 
 
 def asset_job(pipeline: Pipeline, name: str, selection: dg.AssetSelection, description: str) -> Any:
-    """In one process, a step costs a tenth of a second and a model is loaded once."""
+    """Define a job that runs in one process, where a step costs 0.1 s and a model loads once."""
     return dg.define_asset_job(
         names.identifier(pipeline, name),
         selection,
@@ -25,10 +25,12 @@ def asset_job(pipeline: Pipeline, name: str, selection: dg.AssetSelection, descr
 
 
 class StageJobs:
+    """Holds a pipeline's stage assets and checks, and defines jobs over them."""
+
     def __init__(self, wiring: Wiring) -> None:
         self.wiring, self.pipeline = wiring, wiring.pipeline
         self.graph = Graph(wiring.pipeline)
-        """For its shape only. A run makes its own."""
+        """Gives only the shape of the assets. A run makes a graph of its own."""
         self.assets = [stage_asset(wiring, self.graph, stage) for stage in self.graph.stages]
         self.checks = dataset_checks(wiring, self.graph)
 

@@ -1,4 +1,4 @@
-"""Running `refresh` in this process, for our command line."""
+"""Runs the `refresh` asset in this process, for our command line."""
 
 import logging
 import shutil
@@ -27,7 +27,10 @@ _MAKING = ".embedding-assets-making-history"
 
 
 def _instance(home: Path, report: Report) -> dg.DagsterInstance:
-    """Dagster makes its databases in several steps, which must neither race nor stop half-way."""
+    """Open the home's Dagster instance under a lock, and clear away a half-made one.
+
+    Dagster makes its databases in several steps, which must neither race nor stop half-way.
+    """
     waiting = partial(report, Notice(f"Waiting for another job that is setting up {home}.", True))
     with locks.hold(home / ".embedding-assets.lock", waiting, setting="DAGSTER_HOME"):
         if (home / _MAKING).exists():  # Nothing was recorded yet, so nothing is lost.
@@ -45,7 +48,7 @@ def _instance(home: Path, report: Report) -> dg.DagsterInstance:
 
 
 def refresh(graph: Graph, shards: str | None, report: Report, scanned: bool) -> None:
-    """Bring the pipeline up to date. What ends the run is raised as the core raised it."""
+    """Bring the pipeline up to date. A failed run raises the original error, not Dagster's."""
     pipeline, compute = graph.pipeline, graph.compute
     # It would print a traceback for a Ctrl-C that comes while Dagster closes a connection.
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)

@@ -1,4 +1,4 @@
-"""What the UI shows of each asset and each materialised shard."""
+"""Builds the metadata that Dagster's UI shows for each asset and each materialised shard."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -25,7 +25,7 @@ _SHOWN_AS: dict[str, Any] = {"path": dg.MetadataValue.path, "histogram": dg.Meta
 
 
 def shard_metadata(graph: Graph, stage: Stage, outcome: Outcome) -> dict[str, Any]:
-    """Counts are numbers, so that Dagster plots them over the shards."""
+    """Return the metadata of one outcome. Counts are numbers, so that Dagster plots them."""
     stats, facts = outcome.stats, dict(outcome.metadata)
     done = stats.done if stats else 0
     metadata: dict[str, Any] = {}
@@ -63,7 +63,7 @@ def total_metadata(summary: Summary) -> dict[str, Any]:
 
 
 def failures_metadata(graph: Graph, summary: Summary) -> dict[str, Any]:
-    """The first of the samples that failed, given the summary of all shards."""
+    """Return a table of the first samples that failed. `summary` must cover all shards."""
     if not summary.tally.failed:
         return {}
     pending, late = set(summary.pending), bool(graph.spec.late_columns)
@@ -78,7 +78,10 @@ def failures_metadata(graph: Graph, summary: Summary) -> dict[str, Any]:
 def _failures(
     graph: Graph, shards: Iterable[str], count: int, final: bool
 ) -> dg.MetadataValue[Any]:
-    """A table, whose cells the UI shows as text. `final` includes the stages after `selection`."""
+    """Return the failed samples as a table, whose cells the UI shows as plain text.
+
+    `final` includes the failures in the stages after `selection`.
+    """
 
     def of(name: str) -> list[tuple[str, str, str]]:
         with graph.dataset.open(name) as shard:
@@ -99,13 +102,16 @@ def _failures(
 
 
 def _without_content(reason: str) -> str:
-    """Dagster's history cannot be erased, so it gets no reason that may quote a cell or a text."""
+    """Cut a reason down to its code if it may quote a cell or a text.
+
+    Dagster's history cannot be erased, so it must hold no such content.
+    """
     code = reason_code(reason)
     return f"{code}: `why` has the details" if code in _QUOTING else reason
 
 
 def model_metadata(time: ModelTime) -> dict[str, Any]:
-    """Of the whole run, up to now."""
+    """Return the model's busy share and waits, for the whole run so far."""
     if (share := time.share()) is None:
         return {}
     waits = {
@@ -115,7 +121,10 @@ def model_metadata(time: ModelTime) -> dict[str, Any]:
 
 
 def asset_description(graph: Graph, stage: Stage) -> str:
-    """An overview shows the last shard's event, and nothing else that a run can set."""
+    """Return the stage's description. That of `selection` also links to the dataset's totals.
+
+    An asset's overview shows the last shard's event, and nothing else that a run can set.
+    """
     if stage is not graph.selection:
         return stage.description
     name = graph.spec.name
@@ -126,7 +135,7 @@ def asset_description(graph: Graph, stage: Stage) -> str:
 
 
 def asset_metadata(graph: Graph, stage: Stage) -> dict[str, Any]:
-    """The asset's columns, and the upstream columns that each comes from."""
+    """Return the asset's column schema and column lineage, for Dagster's UI."""
     columns = _columns(graph, stage)
     if not columns:
         return {}
@@ -143,7 +152,7 @@ def asset_metadata(graph: Graph, stage: Stage) -> dict[str, Any]:
 
 
 _Column = tuple[str, str, list[tuple[Stage, str]]]
-"""A type, a description, and where it comes from."""
+"""A column in the UI: its type, its description, and the upstream columns that it comes from."""
 
 
 def _columns(graph: Graph, stage: Stage) -> dict[str, _Column]:

@@ -1,4 +1,5 @@
-"""What a pipeline's things are called in Dagster. Asset keys are public and must not change."""
+"""Names a pipeline's assets, jobs and tags in Dagster. Asset keys are public and must not
+change."""
 
 import dagster as dg
 
@@ -9,13 +10,13 @@ GPU_POOL = "gpu"
 PIPELINE_TAG = "embedding_assets/pipeline"
 # The UI hides the tags that begin with `.dagster/`.
 SCANNED_TAG = ".dagster/embedding_assets_scanned"
-"""The planner has just scanned the source, so the run need not."""
+"""Marks a run whose planner has just scanned the source, so that the run need not scan."""
 AUTOMATIC_TAG = ".dagster/embedding_assets_automatic"
-"""A tick asked for this `refresh`, which it does only a limited number of times after failures."""
+"""Marks a `refresh` that a tick asked for. Ticks retry a failed one a limited number of times."""
 WORK_TAG = ".dagster/embedding_assets_work"
-"""The digest of the pipeline file and of the listings of the run's shards."""
+"""Holds the digest of the pipeline file and of the listings of the run's shards."""
 RELOAD_TAG = "embedding_assets/reload"
-"""What to tell people, if the definitions that the UI holds are older than the pipeline file."""
+"""Holds a notice for people, if the UI's definitions are older than the pipeline file."""
 PROCESS_TAG = ".dagster/embedding_assets_process"
 
 
@@ -24,7 +25,7 @@ def asset_key(pipeline: Pipeline, stage: str) -> dg.AssetKey:
 
 
 def identifier(pipeline: Pipeline, *parts: str) -> str:
-    """A name for a job, op or group: unique among pipelines, and only of word characters."""
+    """Return a name for a job, op or group: unique among pipelines, of word characters only."""
     return "_".join([pipeline.spec.name, *parts]).replace("-", "__").replace("/", "_")
 
 

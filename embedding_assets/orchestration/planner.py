@@ -1,4 +1,4 @@
-"""The scheduler on Dagster's history, and its steps as ranges of shards that runs may take."""
+"""Runs the scheduler against Dagster's history, and cuts its steps into shard ranges for runs."""
 
 import threading
 from collections import Counter
@@ -33,14 +33,18 @@ _RUNS_REMEMBERED = 2000
 
 
 class Selection(NamedTuple):
+    """The stale shards, divided into the ranges to launch and the shards to leave alone."""
+
     ranges: list[list[str]]
     busy: list[str]
-    """Stale, but queued or running."""
+    """The stale shards that a queued or running run already covers."""
     given_up: list[str]
-    """Stale, but out of attempts."""
+    """The stale shards that have used up their attempts."""
 
 
 class Planner:
+    """Scans the source, registers shards as partitions, and chooses the runs to launch."""
+
     def __init__(
         self,
         graph: Graph,
@@ -72,14 +76,17 @@ class Planner:
         return facts
 
     def register_shards(self) -> None:
-        """They are added in ascending order, which ranges follow."""
+        """Add the new shards as Dagster partitions, in ascending order, which ranges rely on."""
         store, name = self._graph.store, str(names.partitions(self._pipeline).name)
         known = set(self._instance.get_dynamic_partitions(name))
         if new := [shard for shard in store.shards() if shard not in known]:
             self._instance.add_dynamic_partitions(name, new)
 
     def ranges(self, partitions: Iterable[str], alone: Collection[str] = ()) -> list[list[str]]:
-        """Consecutive shards, no more in a range than one run may take."""
+        """Group consecutive shards into ranges of at most `shards_per_run`.
+
+        Each shard in `alone` gets a range of its own.
+        """
         most, ranges = self._graph.compute.shards_per_run, list[list[str]]()
         for partition in partitions:
             last = ranges[-1][-1] if ranges else None
@@ -103,7 +110,7 @@ class Planner:
         return digest_of(self._pipeline.digest, listings)[:16]
 
     def select(self, stale: list[str], attempts: int) -> Selection:
-        """What may be launched without a person asking for it."""
+        """Choose which of the stale shards a tick may launch without a person asking."""
         busy, failures = self._busy(), self._failures()
         given_up = {partition for partition in stale if failures[partition] >= attempts}
         # On its last attempt a shard runs alone, so that one bad shard does not sink its range.
@@ -116,14 +123,16 @@ class Planner:
         )
 
     def refresh_tags(self, attempts: int) -> dict[str, str] | None:
-        """The tags of a refresh that a tick asks for. None if that many in a row have failed on
-        today's inputs."""
+        """Return the tags for a `refresh` that a tick asks for.
+
+        Returns None if `attempts` refreshes in a row have failed on the present inputs.
+        """
         tags = {names.AUTOMATIC_TAG: str(attempts), names.WORK_TAG: self._work([WHOLE])}
         last = self._instance.get_runs(dg.RunsFilter(tags=tags), limit=attempts)
         return None if sum(run.is_failure for run in last) == attempts else tags
 
     def active_runs(self) -> list[dg.DagsterRun]:
-        """This pipeline's queued and running runs, whoever launched them."""
+        """Return this pipeline's queued and running runs, whoever launched them."""
         name = self._pipeline.spec.name
         return [
             run
@@ -145,7 +154,7 @@ class Planner:
         }
 
     def _failures(self) -> Mapping[str, int]:
-        """Per partition, the planned runs that failed on today's inputs since the last success."""
+        """Count each partition's planned runs that failed on the present inputs since a success."""
         ours = dg.RunsFilter(
             tags={names.PIPELINE_TAG: self._pipeline.spec.name, names.SCANNED_TAG: "true"},
             statuses=[dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE],

@@ -1,4 +1,4 @@
-"""Versions in Dagster's history: what each event says it was made from, and what is recorded."""
+"""Writes and reads the data versions and code versions in Dagster's history."""
 
 from collections.abc import Mapping
 from functools import cache, lru_cache, partial
@@ -20,11 +20,13 @@ from embedding_assets.stages.embed import EmbedStage
 from embedding_assets.stages.select_dataset import DatasetSelectStage
 
 CONTENT = "embedding_assets/version"
-"""Of an unpartitioned asset, whose data version may stay when this changes."""
+"""The tag for an unpartitioned asset's content version. Its data version may stay the same when the
+content version changes."""
 _SINCE = "embedding_assets/since"
-"""The event that first had this data version, if it is an earlier one."""
+"""The tag for the number of the event that first had this data version, if an earlier one did."""
 _OTHER_CODE = "embedding_assets/other_code"
-"""The asset's last event with another code version. Shards not recorded since are unsynced."""
+"""The tag for the number of the asset's last event with another code version. Shards that were not
+recorded since that event are unsynced."""
 _LARGEST_HASHED = 32 * 2**20
 
 
@@ -33,7 +35,7 @@ def range_tags(shards: list[str]) -> dict[str, str]:
 
 
 def shards_of(run: dg.DagsterRun) -> range | None:
-    """The shard numbers that a run covers; None if it is not partitioned."""
+    """Return the shard numbers that a run covers, or None if the run is not partitioned."""
     ends = internals.RANGE_START, internals.RANGE_END
     first, last = (run.tags.get(tag, run.tags.get(internals.PARTITION)) for tag in ends)
     if first is None or last is None or not (first + last).isdigit():
@@ -46,13 +48,18 @@ def key_of(stage: Stage) -> dg.AssetKey:
 
 
 def parents_of(pipeline: Pipeline, stage: Stage) -> list[dg.AssetKey]:
-    """The first stage follows `refresh`, so that a run of both does not build a shard twice."""
+    """Return the keys of the assets that a stage depends on.
+
+    The first stage depends on `refresh`, so that a run of both does not build a shard twice.
+    """
     return [*map(key_of, stage.upstream)] or [names.asset_key(pipeline, "refresh")]
 
 
 def code_version(pipeline: Pipeline, stage: Stage) -> str:
-    """Changes with the stage's options and its local model, so that the UI shows it unsynced
-    after a reload."""
+    """Return the asset's code version, a digest of the stage's options and its local model.
+
+    When either changes, the UI shows the asset as unsynced after a reload.
+    """
     others: list[object] = [] if stage.upstream else ["refresh"]
     if isinstance(stage, EmbedStage):
         folder = locate(pipeline.base, stage.options.model.replace("\\", "/"))
@@ -61,8 +68,10 @@ def code_version(pipeline: Pipeline, stage: Stage) -> str:
 
 
 def _model_signature(folder: Path, subfolders: list[str]) -> list[object]:
-    """Empty for a hub model. Loading definitions must not read gigabytes, so a large file counts
-    by its size and time."""
+    """Return a signature for each file of a local model, and none for a hub model.
+
+    Loading definitions must not read gigabytes, so a large file counts by its size and time.
+    """
 
     def sign(path: Path) -> object:
         if not path.exists():  # A broken link, which the run will report.
@@ -86,7 +95,8 @@ def latest(
 
 
 def latest_of_any_kind(instance: dg.DagsterInstance, key: dg.AssetKey) -> Record | None:
-    """A user's asset may be one that is only observed."""
+    """Return the latest materialization or else observation, as a user's asset may only be
+    observed."""
     if (found := latest(instance, key)) is not None:
         return found
     for record in instance.fetch_observations(key, limit=1).records:
@@ -99,14 +109,14 @@ _NEVER = Record(0, 0, {})
 
 
 class Recorder:
-    """Makes one step's events, a shard's one after another."""
+    """Turns one step's outcomes into events. Each shard's outcomes must come in stage order."""
 
     def __init__(
         self, instance: Any, pipeline: Pipeline, run_tags: Mapping[str, str], followed: bool = False
     ) -> None:
-        """With `followed`, the caller goes on to build every shard that its work makes stale.
+        """Set up a recorder. In a process of its own, `instance` is the instance's reference.
 
-        In a process of its own, it is given the instance's reference in place of the instance.
+        `followed` says that the caller goes on to build every shard that its work makes stale.
         """
         if not isinstance(instance, dg.DagsterInstance):
             instance = dg.DagsterInstance.from_ref(instance)
@@ -165,9 +175,11 @@ def has_failed(instance: dg.DagsterInstance, key: dg.AssetKey) -> bool:
 def recorded_versions(
     instance: dg.DagsterInstance, pipeline: Pipeline, stage: Stage
 ) -> dict[str, str | None]:
-    """Each partition's version in Dagster's history. Those that the UI does not show green are
-    left out: they failed, or were recorded with other options or before the last change to a
-    parent that spans shards."""
+    """Return each partition's version in Dagster's history.
+
+    Partitions that the UI does not show green are left out: they failed, or were recorded with
+    other options or before the last change to a parent that spans shards.
+    """
     key = key_of(stage)
     number, _, tags = latest(instance, key) or _NEVER
     if tags.get(CODE_VERSION) != code_version(pipeline, stage):

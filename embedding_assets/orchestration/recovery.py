@@ -1,6 +1,6 @@
-"""Runs that were killed. Dagster leaves such a run STARTED, and its GPU slot taken for ever.
+"""Finds and fails killed runs, which Dagster leaves STARTED with their GPU slots taken for ever.
 
-On its own host a run is known by its process. On any other, it is known by its heartbeat.
+A run on this host is checked by its process. A run on any other host is checked by its heartbeat.
 """
 
 import json
@@ -20,25 +20,30 @@ from embedding_assets.store.leases import this_host
 
 _WATCH_SECONDS = 10.0
 _EXPIRY_SECONDS = 90.0
-"""It outlasts a busy database, and a difference between two hosts' clocks."""
+"""How long a heartbeat is valid. It outlasts a busy database and a skew between hosts' clocks."""
 WHOLE_RUN = ""
-"""In place of a step's key: this process drives the run, so all its steps die with it."""
+"""Replaces a step's key when this process drives the run, so that all steps die with the
+process."""
 
 
-def _age_at_boot(process: psutil.Process) -> float:
-    """Tells a process from a later one with its id. Unlike a date, it survives a clock change."""
+def _start_since_boot(process: psutil.Process) -> float:
+    """Return how long after boot a process started, to tell it from a later one with its id.
+
+    Unlike a date, this number survives a change of the clock.
+    """
     return round(process.create_time() - psutil.boot_time(), 1)
 
 
 def signature(process: psutil.Process | None = None) -> dict[str, str]:
+    """Return the run tag that identifies a process: its host, its id and when it started."""
     process = process or psutil.Process()
-    return {PROCESS_TAG: json.dumps([this_host(), process.pid, _age_at_boot(process)])}
+    return {PROCESS_TAG: json.dumps([this_host(), process.pid, _start_since_boot(process)])}
 
 
 def sign(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    """Tag a run with the process that drives it, if that is this one or one above it.
+    """Tag a run with the process that drives it, if that is this process or an ancestor.
 
-    Returns whether it is this one.
+    Returns whether this process drives the run.
     """
     records = instance.get_records_for_run(
         run.run_id, of_type=dg.DagsterEventType.RUN_START
@@ -54,7 +59,7 @@ def sign(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
 def _has_gone(pid: int, age: float) -> bool:
     try:
         process = psutil.Process(pid)
-        return process.status() == psutil.STATUS_ZOMBIE or abs(_age_at_boot(process) - age) > 2
+        return process.status() == psutil.STATUS_ZOMBIE or abs(_start_since_boot(process) - age) > 2
     except psutil.NoSuchProcess:
         return True
     except psutil.AccessDenied:
@@ -66,7 +71,10 @@ def _heartbeat_key(run_id: str, step: str) -> str:
 
 
 def _heartbeat_has_stopped(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    """A run with no heartbeat is not ours to judge. Nor is one that outlived a step's process."""
+    """Whether the heartbeat of the run, or of a step that is still under way, has expired.
+
+    A run with no heartbeat is not ours to judge. Nor is a run that outlived a step's process.
+    """
     planned = run.step_keys_to_execute or ()
     steps = {_heartbeat_key(run.run_id, step): step for step in (WHOLE_RUN, *planned)}
     expiries = internals.read_values(instance, steps)
@@ -110,7 +118,10 @@ def _described(instance: dg.DagsterInstance, run_id: str) -> str:
 
 
 class Watch:
-    """Until it is closed: a heartbeat, a look for dead runs, and word of any wait for the pool."""
+    """A background thread that sends a run's heartbeat and clears dead runs, until it is closed.
+
+    It also says who holds the GPU pool while the run waits for a slot.
+    """
 
     def __init__(
         self, instance: dg.DagsterInstance, run_id: str, step: str, say: Callable[[str], None]

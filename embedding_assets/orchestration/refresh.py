@@ -1,4 +1,4 @@
-"""The unpartitioned assets that start things: `source_scan` and `refresh`."""
+"""Defines `source_scan` and `refresh`, the unpartitioned assets from which a pipeline starts."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -31,11 +31,13 @@ from embedding_assets.orchestration.wiring import Wiring
 # With any other, each scan would show every shard as unsynced.
 _VERSION = dg.DataVersion(internals.CONSTANT_VERSION)
 _MOST_EVENTS = 60
-"""More are recorded by a process of their own. Dagster takes about 20 ms for each, and would hold
-the GIL of the process that hands out the model servers."""
+"""With more events than this, a separate process records them. Dagster takes about 20 ms for each,
+and would hold the GIL of the process that hands out the model servers."""
 
 
 class RefreshConfig(dg.Config):
+    """The run configuration of the `refresh` asset."""
+
     shards: str | None = Field(None, description="Only these shards, as `3` or `0...9`.")
     retry_failed: bool = Field(False, description="Try failed downloads and encoder errors again.")
 
@@ -43,7 +45,10 @@ class RefreshConfig(dg.Config):
 def _scan(
     context: dg.OpExecutionContext, planner: Planner, build: Callable[[Step], None] | None = None
 ) -> dict[str, Any]:
-    """A caller that gives `build` goes on to build what is stale."""
+    """Scan the source, and return the metadata of `source_scan`.
+
+    A caller that gives `build` goes on to build what is stale.
+    """
     begin(context)
     facts = planner.scan(again=not worker_of(context).scanned, retry=bool(build), build=build)
     return {"samples": facts.samples, "warnings": len(facts.warnings)}
@@ -128,7 +133,7 @@ class _Refresh:
         return totals | model_metadata(self._worker.model_time)
 
     def _build_early(self, step: Step) -> None:
-        """During the scan. The models stay loaded for the shards that follow."""
+        """Build a step during the scan. The models stay loaded for the shards that follow."""
         self._planner.register_shards()
         self._build_and_record(step)
         self._began_early = True

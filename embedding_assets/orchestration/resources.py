@@ -1,4 +1,4 @@
-"""The resources that ops use: `compute` for people to set, and the worker that does the work."""
+"""Defines the Dagster resources: `compute`, which people set, and the worker that does the work."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -35,18 +35,18 @@ class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
 
 class Worker:
-    """A run's graphs and engines, which last from op to op."""
+    """The resource that keeps a run's graphs and engines, and so its models, from op to op."""
 
     def __init__(
         self, report: Report = ignore_event, scanned: bool = False, graph: Graph | None = None
     ) -> None:
-        """The command line gives its own `graph`, whose model server may be starting already."""
+        """Start with no engine. The command line passes a `graph` whose server may be starting."""
         self.scanned = scanned
-        """This process has just scanned the source, so `refresh` need not."""
+        """Whether this process has just scanned the source, so that `refresh` need not."""
         self.report = report
         self.model_time = ModelTime()
         self.error: Exception | None = None
-        """What ended the last op that failed, as it was raised."""
+        """The original error of the last op that failed."""
         self._graphs: dict[str, Graph] = {graph.spec.name: graph} if graph else {}
         self._engines: dict[Graph, Engine] = {}
         self._open = ExitStack()
@@ -76,8 +76,10 @@ class Worker:
         step: str | None,
         say: Callable[[str], None],
     ) -> None:
-        """Mark the run as this process's, and keep dead runs from holding it up. With no `step`,
-        only if this process drives the run."""
+        """Tag the run with its process, start its heartbeat, and clear dead runs that may block it.
+
+        With no `step`, the heartbeat starts only if this process drives the run.
+        """
         if self.watch is None:
             step = recovery.WHOLE_RUN if recovery.sign(instance, run) else step
             if step is not None:
@@ -86,7 +88,7 @@ class Worker:
             recovery.clear_dead_runs(instance)
 
     def why_failed(self, result: dg.ExecuteInProcessResult) -> Exception:
-        """What to raise for a run of this process that did not succeed."""
+        """Return the error to raise for a run of this process that did not succeed."""
         errors = (getattr(event.event_specific_data, "error", None) for event in result.all_events)
         error = next(filter(None, errors), None)
         while error is not None and error.cause is not None:

@@ -1,4 +1,4 @@
-"""What every op does around the core: turn its errors into Dagster's, and log its progress."""
+"""Helpers for every op: they turn our errors into Dagster's, log progress and hold the GPU."""
 
 import time
 from collections.abc import Iterator
@@ -34,6 +34,7 @@ def compute_of(context: dg.OpExecutionContext) -> ComputeResource:
 
 
 def begin(context: dg.OpExecutionContext) -> None:
+    """Start the run's heartbeat and the watch for dead runs, unless they have started."""
     log, step = RunLog(context), internals.step_key(context)
     worker_of(context).keep_watch(
         context.instance, context.run, step, lambda s: log(Notice(s, True))
@@ -42,7 +43,10 @@ def begin(context: dg.OpExecutionContext) -> None:
 
 @contextmanager
 def holding_the_gpu(context: dg.OpExecutionContext, graph: Graph) -> Iterator[None]:
-    """A slot in the pool, for a step that has begun and is in none. Its models go first."""
+    """Hold a slot of the GPU pool, for a step that has begun and is in no pool.
+
+    The step's models are unloaded before the slot is freed.
+    """
     worker = worker_of(context)
 
     def wait() -> None:
@@ -59,7 +63,10 @@ def holding_the_gpu(context: dg.OpExecutionContext, graph: Graph) -> Iterator[No
 
 @contextmanager
 def working_on(context: dg.OpExecutionContext, pipeline: Pipeline) -> Iterator[Graph]:
-    """A transient error is tried again. A fault that the user must fix fails at once."""
+    """Yield the pipeline's graph, and turn the block's errors into Dagster's.
+
+    A transient error is retried. A fault that the user must fix fails the step at once.
+    """
     worker = worker_of(context)
     try:
         yield worker.graph(pipeline, compute_of(context))

@@ -1,4 +1,4 @@
-"""How a pipeline is joined to the project around it."""
+"""Describes how a pipeline is joined to the Dagster project around it."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from embedding_assets.pipeline.pipeline import Pipeline
 
 
 class Wiring(NamedTuple):
+    """A pipeline, with its upstream assets and the key of its compute resource."""
+
     pipeline: Pipeline
     deps: tuple[dg.AssetKey, ...] = ()
     """The user's assets that write the source."""
@@ -20,6 +22,6 @@ class Wiring(NamedTuple):
         return {self.compute_key, WORKER}
 
     def starter_tags(self, instance: dg.DagsterInstance) -> dict[str, str]:
-        """For an event of `source_scan` or `refresh` that their own step does not make."""
+        """Return the tags for an event of `source_scan` or `refresh` made outside its own step."""
         parents = {key: provenance.latest_of_any_kind(instance, key) for key in self.deps}
         return internals.provenance_tags(internals.CONSTANT_VERSION, "1", parents)

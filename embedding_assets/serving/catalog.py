@@ -17,13 +17,17 @@ class ModelId(NamedTuple):
 
     name: str
     fingerprint: str
-    """The server must find the same, or the model's files have changed meanwhile."""
+    """The fingerprint that the server must find too, or the model's files have changed
+    meanwhile."""
     scratch: Path | None
-    """The job's folder, through which the server keeps in the store what it finds out."""
+    """The job's scratch folder, which lets the server write what it finds out to the store."""
 
 
 class Catalog:
-    """A model is found when it is first asked for, and then stays as it was found."""
+    """Finds and caches each model's checkpoint, fingerprint and image preparation.
+
+    A model is looked up when it is first asked for, and then stays as it was found.
+    """
 
     def __init__(self, pipeline: Pipeline, store: Store) -> None:
         self.spec, self.base, self.store = pipeline.spec, pipeline.base, store
@@ -47,7 +51,8 @@ class Catalog:
         return ModelId(name, self.fingerprint(name), scratch)
 
     def text_encoder(self, name: str) -> Encoder:
-        """The encoder itself if it takes texts, or else one for its model's text tower."""
+        """Return the named encoder if it takes texts, or else an encoder for its model's text
+        tower."""
         if isinstance(encoder := self.spec.models[name], Precomputed):
             return encoder.for_queries("text")
         if encoder.modality == "text":
@@ -56,7 +61,10 @@ class Catalog:
         return TextEncoder(kind="transformers", **encoder.model_dump(include=shared))
 
     def own_preparation(self, name: str, *, may_import: bool) -> Preparation | None:
-        """What an image encoder asks for. None only if finding out would mean importing torch."""
+        """Return the preparation that an image encoder asks for.
+
+        Returns None only if finding it would import torch and `may_import` is false.
+        """
         if name not in self._preparations:
             encoder = self.spec.models[name]
             assert isinstance(encoder, ImageEncoder)

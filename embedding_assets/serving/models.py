@@ -1,4 +1,4 @@
-"""A pipeline's models, as the stages use them. A worker reaches them without importing torch."""
+"""Gives the stages access to a pipeline's models. A worker uses them without importing torch."""
 
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -31,25 +31,27 @@ class Answer(NamedTuple):
     """One batch of a request, as a server encoded it."""
 
     items: list[ItemRequest]
-    """All of the request's. The batch names its own by their positions."""
+    """All items of the request. `batch.positions` are indexes into this list."""
     batch: Encoded
     server: int
     info: dict[str, Any]
 
 
 class Models(Catalog):
+    """A catalog that also loads its models and runs them, through the model servers."""
+
     def __init__(
         self, pipeline: Pipeline, store: Store, compute: Compute, servers: ServerPool | None = None
     ) -> None:
-        """A worker process is given the driver's `servers`."""
+        """Make a pool of servers, unless a worker process passes the driver's `servers`."""
         super().__init__(pipeline, store)
         self.servers = servers or ServerPool(pipeline, self, compute)
 
     def preparation(self, column: ColumnName, *, may_import: bool = True) -> Preparation | None:
-        """How a column's images become pixels. None only without `may_import`.
+        """Return how a stored column's images become pixels. It is None only without `may_import`.
 
-        Encoders with the same transform share one resized image. If one of them names a
-        precision, Pillow resizes for all of them; otherwise the faster SIMD resize does.
+        Encoders with the same transform share one resized image. If one of them names a precision,
+        Pillow resizes for all of them; otherwise the faster SIMD resize does.
         """
 
         def ask(name: str) -> Preparation | None:

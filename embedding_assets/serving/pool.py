@@ -1,4 +1,4 @@
-"""A host's model servers: it starts them, and lends the least busy one for each request."""
+"""Starts a host's model servers, and lends the least busy one for each request."""
 
 import heapq
 import sys
@@ -17,7 +17,7 @@ from embedding_assets.serving.catalog import Catalog, ModelId
 from embedding_assets.serving.server import Loaded, ModelServer
 
 _REQUESTS_PER_SERVER = 3
-"""One is on the device, one is queued behind it, and one is being sent and collated."""
+"""Three keep a device busy: one runs, one is queued, and one is being sent and collated."""
 
 
 @dataclass
@@ -32,10 +32,11 @@ class _Member:
 
 
 class ServerPool:
-    """It lives in the process that drives the run, and workers call it from theirs.
+    """Manages one model server for each device, and lends the servers to workers.
 
-    The first server runs in this process too, unless `use_processes` was called. The servers of
-    further GPUs start once the first is busy, so that a small job does not wait for them.
+    The pool lives in the process that drives the run, and workers call it from theirs. The first
+    server runs in the pool's process too, unless `use_processes` was called. The servers of further
+    GPUs start once the first is busy, so that a small job does not wait for them.
     """
 
     def __init__(self, pipeline: Pipeline, catalog: Catalog, compute: Compute) -> None:
@@ -85,7 +86,8 @@ class ServerPool:
     def lend(
         self, model: ModelId, since: float
     ) -> Generator[tuple[ModelServer, int, Loaded], None, None]:
-        """Yield a server that has the model, with its number. Closing this gives it back."""
+        """Yield a server that has the model, with its number. Closing the generator gives it
+        back."""
         devices, turn = self.load(model).devices, Future[_Member]()
         with self._lock:
             if self._members[0].requests:
@@ -102,8 +104,11 @@ class ServerPool:
                 self._hand_out()
 
     def _hand_out(self) -> None:
-        """Serving the oldest shard first makes the shards end one after another. If all ended
-        together, the devices would stand idle while every worker wrote its exports."""
+        """Give each waiting request the least busy server, the oldest shard's requests first.
+
+        That order makes the shards end one after another. If all ended together, the devices would
+        stand idle while every worker wrote its exports.
+        """
         with self._lock:
             while self._waiting:
                 *_, model, turn = self._waiting[0]
@@ -118,7 +123,8 @@ class ServerPool:
                 heapq.heappop(self._waiting)
 
     def warnings(self, name: str) -> list[str]:
-        """Say which further devices could not load a model. The run goes on without them."""
+        """Return a warning for each further device that could not load a model, and so is not
+        used."""
         with self._lock:
             loads = [member.loads.get(name) for member in self._members]
         return [
@@ -129,7 +135,7 @@ class ServerPool:
         ]
 
     def activity(self) -> str:
-        """What the servers are doing: `encode`, `load`, or nothing."""
+        """Return what the servers are doing: "encode", "load", or "" if they are idle."""
         with self._lock:
             if any(member.requests for member in self._members):
                 return "encode"
@@ -137,7 +143,8 @@ class ServerPool:
             return "" if all(load.done() for load in loads) else "load"
 
     def forget_failures(self) -> None:
-        """Let a retry load again what failed to load, and replace the servers if one has died."""
+        """Forget failed loads, so that a retry tries them again. If a server has died, replace
+        all."""
         with self._lock:
             if any(member.process and member.process.has_ended for member in self._members):
                 self.close()

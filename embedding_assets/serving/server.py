@@ -29,22 +29,24 @@ if TYPE_CHECKING:
 
 
 class Loaded(NamedTuple):
-    """What a client needs to know of a model that a server has loaded."""
+    """Describes a loaded model to the clients of its server."""
 
     info: dict[str, Any]
-    """Recorded in the segments that hold its outputs."""
+    """The facts that are recorded in each segment of the model's outputs."""
     devices: list[str]
-    """All that the run may use, in the order of the servers' numbers."""
+    """All devices that the run may use, in the order of the servers' numbers."""
     full_batch: int
     """About how many images fill a batch."""
     decodes_jpeg: bool
     probe: list[float]
-    """Some of the values that it gave for a fixed input."""
+    """Some of the values that the model gave for a fixed input."""
 
 
 class ModelServer:
+    """Loads models onto one device, and runs the requests that workers send."""
+
     def __init__(self, catalog: Catalog, compute: Compute, number: int) -> None:
-        """It serves the device that has this `number` among those of `compute.device`."""
+        """Make a server for the device at index `number` among those of `compute.device`."""
         self._catalog, self._compute, self._number = catalog, compute, number
         self._thread = CallingThread()
         self._loaded: dict[str, Inference] = {}

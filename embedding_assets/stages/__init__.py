@@ -1,1 +1,2 @@
-"""One stage for each asset: what it reads, and how it builds a partition."""
+"""The stages of a pipeline, one for each asset. A stage names what it reads and builds a
+partition."""

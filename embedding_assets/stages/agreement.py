@@ -38,16 +38,18 @@ _LIBRARIES = {
         "timm",
     )
 } | {"open_clip": "open_clip_torch"}
-"""By module, the distribution."""
+"""The libraries that can change a model's values, as module name to distribution name."""
 _ROWS_TRIED = 8
 _WHY = "whose model gives other values since a library changed"
 
 
 class _Record(msgspec.Struct):
+    """The stored results of one encoder's checks."""
+
     verdicts: dict[str, bool] = {}
-    """By a digest of two sets of library versions, whether they give the same values."""
+    """Whether two sets of library versions give the same values, keyed by a digest of both sets."""
     probes: dict[str, list[float]] = {}
-    """By a digest of the library versions and the precision, the probe's result."""
+    """The probe's result, keyed by a digest of the library versions and the precision."""
     epoch: int = 0
     """How often the probe's result has changed though no library's version did."""
 
@@ -76,7 +78,10 @@ def _differ(stored: Any, now: Any, tolerance: float) -> bool:
 
 
 class ValueCheck:
-    """Of one encoder. The store keeps what it finds out, under the encoder's fingerprint."""
+    """Checks that one encoder's model still gives the values that are stored.
+
+    The results of the checks are kept in the store, under the encoder's fingerprint.
+    """
 
     def __init__(self, models: Models, encoder: str) -> None:
         self._models, self._store, self._encoder = models, models.store, encoder
@@ -92,7 +97,7 @@ class ValueCheck:
         return msgspec.convert(found or self._store.others.read_json(self._name) or {}, _Record)
 
     @contextmanager
-    def _changing(self) -> Iterator[_Record]:
+    def _editing_record(self) -> Iterator[_Record]:
         with self._store.lock("models"):
             yield (record := self._read())
             self._store.write_json(self._store.root / self._name, record)
@@ -106,11 +111,13 @@ class ValueCheck:
         vars(self).pop("epoch", None)
 
     def changes(self) -> list[str]:
-        """Return a name that stands for each time the model's values have changed, if they have."""
+        """Return a name that counts the changes to the model's values, or no name if there were
+        none."""
         count = self.epoch + list(self._read().verdicts.values()).count(False)
         return [f"outputs-{count}"] * bool(count)
 
     def corrections(self, column: ColumnName) -> list[Correction]:
+        """Return the corrections that make a stored item stale once the model's values change."""
         name, differs = f"libraries-{digest_of(_installed())[:16]}", partial(self._differs, column)
         found = [Correction(name, _WHY, differs, self._is_in_doubt)]
         if epoch := self.epoch:
@@ -127,7 +134,10 @@ class ValueCheck:
         return self._tried[pair] < _ROWS_TRIED
 
     def _differs(self, column: ColumnName, old: OldItem) -> bool:
-        """Encode a stored row again. If it differs, so do all rows that those libraries made."""
+        """Encode a stored row again, and return whether its values differ.
+
+        If one row differs, all rows that the same library versions made count as different.
+        """
         pair = digest_of(changed := _changed_libraries(old.info), _installed())
         if self._tried[pair] < 0 or (verdict := self._read().verdicts.get(pair)) is False:
             self._tried[pair] = -1
@@ -136,7 +146,7 @@ class ValueCheck:
             return False  # A plan loads no model.
         self._tried[pair] += 1
         if agrees != verdict:
-            with self._changing() as record:
+            with self._editing_record() as record:
                 record.verdicts[pair] = agrees and record.verdicts.get(pair, True)
         if not agrees:
             libraries = ", ".join(f"{name} {_installed().get(name)}" for name in changed)
@@ -147,7 +157,8 @@ class ValueCheck:
         return not agrees
 
     def _agrees(self, column: ColumnName, old: OldItem) -> bool | None:
-        """Return None if the row cannot be encoded again."""
+        """Return whether a row still encodes to its stored arrays, or None if it cannot be
+        encoded."""
         models, value, now = self._models, old.read(), dict[str, Any]()
 
         def encode(inputs: list[Any]) -> list[Arrays]:
@@ -181,13 +192,16 @@ class ValueCheck:
         return not any(_differ(a, arrays.get(n), tolerance) for n, a in old.arrays().items())
 
     def check_probe(self, loaded: Loaded) -> None:
-        """Before a model computes any row, compare its probe's result with the stored one."""
+        """Compare a loaded model's probe result with the stored one, before any row is computed.
+
+        Raises `OutputsChangedError` if the model's values have changed.
+        """
         key, record = digest_of(_installed(), precision := loaded.info["precision"]), self._read()
         tolerance = 0.002 if precision == "float32" else 0.1
         if loaded.probe and (
             key not in record.probes or _differ(record.probes[key], loaded.probe, tolerance)
         ):
-            with self._changing() as record:
+            with self._editing_record() as record:
                 if _differ(record.probes.setdefault(key, loaded.probe), loaded.probe, tolerance):
                     record.probes, record.epoch = {key: loaded.probe}, record.epoch + 1
         if record.epoch != self.epoch:

@@ -1,4 +1,4 @@
-"""A stage: one asset's work, checked and done one partition at a time."""
+"""The base class of all stages. A stage checks and builds one asset, a partition at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +18,8 @@ WHOLE = "all"
 
 
 class Table(Enum):
+    """Names the outputs of stages, other than the stored columns of encoders."""
+
     DOWNLOADS = auto()
     MANIFEST = auto()
     PREPROCESSED = auto()
@@ -27,7 +29,7 @@ class Table(Enum):
 
 
 Product: TypeAlias = Table | ColumnName
-"""What one stage writes and others read. The graph's shape follows from these."""
+"""An output that one stage writes and others read. The graph's edges follow from these."""
 
 
 def _ignore(*_: object) -> None:
@@ -36,10 +38,11 @@ def _ignore(*_: object) -> None:
 
 @dataclass
 class BuildStats:
-    """What a stage reports while it builds one partition, and what it shares with later ones."""
+    """The callbacks, counters and context that a stage is given to build one partition."""
 
     progress: Callable[[int, int], None] = _ignore
-    """Like `check`, it raises once the run is to stop."""
+    """Takes the counts of finished and total steps. Like `check`, it raises once the run is to
+    stop."""
     warn: Callable[[str], None] = _ignore
     check: Callable[[], None] = _ignore
     upcoming: Sequence["Stage"] = ()
@@ -47,25 +50,29 @@ class BuildStats:
     clock: Clock = field(default_factory=Clock)
     rows: dict[ColumnName, Rows] = field(default_factory=dict)
     done: int = 0
-    """Images hashed or decoded, samples decided, or files written and removed."""
+    """The number of images hashed or decoded, samples decided, or files written and removed."""
     servers: set[int] = field(default_factory=set)
-    """The numbers of the model servers that worked on it."""
+    """The numbers of the model servers that worked on the partition."""
     by_shard: Mapping[str, str] = field(default_factory=dict)
-    """For a stage that spans shards, the digest of what it reads of each."""
+    """For a stage that spans shards, the digest of what the stage reads from each shard."""
 
     def figures(self) -> "BuildStats":
-        """What is kept after the build, and may pass to another process."""
+        """Return a copy with only the timings and counters, which can be sent to another
+        process."""
         return BuildStats(clock=self.clock, rows=self.rows, done=self.done, servers=self.servers)
 
 
 class Stage(ABC):
+    """One step of a pipeline, which checks whether a partition is fresh and builds it if not."""
+
     uses_model = False
     description: str
     formats: tuple[str, ...]
-    """What it stores or runs on, as Dagster's kinds."""
+    """The file formats and libraries that the stage uses. Dagster shows them as the asset's
+    kinds."""
     spans_shards = False
     upstream: Sequence["Stage"] = ()
-    """The stages that write what it reads, in that order. The graph sets this."""
+    """The stages that write what this stage reads, in the order of `reads`. The graph sets this."""
 
     def __init__(
         self,
@@ -75,8 +82,11 @@ class Stage(ABC):
         writes: Iterable[Product] = (),
         fields: Iterable[str] = (),
     ) -> None:
-        """The order of `reads` is part of stored digests. It sees a field that a column backs only
-        if that is among `fields`, so it can never read what it does not wait for."""
+        """Declare what the stage reads and writes. The order of `reads` is part of stored digests.
+
+        A field that a stored column backs is visible only if `fields` names it, so a stage can
+        never read an output that it does not wait for.
+        """
         self.name = name
         """The asset's key, without the pipeline's name."""
         self.store, named = dataset.store, set(fields)
@@ -86,18 +96,23 @@ class Stage(ABC):
 
     @abstractmethod
     def settings(self) -> object:
-        """All in the pipeline file that shapes the output. It touches no file."""
+        """Return everything in the pipeline file that shapes the output, without touching a
+        file."""
 
     def inputs(self, partition: str, upstream_versions: Sequence[str]) -> str | None:
-        """The digest of what the output must be made from; None if the scan has not given it."""
+        """Return the digest of the partition's inputs, or None if the scan has not listed it."""
         return digest_of(self.settings(), upstream_versions)
 
     @abstractmethod
     def version(self, partition: str, inputs: str) -> str | None:
-        """The stored output's data version, if it is whole and was made from `inputs`."""
+        """Return the stored output's data version, or None unless it is whole and made from
+        `inputs`."""
 
     def part_version(self, shard: str) -> str | None:
-        """Of a stage that spans shards and feeds per-shard ones: the version of a shard's part."""
+        """Return the version of one shard's part of the output.
+
+        Only a stage that spans shards and feeds per-shard stages has such parts.
+        """
         return None
 
     @abstractmethod
@@ -106,4 +121,4 @@ class Stage(ABC):
 
     @abstractmethod
     def metadata(self, partition: str) -> dict[str, Any]:
-        """For people: counts and names that describe a partition that is up to date."""
+        """Return the counts and names that describe an up-to-date partition to people."""

@@ -17,21 +17,24 @@ if TYPE_CHECKING:
     from embedding_assets.chunks.splitter import Splitter
 
 _BETWEEN_CANDIDATES = "\n\n"
-"""Spans count through all candidates of a field, as if this stood between them."""
+"""Joins a field's candidate texts. Spans are offsets into the joined text."""
 
 
 class _Rules(NamedTuple):
     """All that decides where one field's chunks end, besides its options."""
 
     checkpoint: Checkpoint
-    """The model whose tokenizer counts."""
+    """The model whose tokenizer counts the tokens."""
     folder: str
     prefixes: list[str]
     lower_case: bool
 
 
 class Chunker:
-    """It loads a tokenizer only for a text that the last manifest did not have."""
+    """Splits the samples' texts into chunks.
+
+    A tokenizer is loaded only for a text that the last manifest did not have.
+    """
 
     def __init__(self, models: Catalog) -> None:
         self._models, self._spec = models, models.spec
@@ -115,7 +118,7 @@ class Chunker:
 
 
 def _longest_input(encoder: TextEncoder, checkpoint: Checkpoint) -> int:
-    """Return the tokens after which the encoder cuts a text, or 0 if its files do not say."""
+    """Return how many tokens the encoder reads of a text, or 0 if its files do not say."""
 
     def read() -> int:
         backbone, folder = (

@@ -18,7 +18,7 @@ _Clips = list[Span] | str
 
 
 class Clipper:
-    """It reads only the videos that the last manifest did not have."""
+    """Cuts the samples' videos into clips. It reads only videos that the last manifest lacked."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec, rules = spec, MEDIA["video"].rules(spec.limits)
@@ -44,7 +44,7 @@ class Clipper:
             for old in earlier if earlier_fingerprints.get(name) == fingerprint else ():
                 if old.status == "kept":
                     known[old.images[field].digest] = old.clips.get(name, [])
-                elif is_as_before and old.reason.endswith(suffix := _cutting(field)):
+                elif is_as_before and old.reason.endswith(suffix := _failure_suffix(field)):
                     known[old.images[field].digest] = old.reason.removesuffix(suffix)
             refs = (sample.images[field] for sample in clipped if sample.status == "kept")
             new = {ref.digest: ref for ref in refs if ref.digest and ref.digest not in known}
@@ -59,7 +59,7 @@ class Clipper:
             for sample in clipped:
                 found = known.get(sample.images[field].digest, [])
                 if isinstance(found, str):
-                    sample.reject("failed", found + _cutting(field))
+                    sample.reject("failed", found + _failure_suffix(field))
                 sample.spans[name] = (
                     list(found) if isinstance(found, list) and sample.status == "kept" else []
                 )
@@ -72,6 +72,9 @@ class Clipper:
             return str(error)
 
 
-def _cutting(field: str) -> str:
-    """Ends the reason of a video that cannot be cut, by which the next manifest knows it."""
+def _failure_suffix(field: str) -> str:
+    """Return the suffix for the reason of a video that cannot be cut.
+
+    The next manifest recognises such a failure by this suffix.
+    """
     return f" (while cutting `{field}` into clips)"

@@ -1,4 +1,4 @@
-"""downloaded_images: the bytes behind a shard's web addresses, fetched once and kept."""
+"""The `downloaded_images` stage: fetches a shard's web addresses once, and stores the bytes."""
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -39,10 +39,12 @@ from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import ShardFacts, read_samples, samples_if_any
 
 _SHARDS_ASKED, _ADDRESSES_ASKED = 8, 4
-"""How widely a sign of life is looked for, before the network is taken to be down."""
+"""How many shards, and addresses of each, are tried before the network is taken to be down."""
 
 
 class DownloadStage(Stage):
+    """Downloads the files at a shard's web addresses, and records why any address failed."""
+
     code_version = 1
     formats = ("file",)
     description = (
@@ -96,7 +98,10 @@ class DownloadStage(Stage):
         return header.facts if header else DownloadFacts()
 
     def next_round(self, shard: str, *, everything: bool = False) -> Round | None:
-        """What a run that starts now would raise the shard's round to, if anything."""
+        """Return the retry round that a run would start for the shard now, or None if none is due.
+
+        With `everything`, lasting failures are due too.
+        """
         facts = self.facts(shard)
         if everything:
             number = max(facts.round, Round.of(self.store, shard).number) + 1
@@ -108,7 +113,7 @@ class DownloadStage(Stage):
         return Round(facts.round + 1, round.of_all) if round.number <= facts.round else None
 
     def ask_for_retries(self, shards: Iterable[str], *, everything: bool = False) -> None:
-        """At the start of a run. It makes the shards stale that have something to try again."""
+        """Make the shards stale that have downloads to try again. Call it at the start of a run."""
         self.store.open()
         with self.store.cached_listings():
             for shard in shards:
@@ -126,7 +131,7 @@ class DownloadStage(Stage):
                 yield field, Request(ref.address, expected, 0 if is_video else side)
 
     def _needed(self, samples: Iterable[Sample]) -> dict[Request, None]:
-        """Those of the samples that nothing but their images could still drop."""
+        """Return the requests of the samples that pass every check that needs no image."""
 
         def is_admitted(sample: Sample) -> bool:
             decision = Decision.of(sample)
@@ -138,7 +143,8 @@ class DownloadStage(Stage):
         return {r: None for s in filter(is_admitted, samples) for _, r in self._requests(s)}
 
     def _valid(self, items: Iterable[Download]) -> list[Download]:
-        """An erased image is fetched again once it is no longer excluded."""
+        """Leave out the erased images that are no longer excluded, so that they are fetched
+        again."""
         return [item for item in items if not item.erased or item.erased in self._erased]
 
     def _elsewhere(self, requests: Collection[Request]) -> dict[str, list[Download]]:
@@ -146,7 +152,10 @@ class DownloadStage(Stage):
         return {url: self._valid(items) for url, items in found.items()}
 
     def _known(self, shard: str) -> list[Download]:
-        """The manifest stands in for a lost receipt, as an address may be dead by now."""
+        """Return the shard's earlier downloads that are still valid.
+
+        If the download receipt is lost, the manifest stands in, as an address may be dead by now.
+        """
         with suppress(DamagedFileError):
             return self._valid(still_stored(self.store, read_downloads(self.store, shard).values()))
         items = [
@@ -205,11 +214,12 @@ class DownloadStage(Stage):
         stats.done = work.requested
 
     def with_placeholders(self, shards: Sequence[str]) -> list[str]:
-        """Return the shards that must be built again, as another has shown up a placeholder."""
+        """Return the shards to build again, because another shard has revealed a placeholder
+        image."""
         return [] if self._options.keep_placeholders else Placeholders(self.store).spread(shards)
 
     def _some_addresses(self, own: str) -> list[str]:
-        """Of several hosts, from all over the dataset."""
+        """Return a few addresses of different hosts, taken from all over the dataset."""
         shards, found = self.store.shards(), list[str]()
         for shard in {own, *shards[:: -(-len(shards) // _SHARDS_ASKED)], shards[-1]}:
             refs = (r for s in samples_if_any(self.store.listing(shard)) for r in s.images.values())
@@ -231,7 +241,10 @@ class DownloadStage(Stage):
                 sample.images[field] = ImageRef(item.url, problem=problem) if barred else item.ref
 
     def fill_for_a_plan(self, shard: str, samples: Sequence[Sample]) -> list[Request]:
-        """Returns what a run would fetch, and makes up an image for each of those."""
+        """Fill the samples as `fill` does, but without fetching. Return what a run would fetch.
+
+        An image that is not stored yet gets a made-up digest.
+        """
         items = {item.request: item for item in self._known(shard)}
         round = self.next_round(shard) or Round.of(self.store, shard)
         due = [r for r in self._needed(samples) if self._is_due(items.get(r), round)]

@@ -41,7 +41,8 @@ _EMPTY_TEXT = digest_text("")
 
 
 class Role(NamedTuple):
-    """A model's place in the graph."""
+    """Describes a model's stage: its asset's name, its stored columns and the gates that it
+    obeys."""
 
     asset: str
     description: str
@@ -51,6 +52,11 @@ class Role(NamedTuple):
 
 
 class EmbedStage(Stage):
+    """Runs one encoder on a shard, and writes a stored column for each of the encoder's fields.
+
+    Only the items that the store does not hold are computed.
+    """
+
     uses_model = True
     formats: tuple[str, ...] = ("pytorch", "hdf5")
 
@@ -144,7 +150,8 @@ class EmbedStage(Stage):
         return digest_of(versions) if all(versions.values()) else None
 
     def admitted(self, shard: ShardReader) -> Mapping[str, Decision] | None:
-        """The decisions that are made before any encoder runs. None if there are no gates."""
+        """Return the gates' decisions, made before any encoder runs, or None if there are no
+        gates."""
         if not self._gates:
             return None
         decisions = {key: Decision.of(sample) for key, sample in shard.samples.items()}
@@ -310,7 +317,7 @@ class EmbedStage(Stage):
     def _pixels_needed(
         self, shard: Shard, field: str
     ) -> Iterator[tuple[Preparation, Collection[str]]]:
-        """What this encoder will need of a field's images: a preparation, and the digests."""
+        """Yield this encoder's preparation for a field, with the digests of the images it lacks."""
         for name in (name for name in self.columns if name.field == field):
             if (preparation := self._preparation(name)).nbytes:
                 with shard.open(self.dataset) as reader:

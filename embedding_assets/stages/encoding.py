@@ -1,4 +1,4 @@
-"""Sends inputs to the model servers, and stores what comes back in a column."""
+"""Sends inputs to the model servers, and writes the results to a stored column."""
 
 import math
 from collections.abc import Generator, Iterator, Sequence
@@ -16,18 +16,19 @@ from embedding_assets.stages.shard import Shard
 from embedding_assets.store.fields import ItemRequest
 
 _TEXTS_PER_REQUEST = 2048
-"""A server sorts each request's texts by length."""
+"""Requests are large because a server sorts each request's texts by length."""
 _FEWEST_IMAGES_PER_REQUEST = 16
 _MOST_BYTES_PER_REQUEST = 128 << 20
 LATER_PART = "/"
-"""Stands between an item's digest and a number, in the names of its inputs after the first."""
+"""Separates the digest from the part's number, in the names of an item's inputs after the first."""
 
 Inputs = Generator[tuple[ItemRequest, Any], None, None]
-"""Items with their inputs. In place of an image, a text says why there is none."""
+"""Yields each item with its model input. An image that failed is replaced by the reason, as
+text."""
 
 
 class Sink(Protocol):
-    """Takes a model's results by their digests. A `ColumnUpdate` is the usual kind."""
+    """Receives a model's results, by item digest. It is usually a `ColumnUpdate`."""
 
     info: dict[str, Any]
 
@@ -54,7 +55,7 @@ def encode_into(
     shard: Shard,
     stats: BuildStats,
 ) -> None:
-    """Give `update` the arrays of `count` inputs, or the reasons why they have none."""
+    """Encode `count` inputs, and give `update` their arrays or the reasons why they failed."""
     with stats.clock.timing("load"):
         loaded, done = models.load(encoder, stats.check), 0
     if models.spec.models[encoder].modality == "text":
@@ -121,7 +122,7 @@ def _image_requests(inputs: Inputs, most: int, update: Sink) -> Iterator[Request
 
 
 def _size_of(image: Any) -> int:
-    """A JPEG counts as ten times its bytes, which is about what it takes once it is decoded."""
+    """Return an input's size in bytes. A JPEG counts ten times, which is about its decoded size."""
     if isinstance(image, PlainJpeg):
         return 10 * len(image.original.data)
     return sum(array.nbytes for array in (image[0] if isinstance(image, tuple) else image).values())

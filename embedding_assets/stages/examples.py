@@ -19,7 +19,10 @@ from embedding_assets.store.reader import DatasetReader, NotStoredError
 
 
 class Examples:
-    """The lists and folders are read once, so that a run sees one state of them."""
+    """Provides the examples of the `resembles` filters, and their vectors.
+
+    The lists and folders are read once, so that a run sees one state of them.
+    """
 
     def __init__(
         self, pipeline: Pipeline, dataset: DatasetReader, vectors: ReferenceVectors

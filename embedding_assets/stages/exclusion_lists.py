@@ -16,9 +16,11 @@ from embedding_assets.store.store import Store
 
 
 class Listed(NamedTuple):
+    """The keys and images that one filter lists."""
+
     keys: frozenset[str]
     images: dict[str, str]
-    """By digest, the path of its first file, from the pipeline file."""
+    """Maps each image's digest to the path of its first file, relative to the pipeline file."""
 
     @property
     def digest(self) -> str:
@@ -26,7 +28,10 @@ class Listed(NamedTuple):
 
 
 def read_lists(entry: Exclude | Resembles, pipeline: Pipeline, store: Store) -> Listed:
-    """A file or folder that is missing is an error, as it would lift every exclusion."""
+    """Read a filter's file of keys and its folder of images.
+
+    A missing file or folder is an error, as treating it as empty would lift every exclusion.
+    """
     keys, images = frozenset[str](), {}
     if entry.keys is not None:
         keys = _keys(entry, pipeline.locate(entry.keys))
@@ -52,7 +57,8 @@ def folder_digests_file(entry: Exclude | Resembles, store: Store) -> Location:
 def _digests(
     entry: Exclude | Resembles, folder: Location, pipeline: Pipeline, store: Store
 ) -> dict[str, str]:
-    """By path in the folder. Only a file with a new stamp is read."""
+    """Return each image's digest, by its path in the folder. Only files with a new stamp are
+    read."""
     with caching_listings(folder):
         if not folder.is_dir():
             raise PipelineError(

@@ -1,4 +1,4 @@
-"""Whether a sample is excluded, and why."""
+"""Decides whether an `exclude` filter matches a sample, and gives the reason."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,12 +13,18 @@ from embedding_assets.store.erasure import is_image, matching_marks
 
 
 class Match(NamedTuple):
+    """Says which `exclude` filter matched a sample, with the reason and the score."""
+
     label: str
     reason: str
     score: float
 
     def apply(self, sample: Sample, decision: Decision) -> None:
-        """Nothing of other filters stays, so that it is the same once the arrays are erased."""
+        """Mark the decision as filtered by this exclusion.
+
+        The results of other filters are cleared, so that the decision stays the same once the
+        sample's arrays are erased.
+        """
         decision.status, decision.reason = "filtered", self.reason
         decision.captions = Decision.of(sample).captions
         decision.scores = {f"{self.label}/": [self.score]}
@@ -26,12 +32,12 @@ class Match(NamedTuple):
 
 @dataclass
 class Exclusion:
-    """All that one filter takes."""
+    """Everything that one `exclude` filter excludes: keys, exact copies and near copies."""
 
     entry: Exclude
     keys: frozenset[str]
     names: dict[str, str]
-    """By mark, the key or the file that it is the content of."""
+    """Maps each excluded mark (see `store/erasure.py`) to the key or file that has that content."""
     near: dict[str, NearCopy]
 
     def match(self, sample: Sample) -> Match | None:
@@ -58,7 +64,7 @@ def first_match(exclusions: Iterable[Exclusion], sample: Sample) -> Match | None
 def exclusion_warnings(
     exclusion: Exclusion, remembered: dict[str, list[str]], references: References | None
 ) -> Iterator[str]:
-    """Where less may be excluded than was meant."""
+    """Yield a warning for each way in which the filter may exclude less than was meant."""
     entry, remedy = exclusion.entry, "Put a sound file of each in a folder that `images` names."
     if strays := exclusion.keys - remembered.keys():
         yield (

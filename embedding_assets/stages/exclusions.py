@@ -1,8 +1,9 @@
-"""Finding what the `exclude` filters take, from their lists and what the store remembers.
+"""Finds what the `exclude` filters exclude, from their lists and from what the store remembers.
 
-`keys.json` has the content that each listed key has had, so that its copies stay excluded after it
-has gone. `erased.json` has the marks that `gc` erased, and for a near copy what it was near.
-`near.json` is a cache of each shard's near copies.
+Content is identified by marks, which `store/erasure.py` defines. `keys.json` has the content that
+each listed key has had, so that its copies stay excluded after the key has gone. `erased.json` has
+the marks that `gc` erased, and for a near copy the image that it was near. `near.json` is a cache
+of each shard's near copies.
 """
 
 from collections.abc import Iterable, Iterator
@@ -33,7 +34,10 @@ _Searches = dict[str, dict[str, NearCopy]]
 
 
 class Exclusions:
-    """The lists are read once, so that a run sees one state of them."""
+    """Works out the `Exclusion` of each `exclude` filter, and keeps their records in the store.
+
+    The lists are read once, so that a run sees one state of them.
+    """
 
     def __init__(
         self, pipeline: Pipeline, dataset: DatasetReader, vectors: ReferenceVectors
@@ -56,11 +60,11 @@ class Exclusions:
         return {key for listed in self.lists() for key in listed.keys}
 
     def remembered(self) -> dict[str, list[str]]:
-        """By key, the marks of its content."""
+        """Return the marks of the content that each listed key has had."""
         return dict(_read(self.keys_file))
 
     def memory_digest(self) -> str:
-        """Of what is remembered of the listed keys, which decisions follow too."""
+        """Return a digest of the listed keys' remembered marks, on which decisions also depend."""
         remembered = self.remembered() if self.entries else {}
         known = {key: remembered[key] for key in self.keys & remembered.keys()}
         return digest_of(known) if known else ""
@@ -69,7 +73,10 @@ class Exclusions:
         return msgspec.convert(_read(self.erased_file), Marks)
 
     def known(self) -> list[Exclusion]:
-        """From the lists and the store's memory. Of near copies, they have only the erased ones."""
+        """Return each filter's exclusion from its lists and the store's records, with no search.
+
+        The only near copies included are those that `gc` has erased.
+        """
         if not self.entries:
             return []
         remembered, erased, exclusions = self.remembered(), self._erased_marks(), []
@@ -104,7 +111,7 @@ class Exclusions:
         return column and self.vectors.load(column.column, exclusion.names)
 
     def to_encode(self) -> dict[str, int]:
-        """By filter, the images of its folder that have no vector yet."""
+        """Return, for each filter, how many images of its folder have no vector yet."""
         return {
             entry.label: self.vectors.count_lacking(entry.column.column, listed.images)
             for entry, listed in zip(self.entries, self.lists(), strict=True)
@@ -112,7 +119,10 @@ class Exclusions:
         }
 
     def find(self, stats: BuildStats) -> list[Exclusion]:
-        """With the near copies in every shard. A shard is searched only if something is new."""
+        """Return each filter's exclusion, with the near copies in every shard.
+
+        A shard is searched again only if its vectors or the exclusion have changed.
+        """
         self.remember_references(stats)
         before = msgspec.convert(tables.read_json(self.near_file) or {}, _Searches)
         exclusions, now = self.known(), _Searches()
@@ -136,8 +146,10 @@ class Exclusions:
         return exclusions
 
     def remember_references(self, stats: BuildStats | None) -> None:
-        """Remember the listed keys' content and the references' vectors. Without `stats`, no model
-        runs."""
+        """Store the marks of the listed keys, and the vectors of the excluded images.
+
+        Without `stats`, no model runs.
+        """
         before, refs = self.remembered(), dict[str, ImageRef]()
         remembered = {key: set(marks) for key, marks in before.items()}
         for sample in self._listed_samples(new=self.keys - before.keys()):
@@ -164,7 +176,8 @@ class Exclusions:
                 self.vectors.update(column.column, filter(is_image, exclusion.names), read, stats)
 
     def _listed_samples(self, new: set[str]) -> Iterator[Sample]:
-        """The present ones; and for the `new` keys, what earlier manifests have under them."""
+        """Yield the samples that have a listed key. For `new` keys, search earlier manifests
+        too."""
         manifests = list(map(self._store.manifest, self._store.shards()))
         yield from _samples_in(manifests, self.keys)
         for folder in map(earlier_copies, manifests if new else ()):
@@ -181,7 +194,7 @@ def _samples_in(manifests: list[Location], keys: set[str]) -> Iterator[Sample]:
 
 
 def _read(path: Location) -> Any:
-    """A damaged record must not read as an empty one, which would lift exclusions."""
+    """Read a JSON record. A damaged one raises, as reading it as empty would lift exclusions."""
     if (value := tables.read_json(path)) is None and path.exists():
         raise DamagedFileError(path)
     return value or {}

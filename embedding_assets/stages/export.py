@@ -1,4 +1,4 @@
-"""An export's stage: which files there should be, handed to its destination."""
+"""The stage of an export: works out which files there should be, and has them written."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -20,6 +20,8 @@ from embedding_assets.store.samples import ScanFacts, SourceFacts
 
 
 class ExportStage(Stage):
+    """Writes one export's files through its `Destination`, which skips the unchanged ones."""
+
     def __init__(
         self,
         name: str,
@@ -58,7 +60,7 @@ class ExportStage(Stage):
 
     @cached_property
     def source(self) -> SourceFacts:
-        """As last scanned. A newer scan sets it."""
+        """The facts about the source from the last scan. A newer scan overwrites this value."""
         header = tables.read_header(self.store.order, ScanFacts)
         return header.facts.source if header else SourceFacts()
 
@@ -87,7 +89,8 @@ class ExportStage(Stage):
         return self.destination.version(partition, inputs) if is_whole else None
 
     def _replaced(self) -> list[Destination]:
-        """What exports of other kinds wrote at this path, unless the pipeline still has them."""
+        """Return the destinations of other export kinds at this path that the pipeline no longer
+        has."""
         current = {export.identity for export in self._spec.exports.values()}
         return [
             Destination(other, self._folder_of(other), self.store, upgraded_entry)

@@ -22,7 +22,7 @@ from embedding_assets.store.reader import ShardReader
 
 
 def _kind(preparation: Preparation) -> object:
-    """Equal for preparations that give the very same pixels."""
+    """Return a key that is equal for preparations that give exactly the same pixels."""
     return type(preparation), preparation.fingerprint
 
 
@@ -56,7 +56,7 @@ class MediaFeed:
             return [self._decoded(i) if isinstance(i, Original) else i for i in found]
 
     def _ready(self, request: ItemRequest) -> Arrays | str | None:
-        """The pixels, or the reason why there are none, if that needs no decoding."""
+        """Return the cached pixels or the cached failure, or None if the image must be decoded."""
         if (cache := self.cache) and (
             item := cache.items[request.key][request.number]
         ).state != "skipped":
@@ -90,7 +90,8 @@ class MediaFeed:
         return results[0]
 
     def _in_batch_order(self, requests: list[ItemRequest]) -> list[ItemRequest]:
-        """Images that come out at one size together, and otherwise as they lie on the disk."""
+        """Sort the requests by the size that their images come out at, then by place on the
+        disk."""
         reader, preparation = self.reader, self.preparation
         one_size = isinstance(preparation, Transform) and not preparation.batch_order(1, 1, 1)
 

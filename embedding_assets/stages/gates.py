@@ -1,4 +1,7 @@
-"""The gates of one shard. Encoders skip by them and `selection` reports them, so both agree."""
+"""Applies gates, the filters that decide before any encoder runs, to one shard.
+
+Encoders skip samples by this code and `selection` reports them by it, so the two agree.
+"""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
@@ -13,14 +16,14 @@ from embedding_assets.store.samples import samples_of
 
 
 def check_columns(gates: Sequence[Gate], listings: Callable[[], Iterable[pa.Table]]) -> None:
-    """A `where` that fits no row is a mistake, and must not empty the exports."""
+    """Refuse a `where` filter that fits no row, as that mistake must not empty the exports."""
     for gate in gates:
         if isinstance(gate, Where):
             gate.check(sample for table in listings() for sample in samples_of(table))
 
 
 def gated_fields(gates: Sequence[Gate], fields: Iterable[Field]) -> list[str]:
-    """The fields that a gate may read."""
+    """Return the names of the fields that any of the gates may read."""
     fields = list(fields)
     first_text = next((f.name for f in fields if f.modality == "text"), None)
     mentioned = {
@@ -36,14 +39,17 @@ def gated_fields(gates: Sequence[Gate], fields: Iterable[Field]) -> list[str]:
 def gates_without(
     gates: Sequence[Gate], fields: Sequence[Field], later: Container[str]
 ) -> list[Gate]:
-    """Those that can decide before the fields in `later` are there."""
+    """Return the gates that read none of the fields in `later`, and so can decide before them."""
     return [g for g in gates if not any(name in later for name in gated_fields([g], fields))]
 
 
 def apply_gates(
     gates: Sequence[Gate], shard: ShardReader, decisions: Mapping[str, Decision]
 ) -> None:
-    """An image whose header is not stored passes: it has failed, or this is a plan."""
+    """Apply the gates to `decisions`, in place.
+
+    An image whose header is not stored passes: either the image has failed, or this is a plan.
+    """
     known: dict[str, ImageHeader] = {}
     gated = gated_fields(gates, (f for f in shard.fields.values() if f.is_media))
     file_fields = {name: shard.fields[name].file_field for name in gated}

@@ -1,4 +1,4 @@
-"""generated_texts/<name>: a captioner's text for each image that needs one."""
+"""The `generated_texts/<name>` stage: a captioner writes a text for each image that needs one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
@@ -14,7 +14,10 @@ from embedding_assets.store.reader import ShardReader
 
 
 class GenerateStage(EmbedStage):
-    """It runs after the gates that read no generated text, and before every encoder."""
+    """Runs one captioner on a shard, and stores the generated texts.
+
+    It runs after the gates that read no generated text, and before every encoder.
+    """
 
     field: GeneratedField
 
@@ -37,7 +40,8 @@ class GenerateStage(EmbedStage):
         return digest_of(super().inputs(partition, upstream_versions), own)
 
     def version(self, partition: str, inputs: str) -> str | None:
-        """The field also holds the texts that it is a fallback for."""
+        """Return the data version. It covers `fallback_for`, as the field also holds those
+        texts."""
         version = super().version(partition, inputs)
         word = filter(None, [self.field.trigger_word])
         return version and digest_of(version, self.field.fallback_for, *word)

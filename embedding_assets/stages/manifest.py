@@ -1,4 +1,4 @@
-"""raw_manifest: the scan's listing, with a digest for every image."""
+"""The `raw_manifest` stage: adds a digest for every image to the scan's listing."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -33,6 +33,8 @@ from embedding_assets.store.tables import Header
 
 
 class ManifestStage(Stage):
+    """Writes a shard's manifest: its samples, with their image digests, chunks and clips."""
+
     formats = ("parquet",)
     description = (
         "One row for each sample of the shard: its key, texts, image locations, source row, and "
@@ -172,6 +174,9 @@ class ManifestStage(Stage):
 
 
 def content_version(samples: Sequence[Sample]) -> str:
-    """The first field has a meaning, so their order counts."""
+    """Return a digest of the samples' content.
+
+    The order of the fields counts, because the first field has a special meaning.
+    """
     orders = (fields for sample in samples[:1] for fields in (sample.texts, sample.images))
     return digest_of([sample.content() for sample in samples], *unsorted_orders(*orders))

@@ -15,8 +15,11 @@ _INFO = {"model": "", "commit": "measured"}
 
 
 class MeasureStage(EmbedStage):
-    """No model runs, because preparing a picture gives its numbers. The stage follows the
-    encoders, so their decode has usually done that already."""
+    """Stores the measurements of each image or video.
+
+    No model runs, because preparing a picture gives its numbers. The stage follows the encoders,
+    which have usually prepared the picture already when they decoded it.
+    """
 
     uses_model = False
     formats = ("hdf5",)

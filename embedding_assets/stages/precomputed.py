@@ -1,4 +1,4 @@
-"""The asset of a `precomputed` encoder: it stores the user's vectors like any encoder's."""
+"""The stage of a `precomputed` encoder: stores the user's own vectors like any encoder's."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,7 @@ class Intake(NamedTuple):
     """One shard's vectors, compared with those that are stored."""
 
     items: list[Item]
-    """A new one has no segment yet, and its row is its place in `new`."""
+    """The receipt's items. A new item has no segment yet, and its `row` is its index in `new`."""
     new: list[Array]
     segments: dict[str, SegmentFacts]
 
@@ -46,7 +46,10 @@ class Intake(NamedTuple):
 
 
 class PrecomputedStage(EmbedStage):
-    """Equal texts may come with different vectors, so nothing is reused by content."""
+    """Copies the user's vectors, from a source column or from files, into a stored column.
+
+    Equal texts may come with different vectors, so nothing is reused by content.
+    """
 
     uses_model = decodes_media = False
     formats = ("hdf5",)
@@ -69,7 +72,7 @@ class PrecomputedStage(EmbedStage):
         return digest_of(self.options.column, given, is_optional, upstream_versions)
 
     def _vector_files(self) -> VectorFiles:
-        """They are looked at once, as a model's files are, and then stay as they were found."""
+        """Return the vector files. Like a model's files, they are looked at only once."""
         if self._files is None:
             files, keys = (
                 Locator(self._models.base)(str(p)) for p in (self.options.files, self.options.keys)
@@ -159,7 +162,10 @@ _MISSING = "vector_missing: the sample has no vector"
 
 
 def _parsed(cell: Any) -> Array | str:
-    """A cell is a list of numbers, or such a list as JSON or NumPy prints it."""
+    """Return a cell's vector, or the reason why it has none.
+
+    A cell is a list of numbers, or such a list as JSON or NumPy prints it.
+    """
     if isinstance(cell, str):
         cell = cell.strip().strip("[](){}").replace(",", " ").split()
     if cell is None or cell == []:

@@ -1,4 +1,4 @@
-"""preprocessed_hdf5: texts, image sizes and decode errors, and pixels while they are small."""
+"""The `preprocessed_hdf5` stage: stores texts, image sizes, decode errors and cached pixels."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -34,14 +34,18 @@ _AUTO_CACHE_BYTES = 2 << 30
 
 
 class FieldColumns(NamedTuple):
+    """The stored columns that preprocessing writes for one field."""
+
     main: Column
     """The texts, or the images' headers."""
     pixels: dict[Column, Preparation]
     decodes: bool
-    """False leaves decoding, and the errors that only it can find, to the encoders."""
+    """Whether preprocessing decodes the files. If not, the encoders find the decode errors."""
 
 
 class PreprocessStage(Stage):
+    """Stores a shard's texts and media headers, and caches pixels while the dataset is small."""
+
     code_version = 1
     formats = ("hdf5",)
     description = (
@@ -56,7 +60,7 @@ class PreprocessStage(Stage):
 
     @cached_property
     def dataset_size(self) -> int:
-        """In samples, as last scanned. A newer scan sets it."""
+        """The number of samples in the last scan. A newer scan overwrites this value."""
         header = tables.read_header(self.store.order, ScanFacts)
         return header.facts.samples if header else 0
 
@@ -69,7 +73,10 @@ class PreprocessStage(Stage):
         return digest_of(upstream_versions)  # The options are in each column's fingerprint.
 
     def layout(self, *, may_import: bool = True) -> dict[Field, FieldColumns]:
-        """Each field's columns. Without `may_import`, none while a transform is unknown."""
+        """Return the stored columns of each field.
+
+        Without `may_import`, the result is empty if finding a transform would import torch.
+        """
         if self.dataset_size not in self._layouts:
             if (wanted := self._preparations(may_import)) is None:
                 return {}
@@ -109,7 +116,7 @@ class PreprocessStage(Stage):
         return column if column in self.layout()[self.dataset.fields[field]].pixels else None
 
     def _preparations(self, may_import: bool) -> dict[str, list[Preparation]] | None:
-        """Per image field, the distinct preparations whose pixels are to be cached."""
+        """Return, for each image field, the distinct preparations whose pixels are to be cached."""
         mode = self._spec.preprocess.cache_pixels
         found: dict[str, dict[str, Preparation]] = {}
         for name, encoder in self._spec.columns.items() if mode else ():
@@ -176,10 +183,11 @@ class PreprocessStage(Stage):
         decodes: bool,
         stats: BuildStats,
     ) -> None:
-        """Each image is read and decoded once, for all the columns that lack it."""
+        """Read and decode each image once, and add the results to all the columns that lack
+        them."""
 
         def process(ref: ImageRef) -> tuple[dict[ColumnUpdate, Arrays | SampleError | None], str]:
-            """What each column gets of one file, and the remark on its header."""
+            """Return each column's value for one file, and the remark on the file's header."""
             with stats.clock.timing("read"):
                 data = shard.content_of(ref) if media.reads_in_pieces else shard.read_image(ref)
             lacking = {u: make for u, make in pixels.items() if ref.digest in u.missing}

@@ -1,4 +1,4 @@
-"""What filters and search need of models: texts as vectors, and score heads from the hub."""
+"""Gives filters and search what they need of models: text vectors, and score heads from the hub."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -21,6 +21,8 @@ from embedding_assets.stages.agreement import ValueCheck
 
 
 class Queries:
+    """Encodes query texts and fetches score heads, for filters and for search."""
+
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec, self._models, self.base = spec, models, models.base
         self._corrections = cache(self._find_corrections)
@@ -44,8 +46,12 @@ class Queries:
         return download(model, name, commit)
 
     def text_model(self, column: ColumnName) -> str | None:
-        """Name the encoder whose model turns texts into vectors that compare with a column's: the
-        column's own, the one that a filter pairs it with, or one with a text tower."""
+        """Return the encoder that turns texts into vectors comparable with a stored column's.
+
+        That is the column's own encoder if it is precomputed or takes texts, the text encoder that
+        a filter pairs the column with, or the column's encoder if its model has a text tower.
+        Otherwise return None.
+        """
         spec = self._spec
         if column in spec.precomputed:
             return column.encoder
@@ -61,7 +67,10 @@ class Queries:
         )
 
     def corrections(self, column: ColumnName, text: str) -> list[str]:
-        """Each shard's freshness asks, and the answer may take reading the model's settings."""
+        """Return the names of the corrections that affect a text's vector.
+
+        The answer is cached, as each shard's freshness check asks and it may read model settings.
+        """
         return self._corrections(column, text)
 
     def _find_corrections(self, column: ColumnName, text: str) -> list[str]:
@@ -78,7 +87,10 @@ class Queries:
     def text_vectors(
         self, column: ColumnName, texts: Sequence[str], *, searching: bool = False
     ) -> Array:
-        """Each is kept in the store, so that a new threshold loads no model."""
+        """Return a vector for each text, comparable with the vectors of a stored column.
+
+        Each vector is cached in the store, so that a new threshold loads no model.
+        """
         if (name := self.text_model(column)) is None:
             raise PipelineError(
                 f"{column} cannot be compared with text, because its model has no text tower. Use "

@@ -1,4 +1,4 @@
-"""The vectors of excluded or example images, and the stored vectors that are near them."""
+"""Stores the vectors of reference images (excluded ones or examples), and finds near copies."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
@@ -30,24 +30,26 @@ from embedding_assets.video import open_video
 from embedding_assets.video.base import Video
 
 SHARD = shard_name(0)
-"""A column of references has this one."""
+"""The only shard of a column of reference vectors."""
 
 _BLOCK = 4096
 
 Read = Callable[[str], bytes | None]
-"""An image's bytes by its digest. None if they cannot be had."""
+"""Returns an image's bytes by its digest, or None if the bytes are not available."""
 
 
 class NearCopy(NamedTuple):
+    """Says which excluded image a stored item is near, and how near."""
+
     reference: str
     """The digest of the excluded image."""
     cosine: float
     fingerprint: str
-    """Of the column in which they were compared."""
+    """The fingerprint of the stored column in which the two were compared."""
 
 
 class References:
-    """Unit vectors to compare with. The search is exact."""
+    """The unit vectors of reference images, with an exact search for items that are near them."""
 
     def __init__(self, fingerprint: str, digests: list[str], vectors: Array) -> None:
         self.fingerprint, self.digests, self.vectors = fingerprint, digests, vectors
@@ -55,7 +57,7 @@ class References:
     def near(
         self, reader: ColumnReader, items: Iterable[Item], threshold: float
     ) -> dict[str, NearCopy]:
-        """By digest, the items whose cosine with a reference is above the threshold."""
+        """Return the items whose cosine with a reference is above the threshold, by item digest."""
         distinct = {item.digest: item for item in items} if self.digests else {}
         if not distinct:
             return {}
@@ -80,7 +82,10 @@ def _unit_vectors(reader: ColumnReader, items: Sequence[Item]) -> Array:
 
 
 class ReferenceVectors:
-    """A column of their own, which outlives the samples and the erasure of their arrays."""
+    """Computes and stores the vectors of reference images.
+
+    The vectors have a column of their own, which outlives the samples and their erased arrays.
+    """
 
     def __init__(
         self, dataset: DatasetReader, models: Models, index: ReuseIndex, threads: int
@@ -99,21 +104,22 @@ class ReferenceVectors:
         return ColumnReader(column, column.receipt(SHARD), missing_ok=True)
 
     def load(self, name: ColumnName, digests: Iterable[str]) -> References:
-        """Of those that have one."""
+        """Return the stored vectors for the digests. A digest that has no vector is left out."""
         with closing(self.open(name)) as reader:
             items = [item for item in reader.with_digests(list(digests)) if item.segment]
             vectors = _unit_vectors(reader, items)
         return References(reader.column.fingerprint, [item.digest for item in items], vectors)
 
     def _begin(self, name: ColumnName, digests: Iterable[str]) -> ColumnUpdate:
-        """A vector that is no longer asked for stays until `gc`."""
+        """Start an update for the digests. A vector that is no longer asked for stays until
+        `gc`."""
         with closing(self.open(name)) as reader:
             wanted = dict.fromkeys(reader.items, False) | dict.fromkeys(digests, True)
         requests = [ItemRequest(digest, 0, digest, not wanted[digest]) for digest in sorted(wanted)]
         return ColumnUpdate(self._store, reader.column, SHARD, requests)
 
     def count_lacking(self, name: ColumnName, digests: Iterable[str]) -> int:
-        """Those of which the store holds no vector anywhere."""
+        """Return how many of the digests have no vector anywhere in the store."""
         update = self._begin(name, digests)
         self._reuse(name).supply(update, None)
         return len(update.missing)

@@ -1,4 +1,4 @@
-"""selection: every sample ends kept, filtered or failed, with a reason."""
+"""The `selection` stage: marks every sample as kept, filtered or failed, with a reason."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -25,6 +25,8 @@ from embedding_assets.store.tables import Header
 
 
 class SelectStage(Stage):
+    """Applies the gates and the per-sample filters to a shard, and stores the decisions."""
+
     code_version = 1
     formats = ("parquet",)
     description = (
@@ -44,7 +46,8 @@ class SelectStage(Stage):
         super().__init__("selection", dataset, reads, writes, dataset.fields)
 
     def _later_steps(self) -> dict[str, Any]:
-        """What readers must add to a selection before it is final."""
+        """Return the steps that readers must apply to a selection before its decisions are
+        final."""
         late = list(map(str, self._spec.late_columns))
         return {"dataset_filters": bool(self._spec.dataset_filters), "late_columns": late}
 
@@ -101,7 +104,7 @@ class SelectStage(Stage):
             usable = sum(decision.status == "kept" for decision in decisions.values())
             for key in erased:  # `dataset_selection` gives the reason.
                 decisions[key].reject("filtered", "erased: it is excluded")
-            self._spare_unwanted_rows(shard, decisions)
+            self._prefer_where_reasons(shard, decisions)
             usable -= self._apply_gates(shard, decisions)
             shared = linked_fields(shard.fields.values())
             for entry in self._spec.sample_filters:
@@ -131,8 +134,10 @@ class SelectStage(Stage):
                     decisions[key].share_survivors(clip_captions(shard.fields.values()), sample)
 
     def _apply_gates(self, shard: ShardReader, decisions: dict[str, Decision]) -> int:
-        """Those that spared a captioner its work give their reasons first. Returns how many
-        samples then lack a generated text that they need."""
+        """Apply the gates, and return how many samples lack a generated text that they need.
+
+        The gates that spared a captioner its work go first, so that their reasons are reported.
+        """
         spec = self._spec
         first = gates_without(spec.gates, spec.fields, spec.generated_texts)
         apply_gates(first, shard, decisions)
@@ -147,8 +152,8 @@ class SelectStage(Stage):
         apply_gates([gate for gate in spec.gates if gate not in first], shard, decisions)
         return len(blank)
 
-    def _spare_unwanted_rows(self, shard: ShardReader, decisions: dict[str, Decision]) -> None:
-        """A row that `where` drops is filtered, whatever is wrong with its image or its texts."""
+    def _prefer_where_reasons(self, shard: ShardReader, decisions: dict[str, Decision]) -> None:
+        """Mark a row that `where` drops as filtered, whatever is wrong with its image or texts."""
         gates = [gate for gate in self._spec.gates if isinstance(gate, Where)]
         for key, decision in decisions.items() if gates else ():
             is_gated = decision.status != "kept" and not self._spec.passes_every_gate(key)
@@ -159,7 +164,7 @@ class SelectStage(Stage):
                 decisions[key] = decision if alone.status == "kept" else alone
 
     def _usable(self, shard: ShardReader) -> dict[str, Decision]:
-        """The decisions before any filter. A sample that failed has its earliest reason."""
+        """Return the decisions before any filter runs. A failed sample has its earliest reason."""
         failures: dict[str, str] = {}
         for field in self._spec.source.media_fields:
             failures = shard.failures(shard.headers(field), field) | failures
@@ -184,7 +189,10 @@ class SelectStage(Stage):
         return decisions
 
     def _file_problems(self, sample: Sample) -> Iterator[str]:
-        """A scan finds videos as it finds images, and its reasons speak of images."""
+        """Yield the problem of each of the sample's files, reworded if the file is a video.
+
+        The scan finds videos as it finds images, so its reasons all speak of images.
+        """
         for name, ref in sample.images.items():
             if ref.problem and field_and_number(name)[0] in self._spec.source.video_fields:
                 yield re.sub(

@@ -1,4 +1,4 @@
-"""dataset_selection: the decisions that need every shard, stored as a table for each."""
+"""The `dataset_selection` stage: applies the filters that compare samples across shards."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -32,19 +32,26 @@ from embedding_assets.store.tables import Header
 
 class _Facts(msgspec.Struct):
     remembered: str = ""
-    """Of the excluded keys. A build adds to that, so it cannot be among the inputs."""
+    """A digest of the excluded keys' remembered marks. A build adds marks, so it is not an
+    input."""
 
 
 _ShardVerdicts = tuple[pa.Table, list[int]]
-"""The dropped rows, each with its original's key and a detail; and each row's cluster, if any."""
+"""One filter's verdicts on a shard: the dropped rows, each with its original's key and a detail;
+and each row's cluster, if any."""
 
 
 def _is_judged(decision: Decision) -> bool:
-    """A sample that only `overrides` has kept so far takes no other sample's place."""
+    """Whether the dataset filters judge the sample.
+
+    A sample that only `overrides` has kept is not judged, so it takes no other sample's place.
+    """
     return decision.status == "kept" and not decision.reason
 
 
 class DatasetSelectStage(Stage):
+    """Applies exclusions, dataset filters and overrides, and stores each shard's decisions."""
+
     code_version = 1
     formats = ("parquet",)
     spans_shards = True
@@ -105,7 +112,7 @@ class DatasetSelectStage(Stage):
         return tables.facts_of(self.store.dataset_selection(shard), Tally)
 
     def _excluded(self, stats: BuildStats) -> dict[str, dict[str, Match]]:
-        """Return the excluded samples of each shard. Only those with a listed mark are decoded."""
+        """Return each shard's excluded samples. Only samples with a listed mark are decoded."""
         if not self._exclusions.entries:
             return {}
         exclusions, store = self._exclusions.find(stats), self.store

@@ -1,4 +1,4 @@
-"""One shard on its way through the stages, and what they hand on to each other."""
+"""Carries one shard's samples and bytes from stage to stage."""
 
 import time
 from collections.abc import Mapping
@@ -12,15 +12,18 @@ from embedding_assets.store.reader import DatasetReader, ShardReader
 
 @dataclass
 class Shard:
-    """Its manifest is turned into samples once, and each image is read and checked once."""
+    """Holds what the stages share while a worker builds one shard.
+
+    The manifest is turned into samples once, and each image is read and checked once.
+    """
 
     name: str
-    """For a stage that spans shards, it is `WHOLE`."""
+    """The shard's name, or `WHOLE` for a stage that spans shards."""
     dataset: DatasetReader
     threads: int = 1
-    """The cores that it may read and decode on."""
+    """How many threads may read and decode for this shard."""
     neighbours: int = 1
-    """How many shards this host builds at once, with this one."""
+    """How many shards this host builds at once, including this one."""
     images: Spool = field(default_factory=Spool)
     """The bytes of the images that were read, by digest."""
     pixels: Spool = field(default_factory=Spool)
@@ -44,7 +47,8 @@ class Shard:
         return data
 
     def content_of(self, ref: ImageRef) -> Content:
-        """Return a file's content for a reader that takes it in pieces, as that of videos does."""
+        """Return a file's content for a reader that takes it in pieces, such as the video
+        reader."""
         open_large = self.dataset.open_large
         return (open_large and open_large(ref)) or self.read_image(ref)
 

@@ -11,13 +11,16 @@ _MOST_BYTES = 2 << 30
 
 
 class Spool:
-    """The first values stay in memory, and the rest go to an unnamed temporary file. A value that
-    does not fit in `room`, or on that file's disk, is dropped: its user makes it again."""
+    """A thread-safe cache of bytes, with a size limit.
+
+    The first values stay in memory, and the rest go to an unnamed temporary file. A value that does
+    not fit in `room`, or on that file's disk, is dropped, and the caller makes it again.
+    """
 
     def __init__(self, room: float = 0) -> None:
         self._room, self._lock = min(room, _MOST_BYTES), threading.Lock()
         self._values: dict[Hashable, bytes | tuple[int, int]] = {}
-        """Each is the value itself, or its start and size in the file."""
+        """Maps each key to the value itself, or to the value's start and size in the file."""
         self._file: IO[bytes] | None = None
         self._used = self._end = 0
 

@@ -42,10 +42,11 @@ class _Unfinished:
 
 
 class VideoFeed:
-    """It is the `Sink` of its own inputs, and passes each item on when all its parts are back.
+    """Turns videos into a model's inputs, and joins the model's outputs into one item each.
 
-    A video is decoded once, also for the items of the encoders that come `later`. Their inputs
-    wait in the spool, as long as that has room.
+    The feed is the `Sink` of its own inputs, and passes an item on when all its parts are back. A
+    video is decoded once, also for the items of the encoders that come `later`. Their inputs wait
+    in the spool, as long as the spool has room.
     """
 
     def __init__(

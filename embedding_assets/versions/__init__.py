@@ -1,1 +1,1 @@
-"""The versions of a dataset: what each completed run left, and how to read it again."""
+"""Reads, compares and tags the versions of a dataset. A version is what a completed run left."""

@@ -1,4 +1,4 @@
-"""Which kept samples two versions differ in, and why."""
+"""Finds the kept samples that differ between two versions, and says why each one differs."""
 
 import json
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _Match = tuple[ColumnName, ColumnName]
 
 
 class Change(NamedTuple):
+    """One kept sample that was added, removed or changed, with the reason."""
+
     kind: Kind
     key: str
     why: str
@@ -40,7 +42,11 @@ def changed_options(old: Version, new: Version) -> dict[str, str]:
 
 
 def _matched_columns(old: Version, new: Version) -> list[_Match]:
-    """By name. A new name stands for one that has gone from its field, best an equal one."""
+    """Pair the stored columns of two versions by name, allowing for renames.
+
+    A new name is paired with a name that has gone from the same field. A column with the same
+    fingerprint is preferred.
+    """
     then, now = ([ArrayRef.parse(name).column for name in v.columns] for v in (old, new))
     matches = [(column, column) for column in now if column in then]
     renamed = [
@@ -62,7 +68,7 @@ def _no_image(_: ImageRef) -> bytes:
 
 
 class Diff:
-    """It reads only the shards whose tables differ."""
+    """Yields each `Change` between two versions. It reads only the shards whose tables differ."""
 
     def __init__(self, store: Store, old: Version, new: Version) -> None:
         self._old, self._new = (Snapshot(store, v, as_recorded=True) for v in (old, new))
@@ -70,12 +76,12 @@ class Diff:
         self._after = DatasetReader(self._new, self._new.fields, _no_image)
         self._options = changed_options(old, new)
         self._columns = _matched_columns(old, new)
-        self._by_others = {
+        self._dataset_filter_kinds = {
             label: version.options.get(f"filters.{label}.kind")
             for version in (old, new)
             for label in version.dataset_filters
         }
-        """The kinds of the filters that need every shard."""
+        """Maps the label of each filter that needs every shard to the filter's kind."""
 
     def __iter__(self) -> Iterator[Change]:
         old, new = self._old, self._new
@@ -90,7 +96,7 @@ class Diff:
                     yield Change("removed", key, "gone from the source")
 
     def _left(self, shard: str) -> list[str]:
-        """The keys that are no longer in it. They may be in another."""
+        """Return the keys that have left the shard. They may now be in another shard."""
 
         def keys(snapshot: Snapshot) -> list[str]:
             if not snapshot.has(path):
@@ -133,13 +139,15 @@ class Diff:
         if "kept" not in (then.status, now.status):
             return
         edits = _edits(before, after, key) if edited else []
-        edits += self._under(*(f"generated_texts.{e.removeprefix('new ')}." for e in edits))
+        edits += self._changed_options_under(
+            *(f"generated_texts.{e.removeprefix('new ')}." for e in edits)
+        )
         for former, column in () if edits else columns:
             if _arrays_differ(before.column(former), after.column(column), key):
                 encoder = (
                     f"{kind}_embeddings.{column.encoder}." for kind in ("text", "image", "video")
                 )
-                edits += [f"new arrays in {column}", *self._under(*encoder)]
+                edits += [f"new arrays in {column}", *self._changed_options_under(*encoder)]
         if then.status != now.status:
             dropped = then if now.status == "kept" else now
             outcome = f"{dropped.status} ({dropped.reason})"
@@ -152,26 +160,28 @@ class Diff:
             yield Change("changed", key, "; ".join(edits))
         elif then.captions != now.captions:
             yield Change(
-                "changed", key, "; ".join(["other captions survive", *self._under("filters.")])
+                "changed",
+                key,
+                "; ".join(["other captions survive", *self._changed_options_under("filters.")]),
             )
 
-    def _under(self, *prefixes: str) -> list[str]:
+    def _changed_options_under(self, *prefixes: str) -> list[str]:
         return [text for path, text in self._options.items() if path.startswith(prefixes)]
 
     def _causes(self, edits: list[str], code: str) -> list[str]:
-        if causes := [*edits, *self._under(f"filters.{code}.")]:
+        if causes := [*edits, *self._changed_options_under(f"filters.{code}.")]:
             return causes
         if (
             code == "overrides"
             or "overrides.keep" in self._old.version.options | self._new.version.options
         ):
             return ["the lists under `overrides` or other samples changed"]
-        if code in self._by_others:
-            is_list = self._by_others[code] == "exclude"
+        if code in self._dataset_filter_kinds:
+            is_list = self._dataset_filter_kinds[code] == "exclude"
             return [
                 "what is excluded changed" if is_list else "other samples came, went or changed"
             ]
-        return self._under("source.", "limits.")
+        return self._changed_options_under("source.", "limits.")
 
 
 def _receipt(snapshot: Snapshot, column: ColumnName, shard: str) -> str | None:
@@ -180,7 +190,10 @@ def _receipt(snapshot: Snapshot, column: ColumnName, shard: str) -> str | None:
 
 
 def _edits(before: ShardReader, after: ShardReader, key: str) -> list[str]:
-    """An image or a generated text that a gate held back is unknown, which is written `[""]`."""
+    """Return a phrase for each edit to a sample's fields or source row.
+
+    An image or a generated text that a gate held back is unknown, which is written `[""]`.
+    """
     if (then := before.samples[key]) == (now := after.samples[key]):
         return []
     old, new = map(_values_of, (then, now))
@@ -204,6 +217,6 @@ def _values_of(sample: Sample) -> dict[str, list[Any]]:
 
 
 def _arrays_differ(before: ColumnReader, after: ColumnReader, key: str) -> bool:
-    """Of the items that both have."""
+    """Whether a sample's arrays differ, among the items that both columns have computed."""
     pairs = zip(before.items.get(key, ()), after.items.get(key, ()), strict=False)
     return any(a.checksum != b.checksum and a.state == b.state == "done" for a, b in pairs)

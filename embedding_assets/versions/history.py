@@ -1,4 +1,4 @@
-"""The records of a store's versions, their tags, and whose they are."""
+"""Reads, writes and tags a store's version records, and tells which pipeline file made each."""
 
 import os
 import re
@@ -22,34 +22,39 @@ _RECORD = re.compile(r"([0-9]{5,})\.json")
 
 
 class Version(msgspec.Struct, kw_only=True):
+    """The record of one completed run: its pipeline file, its counts and the ids of its tables."""
+
     number: int
     time: str
     file: str
     """The pipeline file, as `Pipeline.place` gives it."""
     text: str
     digest: str
-    """Of that file."""
+    """The digest of the pipeline file."""
     state: str
-    """Stands for the options and every data version. A run that leaves it records nothing."""
+    """A digest of the options and every data version. A run that does not change it records
+    nothing."""
     options: dict[str, Any]
-    """Those that shape results, under paths such as `filters.duplicates.threshold`."""
+    """The options that shape results, under paths such as `filters.duplicates.threshold`."""
     models: dict[str, dict[str, str]]
     """Per encoder, its `model` and `commit`."""
     fields: list[tuple[str, str, str | None]]
-    """Name, modality, and the column that backs it."""
+    """Each field's name, its modality, and the stored column that backs it, if any."""
     columns: list[str]
     fingerprints: dict[str, str]
-    """By each column's folder in the store."""
+    """The fingerprint of each stored column, keyed by the column's folder in the store."""
     dataset_filters: list[str]
     order: str
     shards: int
     pages: list[str]
-    """Each gives the ids of some shards' tables. Versions share the pages that are alike."""
+    """The names of the pages, each with the table ids of some shards. Versions share equal
+    pages."""
     packings: dict[str, str]
     """Per repacked export, the page that lists a page of keys for each tar."""
     counts: dict[str, int]
     changes: dict[str, int] | None = None
-    """Kept samples added, removed and changed. None if the version before could not be read."""
+    """Counts of kept samples added, removed and changed. None if the version before was
+    unreadable."""
     source: SourceFacts = msgspec.field(default_factory=SourceFacts)
     optional: list[str] = []
     """The fields that a kept sample may lack."""
@@ -60,7 +65,7 @@ class Version(msgspec.Struct, kw_only=True):
     """The kept samples that were excluded later and that `gc` has erased, each with the reason."""
 
     def erasure_warning(self) -> str:
-        """Empty if it is whole."""
+        """Return a warning if `gc` has erased some of the version's kept samples, or else ""."""
         return bool(self.erased) * (
             f"Version {self.number} lacks {len(self.erased):,} of its {self.counts['kept']:,} kept "
             f"samples, such as {min(self.erased, default='')!r}. They were excluded later, and "
@@ -69,7 +74,7 @@ class Version(msgspec.Struct, kw_only=True):
 
 
 def options_of(spec: Spec) -> dict[str, Any]:
-    """As a version holds them, but for the models' commits."""
+    """Return the pipeline's options as `Version.options` holds them, but without the commits."""
     parts: dict[str, Options] = {"source": spec.source, "limits": spec.limits}
     parts |= {f"{spec.section_of(name)}.{name}": model for name, model in spec.models.items()}
     parts |= {f"chunks.{name}": chunks for name, chunks in spec.chunks.items()}
@@ -83,7 +88,10 @@ def options_of(spec: Spec) -> dict[str, Any]:
 
 
 class History:
-    """As one pipeline file sees it. Another file may have the same name and store."""
+    """The versions in a store, as one pipeline file sees them.
+
+    Another pipeline file may have the same name and store, and so versions of its own.
+    """
 
     def __init__(self, pipeline: Pipeline, store: Store | None = None) -> None:
         self.pipeline, self.store = pipeline, store or pipeline.store()
@@ -94,23 +102,26 @@ class History:
         return self.store.versions / f"{number:05d}.json"
 
     def numbers(self) -> list[int]:
-        """Newest first."""
+        """Return the numbers of the stored versions, newest first."""
         found = filter(None, map(_RECORD.fullmatch, self.store.versions.names()))
         return sorted((int(match[1]) for match in found), reverse=True)
 
     def read(self, number: int) -> Version | None:
-        """None if it is missing or damaged."""
+        """Return a version, or None if its record is missing or damaged."""
         return msgspec.convert(tables.read_json(self.path(number)), Version | None)
 
     def write(self, version: Version) -> None:
         self.store.write_json(self.path(version.number), version)
 
     def __iter__(self) -> Iterator[Version]:
-        """Newest first, whichever file made them."""
+        """Iterate over all versions, newest first, whichever pipeline file made them."""
         return filter(None, map(self.read, self.numbers()))
 
     def other_file(self, place: str) -> Path | None:
-        """The pipeline file that was there, unless it is ours, perhaps moved or renamed since."""
+        """Return the pipeline file that a version recorded as `place`, or None if it is ours.
+
+        Our file counts as ours even if it has been moved or renamed since.
+        """
         if place not in self._files:
             self._files[place] = self._other_file(place)
         return self._files[place]
@@ -129,7 +140,7 @@ class History:
         return file if ours.name != file.name and ours.name in earlier else None
 
     def is_used_by(self, file: Path) -> bool:
-        """Whether that pipeline file is there, and has not turned to another store."""
+        """Whether `file` exists, and does not name a different store."""
         if not os.path.isfile(file):
             return False
         theirs, root = store_named_in(file), self.store.root
@@ -138,15 +149,17 @@ class History:
         return theirs in (None, root)
 
     def own(self) -> Iterator[Version]:
+        """Iterate over the versions that our pipeline file made, newest first."""
         return (version for version in self if not self.other_file(version.file))
 
     def before(self, version: Version) -> Version | None:
+        """Return the previous version that the same pipeline file made, if any."""
         older = filter(None, (self.read(n) for n in self.numbers() if n < version.number))
         owner = self.other_file(version.file)
         return next((other for other in older if self.other_file(other.file) == owner), None)
 
     def find(self, name: int | str | None = None) -> Version:
-        """By its number or a tag. Unset, this file's latest."""
+        """Return the version with a number or a tag. With no name, return this file's latest."""
         text = str(name)
         if name is None:
             found = next(self.own(), None)

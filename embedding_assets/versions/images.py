@@ -1,4 +1,5 @@
-"""A version's images: where they were, or else wherever the source now has the same bytes."""
+"""Reads a version's images from where they were, or from wherever the source now has their
+bytes."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,8 @@ _UNREADABLE = SourceChangedError, PipelineError  # Such as a broken HDF5 file.
 
 
 class VersionImages:
+    """Reads the images of one version, and finds a moved image by its digest."""
+
     def __init__(self, history: History, replay: Replay) -> None:
         self._then, self._now = replay.pipeline.images(), history.pipeline.images()
         self._replay, self._store = replay, history.store
@@ -42,7 +45,11 @@ class VersionImages:
 
     @cached_property
     def _present(self) -> tuple[Array, Array, pa.ChunkedArray]:
-        """The last run's images: their sorted prefixes, where each is, and the images as JSON."""
+        """An index of the last run's images.
+
+        It holds their sorted digest prefixes, the position of each prefix's image, and the images'
+        references as JSON.
+        """
         parts, encoded = [prefixes([])], []
         for shard in self._store.shards():
             samples = samples_if_any(self._store.manifest(shard))
@@ -54,7 +61,7 @@ class VersionImages:
         return keys[order], order, pa.chunked_array(encoded, pa.binary())
 
     def lacking(self) -> dict[str, Location | str]:
-        """By the key of a kept sample, where an image was that is nowhere now."""
+        """Map the key of each kept sample whose image has gone to the image's old location."""
         found = {}
         with self._replay.reader(self.read) as dataset:
             for kept in dataset.kept():

@@ -1,4 +1,4 @@
-"""A version under its own pipeline file, and the files that its exports make of it."""
+"""Opens a version under its own pipeline file, and works out the files of its exports."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +15,8 @@ from embedding_assets.versions.snapshot import Snapshot
 
 
 class Replay:
+    """A past version's pipeline and snapshot, from which its exports can be made again."""
+
     def __init__(self, history: History, version: Version) -> None:
         file: Path = history.other_file(version.file) or history.pipeline.file
         name = f"the pipeline file of version {version.number}"
@@ -31,13 +33,14 @@ class Replay:
         wanted: Callable[[str], bool] = lambda key: True,
         shards: Sequence[str] | None = None,
     ) -> "_SomeSamples":
-        """To an export, the samples that are not `wanted` look as if they had not been kept."""
+        """Return a reader of the version, in which only the samples that are `wanted` count as
+        kept."""
         return _SomeSamples(self.store, read_image, wanted, shards or self.store.shards())
 
     def outputs(
         self, export: str, dataset: "_SomeSamples", folder: Location
     ) -> Iterator[tuple[str, list[Output]]]:
-        """Those of each partition."""
+        """Yield each partition of an export, with the files that the export would write for it."""
         options, memo = self.pipeline.spec.exports[export], dict[str, object]()
         version = self.store.version
         about = self.pipeline.spec.origin(version.options, version.source), options.split, memo

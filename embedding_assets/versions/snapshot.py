@@ -1,4 +1,4 @@
-"""A store as it was at one version."""
+"""Reads a store as it was at one version."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +22,8 @@ PAGE_SHARDS = 32
 
 
 class LostVersionError(EmbeddingAssetsError):
+    """Raised when a file that a version needs is missing or damaged."""
+
     def __init__(self, version: Version, path: Location) -> None:
         super().__init__(
             f"Version {version.number} is no longer whole, as {path} is missing or damaged. "
@@ -30,10 +32,14 @@ class LostVersionError(EmbeddingAssetsError):
 
 
 class Snapshot(Store):
-    """For reading. Each table is still in its place, or among that place's earlier copies."""
+    """A read-only view of a store at one version.
+
+    Each of the version's tables is still in its place, or among that place's earlier copies.
+    """
 
     def __init__(self, store: Store, version: Version, *, as_recorded: bool = False) -> None:
-        """Unless `as_recorded`, the samples that `gc` has erased since read as filtered."""
+        """Open a version. Samples that `gc` has erased since read as filtered, unless
+        `as_recorded`."""
         super().__init__(store.root, store.pipeline)
         self._erased = {} if as_recorded else version.erased
         self.version, self.others = version, store.others
@@ -66,7 +72,8 @@ class Snapshot(Store):
         return self._pages[name]
 
     def packing(self, export: str) -> list[str]:
-        """Return the page of each file, if the export is repacked. It lists the file's keys."""
+        """Return the page that lists the keys of each file of a repacked export, or else no
+        pages."""
         name = self.version.packings.get(export)
         for page in (pages := list(self._page(name)) if name else []):
             if not self.page(page).exists():
@@ -74,7 +81,7 @@ class Snapshot(Store):
         return pages
 
     def ids(self, shard: str) -> dict[str, str]:
-        """Of a shard's tables, by their folders."""
+        """Return the ids of a shard's tables by folder. A shard that the version lacks has none."""
         if int(shard) >= self.version.shards:
             return {}
         number, row = divmod(int(shard), PAGE_SHARDS)
@@ -103,7 +110,10 @@ class Snapshot(Store):
         return earlier_copies(table) / f"{self.id_of(table)}.parquet"
 
     def open_table(self, path: Location, facts: type[F]) -> tuple[LazyTable, Header[F]]:
-        """A run makes the earlier copy before it replaces a table, so one of the two is there."""
+        """Open this version's copy of a table: the present file, or an earlier copy.
+
+        A run makes the earlier copy before it replaces a table, so one of the two is there.
+        """
         for candidate in (path, self._earlier(path)):
             with suppress(DamagedFileError):
                 table, header = tables.open_table(candidate, facts)
@@ -130,13 +140,14 @@ class Snapshot(Store):
         return self._find(table)[0]
 
     def receipts(self, shard: str) -> Iterator[tuple[Column, Location]]:
-        """Of each of its columns, the file that holds the shard's receipt."""
+        """Yield each stored column of the version, with the file that holds the shard's receipt."""
         for home, fingerprint in self.version.fingerprints.items() if self.ids(shard) else ():
             column = Column(self.root / home, fingerprint)
             yield column, self._find(column.receipt(shard))[0]
 
     def files(self) -> Iterator[tuple[Location, list[Location]]]:
-        """The pages and tables that it needs, each with the segments that it points into."""
+        """Yield each page and table that the version needs, with the segments that it points
+        into."""
         packings = list(self.version.packings.values())
         tars = [tar for name in packings for tar in self._page(name)]
         for name in (*self.version.pages, *packings, *tars):

@@ -9,7 +9,7 @@ from embedding_assets.versions.snapshot import Snapshot
 
 
 def last_run_by_another(history: History) -> Path | None:
-    """The other file, if the store's present tables may be its results and not ours."""
+    """Return the other pipeline file whose results the store's present tables may be, if any."""
     scan, latest = LastScan.of(history.store), next(iter(history), None)
     runs = [(scan.file, scan.pipeline), *([(latest.file, latest.digest)] if latest else [])]
     files = (file for file, digest in runs if file and digest != history.pipeline.digest)
@@ -26,7 +26,10 @@ def sharing_warning(history: History, other: Path, consequence: str) -> str:
 
 
 def warnings_on_latest(history: History) -> list[str]:
-    """For a command that takes the latest version because none was named."""
+    """Return a warning if the latest version is behind the pipeline file or an unfinished run.
+
+    This is for a command that takes the latest version because none was named.
+    """
     version, pipeline = history.find(), history.pipeline
     then = {path: v for path, v in version.options.items() if not path.endswith(".commit")}
     if options_of(pipeline.spec) != then:

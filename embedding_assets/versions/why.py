@@ -1,4 +1,4 @@
-"""All that a version knows of one sample."""
+"""Gathers everything that a version knows about one sample, for the `why` command."""
 
 import difflib
 from itertools import islice
@@ -20,7 +20,11 @@ _KEYS_COMPARED = 20_000
 
 
 def explain(history: History, key: str, name: str | None = None) -> dict[str, Any]:
-    """From the version named, or the latest; or if the key had gone, from the last that had it."""
+    """Return a sample's status, source row, scores, arrays and exported files.
+
+    They come from the named version, or the latest. If the key had gone by then, they come from the
+    last version that had it.
+    """
     start = history.find(name)
     version: Version | None = start
     gone_since, seen, hint = None, set(), ""
