@@ -1,1 +1,1 @@
-"""Cutting long texts into passages that fit a model."""
+"""Cuts long texts into chunks: passages that fit a model's token limit."""

@@ -1,7 +1,7 @@
-"""Divides a long text at anchors, which are places that only the text near them chooses.
+"""Divides a long text at anchors: cut points that depend only on the text near them.
 
 A splitter fills each chunk as far as it can, so one more word can move the end of every later
-chunk. Chunks never cross an anchor, and so such a shift stops at the next one.
+chunk. Chunks never cross an anchor, so such a shift stops at the next anchor.
 """
 
 import re
@@ -21,9 +21,9 @@ _BOUNDARIES = (
     re.compile(r"\s++"),
     re.compile(r"(?=\w)"),
 )
-"""The best kind comes first. A boundary lies where a match ends."""
+"""The kinds of place where an anchor may lie, best first. A boundary is where a match ends."""
 _CONTEXT = 32
-"""The characters on each side of a boundary that give it its rank."""
+"""How many characters on each side of a boundary are hashed to rank the boundary."""
 
 
 def pieces(text: str, reach: int, start: int = 0, end: int | None = None) -> Iterator[Span]:
@@ -54,7 +54,7 @@ def _lowest_within_reach(text: str, places: list[int], reach: int) -> list[int]:
 
 
 def _evenly(places: list[int], reach: int) -> list[int]:
-    """For a text that repeats itself, so that no place differs from its neighbours."""
+    """Choose anchors about `reach` apart, for a text so repetitive that the hashes choose none."""
     anchors = places[:1]
     for at in places:
         if at - anchors[-1] > reach:

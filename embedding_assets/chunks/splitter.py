@@ -14,24 +14,28 @@ from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Span
 
 _REACH_FOR_A_TOKEN = 6
-"""In characters. Anchors are then about three chunks of English apart."""
+"""Characters of anchor reach for each token of `max_tokens`. This puts anchors about three chunks
+of English apart."""
 _NO_BREAK = re.compile(
     r"(?m)^#{1,6} [^\n]*+\s++"
     r"|^[^\n]{30,}+(?<![.!?:\u3002\uff01\uff1f])(?<![.!?:\u3002\uff01\uff1f]\r)\n(?=[ \t]*+[^\W\d])"
 )
-"""A heading, or a line that was wrapped inside a sentence. No chunk should end after either."""
+"""Matches a heading, or a line wrapped inside a sentence. No chunk should end after either."""
 _AS_SPACES = {ord("\n"): "\u2000", ord("\r"): "\u2001"}
 _AS_BREAKS = {ord(space): chr(code) for code, space in _AS_SPACES.items()}
 _FEWEST_TOKENS = 4
 
 
 class Splitter:
-    """Chunks end at a heading if they can, or else at a paragraph, line, sentence or word."""
+    """Splits a text into chunks of at most `max_tokens` tokens.
+
+    A chunk ends at a heading if it can, or else at a paragraph, line, sentence or word.
+    """
 
     def __init__(
         self, options: Chunks, tokenizer: Tokenizer, prefixes: Sequence[str], *, lower_case: bool
     ) -> None:
-        """A chunk fits behind each of `prefixes`, of which there must be at least one."""
+        """Every chunk leaves room for any one of `prefixes`. Give at least one prefix."""
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._options, self._tokenizer = options, tokenizer
@@ -60,7 +64,7 @@ class Splitter:
         )
 
     def spans(self, text: str) -> list[Span]:
-        """Return spans in order, which leave out nothing but the white space between them."""
+        """Return the chunks' spans in order. Only white space between chunks is left out."""
         found = [
             (start + left, start + right)
             for start, end in pieces(text, _REACH_FOR_A_TOKEN * self._options.max_tokens)
@@ -82,8 +86,11 @@ class Splitter:
         yield from self._split(text, start, len(text))
 
     def _split(self, text: str, start: int, end: int) -> Iterator[Span]:
-        """The library prefers any line break to a sentence's end. So it is given a copy in which
-        rare spaces stand for the line breaks that end nothing."""
+        """Yield the spans of the chunks of `text[start:end]`.
+
+        semantic-text-splitter prefers any line break to a sentence's end. So it gets a copy of the
+        text, in which rare spaces replace the line breaks that should not end a chunk.
+        """
         part, splitter = text[start:end], self._plain
         if not any(space in part for space in _AS_SPACES.values()):
             part = _NO_BREAK.sub(lambda match: match[0].translate(_AS_SPACES), part)
@@ -92,7 +99,8 @@ class Splitter:
             yield from self._fitting(text, start + offset, start + offset + len(chunk))
 
     def _fitting(self, text: str, start: int, end: int) -> Iterator[Span]:
-        """Halve a chunk that the library did not count, and that has more tokens than bytes."""
+        """Halve a chunk until its parts fit. The library does not count a short chunk's tokens, so
+        it misses a chunk that has more tokens than bytes."""
         if end - start > 1 and self._tokens(text[start:end]) > self._room:
             yield from self._fitting(text, start, middle := (start + end) // 2)
             yield from self._fitting(text, middle, end)

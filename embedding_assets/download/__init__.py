@@ -1,1 +1,1 @@
-"""Fetching the images that a table names by their web addresses."""
+"""Downloads the images and videos that a table names by their URLs."""

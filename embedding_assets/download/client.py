@@ -1,4 +1,4 @@
-"""One process's HTTP client: its limits on connections, its redirects and its back-off."""
+"""The HTTP client for downloads, with connection limits, redirects, retries and back-off."""
 
 import asyncio
 import random
@@ -25,29 +25,31 @@ T = TypeVar("T")
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _LONGEST_PAUSE = 60
-"""Seconds. A host that asks for more is left to a later run."""
+"""The longest wait for a host, in seconds. A host that asks for more is left to a later run."""
 _ROUNDS_OF_SILENCE = 3
-"""After so many time-outs on each of its connections, a host's other addresses fail untried."""
+"""After this many time-outs per connection to a host, its other URLs fail without a request."""
 
 
 _MOST_SPARE_TRIES = 20
-"""A 429 uses up no try while its host answers other requests."""
+"""The most extra tries for one URL. A 429 uses up no try while its host answers other requests."""
 
 
 class Body(NamedTuple):
+    """The body of a successful response, and what the response said about it."""
+
     data: bytes
     opt_out: str
     redirect: str
-    """The address that gave it, if that is not the one asked for."""
+    """The final URL after redirects, or "" if there was no redirect."""
     may_be_cut: bool
-    """The host marked its end only by closing the connection."""
+    """Whether the body may be truncated: the host marked its end only by closing the connection."""
 
 
 Keep = Callable[[Body], Awaitable[None]]
 
 
 class _Host:
-    """It lives for as long as a request waits for it."""
+    """The connection slots and counters of one host. It is kept only while a request uses it."""
 
     def __init__(self, connections: int) -> None:
         self.slots = asyncio.Semaphore(connections)
@@ -55,7 +57,7 @@ class _Host:
 
 
 class Client:
-    """Made and used on one event loop."""
+    """Fetches URLs for one process. It must be created and used on a single event loop."""
 
     def __init__(self, options: DownloadOptions, threads: int) -> None:
         self._cores = asyncio.Semaphore(threads)
@@ -101,12 +103,15 @@ class Client:
         )
 
     async def run_in_thread(self, work: Callable[[], T]) -> T:
-        """For what would hold up the loop."""
+        """Run blocking work on a thread, so that it does not hold up the event loop."""
         async with self._cores:
             return await asyncio.to_thread(work)
 
     async def fetch(self, address: str, keep: Keep) -> None:
-        """`keep` runs while the connection's slot is held, which bounds the bytes in memory."""
+        """Download a URL, retrying transient failures, and pass the body to `keep`.
+
+        `keep` runs while the connection's slot is held, which bounds the bytes in memory.
+        """
         options, url, tried = self._options, guard.web_address(address), 0
         spare, answers = _MOST_SPARE_TRIES, -1
         while True:
@@ -142,7 +147,7 @@ class Client:
         raise DownloadError("download_redirects", f"over max_redirects ({options.max_redirects})")
 
     async def _take_a_slot(self, origin: URL, host: _Host) -> None:
-        """Not while the host has asked for a pause."""
+        """Acquire a connection slot, after waiting out any pause that the host asked for."""
         host.waiting -= 1
         if host.timeouts >= _ROUNDS_OF_SILENCE * self._options.connections_per_host:
             raise DownloadError("download_timeout", f"{origin.host} has stopped answering")
@@ -208,8 +213,11 @@ class Client:
         raise DownloadError("download_too_large", f"over max_bytes ({options.max_bytes})")
 
     async def network_works(self, since: float, others: Callable[[], Iterable[str]]) -> bool:
-        """Whether any host has answered since that moment, or does now. It asks the hosts that
-        answered last, and then those of `others`, and never one that the dataset does not name."""
+        """Return whether any host has answered since the time `since`, or answers a probe now.
+
+        The hosts that answered last are probed first, and then the hosts of the URLs from `others`.
+        A host that the dataset does not name is never contacted.
+        """
 
         async def ask(origin: URL) -> None:
             with suppress(aiohttp.ClientError, OSError, ValueError):

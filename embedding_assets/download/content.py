@@ -1,4 +1,4 @@
-"""What is checked of downloaded bytes, and what is done to them, before they are stored."""
+"""Validates downloaded bytes, and shrinks large images, before they are stored."""
 
 import base64
 import hashlib
@@ -22,7 +22,8 @@ _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 
 
 def hex_digest(cell: object) -> str | None:
-    """Return a hash in hex, from hex or base64. It is empty for a blank, and None for no hash."""
+    """Convert a cell's hex or base64 hash to hex. Return "" for a blank cell, and None for a value
+    that is not a hash."""
     text = re.sub(r"(?i)^(md5|sha-?[0-9]+)[:=-]", "", "" if cell is None else str(cell).strip())
     if not text or (len(text) in _ALGORITHMS and re.fullmatch(r"[0-9a-fA-F]+", text)):
         return text.lower()
@@ -56,7 +57,10 @@ def _is_a_video(data: bytes, has_videos: bool) -> bool:
 
 
 def check_whole(data: bytes, limits: Limits, has_videos: bool) -> None:
-    """For bytes whose end the host did not mark. A cut file is asked for again."""
+    """Raise a transient `DownloadError` if the file is truncated, so that it is fetched again.
+
+    This check is for responses whose end the host did not mark.
+    """
     try:
         if _is_a_video(data, has_videos):
             open_video(data, limits)
@@ -75,7 +79,10 @@ def check_whole(data: bytes, limits: Limits, has_videos: bool) -> None:
 
 
 def check(data: bytes, expected: str, limits: Limits, has_videos: bool) -> None:
-    """A page in place of an image is not stored, so that a retry asks for it again."""
+    """Raise unless the bytes are an image or a video, and match the `expected` hash if given.
+
+    A web page sent in place of an image is thus not stored, and a retry requests the URL again.
+    """
     if not (starts_like_an_image(data[:16]) or _is_a_video(data, has_videos)):
         # These raise, and name what the bytes are.
         open_video(data, limits) if has_videos else Picture(data, limits.max_image_pixels)
@@ -89,7 +96,10 @@ def check(data: bytes, expected: str, limits: Limits, has_videos: bool) -> None:
 
 
 def shrunk(data: bytes, max_side: int, max_pixels: int) -> bytes | None:
-    """Upright, as a JPEG, or a PNG if it has transparency. None if it is small enough."""
+    """Return the image upright and shrunk to `max_side`, or None if it needs no shrinking.
+
+    The result is a JPEG, or a PNG if the image has transparency.
+    """
     picture = Picture(data, max_pixels)
     if max(picture.width, picture.height) <= max_side or picture.tensor is not None:
         return None

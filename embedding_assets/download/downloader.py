@@ -1,4 +1,4 @@
-"""The client's event loop, on a thread that all the shards of a process share."""
+"""Runs the HTTP client's event loop on a thread that all the shards of a process share."""
 
 import asyncio
 import threading
@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MOST_TASKS = 2048
-"""Of one shard. Many more than connections, as some wait for their host or for another try."""
+"""The most concurrent tasks of one shard. There are many more tasks than connections, because some
+wait for their host or for a retry."""
 _TICK_SECONDS = 0.1
 
 
 class Downloader:
-    """It starts at its first use."""
+    """Lets synchronous code use the async `Client`. The loop's thread starts at first use."""
 
     def __init__(self, options: DownloadOptions, threads: int) -> None:
         self._options, self._threads, self._lock = options, threads, threading.Lock()
@@ -43,7 +44,11 @@ class Downloader:
         return loop, asyncio.run_coroutine_threadsafe(make(), loop).result()
 
     def run(self, work: Callable[["Client"], Awaitable[T]], tick: Callable[[], None]) -> T:
-        """`tick` is called on this thread meanwhile. If it raises, the work is cancelled."""
+        """Run `work` on the event loop, and return its result.
+
+        Meanwhile `tick` is called regularly on the calling thread. If `tick` raises, the work is
+        cancelled.
+        """
         with self._lock:
             loop, client = self._running = self._running or self._start()
 
@@ -63,7 +68,7 @@ class Downloader:
 
 
 async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
-    """Many at once. The first error cancels the rest."""
+    """Run `work` on all values, many at a time. The first error cancels the rest."""
     pending = list(values)[::-1]
 
     async def worker() -> None:

@@ -1,4 +1,4 @@
-"""Why an address gave no image, and whether it may give one later."""
+"""The errors of a download, and which of them are transient and so worth a retry."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ _TRANSIENT = (*_UNANSWERED, "download_rate_limited", "download_server_error", "d
 
 
 class DownloadError(SampleError):
+    """A URL gave no usable file. The error's code decides whether the failure is transient."""
+
     def __init__(self, code: str, detail: str, wait: float = 0) -> None:
         super().__init__(code, detail)
         self.is_transient = code in _TRANSIENT
@@ -20,13 +22,14 @@ class DownloadError(SampleError):
 
 
 class PausedError(DownloadError):
-    """The address was not asked for, so this uses up none of its tries."""
+    """A URL was not requested, because its host asked for a pause. This uses up no try."""
 
     def __init__(self, wait: float) -> None:
         super().__init__("download_rate_limited", "its host asked for a pause", wait)
 
 
 def of_status(status: int, wait: float) -> DownloadError:
+    """Return the error for an HTTP status. `wait` is the pause that the host asked for."""
     if status == 429:
         code = "download_rate_limited"
     elif status == 408 or status >= 500:

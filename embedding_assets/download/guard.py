@@ -1,4 +1,7 @@
-"""Where a request may go. A stranger's list of addresses may aim at the user's own network."""
+"""Keeps requests away from private addresses (SSRF), and chooses their proxy.
+
+A stranger's list of URLs may point into the user's own network.
+"""
 
 import errno
 import ipaddress
@@ -17,6 +20,8 @@ _LOCAL_NAME = re.compile(r"[^.]*|.*\.(localhost|local|localdomain|internal|lan|h
 
 
 class PrivateAddressError(OSError):
+    """A connection was refused because its IP address is not public."""
+
     def __init__(self) -> None:
         super().__init__(errno.EACCES, "The address is not public")
 
@@ -36,7 +41,8 @@ def web_address(text: str, base: URL | None = None) -> URL:
 
 
 def is_public(address: str) -> bool:
-    """False also for a spelling that only the system reads, such as `2130706433`."""
+    """Return whether an IP address is public. A spelling that only the operating system reads, such
+    as `2130706433`, counts as not public."""
     try:
         ip = ipaddress.ip_address(address)
     except ValueError:
@@ -51,8 +57,11 @@ def is_public(address: str) -> bool:
 
 
 def public_socket(target: tuple[Any, ...]) -> socket.socket:
-    """Every connection gets its socket here, for the very address that it will connect to. So
-    neither a redirect nor a name that resolves differently the second time gets around it."""
+    """Create a connection's socket, or raise if the target IP address is not public.
+
+    The check sees the exact address that will be connected to. So neither a redirect nor a name
+    that resolves differently the second time (DNS rebinding) gets around it.
+    """
     family, kind, protocol, _, address = target
     if not is_public(address[0]):
         raise PrivateAddressError
@@ -68,7 +77,8 @@ def proxy_for(url: URL, proxies: dict[str, str]) -> str | None:
 
 
 def refuse_private(host: str) -> None:
-    """A proxy makes the connection itself, so the host's addresses are checked beforehand."""
+    """Raise if a host has a private address. This check runs before a request through a proxy,
+    because the proxy makes the connection itself."""
     try:
         is_allowed = all(is_public(str(found[4][0])) for found in socket.getaddrinfo(host, None))
     except socket.gaierror:  # Behind a proxy, often only the local network's names resolve.

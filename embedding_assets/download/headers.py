@@ -1,4 +1,4 @@
-"""What a host asks of a crawler, in `X-Robots-Tag`."""
+"""Reads the `X-Robots-Tag` header, with which a host opts out of crawling."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,10 @@ _WITH_A_VALUE = ("max-snippet", "max-image-preview", "max-video-preview", "unava
 
 
 def opt_out(headers: Iterable[str]) -> str:
-    """The first directive that bars us, or nothing. `name:` aims those after it at one agent."""
+    """Return the first opt-out directive that applies to our user agent, or "" if none does.
+
+    A prefix such as `googlebot:` limits the directives after it to that agent.
+    """
     for header in headers:
         agent = AGENT
         for part in header.lower().split(","):

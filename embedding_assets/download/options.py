@@ -51,7 +51,8 @@ class DownloadOptions(Options):
 
     @property
     def policy(self) -> str:
-        """Stands for the options under which an address failed. Under others it is tried again."""
+        """A digest of the options that can make a download fail. A failed URL is tried again when
+        this digest changes."""
         rules = self.allow_private, self.respect_opt_outs, self.max_bytes, self.max_redirects
         return digest_of(rules, self.timeout_seconds, *["placeholders"] * self.keep_placeholders)[
             :8

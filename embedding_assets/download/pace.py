@@ -10,7 +10,8 @@ _PAUSE_SECONDS = 120
 
 
 class Pace:
-    """The gap between requests doubles until the host answers, and then slowly narrows."""
+    """Spaces out the requests to one host. The gap between requests doubles until the host stops
+    answering 429, and then slowly narrows."""
 
     def __init__(self) -> None:
         self._gap = self._working_gap = self._last_start = self._slowed = 0.0
@@ -24,7 +25,8 @@ class Pace:
             self._last_start = time.monotonic()
 
     def refused(self, sent: float) -> None:
-        """Of the requests that were under way together, only the first counts."""
+        """Double the gap after a 429 for a request sent at the time `sent`. Of several requests
+        that were in flight together, only the first 429 counts."""
         if sent > self._slowed:
             self._gap, self._slowed = max(2 * self._gap, _SHORTEST_GAP), time.monotonic()
 

@@ -8,7 +8,8 @@ from embedding_assets.store.downloads import UNFINISHED, Download, downloads_if_
 from embedding_assets.store.store import Store
 
 _FEWEST_ADDRESSES = 5
-"""In one shard. A picture that one shard has shown to be a placeholder is one in every shard."""
+"""How many URLs of one shard must redirect to a picture for it to count as a placeholder. The
+picture then counts as a placeholder in every shard."""
 
 
 def _name(address: str) -> str:
@@ -16,13 +17,17 @@ def _name(address: str) -> str:
 
 
 def _picture(item: Download) -> str:
-    """Return the digest of what was served, if the address led to an unrelated one."""
+    """Return the digest of the served picture if the URL redirected to an unrelated file name, and
+    otherwise ""."""
     is_unrelated = item.redirect and _name(item.url) != _name(item.redirect)
     return item.original or item.digest if is_unrelated else ""
 
 
 class Placeholders:
-    """The store keeps their digests, each with whether all shards have been searched for it."""
+    """Detects placeholder pictures, and records their digests in the store.
+
+    With each digest, the store notes whether all shards have been searched for it.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -41,7 +46,8 @@ class Placeholders:
         return [item for item in suspects if _picture(item) in known]
 
     def spread(self, shards: Sequence[str]) -> list[str]:
-        """Make the shards stale that hold a placeholder which was found after they were built."""
+        """Mark as stale, and return, the shards that hold a placeholder which was detected after
+        they were built."""
         store, stale = self._store, []
         if not (new := {digest for digest, is_spread in self._read().items() if not is_spread}):
             return []

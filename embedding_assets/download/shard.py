@@ -1,4 +1,4 @@
-"""Getting one shard's missing images: from the store if it has them, and else from the web."""
+"""Gets one shard's missing images: from the store if it has them, and otherwise from the web."""
 
 import math
 import time
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class ShardDownload:
+    """Downloads the images of one shard, and records each result or failure in `update`."""
+
     options: DownloadOptions
     limits: Limits
     has_videos: bool
@@ -33,11 +35,13 @@ class ShardDownload:
     round: int
     requested: int = 0
     _unanswered: list[Download] = field(default_factory=list)
-    """They are held back until it is known that the fault is not our own network's."""
+    """Failures in which the host gave no answer. They are recorded only once our own network is
+    known to work."""
     _last_silence: float = 0
 
     def copy(self, request: Request, stored: Sequence[Download], packs: PackReader) -> bool:
-        """Whether what is stored of the same address, perhaps under other options, will do."""
+        """Reuse a stored download of the same URL, perhaps made under other options. Return whether
+        one could be reused."""
         for item in sorted(stored, key=lambda item: item.request != request):
             if item.request == request:
                 self.update.add(item)
@@ -61,7 +65,8 @@ class ShardDownload:
         return False
 
     def _accepted(self, request: Request, data: bytes) -> bytes | None:
-        """What to store in place of `data`, if anything."""
+        """Validate `data`. Return a shrunk image to store instead, or None to store `data`
+        itself."""
         content.check(data, request.expected, self.limits, self.has_videos)
         return (
             content.shrunk(data, request.max_side, self.limits.max_image_pixels)
@@ -125,7 +130,11 @@ class ShardDownload:
     def record_unanswered(
         self, downloader: Downloader, others: Callable[[], Iterable[str]], tick: Callable[[], None]
     ) -> str:
-        """Record the addresses that gave no answer, unless no other does. Returns a warning."""
+        """Record the URLs whose hosts gave no answer as failed, unless the network seems down.
+
+        If no host answers, raise an error, or return a warning if all these URLs were retries.
+        Otherwise return "".
+        """
         since, silent = self._last_silence, self._unanswered
         if not silent or downloader.run(lambda client: client.network_works(since, others), tick):
             for item in silent:

@@ -1,4 +1,4 @@
-"""Finding an address among all shards' downloads, so that it is fetched once."""
+"""Looks up URLs among the downloads of all shards, so that each URL is fetched only once."""
 
 import threading
 from collections import defaultdict
@@ -25,7 +25,10 @@ _REQUESTS_AT_ONCE = 16
 
 
 class StoredDownloads:
-    """It knows what was stored when it was first asked, and what this process has added."""
+    """An index from URLs to the shards that have downloaded them.
+
+    The index covers what was stored at the first lookup, and what this process has added since.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store, self._lock = store, threading.Lock()
@@ -46,7 +49,7 @@ class StoredDownloads:
             self._map.turn_page()
 
     def find(self, urls: Collection[str]) -> dict[str, list[Download]]:
-        """Each address's stored images."""
+        """Return the stored downloads of each URL that has any."""
         store, found = self._store, defaultdict(list)
         with self._lock:
             if self._map is None:
@@ -67,8 +70,11 @@ class StoredDownloads:
     def claiming(
         self, shard: str, requests: Iterable[Request]
     ) -> Iterator[dict[Request, threading.Event]]:
-        """Gives the requests that another shard is at work on, and when it will have ended. The
-        others are the caller's, who has stored them when the block ends."""
+        """Claim requests for a shard, so that no other shard of this process fetches them too.
+
+        Yield the requests that another shard has already claimed, each with an event that is set
+        when that shard ends. The caller must store the remaining requests before the block ends.
+        """
         ended = threading.Event()
         with self._lock:
             claims = {request: self._claims.setdefault(request, ended) for request in requests}

@@ -1,4 +1,4 @@
-"""What every encoder shares: its model, its precision, and the fingerprint of its values."""
+"""The base classes of encoders, which find and load a model and fingerprint its outputs."""
 
 from abc import abstractmethod
 from pathlib import Path
@@ -42,20 +42,21 @@ class Encoder(ModelOptions):
     @property
     @abstractmethod
     def array_names(self) -> tuple[str, ...]:
-        """The arrays of each item, the main one first."""
+        """The names of the arrays stored for each item, with the main array first."""
 
     @abstractmethod
     def elements(self, checkpoint: Checkpoint, characters: int) -> int:
-        """About how many numbers one item has, without loading the model."""
+        """Estimate how many numbers are stored for one item, without loading the model."""
 
     def has_known_size(self, checkpoint: Checkpoint) -> bool:
-        """Whether `elements` follows from the model's settings, and is no guess."""
+        """Return whether `elements` follows from the model's settings, instead of being a guess."""
         return False
 
     @abstractmethod
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model": ...
 
     def resolve(self, base: Path, store: Store | None) -> Checkpoint:
+        """Find the model's files, on the hub or in a folder relative to `base`."""
         open_clip = getattr(self, "library", None) == "open_clip" or None
         checkpoint = checkpoints.resolve(
             self.model, self.revision, self.folders(), base, store, open_clip
@@ -71,6 +72,7 @@ class Encoder(ModelOptions):
         return checkpoint
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
+        """Return a hash of the model, options and code version that determine the stored values."""
         outside = "model", "revision", "fields", "trust_remote_code", "empty_text", "only"
         settings = self.settings(*outside, "query_prefix", "fix_text", "weights", "architecture")
         settings |= bumped_versions(pixels=self._pixels_version())
@@ -78,11 +80,12 @@ class Encoder(ModelOptions):
         return digest_of(self.modality, self.code_version, checkpoint.identity, settings)[:16]
 
     def _pixels_version(self) -> int:
-        """The code version of what prepares its images."""
+        """Return the `code_version` of this encoder's image preprocessing."""
         return 1
 
     def search_prefix(self, checkpoint: Checkpoint) -> str | None:
-        """What to give `Model.prepare` for a search query. None is the stored texts' own prefix."""
+        """Return the prefix to give `Model.prepare` for a search query. None means the same prefix
+        as for the stored texts."""
         return None
 
     def load(self, checkpoint: Checkpoint, compute: Compute) -> "Inference":
@@ -98,7 +101,7 @@ class Encoder(ModelOptions):
         return Inference(model, self.dtype, compute.batch_size, model.info.get("sharing", "any"))
 
     def _load_checked(self, checkpoint: Checkpoint, device: "Device") -> "Model":
-        """Load the model, and find out which inputs may share a batch unless it says so itself."""
+        """Load the model, and test which inputs may share a batch unless the model declares it."""
         from embedding_assets.encoders.models.checks import safe_sharing
         from embedding_assets.encoders.models.loading import explained
 
@@ -116,15 +119,20 @@ class ImageEncoder(Encoder):
 
     @abstractmethod
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation | None:
-        """None only without `may_import`, while finding out would mean importing torch."""
+        """Return the preprocessing that turns a picture into the model's input.
+
+        Return None only if `may_import` is false and finding the answer would import torch.
+        """
 
     def sampling(self, checkpoint: Checkpoint, prepare: Preparation) -> Sampling | None:
-        """Return how it takes a video whose frames `prepare` prepares. None if it takes images."""
+        """Return how frames are sampled from a video, or None for an encoder of still images.
+        `prepare` is applied to each frame."""
         return None
 
 
 def tower_settings(checkpoint: Checkpoint, subfolder: str | None, tower: str) -> dict[str, Any]:
-    """The config as saved, which leaves out the architecture's defaults. It serves estimates."""
+    """Return the saved config of the text or vision tower. It lacks the architecture's defaults, so
+    use it only for estimates."""
     if checkpoint.is_open_clip:
         config = checkpoint.read_json(subfolder or "", OPEN_CLIP_CONFIG)
         return {"dim": config.get("model_cfg", {}).get("embed_dim", 768)}
@@ -133,5 +141,6 @@ def tower_settings(checkpoint: Checkpoint, subfolder: str | None, tower: str) ->
 
 
 def width_of(settings: dict[str, Any]) -> int:
+    """Return the hidden size that a config gives, or 768 as a guess."""
     names = ("hidden_size", "d_model", "dim", "n_embd", "num_features")
     return int(next((settings[name] for name in names if name in settings), 768))

@@ -1,4 +1,4 @@
-"""Texts generated from an image and a prompt."""
+"""Captioners, which generate a text from an image or a video and a prompt."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
@@ -29,7 +29,8 @@ _FRAME_SIDE = 512
 
 
 class _ByShape(WholeImage):
-    """A processor cuts images of one shape into the same tiles, so those can share a batch."""
+    """Passes whole images, sorted by shape. A processor cuts images of one shape into the same
+    tiles, so such images can share a batch."""
 
     def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
         is_turned = orientation > 4
@@ -37,7 +38,7 @@ class _ByShape(WholeImage):
 
 
 class _SmallFrame(_ByShape):
-    """A model is shown several frames of a video, so each is small."""
+    """Shrinks a video's frames, because the model is shown several at once."""
 
     def __call__(self, picture: Picture, digest: str) -> Arrays:
         image = picture.pixels("apply", "white").copy()
@@ -102,7 +103,7 @@ class Captioner(ImageEncoder):
         return Sampling(self.frames, prepare, text, is_stacked=True) if self.frames else None
 
     def for_videos(self) -> Self:
-        """Return it with the defaults for a field of videos."""
+        """Return a copy of this captioner with the default frames and prompt for videos."""
         prompt = self.prompt
         if "prompt" not in self.model_fields_set:
             prompt = "Describe this video in one sentence."

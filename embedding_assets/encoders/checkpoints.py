@@ -1,4 +1,4 @@
-"""Which exact files a `model:` stands for. A hub model is pinned; a local folder is hashed."""
+"""Resolves `model:` to exact files. A hub model is pinned to a commit; a local one is hashed."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _NOT_THE_MODEL = re.compile(r"\..*|onnx|openvino|coreml|original|runs|eval|check
 
 
 def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
-    """Of a repository's files, those that loading from `folders` can read."""
+    """Return the weight and settings files among `names` that loading from `folders` can read."""
     tops = set(map(PurePosixPath, folders))
 
     def is_inside(path: PurePosixPath) -> bool:
@@ -55,7 +55,7 @@ def model_files(names: Iterable[str], folders: Iterable[str]) -> list[str]:
 
 
 def variant_in(folder: Path) -> str | None:
-    """`fp16`, for a diffusers folder that was downloaded with those weights alone."""
+    """Return `fp16` for a diffusers folder that has only fp16 weights, and otherwise None."""
     files = model_files((path.name for path in folder.iterdir()), [""])
     return "fp16" if any(map(_HALF_WEIGHTS.fullmatch, files)) else None
 
@@ -63,7 +63,8 @@ def variant_in(folder: Path) -> str | None:
 def _chosen_files(
     model: str, everything: list[str], folders: list[str], open_clip: bool | None
 ) -> tuple[list[str], bool]:
-    """The files to read, and whether they are OpenCLIP's. None leaves that to what there is."""
+    """Return the files to read, and whether they are OpenCLIP's. If `open_clip` is None, the
+    repository's files decide."""
     names, top = model_files(everything, folders), PurePosixPath(folders[0])
     settings = [name for name in names if name.endswith(SETTINGS)]
     if open_clip is None:
@@ -77,8 +78,10 @@ def _chosen_files(
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The files of one exact version of a model. Hub files are downloaded on first use."""
+
     name: str
-    """As the pipeline file gives it."""
+    """The model's name or path, as the pipeline file gives it."""
     identity: str
     """The hub commit, or the digest of a folder's files."""
     names: tuple[str, ...]
@@ -86,9 +89,10 @@ class Checkpoint:
     store: Store | None
     is_open_clip: bool = False
     is_partial: bool = False
-    """Whether `names` are only the files that the download cache held."""
+    """Whether `names` lists only the files that were in the download cache, and so may lack
+    some."""
     was_completed: bool = False
-    """Whether the hub has since listed files that were lacking when the store pinned it."""
+    """Whether the store first pinned a partial list of files, and the hub has since added to it."""
     weights: tuple[Path, ...] = ()
     """Files to take the weights from, in place of the model's own."""
     weights_digest: str = ""
@@ -97,7 +101,8 @@ class Checkpoint:
         return self.local / name if self.local else download(self.name, name, self.identity)
 
     def folder(self, *, weights: bool = True) -> Path:
-        """The model on the local disk, downloaded if need be."""
+        """Return the model's local folder, downloading its files if needed. With `weights=False`,
+        only the .json and .py files are downloaded."""
         if self.local:
             return self.local
         names = [name for name in self.names if weights or name.endswith((".json", ".py"))]
@@ -108,11 +113,11 @@ class Checkpoint:
         return str(PurePosixPath(folder, name)) in self.names
 
     def file(self, folder: str, name: str) -> Path:
-        """Return one of its files, downloaded if need be."""
+        """Return the local path of one of the model's files, downloading it if needed."""
         return self._fetch(str(PurePosixPath(folder, name)))
 
     def read_json(self, folder: str, name: str) -> Any:
-        """A settings file, or an empty mapping if the model has none of that name."""
+        """Parse one of the model's JSON files. Return `{}` if the model has no such file."""
         if not self.has(folder, name):
             return {}
         try:
@@ -123,15 +128,17 @@ class Checkpoint:
             ) from None
 
     def backbone(self, subfolder: str | None) -> str:
-        """The folder with the transformer's config, which sentence-transformers may put lower."""
+        """Return the folder of the transformer's config. A sentence-transformers model may keep
+        that config below `subfolder`."""
         folder = subfolder or ""
         modules = self.read_json(folder, "modules.json")
         return str(PurePosixPath(folder, modules[0]["path"] if modules else ""))
 
     def fact(self, question: object, find_out: Callable[[], Any] | None) -> Any:
-        """An answer that takes torch to work out, kept so that later runs need not import it.
+        """Return a cached fact about the model, calling `find_out` if it is not known yet.
 
-        Without `find_out`, None if it is not known yet.
+        The store keeps the answer under `question`, so that later runs need not import torch to
+        work it out. Without `find_out`, an unknown fact is None.
         """
         name = f"fact-{digest_of(self.identity, question)}.json"
         if self._facts.get(name) is None and self.store is not None:
@@ -156,7 +163,8 @@ def resolve(
     store: Store | None,
     open_clip: bool | None = None,
 ) -> Checkpoint:
-    """Find `model`. It is pinned in `store` if that is open for writing."""
+    """Find `model` in a local folder or on the hub. A hub model's commit is pinned in `store`, if
+    the store is writable."""
     model, folders = libraries.without_scheme(model), list(folders)
     folder = locate(base, model.replace("\\", "/"))
     if folder.is_dir():
@@ -194,7 +202,8 @@ def _local(
 
 
 def single_file(model: str, base: Path, store: Store | None) -> Checkpoint:
-    """Its identity is that of its bytes, whatever its name."""
+    """Return the checkpoint of a single weights file. Its identity is the digest of the file's
+    bytes, whatever the file's name."""
     file = locate(base, model.replace("\\", "/"))
     if not file.is_file():
         raise PipelineError(
@@ -210,12 +219,16 @@ def file_digests(label: str, folder: Path, names: list[str], store: Store | None
 
 
 def _is_partial(pin: dict[str, Any]) -> bool:
-    """Every repository has a `.gitattributes`, and only a download of the whole fetches it."""
+    """Return whether a pin may list only some of the repository's files.
+
+    Every repository has a `.gitattributes`, and only a full download fetches that file.
+    """
     return not pin.get("listed") and ".gitattributes" not in pin["files"]
 
 
 def pinned(model: str, revision: str | None, store: Store | None) -> dict[str, Any]:
-    """Return the `commit` that `store` holds the repository at, and its `files`."""
+    """Return a repository's pin, with its `commit` and `files`. If `store` has no pin yet, make
+    one, and save it if the store is writable."""
     name = f"models/pin-{digest_of(model, revision)}.json"
     stored: Any = store and tables.read_json(store.root / name)
     # Under a later commit than another store's, none of that store's arrays could be reused.

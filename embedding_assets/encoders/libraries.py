@@ -1,4 +1,4 @@
-"""Checkpoints of timm and OpenCLIP: telling them from their files, with no torch."""
+"""Recognises timm and OpenCLIP checkpoints by their names and files, without importing torch."""
 
 import importlib.util
 import re
@@ -13,21 +13,23 @@ _OPEN_CLIP_WEIGHTS = (
     *("open_clip_pytorch_model.bin", "open_clip_pytorch_model.pth"),
     *("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth"),
 )
-"""In the order in which OpenCLIP looks for them."""
+"""The names of OpenCLIP's weight files, in the order in which OpenCLIP looks for them."""
 
 
 def without_scheme(model: str) -> str:
-    """These libraries' own ways to name a repository or a folder."""
+    """Remove a prefix such as `hf-hub:` or `local-dir:`, which timm and OpenCLIP put before
+    names."""
     return re.sub(r"^(hf[-_]hub|local[-_]dir):", "", model)
 
 
 def repository_of(model: str) -> str:
-    """timm's `resnet18.a1_in1k` is in its organisation on the hub."""
+    """Return a model's hub repository: `timm/resnet18.a1_in1k` for timm's `resnet18.a1_in1k`."""
     return f"timm/{model}" if re.fullmatch(r"[a-z]\w*\.[a-z]\w*", model) else model
 
 
 def open_clip_weights(model: str, names: Container[str], folder: str) -> str:
-    """Given none, OpenCLIP would run with random weights."""
+    """Return the path of an OpenCLIP checkpoint's weight file, or raise if the checkpoint is
+    incomplete. Without that file, OpenCLIP would run with random weights."""
     paths = (str(PurePosixPath(folder, name)) for name in _OPEN_CLIP_WEIGHTS)
     weights = next((path for path in paths if path in names), None)
     if weights is None or str(PurePosixPath(folder, OPEN_CLIP_CONFIG)) not in names:
@@ -39,6 +41,6 @@ def open_clip_weights(model: str, names: Container[str], folder: str) -> str:
 
 
 def require(library: str, model: str) -> None:
-    """Each is in the extra of its own name."""
+    """Raise unless `library` is installed. The error names the extra of the same name."""
     if importlib.util.find_spec(library) is None:
         raise PipelineError(f"The model {model!r} needs {library}; {install_hint(library)}.")

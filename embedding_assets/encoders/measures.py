@@ -1,6 +1,7 @@
-"""What the filters `image_quality` and `motion` measure. It is stored like an encoder's output.
+"""Encoders with no model, which compute the scores for the `image_quality` and `motion` filters.
 
-A pipeline file does not list these. Each is added when a filter needs it.
+The scores are stored like any encoder's output. A pipeline file does not list these encoders. Each
+is added when a filter needs it.
 """
 
 from pathlib import Path
@@ -101,4 +102,4 @@ MEASURERS: dict[str, type[Measurer]] = {
     "video_quality": VideoQuality,
     "video_motion": Motion,
 }
-"""By the name that each has among a pipeline's encoders."""
+"""The measuring encoders, by the name that each gets among a pipeline's encoders."""

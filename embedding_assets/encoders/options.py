@@ -38,7 +38,7 @@ class ModelOptions(Options):
     filter can then read its output."""
 
     def folders(self) -> list[str]:
-        """The folders of the repository that this encoder reads."""
+        """Return the folders of the model's repository that this encoder reads."""
         return [self.subfolder or ""]
 
 
@@ -157,6 +157,6 @@ class TextOptions(Output):
         return self
 
     def folders(self) -> list[str]:
-        """The model's folder, and then where diffusers keeps its tokenizer."""
+        """Return the model's folder and the tokenizer's, which diffusers keeps apart."""
         folder = self.subfolder or ""
         return [folder, self.tokenizer_subfolder or folder.replace("text_encoder", "tokenizer")]

@@ -1,4 +1,4 @@
-"""Vectors that were computed elsewhere, and are taken from a source column or from .npy files."""
+"""Encoders that import vectors computed elsewhere, from a source column or from .npy files."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
@@ -84,7 +84,8 @@ class Precomputed(Encoder):
         return Checkpoint(self.kind, self.kind, (), base, store)
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
-        """Vectors are compared by their values, so it does not matter where they come from."""
+        """Return a fingerprint that leaves out where the vectors come from, because they are
+        compared by value."""
         return digest_of(self.kind, self.code_version, self.dtype)[:16]
 
     def _load(self, checkpoint: Checkpoint, device: "Device") -> "Model":

@@ -1,4 +1,4 @@
-"""Text through a transformers, sentence-transformers or OpenCLIP model."""
+"""The text encoder, for transformers, sentence-transformers and OpenCLIP models."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from embedding_assets.compute.inference import Model
 
 _QUERY_PREFIXES = {"passage: ": "query: ", "search_document: ": "search_query: "}
-"""Of E5 and Nomic, whose files do not name their prompts."""
+"""The query prefix for each document prefix of E5 and Nomic, whose files name no prompts."""
 
 
 class TextEncoder(Encoder, TextOptions):
@@ -114,7 +114,8 @@ class TextEncoder(Encoder, TextOptions):
         return TextModel(self, checkpoint, device)
 
     def _refuse_a_partial_snapshot(self, checkpoint: Checkpoint) -> None:
-        """Without its own files, a sentence-transformers model runs as another model would."""
+        """Raise if the offline download cache may lack the model's sentence-transformers files.
+        Without those files, the model would load as a plain transformer and give other vectors."""
         if (
             not checkpoint.is_partial
             or self.subfolder

@@ -1,4 +1,4 @@
-"""What a checkpoint's settings files say about how it must be run. No torch is imported."""
+"""Reads from a checkpoint's settings files how the model must be run, without importing torch."""
 
 import json
 import re
@@ -16,24 +16,29 @@ _TOKENIZER_FILES = (
 
 
 class Traits(NamedTuple):
+    """The facts from a model's settings files that affect how the model is run."""
+
     model_type: str
     is_sentence_model: bool = False
-    """It has sentence-transformers modules of its own to run."""
+    """Whether the model has sentence-transformers modules of its own to run."""
     rotary: bool = False
     pads_left: bool = False
-    """Told only of a sentence model that is not rotary."""
+    """Whether the tokenizer pads on the left. Reliable only for a sentence model that is not
+    rotary."""
     needs_lower_case: bool = False
-    """It was trained on lower-case text, and its tokenizer keeps capitals."""
+    """Whether the model was trained on lower-case text, although its tokenizer keeps capitals."""
     default_prompt: str = ""
     query_prompt: str = ""
 
     def prefix(self, options: TextOptions) -> str:
-        """What goes before each stored text."""
+        """Return the prefix for stored texts: the `prefix` option, or the model's default
+        prompt."""
         return self.default_prompt if options.prefix is None else options.prefix
 
 
 def traits_of(options: ModelOptions, checkpoint: Checkpoint, *, keep: bool = False) -> Traits:
-    """With `keep` they go in the store, so that later runs need neither the hub nor its cache."""
+    """Return a model's traits. With `keep`, save them in the store, so that later runs need neither
+    the hub nor its download cache."""
     question = (
         Traits._fields,
         isinstance(options, TextOptions),
@@ -45,7 +50,8 @@ def traits_of(options: ModelOptions, checkpoint: Checkpoint, *, keep: bool = Fal
 
 
 def other_library(options: ModelOptions, checkpoint: Checkpoint) -> str | None:
-    """`timm` or `open_clip`, if the model is theirs. One that is not installed is an error."""
+    """Return `timm` or `open_clip` if the model needs that library, and otherwise None. Raise if
+    the library is not installed."""
     config = checkpoint.read_json(checkpoint.backbone(options.subfolder), "config.json")
     library = "timm" if "pretrained_cfg" in config else None
     if library := "open_clip" if checkpoint.is_open_clip else library:
@@ -91,13 +97,20 @@ def _read(options: ModelOptions, checkpoint: Checkpoint) -> Traits:
 
 
 def overflows_float16(vae_config: Mapping[str, Any]) -> bool:
-    """`force_upcast` is diffusers' default, which its pipelines heed only for four channels."""
+    """Return whether a VAE must run in float32 instead of float16.
+
+    `force_upcast` is on by default in diffusers, whose pipelines heed it only for VAEs with four
+    latent channels.
+    """
     return bool(vae_config.get("force_upcast", True)) and vae_config.get("latent_channels", 4) == 4
 
 
 def _is_cased_siglip(model_type: str, tokenizer: dict[str, Any]) -> bool:
-    """SigLIP 2 at a fixed resolution is saved as `siglip`, with Gemma's tokenizer, which ignores
-    `do_lower_case`. transformers puts in the right tokenizer only for the type `siglip2`."""
+    """Return whether this is a SigLIP 2 model whose tokenizer wrongly keeps capitals.
+
+    SigLIP 2 at a fixed resolution is saved as `siglip`, with Gemma's tokenizer, which ignores
+    `do_lower_case`. transformers substitutes the right tokenizer only for the type `siglip2`.
+    """
     name = tokenizer.get("tokenizer_class") or "Siglip"
     return (
         model_type in ("siglip", "siglip_text_model", "siglip2_text_model")

@@ -1,4 +1,4 @@
-"""Images and videos through an autoencoder of diffusers, in aspect-ratio buckets."""
+"""The encoders that store VAE latents of images and videos, in aspect-ratio buckets."""
 
 import importlib.util
 import re
@@ -163,5 +163,5 @@ class VideoVae(VideoEncoder, VaeEncoder):
         return Sampling(frames, prepare, is_stacked=True, time_stride=_TIME_STRIDE)
 
     def _without_repeats(self, arrays: Arrays) -> Arrays:
-        """All frames have one bucket and one size."""
+        """Keep one copy of the bucket, size and crop arrays, which are equal for all frames."""
         return arrays | {name: arrays[name][0] for name in _OF_THE_PICTURE}

@@ -1,4 +1,4 @@
-"""Videos through an image model, frame by frame, or through a video model."""
+"""The video encoders, which run an image model frame by frame or a video model on all frames."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 USUAL_FRAMES = Frames(count=8)
 CHOSEN = "times", "frame_numbers"
-"""The arrays that say which frames an item was made from."""
+"""The names of the arrays that record which frames an item was made from."""
 _VIDEO_MODELS = {"xclip": 8, "videomae": 16, "vjepa2": 64}
-"""By model type, the number of frames that a config means when it gives none."""
+"""The default number of frames of each video model type, for a config that gives none."""
 
 
 class VideoEncoder(ImageEncoder):
@@ -149,7 +149,8 @@ class VideoTransformer(VideoEncoder, VisionEncoder):
 
 
 def _transform_of(saved: dict[str, Any]) -> dict[str, Any]:
-    """Read a video processor's settings, whose class would need torchvision."""
+    """Convert a video processor's saved settings to `Transform` options. Loading the processor
+    itself would need torchvision."""
 
     def sides(size: Any) -> Any:
         if isinstance(size, int):

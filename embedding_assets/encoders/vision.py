@@ -1,4 +1,4 @@
-"""Images through a transformers, timm or OpenCLIP model."""
+"""The image encoder, for transformers, timm and OpenCLIP models."""
 
 import threading
 from functools import cached_property
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 _IMPORTING = threading.Lock()
-"""The lazy imports of transformers break if two threads run them at once."""
+"""Held while a processor loads. transformers' lazy imports break if two threads run them."""
 
 
 class VisionEncoder(ImageEncoder, Output):
@@ -80,7 +80,7 @@ class VisionEncoder(ImageEncoder, Output):
 
 
 class _OwnProcessor:
-    """The model's processor itself, for one that a `Transform` cannot reproduce."""
+    """A preparation that calls the model's own image processor, if no `Transform` can match it."""
 
     fingerprint = ""
     nbytes = None

@@ -1,4 +1,4 @@
-"""Single files of weights, as trainers' users hold them. Nothing here imports torch."""
+"""Inspects standalone weight files, such as those used with trainers, without importing torch."""
 
 import pickletools
 import re
@@ -21,7 +21,7 @@ _QUANTISED = re.compile(
 
 
 def weight_names(file: Path) -> list[str]:
-    """Return the names of the tensors in a file. Of a pickle, that is every string in it."""
+    """Return the names of the tensors in a file. For a pickle, return every string in it."""
     try:
         if file.suffix == ".safetensors":
             with safe_open(file, "numpy") as opened:
@@ -37,7 +37,7 @@ def weight_names(file: Path) -> list[str]:
 
 
 def with_weights(checkpoint: Checkpoint, path: str, base: Path) -> Checkpoint:
-    """Return the checkpoint with its settings, and with the weights of another file."""
+    """Return a checkpoint that keeps its settings files, but takes its weights from `path`."""
     files = [locate(base, path)]
     if split := _ONE_OF_SEVERAL.fullmatch(files[0].name):
         names = (f"{split[1]}{n + 1:0{len(split[2])}d}{split[3]}" for n in range(int(split[4])))

@@ -7,7 +7,7 @@ from embedding_assets.images.decode import Picture
 
 
 class WholeImage:
-    """At full size: RGB, upright, with transparency on white."""
+    """Decodes a picture at full size: RGB, upright, and with transparency blended on white."""
 
     fingerprint = ""
     nbytes = None

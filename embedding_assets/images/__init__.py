@@ -1,1 +1,1 @@
-"""From an image's bytes to the pixels that a model takes."""
+"""Decodes images, and resizes and crops them to the pixels that a model takes."""

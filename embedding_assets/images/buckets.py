@@ -1,4 +1,7 @@
-"""Aspect-ratio buckets, as sd-scripts or musubi-tuner has them. Sizes are (width, height)."""
+"""Fits images to the aspect-ratio buckets of sd-scripts or musubi-tuner.
+
+Sizes are (width, height).
+"""
 
 import math
 import random
@@ -27,9 +30,11 @@ _MUSUBI_STEP = 16
 
 
 class Fit(NamedTuple):
+    """The bucket chosen for an image, and the size to which the image is scaled."""
+
     bucket: tuple[int, int]
     resized: tuple[int, int]
-    """The image is scaled to this, then cropped to the bucket."""
+    """The image is scaled to this size, and then cropped to the bucket."""
 
 
 def _nearest(value: float) -> int:
@@ -65,7 +70,8 @@ class Buckets(Options):
     @field_validator("resolution", mode="wrap")
     @classmethod
     def _read_resolution(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """The trainer's `1024,768` is read too. A square has one spelling, for fingerprints."""
+        """Also accept the trainer's form `1024,768`. Reduce a square to one number, so that both of
+        its spellings have the same fingerprint."""
         try:
             size = validate(value.split(",") if isinstance(value, str) and "," in value else value)
         except ValidationError:
@@ -128,6 +134,7 @@ class Buckets(Options):
         return sorted(sizes)
 
     def fit(self, width: int, height: int) -> Fit:
+        """Choose the bucket for an image of this size. Raise `SampleError` if it is too small."""
         ratio = width / height
         if self.rule == "musubi":
             bucket = min(self.sizes, key=lambda size: abs(size[0] / size[1] - ratio))
@@ -152,7 +159,7 @@ class Buckets(Options):
         return SampleError("image_too_small", f"{what} leaves a side under buckets.step")
 
     def _shrunk(self, ratio: float) -> tuple[int, int]:
-        """The size within the area limit whose bucket keeps the aspect ratio best."""
+        """Return the size within the area limit whose bucket best keeps the aspect ratio."""
 
         def snap(side: float) -> int:
             return self._floor(_nearest(side))
@@ -169,7 +176,8 @@ class Buckets(Options):
 
 
 def crop_ltrb(bucket: tuple[int, int], size: tuple[int, int]) -> Array:
-    """Where the whole image would lie if fitted inside the bucket. This is not the crop."""
+    """Return the box (left, top, right, bottom) that the whole image would fill if it were fitted
+    inside the bucket. Despite the name, this is not the crop that is applied."""
     ratio = size[0] / size[1]
     if bucket[0] / bucket[1] > ratio:
         width, height = bucket[1] * ratio, float(bucket[1])
@@ -206,7 +214,8 @@ class Bucketing:
             return ()
 
     def __call__(self, picture: Picture, digest: str) -> Arrays:
-        """`pixels` uint8 (height, width, 3), `bucket`, `original_size`, `crop_ltrb`, `alpha`."""
+        """Return `pixels` as uint8 (height, width, 3), `bucket`, `original_size` and `crop_ltrb`.
+        With `alpha_mask`, also return `alpha`."""
         # musubi-tuner drops the alpha channel only after resizing, which weighs colours by it.
         keeps_alpha = self.alpha_mask or (self.buckets.rule, self.reading.alpha) == (
             "musubi",

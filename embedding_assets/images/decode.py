@@ -1,4 +1,7 @@
-"""Decoding, by content and never by file name. A bad image is an error, never a grey fill."""
+"""Decodes images, detecting the format by content and never by file name.
+
+A damaged image raises an error. Its missing parts are never filled with grey.
+"""
 
 import importlib.util
 import io
@@ -37,7 +40,7 @@ _UPRIGHT = {
 
 
 class DecodeError(SampleError):
-    """The image itself is at fault, whatever is asked of it."""
+    """An image or video file cannot be decoded, whichever encoder or transform asks for it."""
 
 
 def reads_heic() -> bool:
@@ -52,7 +55,7 @@ def _formats() -> tuple[str, ...]:
 
 
 def starts_like_an_image(start: bytes) -> bool:
-    """From a file's first 16 bytes."""
+    """Return whether a file's first 16 bytes match a supported image format."""
     return any(accept and accept(start) for _, accept in map(Image.OPEN.__getitem__, _formats()))
 
 
@@ -61,12 +64,12 @@ def upright_size(width: int, height: int, orientation: int, exif: Exif) -> tuple
 
 
 class Picture:
-    """An opened image. Its header is read at once, its pixels once and only when asked for."""
+    """An opened image. The header is read at once, and the pixels are decoded once, on demand."""
 
     def __init__(self, data: bytes, max_pixels: int) -> None:
         self._data = data
         self.tensor: Array | None = None
-        """Set for ready model input: float32, (channels, height, width), already normalised."""
+        """The content of a .npy file of normalised input: float32 (channels, height, width)."""
         self.orientation = 1
         self._decoded: Image.Image | None = None
         with self._decoding():
@@ -157,7 +160,7 @@ class Picture:
         return "its bytes match no supported image format"
 
     def is_plain_jpeg(self) -> bool:
-        """Upright, in colour or grey, and with its end marker."""
+        """Return whether this is an upright RGB or greyscale JPEG that has its end marker."""
         plain = self.extension == "jpg" and self._image.mode in ("RGB", "L")
         return plain and self.orientation == 1 and self._data.endswith(b"\xff\xd9")
 
@@ -168,7 +171,7 @@ class Picture:
         }
 
     def load(self, draft: int | None = None) -> Image.Image:
-        """Decode to 8 bits. With `draft`, a JPEG may come out smaller, but no side under that."""
+        """Decode to 8 bits. With `draft`, a JPEG may be shrunk, but to no side under `draft`."""
         if self.tensor is not None:
             raise SampleError("image_is_tensor", "this encoder needs pixels, not a ready tensor")
         with self._decoding():
@@ -191,7 +194,7 @@ class Picture:
         return eight_bit(image)
 
     def pixels(self, exif: Exif, alpha: Alpha | None, draft: int | None = None) -> Image.Image:
-        """8-bit RGB; or RGBA, when `alpha` is None and the image has transparency."""
+        """Return the image in 8-bit RGB, or in RGBA if it has transparency and `alpha` is None."""
         image = self.load(draft)
         with self._decoding():
             if image.has_transparency_data and alpha != "drop":

@@ -1,4 +1,4 @@
-"""Scaling deep grey images to 8 bits, where Pillow's own conversion would clip them."""
+"""Scales high-bit-depth greyscale images to 8 bits. Pillow's own conversion would clip them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,11 +14,11 @@ _OVERSHOOT = 0.25
 
 
 class UnsupportedError(ValueError):
-    """The file is whole, but we cannot tell what picture it shows."""
+    """The file is intact, but its values cannot be mapped to grey levels with confidence."""
 
 
 def eight_bit(image: Image.Image) -> Image.Image:
-    """`image` itself, unless its values are other than unsigned bytes."""
+    """Scale an image to 8 bits. An image that already holds unsigned bytes is returned as it is."""
     tags: Mapping[int, Any] = getattr(image, "tag_v2", {})
     bits = int(tags.get(Tag.BitsPerSample, (16,))[0])
     signed = tags.get(Tag.SampleFormat, (1,))[0] == 2
@@ -43,7 +43,8 @@ def eight_bit(image: Image.Image) -> Image.Image:
 
 
 def _usual_white(values: Array, largest: int) -> int:
-    """These types do not say what is white. The values must fit one of the usual scales."""
+    """Guess which value is white, for float, signed and 32-bit types, which do not define it. Raise
+    unless the values fit one of the usual scales."""
     values = values[np.isfinite(values)]
     if not values.size:
         raise UnsupportedError("none of its values is a number")

@@ -1,4 +1,7 @@
-"""HEIC for our copy of Pillow. The plugin that pillow_heif ships would go into the host's."""
+"""Adds HEIC support to our private copy of Pillow.
+
+The plugin that pillow_heif ships would register with the host program's Pillow instead.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ from embedding_assets.images.pillow import Image, ImageFile
 
 
 class HeifFile(ImageFile.ImageFile):
-    """The primary image, which libheif has already turned upright."""
+    """A Pillow plugin that reads a HEIF file's primary image, which libheif turns upright."""
 
     format = "HEIF"
 

@@ -1,8 +1,9 @@
-"""Decoding a JPEG so that missing data is noticed.
+"""Decodes JPEGs so that a truncated file raises an error.
 
 libjpeg fills the rest of a scan with grey when it meets a marker too soon, and Pillow hides its
-warning. With no marker it waits for more data instead, which shows. So each scan is fed to Pillow's
-own decoder without the marker that ends it: the pixels are the same, and so is the work.
+warning. With no marker, libjpeg waits for more data instead, which we can detect. So each scan is
+fed to Pillow's own decoder without the marker that ends it. The pixels and the decoding work stay
+the same.
 """
 
 import re
@@ -17,15 +18,17 @@ _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _START, _END, _SCAN, _PROGRESSIVE, _RESTART_INTERVAL = 0xD8, 0xD9, 0xDA, 0xC2, 0xDD
 _CANNOT_WAIT = {0xC3, 0xC9, 0xCA}
-"""Lossless and arithmetic-coded frames."""
+"""The markers of lossless and arithmetic-coded frames, whose decoders cannot wait for data."""
 _METADATA = {*range(0xE2, 0xEE), 0xEF, 0xFE}
-"""Not JFIF and Adobe's segment, which name the colour space, nor EXIF, with the orientation."""
+"""The markers of segments that can be dropped. JFIF and Adobe segments stay because they name the
+colour space, and EXIF stays because it holds the orientation."""
 _READ_AHEAD = b"\xff\x00" * 8
-"""libjpeg wants 64 bits in hand. These are no valid code, so they pass for two blocks at most."""
+"""Padding after a scan, because libjpeg reads 64 bits ahead. These bytes are not a valid code, so
+they can pass for two blocks at most."""
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Each segment's marker, start and end. A scan's includes its coded data."""
+    """Yield each segment's marker, start and end. A scan's segment includes its coded data."""
     # An unfinished download may end in zeros, which would decode.
     size = len(data.rstrip(b"\0") if data.endswith(bytes(16)) else data)
     found, scanned = _MARKER.search(data, 2), False
@@ -72,7 +75,8 @@ def load(image: ImageFile.ImageFile, data: bytes) -> None:
 
 
 def _feed(decoder: Any, pieces: Iterator[bytes]) -> bool:
-    """Whether it gives its last row. If it leaves part of a piece, it is waiting inside a scan."""
+    """Feed pieces to the decoder, and return whether it reached the last row. A decoder that leaves
+    part of a piece unread is waiting for data inside a scan."""
     for piece in pieces:
         used, error = decoder.decode(piece)
         if used < 0 and error < 0:
@@ -83,7 +87,7 @@ def _feed(decoder: Any, pieces: Iterator[bytes]) -> bool:
 
 
 def _pieces(data: bytes, segments: list[tuple[int, int, int]], components: int) -> Iterator[bytes]:
-    """Each scan, with bytes after it that a decoder skips only if it has finished that scan."""
+    """Yield each scan, followed by bytes that the decoder skips only if it finished that scan."""
     markers = {marker for marker, _, _ in segments}
     lacking, fed = 64 * components, 0
     for marker, start, end in segments:
@@ -98,7 +102,8 @@ def _pieces(data: bytes, segments: list[tuple[int, int, int]], components: int) 
 
 
 def _completed(data: bytes, start: int, progressive: bool) -> int:
-    """How many of a block's coefficients, over all components, this scan gives their last bit."""
+    """Count the coefficients of a block, over all components, that get their last bit in this
+    scan."""
     components = data[start + 4]
     first, last, bits = data[start + 5 + 2 * components : start + 8 + 2 * components]
     return components * (64 if not progressive else 0 if bits & 15 else last - first + 1)

@@ -1,6 +1,6 @@
-"""Pillow imported a second time, so that our settings and the host program's never meet.
+"""Imports a private second copy of Pillow, whose settings are separate from the host program's.
 
-Its settings are module globals: to set them even for a moment would reach a trainer's own threads.
+Pillow's settings are module globals. Changing them even briefly would affect a trainer's threads.
 """
 
 import sys

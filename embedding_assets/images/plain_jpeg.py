@@ -18,7 +18,7 @@ class PlainJpeg(NamedTuple):
 
     @classmethod
     def of(cls, original: Original, max_pixels: int) -> "PlainJpeg | None":
-        """None for an image that the CPU must decode."""
+        """Return the resize and crop for decoding on a GPU, or None if the CPU must decode."""
         made = original.preparations[0]
         if not isinstance(made, SimdTransform) or made.draft:
             return None

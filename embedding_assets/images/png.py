@@ -1,4 +1,4 @@
-"""A PNG's pixels must all be there, and its metadata does not matter."""
+"""Decodes PNGs so that missing pixels raise an error, while damaged metadata does not."""
 
 import zlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _WITH_AN_ORIENTATION = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.x
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each chunk's kind, start and end."""
+    """Yield each chunk's type, start and end."""
     start = len(SIGNATURE)
     while (kind := data[start + 4 : start + 8]).isalpha():
         end = start + 12 + int.from_bytes(data[start : start + 4])
@@ -21,7 +21,8 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
 
 
 def without_metadata(data: bytes) -> bytes:
-    """Pillow refuses a file for one large or damaged chunk. Only the orientation is of use."""
+    """Remove all metadata chunks but those that may hold the orientation. Pillow would refuse the
+    whole file for one large or damaged chunk."""
     kept, end = [SIGNATURE], len(SIGNATURE)
     for kind, start, end in _chunks(data):
         if kind[:1].isupper() or kind in _FOR_PIXELS:
@@ -34,7 +35,8 @@ def without_metadata(data: bytes) -> bytes:
 
 
 def load(image: ImageFile.ImageFile, data: bytes) -> None:
-    """Decode `image`. Where its stream was closed early, Pillow would leave the rest black."""
+    """Decode `image`, and raise if its data stream ends early. Pillow would leave the rest
+    black."""
     image.load()
     width, height = image.size
     if any(image.crop((0, height - 1, width, height)).tobytes()):

@@ -1,4 +1,4 @@
-"""What an image encoder asks of preprocessing."""
+"""Defines `Preparation`, the interface of an image encoder's preprocessing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -14,25 +14,26 @@ class Preparation(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for preparations that give equal arrays, which then share one pixel cache."""
+        """A hash of the settings. Preparations with equal arrays share it, and so one pixel
+        cache."""
 
     @property
     def nbytes(self) -> int | None:
-        """About how large one result is. None if results must not be cached."""
+        """The approximate size of one result in bytes, or None if results must not be cached."""
 
     def batch_order(self, width: int, height: int, orientation: int) -> tuple[float, ...]:
-        """Sorting by this brings together the images that come out at one size."""
+        """Return a sort key that groups the images whose results have the same size."""
 
     def __call__(self, picture: Picture, digest: str) -> Arrays: ...
 
 
 def chunk_size(preparation: Preparation) -> int:
-    """How many images to hand to a decoding thread at once."""
+    """Return how many images to hand to a decoding thread at once."""
     return max(1, min(16, _CHUNK_BYTES // (preparation.nbytes or _CHUNK_BYTES)))
 
 
 class Original(NamedTuple):
-    """An image's bytes, and what is to be made of them."""
+    """A file's bytes and digest, and the preparations to apply to the file."""
 
     data: bytes
     digest: str

@@ -1,4 +1,4 @@
-"""Measures of a picture's quality, which do not depend on its size."""
+"""Measures a picture's sharpness, brightness, contrast and border, independently of its size."""
 
 import math
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""Pillow's resize with SIMD instructions: several times as fast, and within two grey levels."""
+"""Imitates Pillow's resize with SIMD: several times as fast, and within two grey levels."""
 
 from functools import cache
 from importlib import import_module, util
@@ -14,27 +14,30 @@ _FILTERS = {
     Image.Resampling.LANCZOS: "lanczos3",
 }
 _SMALL = 256 * 256
-"""Up to this area Pillow is fast enough."""
+"""Images of up to this many pixels are left to Pillow, which is fast enough for them."""
 _TALL = 16
-"""Pillow 12 has a rule of its own for a very tall image."""
+"""Images over this many times as tall as wide are left to Pillow 12's special rule for them."""
 _MAY_GO_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
 
 
 @cache
 def is_available() -> bool:
-    """Its library has no wheel for some platforms."""
+    """Return whether cykooz_resizer is installed. It has no wheel for some platforms."""
     return util.find_spec("cykooz_resizer") is not None
 
 
 def passes(before: tuple[int, int], after: tuple[int, int]) -> list[tuple[int, int]]:
-    """The size after each of Pillow's passes. Each clips, so the other order is 20 levels away."""
+    """Return the image's size after each of Pillow's two resize passes.
+
+    Each pass clips its values, so the opposite order can differ by 20 grey levels.
+    """
     narrower, lower = before[0] - after[0], before[1] - after[1]
     down_first = _MAY_GO_DOWN_FIRST and lower > max(0, 2 * narrower)
     return [(before[0], after[1]) if down_first else (after[0], before[1]), after]
 
 
 def resize(image: Image.Image, size: tuple[int, int], resample: Image.Resampling) -> Image.Image:
-    """Of an RGB image."""
+    """Resize an RGB image. Fall back to Pillow for small or very tall images and other filters."""
     width, height = image.size
     if resample not in _FILTERS or width * height <= _SMALL or height > _TALL * width:
         return image.resize(size, resample)

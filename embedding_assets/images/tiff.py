@@ -1,4 +1,4 @@
-"""The layouts of TIFF that Pillow would decode to noise."""
+"""Works around the TIFF layouts that Pillow would decode to noise."""
 
 from typing import Any
 

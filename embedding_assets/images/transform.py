@@ -1,4 +1,4 @@
-"""Resizing and cropping to one fixed size. Pixels stay uint8; the device normalises them."""
+"""Resizes and crops images for a model. Pixels stay uint8, and are normalised on the device."""
 
 from typing import ClassVar, Literal, TypeAlias
 
@@ -58,6 +58,7 @@ class Transform(Reading):
     changes the values slightly."""
 
     def unset(self) -> list[str]:
+        """Return the names of the options that must still come from the model's processor."""
         names = ("resize", "crop", "interpolation", "mean", "std")
         return [name for name in names if getattr(self, name) is None]
 
@@ -83,7 +84,7 @@ class Transform(Reading):
         return (width / height,) if keeps_shape else ()
 
     def __call__(self, picture: Picture, digest: str) -> Arrays:
-        """`pixels`: uint8 (height, width, 3). A ready tensor passes through as `tensor`."""
+        """Return `pixels` as uint8 (height, width, 3). A ready tensor is returned as `tensor`."""
         if picture.tensor is not None:
             return ready_tensor(picture.tensor)
         draft = 2 * max(_pair(self._resize())) if self.draft else None
@@ -110,7 +111,7 @@ class Transform(Reading):
         return image.resize(size, resample)
 
     def geometry(self, width: int, height: int) -> tuple[tuple[int, int], Box] | None:
-        """The size to resize to, and the box to cut out. None where `apply` does more than that."""
+        """Return the size to resize to and the box to crop, or None if `apply` does more."""
         size, window = self._resized(width, height), self._window()
         box = self._centre(size, window) if window else (0, 0, *size)
         is_strip = window is not None and size[0] * size[1] > _STRIP * window[0] * window[1]
@@ -143,18 +144,19 @@ class SimdTransform(Transform):
 
 
 def resize_info(preparation: object) -> dict[str, str]:
-    """What a segment records of the resize that its pixels went through."""
+    """Return the entry of a segment's `info` that records a SIMD resize, or `{}` for any other."""
     return {"resize": "simd"} if isinstance(preparation, SimdTransform) else {}
 
 
 def ready_tensor(tensor: Array) -> Arrays:
+    """Pass on an image that is already a normalised tensor. Raise unless it has 3 channels."""
     if len(tensor) != 3:
         raise SampleError("image_is_tensor", f"it has {len(tensor)} channel; store it with 3")
     return {"tensor": tensor}
 
 
 def _crop(image: Image.Image, box: Box) -> Image.Image:
-    """In our copy of Pillow, as the host's would apply its own limit on pixels."""
+    """Crop with our private copy of Pillow. The host program's would apply its own pixel limit."""
     return Image.Image()._new(image.im).crop(box)
 
 

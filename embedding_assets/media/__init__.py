@@ -1,8 +1,8 @@
-"""The kinds of media that a field can hold. A stage asks the kind, and knows none of them."""
+"""The kinds of media that a field can hold. Stages use them only through the `Media` interface."""
 
 from embedding_assets.media.base import Media
 from embedding_assets.media.image import ImageMedia
 from embedding_assets.media.video import VideoMedia
 
 MEDIA: dict[str, Media] = {"image": ImageMedia(), "video": VideoMedia()}
-"""By a field's modality. Text is not a medium: the manifest holds it."""
+"""The media kind for each field modality. Text has none, because the manifest holds the texts."""

@@ -1,4 +1,4 @@
-"""What every kind of media can do with a file's bytes: probe, decode and preview."""
+"""Defines `Media`, the interface that images and videos both implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,18 +12,23 @@ from embedding_assets.images.preparation import Original
 
 
 class Media(ABC):
-    """Its methods are called on many threads. A file that cannot be used raises `SampleError`."""
+    """Opens, probes, decodes and previews the files of one kind of media.
+
+    The methods are called on many threads. They raise `SampleError` for a file that cannot be used.
+    """
 
     reads_in_pieces: ClassVar[bool] = False
-    """Whether the `content` that it gets may be a `LargeFile`. Otherwise it is bytes."""
+    """Whether a method's `content` may be a `LargeFile`. Otherwise it is always bytes."""
 
     @abstractmethod
     def rules(self, limits: Limits) -> tuple[object, ...]:
-        """All that decides whether a file is accepted. When it changes, files are probed again."""
+        """Return the settings that decide whether a file is accepted. When they change, files are
+        probed again."""
 
     @abstractmethod
     def open(self, content: Any, limits: Limits) -> Any:
-        """Read a file's header. Preparations take the result, which decodes the file only once."""
+        """Read a file's header, and return the object that preparations take. That object decodes
+        the file only once."""
 
     @abstractmethod
     def probe(self, opened: Any, *, decode: bool) -> tuple[Arrays, str]:
@@ -35,7 +40,8 @@ class Media(ABC):
         """Return an upright RGB picture of the file, with no side longer than `side`."""
 
     def prepare(self, original: Original, limits: Limits) -> Iterator[Arrays | str]:
-        """Yield what each preparation makes of a file. A reason ends it at the first that fails."""
+        """Yield each preparation's arrays for a file. At the first failure, yield its reason as a
+        string and stop."""
         try:
             opened = self.open(original.data, limits)
             for preparation in original.preparations:

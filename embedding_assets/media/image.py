@@ -8,6 +8,8 @@ from embedding_assets.media.base import Media
 
 
 class ImageMedia(Media):
+    """Opens, probes and previews still images."""
+
     def rules(self, limits: Limits) -> tuple[object, ...]:
         return limits.max_image_pixels, reads_heic()
 

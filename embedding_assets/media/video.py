@@ -18,6 +18,8 @@ _SMALL = 16
 
 
 class VideoMedia(Media):
+    """Opens, probes and previews videos."""
+
     reads_in_pieces = True
 
     def rules(self, limits: Limits) -> tuple[object, ...]:
@@ -34,7 +36,7 @@ class VideoMedia(Media):
         return opened.header(), ""
 
     def preview(self, content: Content, limits: Limits, side: int) -> Any:
-        """Return a strip of frames. Wide frames lie in two rows, where each is larger."""
+        """Return up to four frames as one picture. Wide frames go in two rows, to appear larger."""
         video, frames = self.open(content, limits), []
         for picture in video.frames(np.unique(_STRIP.choose(video.timeline, None)), side):
             frames.append(picture.pixels("apply", "white"))

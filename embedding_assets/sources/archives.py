@@ -1,4 +1,4 @@
-"""Files that cannot be a source until they are unpacked or converted."""
+"""Detects files that must be unpacked or converted before they can be a source, and says how."""
 
 import re
 import zipfile
@@ -17,7 +17,7 @@ _NOT_A_TABLE = {
 
 
 def refuse_archive(file: IO[bytes], name: str) -> None:
-    """For a file that is given as any kind of source."""
+    """Raise if the file is an archive or a spreadsheet workbook, which no kind of source reads."""
     start = file.read(8)
     if start.startswith(b"\xd0\xcf\x11\xe0") or (
         start.startswith(b"PK\x03\x04") and _is_workbook(file, name)
@@ -32,6 +32,7 @@ def refuse_archive(file: IO[bytes], name: str) -> None:
 
 
 def refuse_other_than_a_table(file: IO[bytes], name: str) -> None:
+    """Raise if a file given as a table is recognisably something else, such as a tar or HDF5."""
     refuse_archive(file, name)
     start = file.read(512)
     for magic, advice in _NOT_A_TABLE.items():

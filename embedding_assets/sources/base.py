@@ -1,4 +1,4 @@
-"""What every source shares: its common options, and the rules by which a row becomes a sample."""
+"""The base class of sources, with their common options and the rules that make a row a sample."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from embedding_assets.store.store import Store
 T = TypeVar("T")
 
 FLOAT_ID = re.compile(r"\A(-?[0-9]+)\.0+\Z")
-"""A whole number as pandas writes it, once a blank has made its column floats."""
+"""Matches an integer written as `12.0`, as pandas does once a blank has made its column floats."""
 
 _encode = msgspec.json.Encoder(
     enc_hook=lambda value: float(value) if isinstance(value, float) else str(value),
@@ -32,28 +32,35 @@ _encode = msgspec.json.Encoder(
 
 
 class Found(NamedTuple):
+    """A sample that a scan found, and where in the source it was."""
+
     sample: Sample
     origin: str
-    """Where it is, for messages: `photos.csv line 12`."""
+    """The sample's location for messages, such as `photos.csv line 12`."""
     part: str = ""
-    """The name of the `Part` that holds it."""
+    """The name of the `Part` that holds the sample."""
 
 
 @dataclass
 class ScanContext:
+    """The pipeline settings that a source needs during a scan, and the warnings that it
+    collects."""
+
     locate: Locator
     limits: Limits = field(default_factory=Limits)
     ignored: frozenset[Location] = frozenset()
-    """Our own store and exports, which may lie inside the source."""
+    """The pipeline's own store and exports. A scan skips them, as they may lie inside the
+    source."""
     store: Store | None = None
     path_columns: tuple[str, ...] = ()
-    """Columns that give exports' paths or downloads' hashes. A table must have them, as text."""
+    """Source columns that give export paths or download hashes. A table must have these columns,
+    and they are read as text."""
     downloads: bool = False
     """Whether the pipeline fetches web addresses."""
     wants_split: bool = False
     """Whether the pipeline takes its splits from the column `split`."""
     features: dict[str, Any] = field(default_factory=dict)
-    """The types of the source's columns, if it says them as the datasets library does."""
+    """The types of the source columns as Hugging Face `features`, if the source declares them."""
     warnings: list[str] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
@@ -67,11 +74,12 @@ class Part(NamedTuple):
     name: str
     read: Callable[[ScanContext], Iterable[Found]]
     stamp: str = ""
-    """Changes whenever its samples may have. With none, every scan reads it."""
+    """A value that changes whenever the part's samples may have. If empty, every scan reads the
+    part."""
     work: int = 0
-    """How long it takes to read, in bytes of a tar."""
+    """The cost of reading the part, as the bytes of a tar that would take as long to read."""
     is_as_listed: Callable[[pa.Table], bool] | None = None
-    """Whether the image files that a table of its samples names are unchanged."""
+    """Given a table of the part's samples, returns whether their image files are unchanged."""
 
 
 class ImageReader:
@@ -91,7 +99,7 @@ class ImageReader:
         return ref.digest or (self.root / ref.path).digest(ref.stamp)
 
     def close(self) -> None:
-        """Let go of open files. Reading may go on afterwards."""
+        """Close any open files. The reader can still be used afterwards."""
 
 
 class ValueMap(Options):
@@ -145,7 +153,8 @@ class Source(Options):
     _left_blank: frozenset[str] = PrivateAttr(frozenset())
 
     def leave_blank(self, fields: Iterable[str]) -> None:
-        """Keep `trigger_word` from standing in for a missing text, where a captioner writes one."""
+        """Stop `trigger_word` from filling in missing texts in these fields, which a captioner
+        fills."""
         self._left_blank = frozenset(fields)
 
     def settings(self, *without: str) -> dict[str, Any]:
@@ -155,12 +164,12 @@ class Source(Options):
     @property
     @abstractmethod
     def text_columns(self) -> Mapping[str, tuple[str, ...]]:
-        """For each text field, where its candidates come from."""
+        """For each text field, the source columns or members that give its candidate texts."""
 
     @property
     @abstractmethod
     def media_fields(self) -> tuple[str, ...]:
-        """The fields of images and of videos."""
+        """The names of the image and video fields."""
 
     @property
     def video_fields(self) -> tuple[str, ...]:
@@ -168,24 +177,28 @@ class Source(Options):
 
     @abstractmethod
     def samples(self, scan: ScanContext) -> Iterator[Found]:
-        """Every sample, in source order, without decoding an image."""
+        """Yield every sample in source order, without decoding any image."""
 
     def parts(self, scan: ScanContext) -> list[Part]:
+        """Return the pieces of the source that can be read separately. By default there is one."""
         return [Part("", self.samples)]
 
     def with_final_keys(self, found: Iterable[Found], scan: ScanContext) -> Iterator[Found]:
-        """Settle the keys that depend on other parts. It may be given only those that repeat."""
+        """Yield the samples with their final keys, where a key depends on other parts. `found` may
+        hold only the samples whose keys repeat."""
         return iter(found)
 
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
-        """A digest that changes if any file does that a scan reads; None if there is no such."""
+        """Return a digest that changes if any file that a scan reads changes, or None if the source
+        cannot give one."""
         return None
 
     def has_candidates(self, text_field: str) -> bool:
+        """Return whether a sample may have several candidate texts in this field."""
         return self.on_duplicate == "merge" or len(self.text_columns[text_field]) > 1
 
     def root(self, locate: Locator) -> Location:
-        """The folder that image locations are relative to."""
+        """Return the folder that image paths are relative to."""
         return listing.root_of(locate(self.path))
 
     def reader(self, locate: Locator) -> ImageReader:
@@ -200,7 +213,10 @@ class Source(Options):
         limits: Limits,
         problem: str = "",
     ) -> Sample:
-        """A sample that can be stored whatever was read, failed or filtered if it has to be."""
+        """Build a sample from a row, applying `values`, `trigger_word`, `require` and the limits.
+
+        The result can always be stored, whatever was read. A bad row is marked failed or filtered.
+        """
         for name, lookup in self.values.items():
             value = row.get(lookup.column)
             label = "" if value is None else str(value)
@@ -244,7 +260,7 @@ _ABSENT = ImageRef("", problem="image_missing: the sample has no image")
 
 
 def blocks(values: Iterable[T]) -> Iterator[list[T]]:
-    """Some work costs far less for a thousand rows at once than for each."""
+    """Group values into lists of 1024, because some work is far cheaper in bulk than row by row."""
     remaining = iter(values)
     return iter(lambda: list(islice(remaining, _BLOCK)), [])
 
@@ -255,7 +271,8 @@ def plain_samples(
     images: list[dict[str, ImageRef]],
     rows: list[dict[str, Any]],
 ) -> list[Sample] | None:
-    """Of rows in which `Source.sample` would change nothing. None if one is not valid Unicode."""
+    """Build samples in bulk, from rows that `Source.sample` would leave unchanged. Return None if
+    an image path or a row is not valid Unicode."""
     try:
         _encode(images)
         return list(map(Sample, keys, texts, images, map(bytes.decode, map(_encode, rows))))
@@ -264,7 +281,7 @@ def plain_samples(
 
 
 def with_columns(sample: Sample, columns: Mapping[str, Any]) -> Sample:
-    """Give a sample's row the columns that it does not have itself."""
+    """Add source columns to a sample's row. The row's own values take precedence."""
     if columns and not erased_mark(sample):
         sample.row_json = _encode(sample.row | {**columns, **sample.row}).decode()
     return sample
@@ -287,7 +304,7 @@ def file_too_large(what: str, limits: Limits) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with lone surrogates, which UTF-8 cannot hold, spelt out."""
+    """Escape the lone surrogates in `text`, which UTF-8 cannot encode."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -302,7 +319,7 @@ def _printable_values(value: Any) -> Any:
 def _salvage(
     key: str, texts: dict[str, list[str]], images: dict[str, ImageRef], row: Any, problem: str
 ) -> tuple[Sample, str]:
-    """A failed sample for a row that is not valid Unicode."""
+    """Return a storable sample and its failure reason, for a row that is not valid Unicode."""
     sample = Sample(
         printable(key),
         {name: [printable(text) for text in found] for name, found in texts.items()},
@@ -313,7 +330,8 @@ def _salvage(
 
 
 def as_texts(value: object) -> list[str]:
-    """A cell as candidates: a list gives one each, and a number is text as it was written."""
+    """Convert a cell to candidate texts. A list gives one for each element, and a number keeps its
+    written form."""
     if isinstance(value, str):
         return [value]
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Finding a caption's candidates in a row, whose cells may be lists and objects."""
+"""Extracts candidate captions from a row, whose cells may be texts, lists or objects."""
 
 import ast
 import json
@@ -11,7 +11,7 @@ from embedding_assets.core.errors import SampleError, unknown
 from embedding_assets.sources.base import as_texts
 
 CAPTION_COLUMNS = ("caption", "text", "prompt", "captions", "description")
-"""Where metadata usually has the caption, likeliest first."""
+"""The source columns that usually hold the caption, likeliest first."""
 
 _PRINTED = re.compile(
     r"""(?s)\s*(\[\s*(["'{\[].*["'}\]],?\s*)?\]|\(["'].*["'],?\)|\{\s*["'].*\})\s*"""
@@ -24,7 +24,7 @@ _ASSISTANT = ("assistant", "gpt", "model", "bot")
 
 
 def printed_list(cell: object) -> list[str] | None:
-    """Return the texts of a list that pandas, NumPy or JSON wrote into a cell, if it is one."""
+    """Parse a list of texts that pandas, NumPy or JSON printed into a cell, or else return None."""
     if not (isinstance(cell, str) and _LIST_OF_TEXTS.fullmatch(cell)):
         return None
     with suppress(ValueError):
@@ -51,7 +51,7 @@ def turns(value: object, role: str = "assistant") -> list[str] | None:
 
 
 def leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
-    """Each plain value inside a cell, with its dotted name. A list's elements share one name."""
+    """Yield each scalar inside a cell, with its dotted name. A list's elements share one name."""
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from leaves(inner, f"{path}.{name}")
@@ -63,7 +63,7 @@ def leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
 
 
 def parsed(value: object) -> object:
-    """The object that a cell holds as JSON, or as Python prints it. Otherwise the cell."""
+    """Parse a cell that holds JSON or a printed Python object. Return any other cell unchanged."""
     if isinstance(value, str) and _PRINTED.fullmatch(value):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -72,12 +72,12 @@ def parsed(value: object) -> object:
 
 
 def is_inside(name: str, column: str) -> bool:
-    """Whether the dotted `name` reaches into `column`."""
+    """Return whether `name` is a dotted path into `column`, as `caption.raw` is into `caption`."""
     return name.casefold().startswith(column.casefold() + ".")
 
 
 class Captions:
-    """Reads the captions of many rows, and remembers what looked wrong."""
+    """Extracts the captions of many rows, and collects warnings about what looked wrong."""
 
     def __init__(self) -> None:
         self._printed: str | None = None
@@ -85,7 +85,7 @@ class Captions:
         self._instead: dict[str, list[str]] = {}
 
     def candidates(self, row: Mapping[str, Any], name: str, origin: str) -> list[str]:
-        """`name` is a column, or reaches inside one, as `caption.raw` does."""
+        """Return a row's texts under `name`: a source column, or a path such as `caption.raw`."""
         value, (column, _, part) = row.get(name), name.partition(".")
         role = "assistant" if name in row or part.startswith(("content", "value")) else part
         chat = parsed(value if name in row else row.get(column))
@@ -115,7 +115,7 @@ class Captions:
         return [self.checked(text, origin) for text in texts]
 
     def are_plain(self, name: str, cells: list[str | None], longest: int) -> bool:
-        """Whether no text of a column is too long or calls for a warning."""
+        """Return whether a source column's texts are all short enough and need no warning."""
         if texts := [cell for cell in cells if cell is not None]:
             self._found.add(name)
         return max(map(len, texts), default=0) <= longest and not any(
@@ -123,6 +123,7 @@ class Captions:
         )
 
     def checked(self, text: str, origin: str) -> str:
+        """Return `text`, and note a warning if it is the first that looks like a printed object."""
         if self._printed is None and _PRINTED.fullmatch(text):
             self._printed = (
                 f"{origin}: the caption looks like a printed object, and is used as one text, "
@@ -131,7 +132,7 @@ class Captions:
         return text
 
     def unknown_names(self) -> list[str]:
-        """A message for each dotted name that no row had."""
+        """Return a message for each dotted name that no row had."""
         return [
             f"{unknown('column', name, paths)} Correct the name under `source:`."
             for name, paths in self._instead.items()

@@ -12,10 +12,12 @@ _MOST_OPEN = 16
 
 
 class ContainerReader(ImageReader, ABC):
+    """The base of readers for tars and HDF5 files. It keeps the 16 last-used files open."""
+
     def __init__(self, root: Location) -> None:
         super().__init__(root)
         self._files: dict[str, Any] = {}
-        """By path, with the one that was used last at the end."""
+        """The open files by path, with the most recently used last."""
         self._lock = threading.Lock()
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What the sources share whose `path` names a set of files: tables, tars and HDF5 files."""
+"""The base class of sources whose `path` names a set of files, such as tables or tars."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
@@ -14,7 +14,7 @@ from embedding_assets.store.locations import Location, Locator
 from embedding_assets.store.status import Status
 
 Contents = tuple[list[Sample], list[str]]
-"""What one file holds, and the warnings about it."""
+"""The samples of one file, and the warnings about that file."""
 
 
 class FileSetSource(Source, Ignoring):
@@ -24,7 +24,7 @@ class FileSetSource(Source, Ignoring):
     suffixes: ClassVar[tuple[str, ...]]
 
     def files(self, scan: ScanContext) -> dict[str, tuple[Location, Status]]:
-        """By their paths from the source's folder, in order."""
+        """Return each file's location and status in order, keyed by its path within the source."""
         location = scan.locate(self.path)
         root = listing.root_of(location)
         found = listing.find_files(location, self.suffixes, scan.ignored, scan.warn, self.ignores)
@@ -39,7 +39,8 @@ class FileSetSource(Source, Ignoring):
         return files
 
     def read_with(self, name: str) -> str | None:
-        """A file that a scan reads with this one, if it is there. Its stamp counts too."""
+        """Return the name of a companion file that a scan reads with `name`, if it exists. A change
+        to the companion counts as a change to `name`."""
         return None
 
     def signature(self, locate: Locator, ignored: Collection[Location]) -> str | None:
@@ -62,7 +63,11 @@ class FileSetSource(Source, Ignoring):
         contents: Callable[[Location, str, Limits], Contents],
         place: Callable[[str, int, Sample], Found],
     ) -> list[Part]:
-        """Return a part for each file. `place` gets a file's name, and a sample with its number."""
+        """Return a `Part` for each file.
+
+        `contents` reads one file. `place` makes a `Found` from the file's name, a sample's number
+        and the sample.
+        """
         files = self.files(scan)
         added = layout.split_columns(self.splits(scan, files), is_asked_for=scan.wants_split)
 

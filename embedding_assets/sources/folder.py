@@ -1,4 +1,4 @@
-"""A folder of images or videos, with captions beside them or in a metadata table."""
+"""Reads a folder of images or videos, with captions in sidecar files or in a metadata table."""
 
 import posixpath
 import re
@@ -31,7 +31,8 @@ from embedding_assets.video.formats import VIDEO_EXTENSIONS
 
 _CAPTION_FILES = ("txt", "caption")
 _READ_BY_A_SCAN = {"", "json", "jsonl", "csv", "parquet"}
-"""Besides caption files. A file with no extension is read to see if it is an image."""
+"""The extensions of the files that a scan reads, besides caption files. A file with no extension is
+read to see if it is an image."""
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _MASK = re.compile(r"(.+)[-_.](mask|masks|masklabel|matte|seg)", re.IGNORECASE)
 _WARNINGS = {
@@ -45,13 +46,14 @@ _WARNINGS = {
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A file's stem, and its extension in lower case."""
+    """Return a file name's stem, and its extension in lower case."""
     stem, dot, extension = name.rpartition(".")
     return (stem, extension.lower()) if dot else (name, "")
 
 
 def is_image_column(name: str) -> bool:
-    """Whether the datasets library reads images from this metadata column, besides `file_name`."""
+    """Return whether the datasets library reads further images from this metadata column, in
+    addition to `file_name`."""
     return name == "file_names" or name.endswith(("_file_name", "_file_names"))
 
 
@@ -110,7 +112,10 @@ class FolderSource(Source, Encoded, Ignoring):
     def signature(
         self, locate: Locator, ignored: Collection[Location], written: WrittenCaptions | None = None
     ) -> str | None:
-        """The caption files that are `written`, and untouched since, are not read by a scan."""
+        """Return a digest of the image names and of the stamps of the files that a scan reads.
+
+        Caption files that an export has `written`, and that are untouched since, are left out.
+        """
         if not (root := self.root(locate)).is_dir():
             return None
         stamps, folders = ImageFiles(root, Limits()), []
@@ -147,8 +152,8 @@ def _holds_images(folder: Location) -> bool:
     return any(split_name(name)[1] in EXTENSIONS for _, names in listed for name in names)
 
 
-class _Beside:
-    """The caption and JSON files of one folder's images."""
+class _SidecarFinder:
+    """Matches the images of one folder to their caption and JSON sidecar files."""
 
     def __init__(
         self,
@@ -167,7 +172,8 @@ class _Beside:
                 self._respelt[base, kind].append(name)
 
     def _found(self, pairs: list[tuple[str, str]]) -> list[str]:
-        """Exact names come first. Two other spellings of one name are both left."""
+        """Return the files for these (stem, extension) pairs, exact names first. A name that has
+        two other spellings matches neither of them."""
         exact = [self._exact[pair] for pair in pairs if pair in self._exact]
         return exact + [n[0] for pair in pairs if len(n := self._respelt.get(pair, [])) == 1]
 
@@ -191,7 +197,7 @@ class _Beside:
 
 
 class _Walk:
-    """One pass over the folder."""
+    """One pass over a source folder and its subfolders, which yields their samples."""
 
     def __init__(self, source: FolderSource, scan: ScanContext, root: Location) -> None:
         self._source, self._scan, self._root = source, scan, root
@@ -201,7 +207,7 @@ class _Walk:
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         """Metadata rows, each with its origin, for images that the walk has yet to reach."""
         self._missing_image_warnings: defaultdict[str, list[str]] = defaultdict(list)
-        """For each of `_WARNINGS`, its files."""
+        """The files to report under each kind of warning in `_WARNINGS`."""
         self._splits: dict[str, dict[str, Any]] = {}
         self._has_classes = False
 
@@ -251,7 +257,7 @@ class _Walk:
                 if kind not in self._source.caption_kinds
                 or not self._is_exported(prefix + name, by_stem.get(stem))
             }
-        beside = _Beside(self._source, prefix, kept, owners)
+        beside = _SidecarFinder(self._source, prefix, kept, owners)
         for name in images:
             is_asked_for = self._source.masks == "keep" or prefix + name in self._described
             if (mask := _MASK.fullmatch(parts[name][0])) and mask[1] in stems and not is_asked_for:
@@ -261,7 +267,7 @@ class _Walk:
         self._missing_image_warnings["orphans"] += beside.orphans()
 
     def _is_exported(self, path: str, image: str | None) -> bool:
-        """Whether a caption file is as an export of ours wrote it."""
+        """Return whether one of our exports wrote this caption file, and nobody has edited it."""
         if self._written.is_untouched(path, self._images.stamp(path)):
             return True
         content = content_of(self._root / path)
@@ -269,7 +275,8 @@ class _Walk:
         return content is not None and self._written.has(path, content, digest)
 
     def _not_downloaded(self, prefix: str, names: list[str]) -> Iterator[Found]:
-        """img2dataset lists the rows of its folder `00000` in `00000.parquet`."""
+        """Yield a failed sample for each row that img2dataset could not download. img2dataset lists
+        the rows of its folder `00000` in `00000.parquet`."""
         source = self._source
         for name in filter(re.compile(r"[0-9]+\.parquet").fullmatch, names):
             folder = prefix + name.removesuffix(".parquet")
@@ -281,7 +288,10 @@ class _Walk:
                     yield Found(sample, f"{prefix}{name} key {row['key']}")
 
     def _is_image(self, prefix: str, name: str, stems: set[str]) -> bool:
-        """A file with an odd name beside an image of its stem is more often a backup."""
+        """Return whether a file is a sample, and note a skipped file that may be an image.
+
+        A file with an odd extension beside an image of the same stem is skipped as a likely backup.
+        """
         stem, extension = split_name(name)
         if extension in self._source.extensions or prefix + name in self._described:
             return True
@@ -333,7 +343,8 @@ class _Walk:
             self._described.setdefault(path, []).append((origin, values))
 
     def _respell(self, paths: list[str]) -> None:
-        """Give each row its file's own name, unless another row has a claim to that file."""
+        """Re-key metadata rows by their file's actual spelling, unless another row claims that
+        file."""
         found = {path: self._images.find(path) for path in paths}
         claims = Counter(found.values())
         for path, file in found.items():
@@ -375,7 +386,7 @@ class _Walk:
         return []
 
     def _read(self, path: str) -> bytes | None:
-        """A small file's bytes; None if it is past the limit."""
+        """Return a sidecar file's bytes, or None if the file is over the size limit."""
         try:
             data = (self._root / path).read_bytes(last=self._sidecars.largest + 1)
             return None if len(data) > self._sidecars.largest else data

@@ -1,4 +1,4 @@
-"""HDF5 files with a group per sample, holding texts and either ready tensors or encoded images."""
+"""Reads HDF5 files with a group per sample, which holds texts and tensors or encoded images."""
 
 import io
 import re
@@ -140,7 +140,8 @@ class _Groups:
         return source.sample(key, texts, images, row, self._limits, problem)
 
     def _other(self, name: str, read: Callable[[], Any], origin: str) -> Any:
-        """A value that is neither a text nor an image, and so does not fail its sample."""
+        """Read a value that is neither a text nor an image. An unreadable value gives None and a
+        warning, and does not fail its sample."""
         try:
             return _plain(read(), self._encoding, "strict")
         except (OSError, ValueError, TypeError) as error:
@@ -179,7 +180,8 @@ def _plain(value: Any, encoding: str, errors: str = "surrogateescape") -> Any:
 
 
 def _text(entry: object) -> Any:
-    """Strings, however many. A row of bytes is one string; a group or a record is an object."""
+    """Read the strings of a dataset or group. A 1-D uint8 array is one string, and a group or a
+    record becomes a dict."""
     if isinstance(entry, h5py.Group):
         return {name: _text(inner) for name, inner in entry.items()}
     if not isinstance(entry, h5py.Dataset) or entry.size is None:
@@ -191,7 +193,7 @@ def _text(entry: object) -> Any:
 
 
 def image_bytes(dataset: h5py.Dataset) -> bytes:
-    """An encoded image as it is; pixels or a tensor in NumPy's file format."""
+    """Return a dataset's image as file bytes: an encoded image as it is, or an array as .npy."""
     if not dataset.size:
         return b""
     value = dataset[...]  # As an array, a string of fixed length keeps its trailing NULs.

@@ -1,4 +1,4 @@
-"""Images that a source gives as bytes. The store keeps them, as it cannot ask for one again."""
+"""Stores the images that a source gives as bytes, because they cannot be fetched from it again."""
 
 from functools import cached_property
 
@@ -13,13 +13,15 @@ _PACK_BYTES = 256 << 20
 
 
 class HeldImages:
+    """Writes images that a scan gets as bytes into the store's packs, once for each digest."""
+
     def __init__(self, scan: ScanContext) -> None:
         self._limits, self._store = scan.limits, scan.store
         self._pack: PackWriter | None = None
 
     @cached_property
     def _known(self) -> dict[str, ImageRef]:
-        """By digest, those that the last scan listed and that are still there."""
+        """The packed images that the last scan listed and that still exist, by digest."""
         if (store := self._store) is None:
             return {}
         samples = (s for shard in store.shards() for s in samples_if_any(store.listing(shard)))
@@ -28,6 +30,7 @@ class HeldImages:
         return {ref.digest: ref for ref in refs if ref.offset + ref.size <= sizes[pack_of(ref)]}
 
     def ref(self, data: bytes) -> ImageRef:
+        """Return a reference to an image's bytes, adding them to a pack if needed and allowed."""
         if problem := size_problem(len(data), self._limits):
             return ImageRef("", len(data), problem=problem)
         if (digest := digest_bytes(data)) in self._known:

@@ -1,6 +1,6 @@
-"""`hf://datasets/owner/name[@revision]/path`: a dataset on the hub, pinned to one commit.
+"""Reads `hf://datasets/owner/name[@revision]/path`: a hub dataset, pinned to one commit.
 
-Its files go into the hub's own download cache, as they do for `load_dataset`.
+The dataset's files go into the hub's own download cache, as they do for `load_dataset`.
 """
 
 import errno
@@ -20,14 +20,17 @@ from embedding_assets.store.store import Store
 
 
 def _parts(address: str) -> tuple[str, str | None, str]:
-    """The repository, the revision, and the path in it."""
+    """Split an address into its repository, its revision and the path inside the repository."""
     if (found := re.fullmatch(rf"{HUB_DATASET}(?:/(.*))?", address)) is None:
         raise FileNotFoundError(errno.ENOENT, "No such dataset", address)
     return found[1], found[2] and unquote(found[2]), found[3] or ""
 
 
 class HubDatasets:
-    """The pin lists the files, so a dataset that is in the cache needs no network."""
+    """Lists and downloads the files of hub datasets, each at its pinned commit.
+
+    A pin includes the list of files, so a dataset that is in the download cache needs no network.
+    """
 
     def __init__(self, store: Callable[[], Store] | None = None) -> None:
         self._store = store
@@ -47,7 +50,11 @@ class HubDatasets:
         return self._pins[name, revision]
 
     def pin(self, address: str, store: Store) -> None:
-        """Before a scan, and under its lock, so that of two first runs the second follows."""
+        """Save a dataset's commit in the store, unless the store has one already.
+
+        Call this before a scan and under the scan's lock, so that two concurrent first runs use the
+        same commit.
+        """
         name, revision, _ = _parts(address)
         self._pins.pop((name, revision), None)
         if not tables.is_intact(file := store.models / self._pin_name(name, revision)):
@@ -57,7 +64,7 @@ class HubDatasets:
         return str(self._pin(*_parts(address)[:2])["commit"])
 
     def pinned(self, address: str) -> str:
-        """The same place, with its commit spelt out."""
+        """Return the address with the pinned commit as its revision."""
         name, _, path = _parts(address)
         return f"hf://datasets/{name}@{self.commit(address)}/{path}".rstrip("/")
 
@@ -82,5 +89,6 @@ class HubDatasets:
 
 
 def _status(size: int, blob: str) -> Status:
-    """A file that a later commit leaves alone keeps its stamp, and is not read again."""
+    """Return a file's status. The stamp comes from the blob id, so a file that a later commit
+    leaves unchanged is not read again."""
     return Status("file", size, f"{size}:{blob}")

@@ -1,4 +1,4 @@
-"""Images that are files of their own: which files they are, and what is known of them unread."""
+"""Finds the images that are separate files, and checks them without reading their bytes."""
 
 import os
 import posixpath
@@ -32,7 +32,8 @@ _NO_IMAGE = re.compile(
 
 
 def is_rarer_extension(extension: str) -> bool:
-    """Such as `mpo`, or what a download leaves: `jpg_large`, `jpg?w=300`."""
+    """Return whether this is an uncommon image extension, such as `mpo`, or one that a download
+    mangled, such as `jpg_large` or `jpg?w=300`."""
     return bool(_RARER.fullmatch(extension))
 
 
@@ -47,7 +48,7 @@ def size_problem(size: int, limits: Limits) -> str:
 
 
 class ImageFiles:
-    """Each image is known from one `stat`, or from a listing."""
+    """Resolves image paths to `ImageRef`s, from a local `stat` or an object storage listing."""
 
     def __init__(
         self, root: Location, limits: Limits, warn: Callable[[str], None] | None = None
@@ -82,7 +83,8 @@ class ImageFiles:
             return Names(())
 
     def find(self, path: str) -> str | None:
-        """The file that `path` means, as its folder spells it."""
+        """Return the actual spelling of the file that `path` means, or None if there is no
+        match."""
         path = posixpath.normpath(path)
         if not self._root.is_local:
             return self._checked(path, self._object_names.find(path))
@@ -94,7 +96,8 @@ class ImageFiles:
         return self._checked(path, found)
 
     def _checked(self, path: str, found: str | None) -> str | None:
-        """Ids may differ in case alone, and then a lost image would get another's pixels."""
+        """Return `found`, and warn once if its name differs from `path` in letter case. Two ids may
+        differ only in case, and a missing image would then get the other's pixels."""
         if found and found != path and self._warn:
             ours, theirs = (posixpath.splitext(posixpath.basename(p))[0] for p in (path, found))
             if folded(ours, keep_case=True) != folded(theirs, keep_case=True):
@@ -114,7 +117,7 @@ class ImageFiles:
             return ""
 
     def are_as_listed(self, samples: pa.Table) -> bool:
-        """Whether a new look at each image of a table of samples would find the same."""
+        """Return whether all image files in a table of samples are unchanged since it was made."""
         for name in (name for name in samples.column_names if name.startswith("image:")):
             refs = samples[name].combine_chunks().drop_null()
             # The others are on the web or in the table, or the table alone decides about them.
@@ -129,7 +132,7 @@ class ImageFiles:
         return True
 
     def ref(self, path: str) -> ImageRef:
-        """The file that a row names, in whatever spelling."""
+        """Return a reference to the file that a row names, allowing for other spellings."""
         ref = self.exact(path)
         if ref.problem and (tidy := path.strip().replace("\\", "/")) != path:
             ref = self.exact(path := tidy)
@@ -140,7 +143,7 @@ class ImageFiles:
         return ref
 
     def _with_an_extension(self, path: str) -> str | None:
-        """The one image that has this name before its extension."""
+        """Return the image named `path` plus an extension, if there is exactly one."""
         folder, _, name = path.rpartition("/")
         if name.rpartition(".")[2].lower() in EXTENSIONS:
             return None
@@ -153,7 +156,8 @@ class ImageFiles:
         return images[0] if len(images) == 1 else None
 
     def exact(self, path: str, mark: str = "") -> ImageRef:
-        """The file of this very name."""
+        """Return a reference to the file with exactly this path. `mark` is appended to its
+        stamp."""
         try:
             status = self._stat(path)
         except (FileNotFoundError, NotADirectoryError, ValueError):

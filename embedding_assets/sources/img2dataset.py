@@ -1,4 +1,4 @@
-"""The rows that img2dataset could not download, which only the table beside each shard lists."""
+"""Reads the rows that img2dataset failed to download. Only its Parquet tables list these rows."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,14 +13,14 @@ _COLUMNS = {"key", "status", "error_message"}
 
 
 def failure_of(row: Mapping[str, Any]) -> str:
-    """As a reason. Nothing for a row that succeeded, or that img2dataset did not write."""
+    """Return a row's failure reason, or "" if the row succeeded or is not img2dataset's."""
     if row.keys() >= _COLUMNS and str(row["status"]).startswith("failed_"):
         return f"download_failed: {row['error_message'] or row['status']}"
     return ""
 
 
 def failed_rows(path: Location, warn: Callable[[str], None]) -> list[dict[str, Any]]:
-    """None of a table that img2dataset did not write."""
+    """Return a Parquet table's failed rows, or `[]` if img2dataset did not write the table."""
     try:
         with path.open() as file:
             table = pq.ParquetFile(file)

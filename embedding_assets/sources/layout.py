@@ -1,4 +1,4 @@
-"""What the names of a dataset's files say of their rows: splits, partitions and class labels.
+"""Infers splits, partitions and class labels from the names of a dataset's files and folders.
 
 Splits are resolved as the datasets library resolves them, and partitions as `pyarrow.dataset` does.
 """
@@ -61,7 +61,8 @@ def _card_patterns(card: Location) -> Iterator[tuple[str, str]]:
 
 
 def _by_card(root: Location) -> Iterator[Callable[[str], str | None]]:
-    """The card lies in the source's folder, or above it if the source is one subset."""
+    """Yield a rule from file name to split for each dataset card. A card is in the source's folder,
+    or one level up if the source is one subset of a dataset."""
     may_look_up = root.is_local or bool(re.match(f"{HUB_DATASET}/", root.text))
     for folder in (root, *[root.parent] * may_look_up):
         if patterns := list(_card_patterns(folder / "README.md")):
@@ -98,13 +99,14 @@ def splits_of(root: Location, names: Sequence[str], *, are_images: bool = False)
 
 
 def split_columns(splits: Mapping[str, str], *, is_asked_for: bool) -> dict[str, dict[str, Any]]:
-    """Return each file's `split` column. One split alone says nothing unless it is asked for."""
+    """Return each file's `split` source column. If there is only one split, the column is left out
+    unless `is_asked_for`."""
     says_something = is_asked_for or len(set(splits.values())) > 1
     return {name: {"split": split} for name, split in splits.items() if says_something}
 
 
 def partitions_of(names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Return the columns that each file gets from folders such as `year=2024/`."""
+    """Return the source columns that each file gets from Hive folders such as `year=2024/`."""
     found: dict[str, dict[str, Any]] = {name: {} for name in names}
     for name, columns in found.items():
         for column, equals, value in (part.partition("=") for part in name.split("/")[:-1]):

@@ -1,4 +1,4 @@
-"""Finding a source's files: one file, a folder, a glob or a brace pattern."""
+"""Lists a source's files, given one file, a folder, a glob or a brace pattern."""
 
 import errno
 import glob
@@ -16,19 +16,19 @@ from embedding_assets.store.locations import Location
 from embedding_assets.store.marker import MARKER
 
 LASTING = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
-"""Errors that are a fact about one file, so that trying again would not help."""
+"""The error numbers that are permanent for one file, so that a retry would not help."""
 
 _PATTERN = re.compile(r"[*?\[{]")
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
-    """A sort key under which `2.csv` comes before `10.csv`."""
+    """Return a natural sort key, under which `2.csv` comes before `10.csv`."""
     pieces = re.split(r"([0-9]+)", name)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
 def is_clutter(name: str) -> bool:
-    """What operating systems and editors leave about."""
+    """Return whether a name is hidden, or is junk left by an operating system or an editor."""
     return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -37,7 +37,8 @@ def is_pattern(path: object) -> bool:
 
 
 def root_of(path: Location) -> Location:
-    """The folder itself, a file's folder, or the folder above a pattern's first wildcard."""
+    """Return a path's root: the folder itself, a file's folder, or the folder above a pattern's
+    first wildcard."""
     if path.is_dir():
         return path
     root = path.parent
@@ -63,7 +64,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def walk(root: Location, ignored: Collection[Location]) -> Iterator[tuple[str, list[str]]]:
-    """Each folder's path from `root` (empty, or ending in `/`) and its files' names, in order."""
+    """Yield each folder's path from `root` and the names of its files, in sorted order.
+
+    A folder's path is empty or ends in `/`. Clutter, `ignored` paths and stores are skipped.
+    """
     if not root.is_local:
         return _walk_objects(root, ignored)
     skipped = {os.path.realpath(path) for path in ignored if path.is_local}
@@ -88,7 +92,7 @@ def walk(root: Location, ignored: Collection[Location]) -> Iterator[tuple[str, l
 
 
 def _walk_objects(root: Location, ignored: Collection[Location]) -> Iterator[tuple[str, list[str]]]:
-    """In the order of a local walk, so that a copy of a dataset gets the same shards."""
+    """Walk object storage in the order of a local walk, so that a copy gets the same shards."""
     folders: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for path in root.objects():
         *parents, name = path.split("/")
@@ -120,7 +124,7 @@ def find_files(
     warn: Callable[[str], None] = lambda message: None,
     leave_out: Callable[[str], bool] = lambda name: False,
 ) -> list[Location]:
-    """The files that `path` names. In a folder, those whose names end in one of `suffixes`."""
+    """Return the files that `path` names. In a folder, take the files that end in `suffixes`."""
     if path.is_file():
         if path.is_local:
             with path.open() as file:

@@ -1,4 +1,7 @@
-"""Keys for rows that hold their image and have no id. Such a key follows the image, not the row."""
+"""Generates keys for rows that hold their image and have no id.
+
+Such a key follows the image, not the row's position.
+"""
 
 import re
 from collections import Counter
@@ -13,7 +16,7 @@ from embedding_assets.store.store import Store
 
 _MADE = re.compile(r"(?s)[0-9a-f]{32}(-[0-9]+)?|.*/[0-9]{7,}")
 TO_MAKE = "\x01"
-"""Stands for the key until the rows of all files have been seen in order."""
+"""A placeholder for the key, until the rows of all files have been seen in order."""
 
 
 def _content(sample: Sample) -> str:
@@ -22,8 +25,11 @@ def _content(sample: Sample) -> str:
 
 
 class MadeUpKeys:
-    """A key is the image's digest, with a number for each further copy of the image. A row keeps
-    the key that the last scan gave it, which in an earlier release was its file and position."""
+    """Replaces each `TO_MAKE` key with the image's digest, plus a number for each further copy.
+
+    A row keeps the key that the last scan gave it. In a store of an earlier release, that key is
+    the row's file and position.
+    """
 
     def __init__(self, store: Store | None) -> None:
         self._store, self._copies = store, Counter[str]()

@@ -1,4 +1,4 @@
-"""Matching a file's name however a system or tool spelt it, and the patterns that leave it out."""
+"""Matches file names across case, Unicode form and URL escapes, and defines the `ignore` option."""
 
 import unicodedata
 from collections import defaultdict
@@ -14,18 +14,20 @@ from embedding_assets.core.options import OneOrMore, Options
 
 
 def composed(name: str) -> str:
-    """macOS writes `é` as two characters, and most other systems as one."""
+    """Normalise a name to NFC. macOS writes `é` as two characters, and most other systems as
+    one."""
     return unicodedata.normalize("NFC", name)
 
 
 def folded(name: str, *, keep_case: bool = False) -> str:
-    """Equal for all spellings of one name."""
+    """Return a form that is equal for all spellings of a name, whatever their letter case, Unicode
+    form, URL escapes and slashes."""
     name = unquote(name, errors="surrogateescape").replace("\\", "/")
     return composed(name if keep_case else name.lower())
 
 
 class Names:
-    """The names that exist, such as those in one folder."""
+    """A set of existing names, such as a folder's files, that can be searched in any spelling."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = set(names)
@@ -48,7 +50,7 @@ class Names:
         return self._stems.get(composed(stem), [])
 
     def find(self, name: str) -> str | None:
-        """The one that `name` means. None if there is none, or if it could mean several."""
+        """Return the existing name that `name` means, or None if there is none or several."""
         if name in self._names:
             return name
         found = self._spellings.get(folded(name), [])

@@ -1,4 +1,4 @@
-"""Reading images out of Parquet and Arrow files, a row group at a time."""
+"""Reads images out of Parquet and Arrow files, a row group at a time."""
 
 import os
 import re
@@ -30,10 +30,12 @@ _MOST_BYTES = 1 << 30
 
 @dataclass
 class _Group:
+    """One cached row group of an image column."""
+
     cells: pa.ChunkedArray
     size: int
     unpacked: Path | None
-    """Where it goes if memory runs out before its rows have been read."""
+    """The file to spill the group to, if memory runs out before its rows have been read."""
     reads: int = 0
 
 
@@ -41,10 +43,10 @@ _UNPACKED: ContextVar[Path | None] = ContextVar("unpacked", default=None)
 
 
 class SharedUnpacking:
-    """Reads images in any order, in this process and in those that it is forked or pickled into.
+    """Wraps an image reader for random access, also from forked or pickled copies.
 
-    Row groups that do not fit in memory are unpacked into one temporary folder for all of them, so
-    that each is decoded once.
+    Row groups that do not fit in memory are spilled to a temporary folder that all these processes
+    share, so that each group is decoded once.
     """
 
     def __init__(self, read: Callable[[ImageRef], bytes]) -> None:
@@ -65,7 +67,8 @@ def _remove_if_owner(folder: Path, owner: int) -> None:
 
 
 def _unpack(cells: pa.ChunkedArray, file: Path) -> None:
-    """It leaves a tenth of the disk free. A group that finds no room is decoded again."""
+    """Spill a row group to `file`, unless less than a tenth of the disk would stay free. A group
+    that is not spilled is decoded again when needed."""
     draft = file.with_suffix(f".{os.getpid()}")
     with suppress(OSError):
         total, _, free = shutil.disk_usage(file.parent)
@@ -77,20 +80,23 @@ def _unpack(cells: pa.ChunkedArray, file: Path) -> None:
 
 
 class TableReader(ImageReader):
-    """An image that has a `member` is in that column of a table, and any other is a file."""
+    """Reads a table's images, and caches the row groups that hold them.
+
+    If an `ImageRef` has a `member`, the image is in that source column. Otherwise it is a file.
+    """
 
     def __init__(self, root: Location, tables: Location) -> None:
         super().__init__(root)
         self._tables, self._lock = tables, threading.Lock()
         self._groups: dict[tuple[str, str, int], _Group] = {}
-        """The one that was used last is at the end."""
+        """The cached row groups, with the most recently used last."""
         self._footer = lru_cache(4096)(self._read_footer)
 
     def file_of(self, ref: ImageRef) -> Location:
         return (self._tables if ref.member else self.root) / ref.path
 
     def _read_footer(self, path: str) -> tuple[Any, list[int], str]:
-        """With the first row of each group, and the file's stamp."""
+        """Return a table's footer, the first row number of each row group, and the file's stamp."""
         stamp = (self._tables / path).stat().stamp
         with (self._tables / path).on_disk(stamp) as local, open_bytes(local) as file:
             table = ColumnarFile(file)
@@ -124,8 +130,11 @@ class TableReader(ImageReader):
         return images_in(group.cells[ref.offset - starts[number]].as_py())[place][0]
 
     def _make_room(self) -> None:
-        """A group that has served few of its rows is being read out of order, as when an export
-        goes by key. It stays while there is room, or each row would decode its group again."""
+        """Evict the row groups that are used up, and then the oldest ones if memory is short.
+
+        A group that has served few of its rows is being read out of order, as when an export goes
+        by key. Such a group stays while there is room, or else each row would decode it again.
+        """
         groups = self._groups
         used_up = [key for key, group in groups.items() if 4 * group.reads >= len(group.cells)]
         for key in used_up[:-3]:  # Other threads may still be reading the last few.

@@ -1,4 +1,4 @@
-"""The small text and JSON files that lie beside an image, in a folder or in a tar."""
+"""Decodes sidecars: the small text and JSON files beside an image, in a folder or in a tar."""
 
 import io
 from typing import Any
@@ -11,7 +11,10 @@ from embedding_assets.sources.tabular.structured import parse_json
 
 
 class Sidecars:
-    """Decodes them. `data` is None for a file larger than `largest`, which is left unread."""
+    """Decodes sidecar files into captions and rows, and collects warnings about them.
+
+    Callers pass `data=None` for a file of more than `largest` bytes, which they leave unread.
+    """
 
     def __init__(self, limits: Limits, encoding: str | None) -> None:
         self.largest = 8 * limits.max_text_bytes

@@ -1,4 +1,4 @@
-"""The source's images, as the stages and readers get them."""
+"""Gives stages and readers the bytes of a sample's images, from the source or from the store."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -13,12 +13,12 @@ from embedding_assets.store.packs import PackReader, pack_of
 
 
 def is_a_large_file(ref: ImageRef) -> bool:
-    """Whether it is a file of its own, and too large to hold in memory without need."""
+    """Return whether this is a separate file, too large to hold in memory without need."""
     return ref.size > LARGE_BYTES and not (ref.member or ref.is_packed or ref.address)
 
 
 class SourceImages:
-    """The source is not touched until an image is asked for."""
+    """Reads images from the source or the store's packs. The source is opened at first use."""
 
     def __init__(self, open_reader: Callable[[], ImageReader], packs: Location) -> None:
         self._open_reader, self._packs = open_reader, PackReader(packs)
@@ -28,13 +28,13 @@ class SourceImages:
         return self._open_reader()
 
     def file_of(self, ref: ImageRef) -> Location | str:
-        """Or the address of an image that was not downloaded."""
+        """Return the file that holds an image, or the URL of an image that was not downloaded."""
         if ref.is_packed:
             return self._packs.folder / pack_of(ref)
         return ref.address or self.reader.file_of(ref)
 
     def read(self, ref: ImageRef) -> bytes:
-        """An image's bytes, which are never other than those that its digest stands for."""
+        """Return an image's bytes. Raise if they are missing or no longer match their digest."""
         if ref.is_packed:
             if (data := self._packs.read(ref)) is None:
                 raise LostImageError(self.file_of(ref))

@@ -1,4 +1,4 @@
-"""A table of texts, and of images, their paths or their web addresses."""
+"""Reads tables whose rows hold texts, and images or the paths or URLs of images."""
 
 import base64
 import binascii
@@ -49,12 +49,12 @@ _LEAVES_THE_ROOT = re.compile(r"\s*([/\\]|\w+:)|(.*[/\\])?\s*\.\.[/\\]", re.DOTA
 BASE64_IMAGE = re.compile(
     r"(?s)\s*(?:data:image/[\w.+-]+;base64,|(?=/9j/|iVBORw0K|R0lGOD|UklGR))([\w+/=\s-]{32,})"
 )
-"""A data address, or the start of a JPEG, a PNG, a GIF or a WebP."""
+"""Matches a base64 image: a `data:` URL, or text that starts like a JPEG, PNG, GIF or WebP."""
 TABLE_FOLDER = "table_folder"
-"""In an image's template, the folder of the row's own table."""
+"""The name that stands for the folder of the row's own table, in an image's path template."""
 _WORK_FOR_A_BYTE = 16
 _MOST_IMAGES = 256
-"""In one cell."""
+"""The most images that one cell may list."""
 _Template = Annotated[
     str,
     AfterValidator(lambda text: text if WEB.match(text) else checked_path(text)),
@@ -190,7 +190,8 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def filled_in(path: Template, values: Mapping[str, Any]) -> list[str]:
-    """Return a row's paths: one for each element if a column holds a list, and none for a blank."""
+    """Fill in a path template from a row. A list gives a path per element, and a blank gives
+    none."""
     cells = (_listed(values.get(column)) for column in path.columns)
     paths = []
     for choice in islice(product(*cells), _MOST_IMAGES + 1):
@@ -230,8 +231,10 @@ class _Table:
         self.captions = Captions()
 
     def plain(self, rows: list[Row]) -> list[Found] | None:
-        """What `found` gives for each, in a third of the time. None unless every row has a key and
-        texts that call for none of its care."""
+        """Convert a block of simple rows in bulk, in a third of the time that `found` takes.
+
+        Return None if any row lacks a key or needs the special handling in `found`.
+        """
         source, limits = self._source, self._scan.limits
         if len(source.key_columns) != 1 or source.values or source.require or self._has_templates:
             return None
@@ -275,6 +278,7 @@ class _Table:
         return list(map(Found, samples, origins)) if samples else None
 
     def found(self, row: Row) -> Found:
+        """Convert any one row to a sample, which is marked failed if the row is bad."""
         source, problem = self._source, row.problem or img2dataset.failure_of(row.values)
         origin = f"{self._name} line {row.line}"
         values = self._typed(row) if row.untyped else self._as_written(row.values)
@@ -304,7 +308,8 @@ class _Table:
         return Found(source.sample(key, texts, images, values, self._scan.limits, problem), origin)
 
     def _texts(self, values: Mapping[str, Any], entry: str, origin: str) -> list[str]:
-        """A template gives one text, or none if all of its columns are blank."""
+        """Return a row's candidate texts for one entry under `texts`. A template gives one text, or
+        none if all of its source columns are blank."""
         if not _is_template(entry):
             return self.captions.candidates(values, entry, origin)
         found = {c: self.captions.candidates(values, c, origin) for c in _columns_of(entry)}
@@ -312,7 +317,7 @@ class _Table:
         return [template(entry).fill(words, blank="").strip()] if any(words.values()) else []
 
     def _held_images(self, row: Row, values: dict[str, Any]) -> dict[str, ImageRef]:
-        """Return the images that the row itself holds. Base64 is taken out of `values`."""
+        """Return the images that the row itself holds, and clear their base64 cells in `values`."""
         held: dict[str, ImageRef] = {}
         for field, column in self._cells.items():
             refs = (row.images.get(item_name(column, number)) for number in count())
@@ -337,7 +342,11 @@ class _Table:
         return self._images.ref(path)
 
     def _whole_ids(self, row: Row, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-        """`1` for the id `1.0`, if the images are named so, or else if it was stored as a float."""
+        """Return the ids to rewrite from `1.0` to `1`.
+
+        The names of the existing image files decide. Failing that, an id is rewritten only if the
+        table stored it as a float.
+        """
         whole = {
             name: match[1] if isinstance(values[name], str) else int(match[1])
             for name in self._ids
@@ -359,7 +368,8 @@ class _Table:
         return whole
 
     def _as_written(self, values: dict[str, Any]) -> dict[str, Any]:
-        """The id `1e3` must not become `1000.0` when its row is stored."""
+        """Keep the spelling of numbers that are used as text, so that the id `1e3` is not stored as
+        `1000.0`."""
         for name in self._as_text:
             if isinstance(values.get(name), WrittenFloat):
                 values[name] = str(values[name])

@@ -1,4 +1,4 @@
-"""Reading a tar's members by their offsets."""
+"""Reads a tar's members by their byte offsets."""
 
 import lzma
 import re
@@ -19,11 +19,11 @@ _ORDINARY = re.compile(
     rb"(?s)(?P<name>.{100}).{24}(?P<size>[0-7]{11})\0.{12}(?P<sum>[0-7]{6})\0 (?P<type>[0x])"
     rb".{188}\0.{166}"
 )
-"""A file or its pax header, with no prefix to its name."""
+"""Matches the header of a regular file or of a pax record, whose name has no prefix."""
 
 
 class QuickMember(tarfile.TarInfo):
-    """Of an ordinary header it reads only the name and the size, in a fifth of the time."""
+    """A `TarInfo` that parses only an ordinary header's name and size, in a fifth of the time."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
@@ -38,13 +38,16 @@ class QuickMember(tarfile.TarInfo):
 
 
 def _byte_sum(block: bytes | bytearray) -> int:
-    """Adler's low half is one more than the sum, which for 256 bytes cannot wrap around."""
+    """Sum a block's 512 bytes quickly. The low half of an Adler-32 checksum is the sum plus one,
+    and cannot wrap around for 256 bytes."""
     return (zlib.adler32(block[:256]) & 0xFFFF) + (zlib.adler32(block[256:]) & 0xFFFF) - 2
 
 
 class TarReader(ContainerReader):
+    """Reads images out of tars, at the offsets that the scan recorded."""
+
     def _open(self, path: Location) -> IO[bytes]:
-        """A compressed tar is first unpacked to an unnamed file."""
+        """Open a tar for seeking. A compressed tar is first unpacked to a temporary file."""
         with path.on_disk() as file:
             with suppress(tarfile.ReadError), tarfile.open(file, "r:"):
                 return file.open("rb")

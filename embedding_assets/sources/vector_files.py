@@ -1,4 +1,4 @@
-"""Vectors in .npy files, found by their samples' keys."""
+"""Reads precomputed vectors from .npy files, by their samples' keys."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,7 +22,10 @@ from embedding_assets.store.store import Store
 
 
 class VectorFiles:
-    """The arrays are mapped, not read. Their keys take 16 bytes each, as hashes."""
+    """Looks up vectors by key in .npy files, each of which is paired with a file of keys.
+
+    The arrays are memory-mapped. The index holds the keys as hashes, and takes 16 bytes a key.
+    """
 
     def __init__(
         self, files: Location, keys: Location, key_column: str, option: str, store: Store
@@ -40,7 +43,7 @@ class VectorFiles:
         record = f"models/vectors-{digest_of(option)}.json"
         digests = digests_of(listing.root_of(files), self._stamps, store, record)
         self.digest = digest_of(list(digests.values()), key_column)
-        """Of all the files' content. Only changed files are read for it."""
+        """A digest of all the files' content. Only changed files are read to compute it."""
 
     def _find(self, place: Location, suffixes: tuple[str, ...], name: str) -> list[Location]:
         try:
@@ -73,7 +76,8 @@ class VectorFiles:
 
     @cached_property
     def _index(self) -> tuple[Array, Array, Array]:
-        """The keys' hashes in ascending order, each one's row among all, and each file's first."""
+        """The sorted key hashes, each hash's row number across all files, and each file's first
+        row."""
         hashes, widths = [], {}
         for path, keys in zip(self._arrays, self._keys, strict=True):
             array = self._load(path)

@@ -1,4 +1,4 @@
-"""WebDataset tars. Members that share a name up to its first dot are one sample."""
+"""Reads WebDataset tars. Members that share a name up to its first dot are one sample."""
 
 import posixpath
 import tarfile
@@ -76,7 +76,7 @@ class WebDatasetSource(FileSetSource, Encoded):
     @field_validator("videos")
     @classmethod
     def _take_extensions(cls, videos: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
-        """A table's template, such as `{id}.mp4`, stands for its extension."""
+        """Reduce a table-style template, such as `{id}.mp4`, to its extension."""
         return {
             f: tuple(e.rpartition("}")[2].lstrip(".") for e in own) for f, own in videos.items()
         }
@@ -119,7 +119,7 @@ class _Group:
 
     key: str
     archive: int
-    """Which of the joined tars holds it."""
+    """The number of the tar that holds the sample, in a file of several concatenated tars."""
     extensions: set[str] = field(default_factory=set)
     images: dict[str, ImageRef] = field(default_factory=dict)
     small: dict[str, bytes | None] = field(default_factory=dict)
@@ -130,7 +130,8 @@ class _Group:
 
 
 class _Grouping:
-    """One pass over a tar, which hashes the images and keeps only the texts."""
+    """Groups a tar's members into samples in one pass. It hashes images and keeps only the
+    texts."""
 
     def __init__(self, source: WebDatasetSource, name: str, limits: Limits) -> None:
         self._source, self._name, self._limits = source, name, limits
@@ -151,7 +152,7 @@ class _Grouping:
         self.unread: list[str] = []
 
     def read(self, path: Location) -> bool:
-        """Returns whether the tar is whole."""
+        """Read the tar into `groups`, and return whether the tar is complete."""
         current, whole = None, False
         with (
             suppress(*BROKEN),
@@ -183,7 +184,8 @@ class _Grouping:
         return whole
 
     def _all_members(self, tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-        """Reads on past the zeros that end a tar, as `cat` may have put another behind it."""
+        """Yield all members, also past the zeros that end a tar, as `cat` may have appended
+        another."""
         zeros = bytes(tarfile.BLOCKSIZE)
         while True:
             yield from iter(tar.next, None)
@@ -230,7 +232,9 @@ class _Grouping:
         return None
 
     def _follow_links(self, tar: tarfile.TarFile) -> None:
-        """Last, as a link may point ahead; and in the tar's order, so that it is unpacked once."""
+        """Read the targets of the tar's links. This runs last, because a link may point ahead.
+        Targets are read in the tar's order, so that a compressed tar is unpacked only once for
+        them."""
         found = []
         for link, group, extension in self._links:
             if target := self._target(link, group.archive):
@@ -245,7 +249,8 @@ class _Grouping:
                 group.problem = f"tar_cut_short: {self._name}"
 
     def _join_spellings(self) -> None:
-        """Give a sample the texts whose name is another spelling of its own, and of no other's."""
+        """Merge each group with no image into the one image group whose key is spelt almost
+        alike."""
         if all(group.images for group in self.groups):
             return
         spellings = defaultdict(list)

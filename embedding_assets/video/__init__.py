@@ -1,4 +1,4 @@
-"""Decoding videos, choosing their frames, and cutting them into clips. PyAV is imported late."""
+"""Decodes videos, chooses their frames, and cuts them into clips. PyAV is imported lazily."""
 
 import importlib.util
 
@@ -10,7 +10,7 @@ from embedding_assets.video.animation import Animation
 from embedding_assets.video.base import Timeline, Video
 
 NO_LIMITS = Limits(max_image_pixels=1 << 62, max_video_pixels=1 << 29, max_video_seconds=1e9)
-"""For a video that has passed its pipeline's own limits already."""
+"""Limits for reopening a video that has already passed its pipeline's own limits."""
 
 
 def require_pyav() -> None:
@@ -21,7 +21,7 @@ def require_pyav() -> None:
 def open_video(content: Content, limits: Limits, timeline: Timeline | None = None) -> Video:
     """Open a video by its content, whatever its name. A still image is a video of one frame.
 
-    A `timeline` that was found earlier saves decoding a file whose packets have no sure times.
+    Pass a `timeline` found earlier to avoid decoding a file whose packets have no reliable times.
     """
     if starts_like_an_image(as_stream(content).read(16) or b""):
         return Animation(as_stream(content).read() or b"", limits, timeline)

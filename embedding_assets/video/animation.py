@@ -1,4 +1,4 @@
-"""A still or an animated image, such as a GIF or a WebP, read as a video by Pillow."""
+"""Reads a still or animated image, such as a GIF or a WebP, as a video, with Pillow."""
 
 import io
 from collections.abc import Generator, Iterator
@@ -19,7 +19,7 @@ _SHORTEST_MILLISECONDS, _IN_PLACE_OF_SHORTER = 11, 100
 
 
 class Animation(Video):
-    """A still image has one frame, and lasts no time."""
+    """An image file opened as a video. A still image has one frame and a duration of zero."""
 
     def __init__(self, data: bytes, limits: Limits, timeline: Timeline | None) -> None:
         super().__init__(limits)

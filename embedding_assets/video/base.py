@@ -1,4 +1,4 @@
-"""An opened video: when each frame is shown, and a way to decode some of the frames."""
+"""Defines `Video`, the interface of an opened video, and `Timeline`, the times of its frames."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
@@ -12,7 +12,7 @@ from embedding_assets.core.sample import MICROSECONDS, Array, Arrays, Span
 from embedding_assets.images.decode import DecodeError, Picture, upright_size
 
 TOLERANCE = 501
-"""In microseconds. Some formats round each frame's time to a millisecond."""
+"""The slack when times are compared, in microseconds. Some formats round times to a millisecond."""
 
 
 class Timeline(NamedTuple):
@@ -34,7 +34,8 @@ class Timeline(NamedTuple):
         return np.asarray(self.times.searchsorted(times + TOLERANCE, "right") - 1)
 
     def shown_in(self, span: Span | None) -> range:
-        """Return the frames of a span. If none starts in it, return the one on the screen."""
+        """Return the numbers of a span's frames. If none starts in it, return the frame on
+        screen."""
         if span is None or len(self.times) == 1:
             return range(len(self.times))
         held = int(self.shown_at(np.array(span[0])))
@@ -42,7 +43,10 @@ class Timeline(NamedTuple):
 
 
 class Video(ABC):
-    """A file that cannot be used raises `DecodeError`, when it is opened or while it is decoded."""
+    """An opened video, which knows its frames' times and decodes the frames that are asked for.
+
+    A file that cannot be used raises `DecodeError`, either on opening or during decoding.
+    """
 
     timeline: Timeline
     extension: str
@@ -54,13 +58,13 @@ class Video(ABC):
     def frames(
         self, numbers: Array, longest_side: int | None = None
     ) -> Generator[Picture, None, None]:
-        """Yield the frames that have these rising numbers, upright and in square pixels.
+        """Yield the frames with these ascending numbers, upright and with square pixels.
 
-        With `longest_side`, the decoder may shrink them to that size, which saves time.
+        With `longest_side`, the decoder may shrink the frames to that size, which saves time.
         """
 
     def header(self) -> Arrays:
-        """Return what the store keeps of the video. The size is that of its first frame."""
+        """Return the header to store: the first frame's size, the extension and the timing."""
         with closing(self.frames(np.array([0]))) as frames:
             first = next(frames)
         size = upright_size(first.width, first.height, first.orientation, "apply")
@@ -82,7 +86,8 @@ class Video(ABC):
             raise DecodeError("video_too_long", detail)
 
     def _timeline_of(self, seconds: Array, last_lasts: float) -> Timeline:
-        """Make the timeline of frames at these rising times. `last_lasts` is 0 if it is unknown."""
+        """Build a timeline from ascending frame times. `last_lasts` is the last frame's duration in
+        seconds, or 0 if unknown."""
         if not len(seconds):
             raise DecodeError("video_corrupt", "it has no frame that can be decoded")
         usual = float(np.median(np.diff(seconds))) if len(seconds) > 1 else 0

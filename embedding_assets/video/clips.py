@@ -1,4 +1,4 @@
-"""The section `clips`: how a video is cut into the items of a new video field."""
+"""The `clips:` section of a pipeline file, which cuts videos into the items of a new field."""
 
 import math
 from collections.abc import Iterator
@@ -32,7 +32,8 @@ class Windows(Options):
     """For `uniform`, the number of clips."""
 
     def spans(self, timeline: Timeline) -> Iterator[Span]:
-        """Each span starts on a tick of `fps`, so an encoder at that rate finds these frames."""
+        """Yield the clips' time spans. Each starts on a tick of `fps`, so that an encoder at that
+        rate picks the same frames."""
         if len(timeline.times) == 1:
             yield 0, timeline.duration
             return

@@ -1,7 +1,7 @@
-"""A video file, read with PyAV. Only the packets that the wanted frames depend on are decoded.
+"""Reads video files with PyAV, decoding only the packets that the wanted frames depend on.
 
-It never seeks, because a seek lands on the wrong frame in several formats. Reading past packets
-costs little beside decoding them.
+The reader never seeks, because a seek lands on the wrong frame in several formats. Reading past
+packets costs little compared with decoding them.
 """
 
 from array import array
@@ -26,12 +26,14 @@ _OPTIONS = {"format_whitelist": ",".join(DEMUXERS), "protocol_whitelist": "none"
 _INDEXED_FORMATS = ("mov", "matroska")
 _INDEXED_CODECS = ("h264", "hevc", "vp9", "av1", "prores", "mjpeg")
 _SLACK_SECONDS = 0.3
-"""By this much, a whole file may end before the duration that it declares."""
+"""How long before its declared duration a file may end without counting as truncated."""
 _LONGEST_STEP_SECONDS = 10
-"""A broadcast stream's clock has been reset if it jumps by more."""
+"""A longer jump between two frames of a broadcast stream means that its clock was reset."""
 
 
 class Container(Video):
+    """A video file, such as an MP4 or a WebM, opened with PyAV."""
+
     def __init__(self, content: Content, limits: Limits, timeline: Timeline | None) -> None:
         super().__init__(limits)
         self._content, self._index = content, None
@@ -96,7 +98,7 @@ class Container(Video):
         return DecodeError("video_corrupt", f"it is cut short or its header is damaged ({said})")
 
     def _declared_seconds(self, file: Any, stream: Any) -> float:
-        """Return the duration that the file's header gives, or 0. Other formats only guess it."""
+        """Return the duration in the file's header, or 0 for a format that only estimates it."""
         if self._format == "avi":
             return float(stream.frames * stream.time_base)
         if self._format == "mov":
@@ -142,7 +144,8 @@ class Container(Video):
         return index, last_lasts
 
     def _every_frame(self, file: Any, stream: Any) -> Iterator[Any]:
-        """A recording may start between two keyframes, with packets that cannot be decoded."""
+        """Decode all frames from the first keyframe on. A recording may start between two
+        keyframes, with packets that cannot be decoded."""
         for packet in dropwhile(lambda p: p.size and not p.is_keyframe, file.demux(stream)):
             yield from packet.decode()
 

@@ -19,8 +19,8 @@ DEMUXERS = {
     "h264": "h264",
     "hevc": "hevc",
 }
-"""The only ones of FFmpeg's that may open a file, each with its usual extension. Playlists are
-left out, because they name other files and addresses."""
+"""The only FFmpeg demuxers that may open a file, each with its usual extension. Playlist formats
+are left out, because they name other files and URLs."""
 
 _SIGNATURE = re.compile(
     rb"(?s).{4}(ftyp|moov|mdat|free|wide|skip)|\x1aE\xdf\xa3|RIFF.{4}AVI |\0\0\0?\x01|FLV\x01"
@@ -29,10 +29,10 @@ _SIGNATURE = re.compile(
 
 
 def starts_like_a_video(start: bytes) -> bool:
-    """Tell from a file's first 200 bytes."""
+    """Return whether a file's first 200 bytes match a supported video format."""
     return bool(_SIGNATURE.match(start))
 
 
 def has_a_video_extension(name: str) -> bool:
-    """Tell from a file's name or address."""
+    """Return whether a file name or URL ends in a video extension, ignoring any query string."""
     return "." in name and name.partition("?")[0].rpartition(".")[2].lower() in VIDEO_EXTENSIONS

@@ -1,4 +1,4 @@
-"""The option `frames`: which frames of a video an encoder gets."""
+"""The `frames` option, which chooses the frames of a video that an encoder gets."""
 
 import math
 from typing import ClassVar, Self

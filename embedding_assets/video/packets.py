@@ -8,7 +8,10 @@ from embedding_assets.core.sample import Array
 
 
 class PacketIndex(NamedTuple):
-    """It is for formats in which each packet holds one frame, and has that frame's time."""
+    """Maps a video's frames to its packets and keyframes.
+
+    The index works only for formats in which each packet holds one frame and has that frame's time.
+    """
 
     stamps: Array
     """Each packet's presentation time stamp, in the order of the file."""
@@ -19,7 +22,8 @@ class PacketIndex(NamedTuple):
 
     @classmethod
     def of(cls, stamps: Array, is_keyframe: Array, is_hidden: Array) -> "PacketIndex | None":
-        """Return None if the stamps cannot be trusted. An edit list hides some packets."""
+        """Build the index, or return None if the time stamps cannot be trusted. `is_hidden` marks
+        the packets that an edit list hides."""
         keyframes = np.flatnonzero(is_keyframe)
         is_sound = len(keyframes) and (np.diff(stamps[keyframes]) > 0).all()
         if not is_sound or len(np.unique(stamps)) < len(stamps):
@@ -30,7 +34,7 @@ class PacketIndex(NamedTuple):
         return cls(stamps, keyframes, shown[np.argsort(stamps[shown])])
 
     def needed_for(self, numbers: Array, *, from_the_start: bool) -> Array:
-        """Return whether each packet must be decoded for these frames, up to the last that must.
+        """Return a mask of the packets to decode for these frames. It ends at the last such packet.
 
         A frame needs the packets from the last keyframe that is both stored and shown before it.
         """

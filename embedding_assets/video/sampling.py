@@ -1,4 +1,4 @@
-"""Turns one pass over a video into the inputs of several encoders, and outputs into an item."""
+"""Decodes a video once for several encoders, and joins each model's outputs into an item."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
@@ -27,22 +27,23 @@ class Part(NamedTuple):
     total: int
     inputs: Arrays
     chosen: Arrays
-    """With the first part, the item's `times` in seconds and its `frame_numbers`."""
+    """The item's `times` in seconds and its `frame_numbers`. Only the first part has them."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """What one encoder takes from a video, and how its outputs become the stored arrays."""
+    """Describes which frames one encoder takes from a video, and how outputs become stored
+    arrays."""
 
     frames: Frames
     prepare: Preparation
-    """It is applied to each frame."""
+    """The preprocessing that is applied to each frame."""
     finish: Callable[[Arrays], Arrays] = dict
     """Makes the stored arrays from the model's outputs, `times` and `frame_numbers`."""
     is_stacked: bool = False
     """Whether the model takes all frames as one input. Otherwise it takes each as an image."""
     time_stride: int = 1
-    """The model takes one frame more than a multiple of this, and the rest are left out."""
+    """The model takes `n * time_stride + 1` frames. Any further frames are left out."""
 
     def result(self, outputs: Sequence[Arrays], chosen: Arrays) -> Arrays:
         """Return an item's arrays, from the model's outputs for its parts."""
@@ -74,7 +75,7 @@ class Sampling:
 
 
 class Wanted(NamedTuple):
-    """An item that an encoder needs of a video: all of the video, or a span of it."""
+    """A request for one encoder's item: a whole video, or one span of it."""
 
     sampling: Sampling
     digest: str
@@ -82,7 +83,7 @@ class Wanted(NamedTuple):
 
 
 class _Item:
-    """Takes the frames of one wanted item as they are decoded."""
+    """Collects the frames of one wanted item as they are decoded."""
 
     def __init__(self, wanted: Wanted, video: Video) -> None:
         sampling = self._sampling = wanted.sampling
@@ -97,7 +98,7 @@ class _Item:
         self.has_failed = False
 
     def take(self, picture: Picture) -> Part | None:
-        """Return the next part, or None if that needs more frames."""
+        """Add a frame. Return the next model input, or None if that input needs more frames."""
         sampling, number = self._sampling, self._taken
         arrays = sampling.prepare(self._fitted(sampling.frames.cropped(picture)), self._digest)
         self._taken += 1
@@ -112,7 +113,8 @@ class _Item:
         return Part(0, 1, arrays | {"pixels": stack}, self._chosen)
 
     def _fitted(self, picture: Picture) -> Picture:
-        """A video may change its size midway, and an item's arrays need one shape."""
+        """Fit a frame to the size of the item's first frame, if needed. A video may change size
+        midway, and an item's arrays need one shape."""
         self._size = self._size if self._taken else (picture.width, picture.height)
         has_one_size = not self._sampling.prepare.batch_order(4, 3, 1)
         if has_one_size or self._size == (picture.width, picture.height):

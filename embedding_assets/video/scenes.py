@@ -9,7 +9,7 @@ from embedding_assets.video.base import Video
 _SIDE = 128
 _FEWEST_FRAMES = 15
 _SCALES = np.array([179 / 255, 1, 1])
-"""The usual threshold was chosen for OpenCV's hue, which ends at 179."""
+"""Weights for hue, saturation and value. The usual threshold assumes OpenCV's hue, 0 to 179."""
 
 
 def scene_starts(video: Video, threshold: float) -> Iterator[int]:

@@ -1,1 +1,1 @@
-"""Loading and calling each kind of model. Importing any module here imports torch."""
+"""Loads and calls each kind of model. Importing any module here imports torch."""

@@ -1,4 +1,4 @@
-"""What the inference loop needs of any model that writes texts."""
+"""The base class of captioning models, and helpers that prepare their images."""
 
 import math
 from collections.abc import Sequence
@@ -13,17 +13,22 @@ from embedding_assets.compute.inference import Model
 from embedding_assets.core.sample import Arrays, Stacked
 
 _WHOLE, _CUT = 0xFF, 0xFE
-"""UTF-8 has neither byte, so they can fill a row and tell how its text ended."""
+"""Padding bytes that mark a row's text as complete or truncated. UTF-8 uses neither byte."""
 
 
 class Written(NamedTuple):
+    """One generated text."""
+
     text: str
     is_cut: bool = False
-    """It reached the most tokens allowed."""
+    """Whether generation stopped at the token limit."""
 
 
 class CaptionModel(Model):
-    """`prepare` takes pairs of an image's arrays and its prompt, and is called on many threads."""
+    """The base of models that generate texts. It passes texts through the inference loop as bytes.
+
+    `prepare` takes pairs of an image's arrays and its prompt, and is called on many threads.
+    """
 
     most_items = 32
 
@@ -31,7 +36,7 @@ class CaptionModel(Model):
         return self.prepare([(gradient("radial"), "Describe this image.")])
 
     def rows_of(self, written: Sequence[Written]) -> dict[str, torch.Tensor]:
-        """Texts as the outputs of a batch."""
+        """Pack texts into a batch's output: one padded row of UTF-8 bytes for each text."""
         encoded = [entry.text.strip().encode(errors="replace") for entry in written]
         width = max(map(len, encoded)) + 1
         rows = (
@@ -49,11 +54,13 @@ class CaptionModel(Model):
 
 
 def gradient(kind: str) -> Arrays:
+    """Return a `linear` or `radial` gradient image, to use as a test input."""
     return {"pixels": np.asarray(getattr(Image, f"{kind}_gradient")("L").convert("RGB"))}
 
 
 def frames_in(arrays: Arrays) -> list[Image.Image]:
-    """Return an image, or the frames of a video. A frame that repeats the last one is left out."""
+    """Return an input as a list of images: one image, or a video's frames. A frame that repeats the
+    previous frame is left out."""
     stack = arrays["pixels"] if arrays["pixels"].ndim == 4 else arrays["pixels"][None]
     is_new = (not n or not np.array_equal(stack[n], stack[n - 1]) for n in range(len(stack)))
     return [Image.fromarray(frame) for frame, new in zip(stack, is_new, strict=True) if new]

@@ -1,4 +1,4 @@
-"""Proving at load that a model's row depends on its own input and on nothing else."""
+"""Checks, when a model loads, that each output row depends only on its own input."""
 
 from contextlib import suppress
 
@@ -10,7 +10,7 @@ from embedding_assets.core.errors import PipelineError
 
 
 def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether two outputs differ by no more than rounding in `dtype` explains."""
+    """Return whether two outputs differ by no more than rounding in `dtype` explains."""
     if first.shape != second.shape:
         return False
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
@@ -25,7 +25,10 @@ def values_of(output: torch.Tensor) -> list[float]:
 
 
 def safe_sharing(name: str, model: Model) -> Sharing:
-    """Which inputs may share a batch. A model whose two passes differ is refused."""
+    """Test which inputs may share a batch: `any`, `equal_lengths` or `none`.
+
+    Raise if the model gives different values in two passes over the same input.
+    """
     probes, dtype = model.probes(), model.device.dtype
 
     def rows(batch: list[Prepared]) -> torch.Tensor:

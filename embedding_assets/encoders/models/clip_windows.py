@@ -18,7 +18,8 @@ def into_windows(ids: torch.Tensor, end_token: int, pad_token: int) -> torch.Ten
 
 
 def joined(output: torch.Tensor, rows: int) -> torch.Tensor:
-    """Return one result for each row: the windows' states in turn, or the first one's vector."""
+    """Join the windows' outputs into one result per text. Hidden states are concatenated, and a
+    pooled vector is taken from the first window."""
     windows = torch.unflatten(output, 0, (rows, -1))
     if output.ndim == 2:
         return windows[:, 0]

@@ -1,4 +1,4 @@
-"""Greedy decoding with a transformers image-text-to-text model, a batch at a time."""
+"""Generates texts in batches with a transformers image-text-to-text model, by greedy decoding."""
 
 import copy
 import re
@@ -31,17 +31,20 @@ from embedding_assets.encoders.models.onednn import speed_up_linear_layers
 from embedding_assets.encoders.options import ModelOptions
 
 _NEAR_TIE = 2e-4
-"""In float32, another batch moves a logit by less than this."""
+"""Two logits this close count as a tie. In float32, batching moves a logit by less than this."""
 _BYTES_PER_TOKEN = 16 << 10
-"""An image in many tiles is far larger than its tokens show, and waits in the host's memory."""
+"""How many bytes of input cost as much as one token in a batch. A tiled image is far larger than
+its token count suggests, and waits in the host's memory."""
 _CPU_DISCOUNT = 16
-"""A step of decoding reads every weight for one token a row, so a CPU too gains from many rows."""
-_SEE_PADDING = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0}
-"""Settings that look at all of a row's tokens, each with the value that turns it off."""
+"""Divides an input's cost on a CPU, to allow larger batches. A decoding step reads every weight to
+make one token per row, so a CPU also gains from many rows."""
+_PADDING_SENSITIVE = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0}
+"""Generation settings that look at all of a row's tokens, padding included. Each maps to the value
+that turns it off."""
 
 
 class _Margins(transformers.LogitsProcessor):  # type: ignore[misc]
-    """Notes by how much each step's token won, and at which position the new tokens start."""
+    """Records the gap between the two best logits at each step, and where the new tokens start."""
 
     def __init__(self) -> None:
         self.steps: list[torch.Tensor] = []
@@ -55,6 +58,8 @@ class _Margins(transformers.LogitsProcessor):  # type: ignore[misc]
 
 
 class ImageTextToText(CaptionModel):
+    """A captioning model that `AutoModelForImageTextToText` loads, with its processor."""
+
     libraries = "torch", "transformers", "PIL"
 
     def __init__(
@@ -82,7 +87,7 @@ class ImageTextToText(CaptionModel):
         saved.pad_token_id, saved.eos_token_id = self._pad, self._ends or None
         self._max_new_tokens = max_new_tokens
         self._takes_padding = all(
-            getattr(saved, name, None) in (None, off) for name, off in _SEE_PADDING.items()
+            getattr(saved, name, None) in (None, off) for name, off in _PADDING_SENSITIVE.items()
         )
         special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
         unasked = [re.escape(token) for token in special if token not in prompt]
@@ -99,8 +104,10 @@ class ImageTextToText(CaptionModel):
         self._takes_padding = self.info["sharing"] == "any"
 
     def _try_batches(self) -> Sharing | None:
-        """By the logits of two steps, since equal texts would prove little. None if no two inputs
-        may share a batch, which may be only for want of memory."""
+        """Test which inputs may share a batch. Return None if none may, perhaps for lack of memory.
+
+        The test compares the logits of two steps, because equal texts would prove little.
+        """
         asked = ("radial", "Describe it."), ("linear", "Describe it."), ("linear", "Say more. " * 3)
         first, other, longer = self.prepare([(_small(gradient(k)), text) for k, text in asked])
 
@@ -124,7 +131,11 @@ class ImageTextToText(CaptionModel):
         return None
 
     def _inputs(self, arrays: Arrays, prompt: str) -> Tensors:
-        """A quoted cell stays text: it cannot end the turn, or ask for another image."""
+        """Run the processor on one image or video and its prompt.
+
+        Special tokens that the prompt's template lacks are removed, so that a quoted cell cannot
+        end the turn or ask for another image.
+        """
         while self._unasked.search(prompt):
             prompt = self._unasked.sub(" ", prompt)
         processor, frames = self._processor, frames_in(arrays)
@@ -160,15 +171,16 @@ class ImageTextToText(CaptionModel):
         length = tensors["input_ids"].shape[1] if "input_ids" in tensors else 0
         size = sum(tensor.nbytes for tensor in tensors.values())
         cost = max(length + self._max_new_tokens, size // _BYTES_PER_TOKEN)
-        padded = _follow_tokens(tensors) if self._takes_padding else ()
+        padded = _per_token_inputs(tensors) if self._takes_padding else ()
         shape = tuple((n, t.shape[2 if n in padded else 1 :]) for n, t in tensors.items())
         discount = 1 if self.device.is_cuda else _CPU_DISCOUNT
         return Prepared(tensors, -(-cost // discount), shape)
 
     def collate(self, batch: Sequence[Prepared]) -> Tensors:
-        """Prompts are padded on the left, so that each row goes on from its own last token."""
+        """Stack a batch. Prompts are left-padded, so that each row continues from its last
+        token."""
         rows = [prepared.inputs for prepared in batch]
-        padded = _follow_tokens(rows[0])
+        padded = _per_token_inputs(rows[0])
         tensors: Tensors = {"rows": batch}
         for name in rows[0]:
             if name in padded:
@@ -191,7 +203,8 @@ class ImageTextToText(CaptionModel):
         return self.rows_of(self._written(batch))
 
     def _written(self, batch: Tensors) -> list[Written]:
-        """A row in which the batch's rounding could have chosen a token is written again alone."""
+        """Generate a batch's texts. In float32, a row with a near tie is generated again alone,
+        because the batch's rounding could have chosen its token."""
         margins, written = _Margins(), []
         settings = {"max_new_tokens": self._max_new_tokens, "logits_processor": [margins]}
         new = self._generate(batch, **settings).sequences[:, margins.start :].tolist()
@@ -212,7 +225,7 @@ class ImageTextToText(CaptionModel):
         return written
 
     def _answer(self, row: Prepared, tokens: list[int]) -> str:
-        """Return the text without the reasoning before it, which the prompt may have opened."""
+        """Decode the tokens, and remove any `<think>` block, which the prompt may have opened."""
         decode = partial(self._tokenizer.decode, skip_special_tokens=False)
         opening = (
             decode(row.inputs["input_ids"][0, -8:].tolist()) if "input_ids" in row.inputs else ""
@@ -225,12 +238,12 @@ class ImageTextToText(CaptionModel):
 
 
 def _small(arrays: Arrays) -> Arrays:
-    """A strip, of which a processor that cuts tiles makes few."""
+    """Squash an image into a strip, from which a tiling processor cuts few tiles."""
     return {"pixels": arrays["pixels"][::4].copy()}
 
 
-def _follow_tokens(tensors: Tensors) -> list[str]:
-    """The inputs that have an entry for each token of the prompt."""
+def _per_token_inputs(tensors: Tensors) -> list[str]:
+    """Return the names of the inputs that have an entry for each token of the prompt."""
     shape = tensors["input_ids"].shape if "input_ids" in tensors else None
     return [n for n, t in tensors.items() if t.shape[:2] == shape and "pixel" not in n]
 

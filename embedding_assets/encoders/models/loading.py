@@ -1,4 +1,4 @@
-"""Loading only the part of a checkpoint that is needed, and never a part with random weights."""
+"""Loads only the needed tower of a transformers checkpoint, and refuses missing weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ _TOWERS = {
 
 @contextmanager
 def explained(checkpoint: Checkpoint) -> Iterator[None]:
-    """Load quietly, and turn the libraries' many errors into one message."""
+    """Silence transformers while a model loads, and turn loading errors into a `PipelineError`."""
     checkpoint.folder(weights=False)
     hook = transformers.logging.set_tqdm_hook(lambda bar, a, k: bar(*a, **k | {"disable": True}))
     try:
@@ -50,10 +50,13 @@ def explained(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 class Tower(NamedTuple):
+    """The loaded text or vision part of a model."""
+
     module: Any
-    """Gives hidden states."""
+    """The torch module that returns hidden states."""
     own_vector: Any
-    """Called with a batch, gives the model's own vector, or None if it has none."""
+    """A function from a batch to the model's own pooled vector, or to None if the model has
+    none."""
     config: Any
 
 
@@ -66,7 +69,7 @@ def refuse_missing_weights(name: str, missing: list[str]) -> None:
 
 
 def needed_weights(names: Iterable[str], config: Any) -> list[str]:
-    """Of a transformer's weights, those that its hidden states depend on."""
+    """Return the weights among `names` that a transformer's hidden states depend on."""
     # Classifiers are saved without the pooler, and masked models without their mask token.
     unused = ["pooler.", "mask_token"]
     if getattr(config, "is_encoder_decoder", False):
@@ -82,6 +85,8 @@ def load_tower(
     trust_remote_code: bool,
     weights: Sequence[Path] = (),
 ) -> Tower:
+    """Load a checkpoint's text or vision tower onto a device. If `weights` names files, the weights
+    come from there instead of from `folder`."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     loader, config = _loader(config, modality)
     if config.model_type == "vit_mae":  # As saved, it sees a random quarter of the patches.
@@ -133,19 +138,21 @@ def load_tower(
 
 
 def vector_in(outputs: Any) -> torch.Tensor | None:
+    """Return the projected or pooled vector in a model's outputs, or None if there is none."""
     names = ("text_embeds", "image_embeds", "pooler_output")
     return next((outputs[name].flatten(1) for name in names if name in outputs), None)
 
 
 def _timm_arguments(config: Any) -> dict[str, Any]:
-    """transformers sets the number of classes itself, and does not pass the saved input size."""
+    """Return the arguments for building a timm model. transformers sets the number of classes
+    itself, and does not pass the saved input size."""
     saved = config.pretrained_cfg
     size = {"img_size": saved["input_size"][1:]} if saved.get("fixed_input_size") else {}
     return size | {k: v for k, v in (config.model_args or {}).items() if k != "num_classes"}
 
 
 def _loader(config: Any, modality: Modality) -> tuple[Any, Any]:
-    """The class to load, and its config."""
+    """Return the transformers class to load, and the config to give it."""
     if tower := _TOWERS.get((config.model_type, modality)):
         part = getattr(config, f"{modality}_config")
         if hasattr(config, "projection_dim"):  # The tower's own copy is often left at its default.

@@ -1,6 +1,6 @@
-"""Linear layers through oneDNN on AMD processors, where torch's default library, MKL, is slower.
+"""Runs linear layers with oneDNN on AMD processors, where torch's default, MKL, is slower.
 
-Both compute in float32, so the values differ only by rounding.
+Both libraries compute in float32, so the values differ only by rounding.
 """
 
 from contextlib import suppress
@@ -12,7 +12,7 @@ import torch
 from embedding_assets.compute.device import Device
 
 _FEWEST_ROWS = 64
-"""On a few dozen rows oneDNN is no faster."""
+"""The fewest input rows for which oneDNN is used. On a few dozen rows it is no faster."""
 
 
 class _Linear(torch.nn.Linear):

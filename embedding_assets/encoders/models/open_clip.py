@@ -1,4 +1,4 @@
-"""The two towers of an OpenCLIP checkpoint."""
+"""Loads and runs the image and text towers of an OpenCLIP checkpoint."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +38,8 @@ def _name(options: ModelOptions, checkpoint: Checkpoint) -> str:
 
 
 def _load(options: Output, checkpoint: Checkpoint, device: Device, unused: Sequence[str]) -> Any:
-    """OpenCLIP itself refuses a checkpoint that lacks a weight."""
+    """Load an OpenCLIP model and drop its `unused` parts. OpenCLIP itself refuses a checkpoint that
+    lacks a weight."""
     if given := [option for option in _NOT_APPLIED if option in options.settings()]:
         raise PipelineError(
             f"{options.model!r} is an OpenCLIP checkpoint, which gives only its own vector, from "
@@ -59,7 +60,8 @@ def _load(options: Output, checkpoint: Checkpoint, device: Device, unused: Seque
 
 
 def _without_text_tower(options: Output, checkpoint: Checkpoint, precision: str) -> Any:
-    """Building a transformers text tower would need its repository, so a tiny one stands in."""
+    """Load only the image weights, with a tiny stand-in for the text tower. Building the real
+    transformers text tower would need that tower's own repository."""
     tiny = {"width": 8, "heads": 1, "layers": 1, "vocab_size": 8}
     name = _name(options, checkpoint)
     model = open_clip.create_model(name, load_weights=False, precision=precision, text_cfg=tiny)
@@ -71,7 +73,7 @@ def _without_text_tower(options: Output, checkpoint: Checkpoint, precision: str)
 
 
 def image_steps(options: ModelOptions, checkpoint: Checkpoint) -> Any:
-    """Its torchvision transform, with no weights loaded."""
+    """Return the checkpoint's torchvision transform, without loading any weights."""
     config, transform = _config(options, checkpoint), open_clip.transform
     size = config["model_cfg"]["vision_cfg"].get("image_size", 224)
     settings = transform.merge_preprocess_dict(
@@ -91,7 +93,7 @@ def image_tower(options: Output, checkpoint: Checkpoint, device: Device) -> Towe
 
 
 class OpenClipTextModel(Model):
-    """Every text is padded to the full context, which these towers need."""
+    """OpenCLIP's text tower. Each text is padded to the full context length, as the tower needs."""
 
     libraries = "torch", "open_clip"
 

@@ -1,4 +1,4 @@
-"""Taking a vector or a layer's states from a transformer, running no more of it than that needs."""
+"""Takes a pooled vector or a layer's hidden states from a transformer, and skips later layers."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class Readout:
     """Calls a tower and returns the output that the options ask for, in float32."""
 
     def __init__(self, name: str, tower: Tower, options: Output, probe: Tensors) -> None:
-        """`probe` is a small batch, on which what the model can do is found out."""
+        """`probe` is a small batch, which is used to test what the model supports."""
         self._tower, self._options = tower, options
         self._stops_early = False
         self._layers = options.layers if isinstance(options, TextOptions) else None
@@ -41,7 +41,11 @@ class Readout:
                 self._stop_at_layer(name, probe)
 
     def _stop_at_layer(self, name: str, probe: Tensors) -> None:
-        """`hidden_states[k]` is usually what enters block k; where it is, stop there."""
+        """Add a hook that ends the forward pass at the wanted layer.
+
+        `hidden_states[k]` is usually the input of block k. If the probe shows otherwise, the hook
+        is removed.
+        """
         module, layer = self._tower.module, self._options.layer
         states = module(**probe, output_hidden_states=True).hidden_states
         _check_layer(name, layer, len(states))
@@ -81,7 +85,7 @@ class Readout:
         return states
 
     def __call__(self, batch: Tensors, mask: torch.Tensor | None = None) -> torch.Tensor:
-        """`mask` marks the real tokens of a right-padded batch."""
+        """Return a batch's output. `mask` marks the real tokens of a right-padded batch."""
         options = self._options
         if options.wants_own_vector:
             output: torch.Tensor = self._tower.own_vector(batch).float()
@@ -93,7 +97,10 @@ class Readout:
 
 
 class WholePass:
-    """For a text model whose own vector is wanted beside its states, or before its projection."""
+    """Runs all layers of a text model, for the options `pooled` and `projection`.
+
+    These options ask for the model's own vector beside its hidden states, or before its projection.
+    """
 
     def __init__(
         self, tower: Tower, options: TextOptions, end_token: int | None, probe: Tensors
@@ -139,6 +146,7 @@ class WholePass:
 
 
 def scaled(output: torch.Tensor, options: Output) -> torch.Tensor:
+    """Scale vectors to unit length, if `normalize` is set."""
     return torch.nn.functional.normalize(output, dim=-1) if options.normalize else output
 
 

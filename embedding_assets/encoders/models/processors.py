@@ -1,4 +1,4 @@
-"""Reading a model's image processor as a `Transform`, and proving that the two agree."""
+"""Converts a model's image processor to a `Transform`, and checks that their pixels agree."""
 
 from typing import Any
 
@@ -18,7 +18,8 @@ _PROBE_SIZES = ((403, 301), (211, 467), (61, 58))
 
 
 class _DinoV3Processor(transformers.PilBackend):  # type: ignore[misc]
-    """transformers has this one only for torchvision. It resizes without rounding to uint8."""
+    """DINOv3's image processor on Pillow, since transformers has it only for torchvision. It
+    resizes without rounding to uint8."""
 
     resample, size = Image.Resampling.BILINEAR, {"height": 224, "width": 224}
     image_mean, image_std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -31,7 +32,7 @@ class _DinoV3Processor(transformers.PilBackend):  # type: ignore[misc]
 
 
 class _TorchvisionProcessor:
-    """The evaluation transform of timm or OpenCLIP, called as transformers' processors are."""
+    """Wraps the evaluation transform of timm or OpenCLIP to be called like an image processor."""
 
     def __init__(self, steps: Any) -> None:
         self._steps = steps
@@ -88,7 +89,7 @@ def load_processor(options: ModelOptions, checkpoint: Checkpoint, transform: Tra
 
 
 def as_transform(processor: Any) -> dict[str, Any]:
-    """Transform options that give this processor's pixels; none if there are no such options."""
+    """Return the `Transform` options that reproduce a processor's pixels, or `{}` if none do."""
     try:
         options = _read_settings(processor)
         transform = Transform.model_validate(options)

@@ -1,4 +1,4 @@
-"""A sentence-transformers model, run through its own modules."""
+"""Runs a sentence-transformers model through its own modules."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,6 +32,8 @@ _AWKWARD_TEXTS = "", " Two  Spaces\tÉ 字\n", "a very long text " * 4000, "http
 
 
 class SentenceModel(Model):
+    """A loaded sentence-transformers model, which returns one vector for each text."""
+
     libraries = "torch", "transformers", "tokenizers", "sentence_transformers"
 
     def __init__(self, options: TextOptions, checkpoint: Checkpoint, device: Device) -> None:
@@ -68,8 +70,11 @@ class SentenceModel(Model):
             self._try_our_own_ids()
 
     def _try_our_own_ids(self) -> None:
-        """The modules would tokenize each text a second time. If they make exactly our ids of
-        awkward texts, and add only constants, batches with the usual prefix are made from ours."""
+        """Test whether batches can be built from our token ids, which saves tokenizing twice.
+
+        On awkward texts, the model's modules must give exactly our ids and add only constants. The
+        shortcut then applies to batches with the usual prefix.
+        """
         with suppress(Exception):
             batch = self.prepare([*PROBE_TEXTS, *_AWKWARD_TEXTS])
             theirs, one = self.collate(batch), self.collate(batch[-1:])
@@ -88,7 +93,8 @@ class SentenceModel(Model):
         return besides | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _check_weights(self, options: TextOptions, checkpoint: Checkpoint) -> None:
-        """sentence-transformers keeps no loading report, so the weights are mapped once more."""
+        """Raise if the checkpoint lacks weights. sentence-transformers keeps no loading report, so
+        the weights are loaded once more to get one."""
         loader: Any = type(self._transformer)
         backbone = checkpoint.backbone(options.subfolder)
         if loader.__module__.startswith("transformers.") and checkpoint.has(

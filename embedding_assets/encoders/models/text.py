@@ -1,4 +1,4 @@
-"""A transformers text model. Texts are padded only as far as the model or the options need."""
+"""Runs a transformers text model, padding texts only as far as the model or options need."""
 
 import html
 from collections.abc import Sequence
@@ -28,10 +28,13 @@ from embedding_assets.encoders.options import TextOptions
 from embedding_assets.encoders.traits import traits_of
 
 _POOLS_ITS_LAST_POSITION = ("siglip_text_model", "siglip2_text_model")
-"""Trained on texts padded to full length. With less padding their vectors are silently wrong."""
+"""Model types that were trained on texts padded to full length. With less padding, their vectors
+are silently wrong."""
 
 
 class TextModel(Model):
+    """A loaded transformers text model and its tokenizer. It returns vectors or hidden states."""
+
     libraries = "torch", "transformers", "tokenizers"
 
     def __init__(self, options: TextOptions, checkpoint: Checkpoint, device: Device) -> None:

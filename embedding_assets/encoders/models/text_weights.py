@@ -1,4 +1,4 @@
-"""Fits the tensors of a single file to a transformers text model, whatever the file calls them."""
+"""Matches the tensors in a weights file to a transformers text model, whatever their names."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from safetensors import safe_open
 from embedding_assets.core.errors import PipelineError
 
 _Tensors = dict[str, tuple[tuple[int, ...], Callable[[], torch.Tensor]]]
-"""By name, a tensor's shape and a way to read it. A whole checkpoint holds other models too."""
+"""Maps a tensor's name to its shape and a function that reads it. Reading is lazy, because a full
+checkpoint holds other models too."""
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))(text_model|language_model)\.")
 _BLOCK = r"(?:encoder\.)?blocks\.(\d+)\."
@@ -79,6 +80,7 @@ def state_for(model: Any, files: Sequence[Path]) -> dict[str, torch.Tensor]:
 
 
 def tensors_in(file: Path, stack: ExitStack) -> _Tensors:
+    """List the tensors of a safetensors or PyTorch file. They can be read until `stack` closes."""
     if file.suffix != ".safetensors":
         loaded = torch.load(file, "cpu", weights_only=True, mmap=True)
         return {
@@ -97,14 +99,15 @@ def _renamed(name: str, rules: dict[str, str]) -> str:
 
 
 def _from_wan(found: _Tensors) -> _Tensors:
-    """Wan's own T5 file has names of its own."""
+    """Rename the tensors of Wan's T5 file to transformers' names. Leave other files unchanged."""
     if not any(name.endswith("ffn.gate.0.weight") for name in found):
         return found
     return {_renamed(name, _WAN_T5): tensor for name, tensor in found.items()}
 
 
 def _from_open_clip(found: _Tensors) -> _Tensors:
-    """An SDXL checkpoint has its second CLIP as OpenCLIP saves it, with joined projections."""
+    """Add transformers' names for OpenCLIP tensors, and split their fused attention projections. An
+    SDXL checkpoint stores its second CLIP in that format."""
     prefixes = [n.removesuffix("ln_final.weight") for n in found if n.endswith("ln_final.weight")]
     result = dict(found)
     for prefix in prefixes:

@@ -1,4 +1,4 @@
-"""Loading a tokenizer, and turning texts into ids that are never padded."""
+"""Loads a tokenizer, and turns texts into token ids. Padding is a separate, later step."""
 
 import sys
 from collections.abc import Sequence
@@ -18,8 +18,11 @@ from embedding_assets.encoders.options import TextOptions
 from embedding_assets.encoders.traits import tokenizer_folder
 
 PROBE_TEXTS = "two dogs run down a long road, and a cat sees them go. " * 6, "a red car", "an", "to"
-"""Some models are disturbed by padding only at some lengths, or are random only on a long text.
-The last two are of one length, which leaves room to pad at any `max_length`."""
+"""Texts for testing a model when it loads.
+
+Padding disturbs some models only at some lengths, and others are random only on a long text. The
+last two texts have the same length, and leave room to pad at any `max_length`.
+"""
 _UNLIMITED = 1_000_000
 
 
@@ -50,17 +53,17 @@ def load_tokenizer(options: TextOptions, checkpoint: Checkpoint) -> Any:
 
 
 def lower_case(tokenizer: Any) -> None:
-    """As transformers' Siglip2Tokenizer and sentence-transformers do it."""
+    """Make a tokenizer lower-case its input, as Siglip2Tokenizer and sentence-transformers do."""
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
 
 def _ids(tokenizer: Any, texts: list[str], limit: int) -> list[list[int]]:
-    """Each text's ids, cut to `limit`.
+    """Return each text's token ids, truncated to `limit`.
 
-    Where transformers only wraps the Rust tokenizer, we call it for the first text, which sets
-    that tokenizer's truncation. The rest then skip the wrapper and the offsets that it computes.
+    If transformers only wraps the Rust tokenizer, just the first text goes through the wrapper,
+    which sets the truncation. The other texts skip the wrapper and the offsets that it computes.
     """
     methods = (getattr(type(tokenizer), name, None) for name in ("__call__", "_encode_plus"))
     only_wraps = all(m and m.__module__.startswith("transformers.tokenization_") for m in methods)
@@ -77,7 +80,7 @@ def _ids(tokenizer: Any, texts: list[str], limit: int) -> list[list[int]]:
 
 
 def padded(rows: Sequence[list[int] | Exception], length: int, pad_id: int) -> Arrays:
-    """Return `input_ids` and `attention_mask`, padded on the right. A row's error is raised."""
+    """Return `input_ids` and `attention_mask`, right-padded. Raise any row that is an error."""
     for row in rows:
         if isinstance(row, Exception):
             raise row
@@ -89,7 +92,10 @@ def padded(rows: Sequence[list[int] | Exception], length: int, pad_id: int) -> A
 
 
 def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[Prepared]:
-    """Each text's ids, cut to `max_length` with its end token; or the error that it caused."""
+    """Return each text's token ids, truncated to `max_length` with the end token kept.
+
+    A text that the tokenizer fails on gets the exception in place of its ids.
+    """
     try:
         results = [Prepared(ids, len(ids)) for ids in _ids(tokenizer, texts, max_length + 1)]
     except Exception as error:
@@ -105,7 +111,8 @@ def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[Prepared
 
 
 def longest_input(name: str, asked: int | None, usual: int, module: Any) -> int:
-    """How many tokens to allow. `usual` is what the tokenizer says, which may be nothing."""
+    """Return the most tokens to allow, and raise if `asked` is more than the model takes. `usual`
+    is the tokenizer's limit, which may be a huge number that means none."""
     config = module.config
     positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or _UNLIMITED
     table = getattr(getattr(module, "embeddings", None), "position_embeddings", None)

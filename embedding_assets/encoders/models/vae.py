@@ -1,4 +1,4 @@
-"""The encoding half of an autoencoder of diffusers."""
+"""Runs the encoder half of a diffusers autoencoder (VAE)."""
 
 import math
 from collections.abc import Sequence
@@ -38,6 +38,8 @@ def _load_folder(options: ModelOptions, checkpoint: Checkpoint) -> Any:
 
 
 class VaeModel(Model):
+    """A loaded VAE without its decoder. It turns images or stacks of frames into latents."""
+
     libraries = "torch", "diffusers", "PIL", "cv2"
 
     def __init__(
@@ -147,7 +149,7 @@ class VaeModel(Model):
 
 
 def _normalisation(vae: Any, architecture: Architecture) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return what is subtracted from each channel of the latents, and what they are divided by."""
+    """Return the per-channel mean and standard deviation that normalise the latents."""
     if architecture == "3d":
         centre, spread = torch.tensor([vae.config.latents_mean, vae.config.latents_std])
         return centre.reshape(-1, 1, 1, 1), spread.reshape(-1, 1, 1, 1)

@@ -1,4 +1,4 @@
-"""The encoder of an autoencoder from a single file, with no config and no network."""
+"""Loads a VAE's encoder from a single weights file, with no config and no network."""
 
 import re
 from contextlib import ExitStack
@@ -19,14 +19,17 @@ from embedding_assets.encoders.options import Architecture
 
 _FIRST = "encoder.conv_in.weight"
 _PREFIXES = "", "first_stage_model.", "vae."
-"""Alone, and inside a whole checkpoint."""
+"""The prefixes of a VAE's weight names: none in its own file, or one inside a full checkpoint."""
 _USED = "encoder.", "quant_conv.", "conv1.", "bn."
 _BLOCK = re.compile(r"encoder\.down(?:_blocks)?\.(\d+)\.(?:block|resnets)\.(\d+)\.conv1\.weight")
 _OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 def load_vae_file(name: str, path: Path, architecture: Architecture) -> Any:
-    """In float32, on the CPU. Its config's scale and shift mean nothing: the file has none."""
+    """Load a VAE's encoder in float32 on the CPU.
+
+    The scaling and shift factors in the result's config are meaningless, as the file has none.
+    """
     weights = _encoder_weights(path)
     if architecture == "3d":  # Qwen-Image's has the same layers and constants as Wan's.
         if "conv1.weight" in weights:
@@ -60,7 +63,7 @@ def load_vae_file(name: str, path: Path, architecture: Architecture) -> Any:
 
 
 def _encoder_weights(path: Path) -> dict[str, torch.Tensor]:
-    """The rest of a whole checkpoint is not read."""
+    """Read only the VAE encoder's weights, even if the file is a full checkpoint."""
     with ExitStack() as stack:
         found = tensors_in(path, stack)
         prefix = next((prefix for prefix in _PREFIXES if prefix + _FIRST in found), "")
@@ -73,7 +76,8 @@ def _encoder_weights(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _config(weights: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """From the weights' shapes. They do not show the groups of a norm, which are always 32."""
+    """Infer an AutoencoderKL's config from its weights' shapes. The shapes do not show the number
+    of norm groups, which is always 32."""
     blocks = {
         (int(found[1]), int(found[2])): len(weight)
         for key, weight in weights.items()

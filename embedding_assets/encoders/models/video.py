@@ -1,4 +1,4 @@
-"""A model that takes all frames of a video together: X-CLIP, VideoMAE or V-JEPA 2."""
+"""Runs a model that takes all frames of a video together: X-CLIP, VideoMAE or V-JEPA 2."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +25,8 @@ _UNUSED = ("predictor", "text_model", "prompts_generator")
 
 
 class VideoModel(Model):
+    """A loaded video model, which turns a stack of frames into a vector or hidden states."""
+
     libraries = "torch", "transformers", "PIL"
     most_items = 16
 

@@ -1,4 +1,4 @@
-"""An image model. Pixels travel as uint8 and are normalised on the device."""
+"""Runs an image model. Pixels are sent as uint8, and normalised on the device."""
 
 import inspect
 import io
@@ -27,7 +27,7 @@ from embedding_assets.images.transform import Transform
 
 
 def channels_first(pixels: torch.Tensor) -> torch.Tensor:
-    """uint8 (batch, height, width, 3) as float32 (batch, 3, height, width), from 0 to 1."""
+    """Convert uint8 (batch, height, width, 3) to float32 (batch, 3, height, width) in [0, 1]."""
     return pixels.permute(0, 3, 1, 2).contiguous().float().div_(255)
 
 
@@ -53,6 +53,9 @@ def _tower(options: Output, checkpoint: Checkpoint, device: Device) -> Tower:
 
 
 class VisionModel(Model):
+    """A loaded image tower of transformers, timm or OpenCLIP. It returns vectors or hidden
+    states."""
+
     libraries = "torch", "transformers", "PIL"
     most_items = 128
 
@@ -97,7 +100,8 @@ class VisionModel(Model):
         return {name: self._stacked([p.inputs[name] for p in batch]) for name in batch[0].inputs}
 
     def _stacked(self, arrays: list[Any]) -> torch.Tensor:
-        """Pixels that nvJPEG decoded are on the device already, and the others then join them."""
+        """Stack arrays into a batch. If nvJPEG decoded any on the device, move the rest there
+        too."""
         if all(isinstance(array, np.ndarray) for array in arrays):
             return torch.from_numpy(np.stack(arrays))
         tensors = (torch.tensor(a) if isinstance(a, np.ndarray) else a for a in arrays)

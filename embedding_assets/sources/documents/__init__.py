@@ -1,4 +1,4 @@
-"""A folder of documents. Each file is a sample, whose key is its path and whose field is `text`."""
+"""Reads a folder of documents. Each file is a sample, keyed by its path, with the field `text`."""
 
 import posixpath
 from collections import Counter
@@ -42,12 +42,15 @@ class DocumentSource(FileSetSource, Encoded):
         return ()
 
     def splits(self, scan: ScanContext, files: Iterable[str]) -> dict[str, str]:
-        """A page called `test.md` is about testing, and names no split."""
+        """Return no splits: a page called `test.md` is about testing, and is not a test set."""
         return {}
 
     def parts(self, scan: ScanContext) -> list[Part]:
-        """The store keeps the text of each PDF and web page, so only a changed one is read again.
-        Plain files are as quick to read as that copy would be, and are kept in small groups."""
+        """Return a part for each PDF or web page, and for each small group of plain files.
+
+        The store caches each part's text, so only a changed PDF or page is parsed again. Plain
+        files are grouped because they are as quick to read as their cached copy.
+        """
         files, parts = [(name, *found) for name, found in self.files(scan).items()], []
         groups = accumulate(map(_starts_a_group, [None, *files], files))
         for _, members in groupby(zip(groups, files, strict=True), itemgetter(0)):
@@ -85,7 +88,11 @@ class DocumentSource(FileSetSource, Encoded):
 
 
 def _starts_a_group(before: _File | None, file: _File) -> bool:
-    """One name in 16 does, by its hash, so that a new file leaves the other groups as they are."""
+    """Return whether a file starts a new part.
+
+    Among plain files, one name in 16 does. The name's hash decides, so that a new file leaves the
+    other groups unchanged.
+    """
     names = [file[0], *(before[:1] if before else ())]
     return digest_text(printable(file[0]))[0] == "0" or not all(map(formats.is_plain, names))
 

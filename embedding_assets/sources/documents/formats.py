@@ -26,7 +26,7 @@ UNREAD = (
     ".xls",
     ".xlsx",
 )
-"""Kinds of document that a user may expect us to read."""
+"""Document types that we cannot read, although a user may expect us to. A scan warns of them."""
 _NOT_CONTENT = "script", "style", "template", "noscript", "nav", "svg", "head"
 _ONE_PDF_AT_A_TIME = threading.Lock()
 """PDFium is not safe on several threads."""
@@ -68,7 +68,7 @@ def _decoded(file: IO[bytes], encoding: str | None, scan: ScanContext) -> str:
 
 
 def _from_html(file: IO[bytes], encoding: str | None, scan: ScanContext) -> str:
-    """The result is Markdown, so that chunks can end at its headings."""
+    """Convert a web page to Markdown, so that chunks can end at its headings."""
     import bs4
     from markdownify import MarkdownConverter
 
@@ -117,6 +117,6 @@ def _from_pdf(file: IO[bytes], name: str, scan: ScanContext) -> str:
 
 
 def _page_text(page: Any) -> str:
-    """PDFium marks a hyphen at which it has joined two lines."""
+    """Return a PDF page's text, without the marks where PDFium joined a hyphenated word."""
     with closing(page.get_textpage()) as layer:
         return re.sub("[\0\x02\ufffe]", "", layer.get_text_bounded()).strip()

@@ -1,4 +1,7 @@
-"""Reading a table as people really save it. The format is told by content."""
+"""Reads the rows of CSV, JSON, Parquet and Arrow tables, including untidy ones.
+
+The format is detected from the file's content.
+"""
 
 import gzip
 import re
@@ -31,18 +34,19 @@ _DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowInvalid)
 
 
 def is_no_table(path: str) -> bool:
-    """Whether this is one of the files that the datasets library or Spark keep beside tables."""
+    """Return whether this is a file that the datasets library or Spark keeps beside its tables."""
     return bool(_NO_TABLE.fullmatch(path))
 
 
 def open_bytes(path: Path) -> IO[bytes]:
+    """Open a file for binary reading, and decompress it if it is gzipped."""
     with path.open("rb") as file:
         packed = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
 
 
 def count_rows(path: Location) -> int:
-    """About how many rows a table has, from its footer or the lines in its first megabytes."""
+    """Estimate a table's row count, from its Parquet footer or the lines in its first 4 MiB."""
     with path.open() as raw:
         magic = raw.read(4)
         raw.seek(0)
@@ -66,7 +70,7 @@ def features_in(path: Location) -> dict[str, Any]:
 
 
 def read_rows(path: Location, request: Request) -> Iterator[Row]:
-    """The rows of one table, with the wanted columns spelt as the request spells them."""
+    """Yield a table's rows, with the wanted source columns spelt as the request spells them."""
     try:
         yield from _read_rows(path, replace(request, path=path.text))
     except UnicodeError as error:

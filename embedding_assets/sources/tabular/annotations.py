@@ -1,4 +1,4 @@
-"""JSON documents of captions that are no list of rows: COCO's, and kohya's metadata."""
+"""Converts COCO caption files and kohya metadata files, which are not lists of rows, to rows."""
 
 import posixpath
 import re
@@ -26,7 +26,10 @@ def _id(value: object) -> str:
 
 
 def coco_rows(document: dict[str, Any], path: str) -> list[dict[str, Any]] | None:
-    """A row for each image, with its `captions`. A file with COCO's own name gives `folder` too."""
+    """Return a row for each image with its `captions`, or None if the document is not COCO's.
+
+    A standard file name, such as `captions_val2017.json`, also gives `folder` and `split`.
+    """
     images, annotations = document.get("images"), document.get("annotations")
     if not (images and annotations and _objects(images) and _objects(annotations)):
         return None
@@ -58,7 +61,8 @@ def coco_rows(document: dict[str, Any], path: str) -> list[dict[str, Any]] | Non
 
 
 def kohya_rows(document: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """Each key is an image's path, or its name with no extension."""
+    """Return a row for each entry of kohya's metadata, or None for any other document. Each entry's
+    key is an image's path, or its name with no extension."""
     entries = document.values()
     if not _objects([*entries]) or not any(text in e for e in entries for text in KOHYA_TEXTS):
         return None

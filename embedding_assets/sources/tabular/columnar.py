@@ -26,7 +26,8 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def can_hold_images(kind: pa.DataType) -> bool:
-    """Bytes, `{bytes, path}` as the datasets library writes an image, or a list of either."""
+    """Return whether a type is bytes, the datasets library's `{bytes, path}`, or a list of
+    either."""
     kind = kind.value_type if _is_list(kind) else kind
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         kind = kind.field("bytes").type
@@ -40,7 +41,10 @@ def images_in(cell: Any) -> list[tuple[bytes | None, str | None]]:
 
 
 class ColumnarFile:
-    """A group is a row group of a Parquet file, or a record batch of an Arrow file."""
+    """Reads a Parquet or an Arrow file through one interface.
+
+    A "group" is a row group of a Parquet file, or a record batch of an Arrow file.
+    """
 
     def __init__(self, file: IO[bytes], footer: pq.FileMetaData | None = None) -> None:
         start, self._parquet, self._groups = file.read(4), None, []
@@ -64,8 +68,8 @@ class ColumnarFile:
         return [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
 
     def pieces(self, columns: list[str], group: int) -> Iterator[pa.RecordBatch]:
-        """Yield a group a few rows at a time. A repeated value may be far larger than it is in
-        the file, so no more are read at once even if the group is small."""
+        """Yield a group a few rows at a time. Even a small group is read this way, because a
+        repeated value can take far more memory than it does space in the file."""
         if self._parquet is None:
             whole = self._groups[group].select(columns)
             return (whole.slice(at, _FEWEST_ROWS) for at in range(0, len(whole), _FEWEST_ROWS))
@@ -75,7 +79,7 @@ class ColumnarFile:
         return (p for p in self._parquet.iter_batches(rows, [group], columns, use_threads=False))
 
     def batches(self, columns: list[str]) -> Iterator[pa.Table]:
-        """Yield all rows, with small pieces joined."""
+        """Yield all rows of the file, with small pieces joined into larger tables."""
         pending: list[pa.RecordBatch] = []
         rows = size = 0
         for group in range(len(self.group_sizes())):

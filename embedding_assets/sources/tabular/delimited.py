@@ -1,4 +1,4 @@
-"""Comma, tab, semicolon and bar separated tables."""
+"""Reads comma, tab, semicolon and bar separated tables, detecting delimiter, header and quoting."""
 
 import csv
 import json
@@ -35,11 +35,12 @@ class _Record(NamedTuple):
     cells: list[str]
     raw: str
     irregular: bool
-    """Its quotes do not pair up, so its one line was split with no regard to them."""
+    """Whether the record's quotes do not pair up, so that its line was split ignoring quotes."""
 
 
 def _parse(lines: Iterator[str], delimiter: str) -> list[str]:
-    """One record. The csv module's limit on a cell is the whole process's, so it is put back."""
+    """Parse one record. The csv module's cell size limit is process-wide, so it is restored
+    after."""
     with _FIELD_LIMIT:
         limit, spaced = csv.field_size_limit(2**31 - 1), len(delimiter) > 1
         try:
@@ -51,7 +52,7 @@ def _parse(lines: Iterator[str], delimiter: str) -> list[str]:
 
 
 def _records(text: IO[str], delimiter: str, quoting: bool, longest: int) -> Iterator[_Record]:
-    """Every record that has a cell with something in it. `delimiter` may end in a space."""
+    """Yield every record that has a non-blank cell. `delimiter` may end in a space."""
     lines, returned = bounded_lines(text, longest), deque[str]()
 
     def continuation(taken: list[str]) -> Iterator[str]:
@@ -79,13 +80,15 @@ def _records(text: IO[str], delimiter: str, quoting: bool, longest: int) -> Iter
 
 
 class _Layout(NamedTuple):
+    """One guess at a table's delimiter and header. The guess with the highest `merit` is used."""
+
     merit: tuple[float, ...]
     delimiter: str
     header: _Record
-    """In a table with none, line 0."""
+    """The header record. A table with no header gets generated names, at line 0."""
     width: int
     start: list[_Record]
-    """The first records, with those above the header."""
+    """The file's first records, including any above the header."""
 
 
 def _filled(cells: list[str]) -> int:
@@ -93,7 +96,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _layout(text: IO[str], delimiter: str, request: Request) -> _Layout:
-    """The likeliest header under one delimiter, and how well the first rows agree with it."""
+    """Find the likeliest header for one delimiter, and score how well the first rows fit it."""
     quoting = request.dialect.quoting is not False
     if not (records := list(islice(_records(text, delimiter, quoting, request.longest_row), 60))):
         raise PipelineError(f"{request.name} is empty. It needs a header line and rows.")
@@ -120,7 +123,8 @@ def _layout(text: IO[str], delimiter: str, request: Request) -> _Layout:
 
 
 def _spaced_or_not(text: IO[str], delimiter: str, request: Request) -> _Layout:
-    """A table typed by hand, `id, caption`, is known by its header or else its first row."""
+    """Return the layout for a delimiter, with or without a space after it, as in `id, caption`. The
+    header decides, or else the first row."""
     if len(delimiter) == 1 and delimiter not in "\t ":
         spaced = _layout(text, delimiter + " ", request)
         unquoted = re.sub(r'"[^"]*"', "", spaced.header.raw or spaced.start[0].raw)
@@ -130,7 +134,7 @@ def _spaced_or_not(text: IO[str], delimiter: str, request: Request) -> _Layout:
 
 
 def _may_be_stray_quotes(record: _Record, layout: _Layout) -> bool:
-    """Whether quotes joined lines or cells that fit the header just as well without them."""
+    """Return whether quotes joined lines or cells that would fit the header without them."""
     if '"' not in record.raw or layout.width == 1:
         return False
     if len(record.cells) == layout.width and len(record.raw.strip().splitlines()) == 1:
@@ -141,7 +145,8 @@ def _may_be_stray_quotes(record: _Record, layout: _Layout) -> bool:
 
 
 def _is_quoted(text: IO[str], layout: _Layout, request: Request) -> bool:
-    """Whether `"` encloses cells. Tab-separated files are written both ways, so read it all."""
+    """Return whether `"` encloses cells. Tab-separated files are written both ways, so such a file
+    is read in full to decide."""
     if request.dialect.quoting is not None:
         return request.dialect.quoting
     if layout.delimiter != "\t" or '"' in layout.header.raw:

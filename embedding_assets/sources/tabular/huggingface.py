@@ -1,4 +1,4 @@
-"""What a Hugging Face dataset says outside its rows: its features, and a label's names."""
+"""Reads a Hugging Face dataset's features and class label names from an Arrow schema."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +10,15 @@ import pyarrow as pa
 
 
 def features_of(schema: pa.Schema) -> dict[str, Any] | None:
-    """Return None for a file that the datasets library did not write."""
+    """Return a schema's `features`, or None if the datasets library did not write the file."""
     with suppress(KeyError, TypeError, ValueError):
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     return None
 
 
 def label_names(schema: pa.Schema) -> dict[str, Callable[[Mapping[str, list[Any]]], list[Any]]]:
-    """For each class label, or list of them, how the column `<label>_name` is made."""
+    """Return a function that builds the source column `<label>_name`, for each source column of
+    class labels or lists of them."""
     columns = {}
     for name, feature in (features_of(schema) or {}).items():
         while isinstance(feature, list) or (isinstance(feature, dict) and "feature" in feature):

@@ -1,4 +1,4 @@
-"""Parquet and Arrow tables, whose cells may hold images."""
+"""Reads the rows of Parquet and Arrow tables, whose cells may hold images."""
 
 from collections.abc import Iterator
 from itertools import count, repeat
@@ -23,7 +23,8 @@ from embedding_assets.sources.tabular.rows import Request, Row, require_columns,
 
 
 def _python_values(column: pa.Array) -> list[Any]:
-    """In place of a value that Python cannot hold, such as a date past 9999, its error."""
+    """Convert an Arrow array to a list. A value that Python cannot hold, such as a date past 9999,
+    is replaced by its exception."""
     try:
         return list(column.to_pylist())
     except (ValueError, OverflowError, LookupError, pa.ArrowException) as error:
@@ -32,8 +33,8 @@ def _python_values(column: pa.Array) -> list[Any]:
     return [value for at in range(len(column)) for value in _python_values(column.slice(at, 1))]
 
 
-def _columns_to_read(schema: pa.Schema, names: dict[str, str], request: Request) -> list[str]:
-    """Returns those that hold images, and takes other binary ones out of `names`."""
+def _image_columns(schema: pa.Schema, names: dict[str, str], request: Request) -> list[str]:
+    """Return the source columns that hold images, and remove other binary ones from `names`."""
     images = []
     for column in schema:
         if not holds_bytes(column.type) or column.name not in names:
@@ -60,7 +61,7 @@ def parquet_rows(table: ColumnarFile, request: Request) -> Iterator[Row]:
     spelt = spell([*schema.names, *made], request.wanted)
     require_columns(spelt, request)
     names = dict(zip([*schema.names, *made], spelt, strict=True))
-    images, start = _columns_to_read(schema, names, request), 0
+    images, start = _image_columns(schema, names, request), 0
     for batch in table.batches([name for name in dict.fromkeys(schema.names) if name in names]):
         cells: dict[str, list[Any]] = {}
         held: list[dict[str, ImageRef | None]] = [{} for _ in range(len(batch))] if images else []

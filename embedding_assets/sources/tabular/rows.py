@@ -1,4 +1,4 @@
-"""What the table readers share: the request, a row, and matching columns by name."""
+"""The types and helpers that all table readers use: `Request`, `Row`, and column name matching."""
 
 import math
 import re
@@ -40,22 +40,26 @@ class Dialect(Encoded):
 
 @dataclass(frozen=True)
 class Request:
+    """Tells a table reader which source columns are needed, how to parse, and where to warn."""
+
     name: str
     """The table's name in messages."""
     wanted: Sequence[str]
-    """Columns that it must have."""
+    """The source columns that the table must have."""
     dialect: Dialect
     limits: Limits
     warn: Callable[[str], None]
     texts: Sequence[str] = ()
-    """Those of `wanted` that may reach inside a column, as `caption.raw` does."""
+    """The names in `wanted` that may be dotted paths into a source column, such as
+    `caption.raw`."""
     images: Sequence[str] = ()
-    """Those of `wanted` whose cells may be images."""
+    """The names in `wanted` whose cells may hold images."""
     path: str = ""
     added: Mapping[str, Any] = field(default_factory=dict)
-    """Columns that every row gets, unless it has its own."""
+    """Source columns to add to every row. A row's own value takes precedence."""
     split: str | None = None
-    """The file's split, which its rows get if the datasets library wrote it."""
+    """The file's split. The rows get it as a source column if the datasets library wrote the
+    file."""
     _warned: set[str] = field(default_factory=set)
 
     def uses(self, column: str) -> bool:
@@ -68,7 +72,8 @@ class Request:
 
     @property
     def longest_row(self) -> int:
-        """In characters. It bounds memory, and leaves room for several texts at their limit."""
+        """The most characters in a row. This bounds memory, and fits several texts at their
+        limit."""
         return max(8 * self.limits.max_text_bytes, 1 << 20)
 
     def too_long(self, line: int) -> str:
@@ -79,13 +84,16 @@ class Request:
 
 
 class Row(NamedTuple):
+    """One row of a table, with its line number and any problem in reading it."""
+
     line: int
     values: dict[str, Any]
     problem: str = ""
     untyped: bool = False
-    """Its values are all text, as in a CSV file."""
+    """Whether all values are still text, as in a CSV file."""
     images: Mapping[str, ImageRef | None] = {}
-    """The images in the cells, by `item_name` of their column. `values` has their paths."""
+    """The images held in the row's cells, by `item_name` of their source column. `values` has their
+    paths."""
 
 
 def fold(name: str) -> str:
@@ -93,7 +101,7 @@ def fold(name: str) -> str:
 
 
 def spell(columns: Iterable[str], wanted: Sequence[str]) -> list[str]:
-    """`columns` without spaces around them, and in the letter case that the pipeline uses."""
+    """Strip spaces from source column names, and give them the letter case used in `wanted`."""
     names = [name.strip() for name in columns]
     present, asked = set(names), set(wanted)
     spelling = {fold(name): name for name in wanted if name not in present}
@@ -113,7 +121,8 @@ def require_columns(columns: Sequence[str], request: Request, advice: str = "") 
 
 
 def bounded_lines(text: IO[str], longest: int) -> Iterator[str]:
-    """The file's lines from its start. One over `longest` comes cut to `longest + 1` characters."""
+    """Yield the file's lines from its start. An overlong line is cut to `longest + 1`
+    characters."""
     text.seek(0)
     if text.read(1) != "\ufeff":
         text.seek(0)
@@ -133,7 +142,8 @@ LOCAL_NUMBER = re.compile(r"-?([0-9]+,[0-9]+|[0-9]{1,3}([., \xa0\u202f'][0-9]{3}
 
 
 def typed(cell: str, decimal: str) -> str | int | float | None:
-    """A cell's value. It is typed alone, so that editing one row never changes another."""
+    """Convert a text cell to an int, a float or None where it fits. Each cell is typed on its own,
+    so that editing one row never changes another."""
     number = cell.strip()
     if not number:
         return None

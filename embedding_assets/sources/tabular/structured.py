@@ -1,4 +1,4 @@
-"""Tables that carry their own types: JSON Lines and JSON."""
+"""Reads the rows of JSON Lines and JSON tables, whose values carry their own types."""
 
 import json
 import re
@@ -37,7 +37,8 @@ parse_json = json.JSONDecoder(parse_float=WrittenFloat, strict=False).decode
 
 
 def looks_like_json(start: str) -> bool:
-    """Also below a comment or a Markdown fence, so that the error is about that line."""
+    """Return whether a file starts with JSON. JSON below a comment or a Markdown fence counts too,
+    so that the parser's error points at that line."""
     return bool(re.match(r'\ufeff?\s*((//|# |```).*\n\s*)*(\{\s*["}]|\[\s*[{\]])', start))
 
 
@@ -80,8 +81,11 @@ def _parse_line(number: int, line: str, request: Request) -> Row:
 
 
 def _rows_in(document: dict[str, Any], request: Request) -> list[Any] | None:
-    """The rows of `{"data": [{...}, ...]}`, of a file of annotations, or of a table saved by
-    column, as pandas saves it."""
+    """Return the rows inside a JSON object, or None if it holds no table.
+
+    The object may be `{"data": [{...}, ...]}`, a COCO or kohya file, or a table that is saved by
+    column, as pandas saves it.
+    """
     if not any(map(request.uses, spell(document, request.wanted))) and (
         rows := coco_rows(document, request.path) or kohya_rows(document)
     ):
@@ -100,7 +104,7 @@ def _rows_in(document: dict[str, Any], request: Request) -> list[Any] | None:
 
 
 def _document_rows(text: IO[str], request: Request) -> Iterator[Row]:
-    """The rows of one JSON document, numbered from 1. It is read whole."""
+    """Parse the whole file as one JSON document, and return its rows, numbered from 1."""
     text.buffer.seek(limit := request.limits.max_file_bytes)  # type: ignore[attr-defined]
     if text.buffer.read(1):  # type: ignore[attr-defined]
         raise PipelineError(
@@ -122,7 +126,8 @@ def _document_rows(text: IO[str], request: Request) -> Iterator[Row]:
 
 
 def _with_wanted_columns(rows: Iterable[Row], request: Request) -> Iterator[Row]:
-    """A JSON row may leave a column out, so a column is unknown only if no row has it."""
+    """Yield the rows with their source columns respelt, and then check for the wanted ones. A JSON
+    row may omit a column, so a column is missing only if no row has it."""
     seen: dict[str, None] = {}
 
     @lru_cache(256)
