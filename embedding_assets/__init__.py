@@ -1,8 +1,8 @@
-"""Embeddings, encoder caches and filtered shards that recompute only the rows that changed.
+"""Precomputes embeddings, encoder caches and filtered shards, and recomputes only changed rows.
 
-The public Python surface is the names in `__all__`, the classes of `embedding_assets.plugins`,
-and `embedding_assets.definitions` and `.components` for Dagster to load. The rest is private and
-may change.
+The public Python API is the names in `__all__`, the classes of `embedding_assets.plugins`, and
+`embedding_assets.definitions` and `.components` for Dagster to load. The rest is private and may
+change.
 """
 
 import importlib
@@ -31,7 +31,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that reading results does not pay for importing Dagster."""
+    """Import a public function on first use, so that reading results does not import Dagster."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,6 +1,7 @@
-"""The Dagster Component: `dg scaffold defs embedding_assets.components.PipelineComponent`.
+"""Exposes the Dagster Component, for use with `dg`.
 
-`dg` looks at every name in this module, so it is apart from those that import torch.
+Add it to a project with `dg scaffold defs embedding_assets.components.PipelineComponent`. `dg`
+inspects every name in this module, so the module is kept apart from those that import torch.
 """
 
 from embedding_assets.orchestration.component import PipelineComponent

@@ -1,1 +1,1 @@
-"""Reading results from Python: the dataset, search, and encoding other inputs."""
+"""The Python API for reading results, searching them, and encoding new inputs."""

@@ -1,4 +1,4 @@
-"""The kept samples as a stream of Arrow record batches, in bounded memory."""
+"""Streams the kept samples as Arrow record batches, in bounded memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,7 +16,10 @@ _BATCH_ROWS = 8192
 def record_batches(
     samples: Samples, refs: Mapping[str, ArrayRef], request: Request, names: Sequence[str]
 ) -> pa.RecordBatchReader:
-    """All batches have one schema, so the source columns are first read once for their types."""
+    """Return a reader of record batches with `key` and the given `names`.
+
+    All batches share one schema, so a first pass over the source columns finds their types.
+    """
     types = {name: ColumnType() for name in request.source_columns}
     for part in samples.parts(Request(source_columns=list(types))) if types else ():
         for name, cells in part.cells.items():

@@ -1,4 +1,4 @@
-"""Batches whose samples have arrays of one shape."""
+"""A batch sampler that groups samples by the shape of their arrays."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,10 @@ from embedding_assets.core.sample import Array
 
 
 class BucketSampler:
-    """A DataLoader's `batch_sampler`. Each pass is a new epoch, shuffled in another way."""
+    """A DataLoader `batch_sampler` whose batches each hold samples of one shape.
+
+    Each pass over the sampler is a new epoch, with a different shuffle.
+    """
 
     def __init__(
         self,
@@ -33,14 +36,14 @@ class BucketSampler:
         self._rank, self._world_size = rank, world_size
 
     def set_epoch(self, epoch: int) -> None:
-        """Of the next pass, as when training resumes."""
+        """Set the epoch of the next pass, for example when training resumes."""
         self._epoch = epoch
 
     def _starts(self, members: Array) -> range:
         return range(0, len(members) - self.drop_last * (self._size - 1), self._size)
 
     def __len__(self) -> int:
-        """The same for every rank, so that none waits for another."""
+        """Return the number of batches. All ranks get the same number, so that none waits."""
         batches = sum(len(self._starts(members)) for members in self._members)
         return (batches + (not self.drop_last) * (self._world_size - 1)) // self._world_size
 

@@ -1,4 +1,7 @@
-"""Reading a pipeline's results. This imports no Dagster, and torch only to encode a query."""
+"""`open_dataset` and `Dataset`, which read a pipeline's results from Python.
+
+This module never imports Dagster. A search imports torch only if it has to encode its query.
+"""
 
 import os
 import warnings
@@ -47,7 +50,12 @@ _TRIMMED = "tokens", "trim"
 
 
 class Dataset:
-    """What a pipeline has stored. Make one with `open_dataset`, and a new one after a run."""
+    """Read-only access to a pipeline's results: its samples, scores and stored arrays.
+
+    Create one with `open_dataset`, and open a new one after each run. `table` lists the samples.
+    `get`, `matrix`, `batches` and `torch` read arrays. `search` and `neighbors` find similar
+    samples.
+    """
 
     def __init__(
         self, pipeline_file: str | os.PathLike[str], version: int | str | None = None
@@ -87,6 +95,7 @@ class Dataset:
         return next((Snapshot(self._store, version) for version in self._history), None)
 
     def _together(self, shard: str) -> Mapping[str, str]:
+        """Return the ids of a shard's tables in the recorded version, or {} if there is none."""
         with suppress(LostVersionError):
             return self._recorded.ids(shard) if self._recorded else {}
         return {}
@@ -96,15 +105,19 @@ class Dataset:
 
     @property
     def columns(self) -> list[str]:
-        """Every `encoder/field` of the pipeline."""
+        """The names of the encoders' stored columns, each as `encoder/field`."""
         return list(map(str, self._spec.columns))
 
     def table(self, columns: Sequence[str] = ()) -> "pd.DataFrame":
-        """A row for each sample, in source order: key, shard, status, reason, texts and scores;
-        then `split` if the pipeline has splits, and these `columns` of the source.
+        """Return a pandas DataFrame with one row for each sample, in source order.
 
-        `reason` is empty for a kept sample. A text field with candidates holds lists. A sample that
-        has been scanned but not yet filtered has the status `pending`.
+        The DataFrame has `key`, `shard`, `status`, `reason`, the text fields and the filters'
+        scores. It also has `split` if the pipeline has splits, and the source columns named in
+        `columns`.
+
+        `reason` is empty for a kept sample, unless `overrides` restored the sample. A text field
+        with several candidates holds lists. A sample that has been scanned but not yet filtered has
+        the status `pending`.
         """
         from embedding_assets.api.table import read_table
 
@@ -115,9 +128,11 @@ class Dataset:
             raise NotStoredError(unknown("column", str(column), self.columns))
 
     def get(self, key: str, column: str, *, item: int = 0, array: str | None = None) -> Array:
-        """One array of a sample, also of one that a score filtered. KeyError if there is none.
+        """Return one sample's array from a stored column, such as `"dino/image"`.
 
-        `item` picks a candidate caption, and `array` (or `column:array`) another than the main one.
+        This also works for a sample that was filtered by a score. `item` picks one of several
+        candidate captions. `array`, or `column:array`, picks an array other than the encoder's main
+        one. Raises KeyError if the array is not stored.
         """
         ref = ArrayRef.parse(f"{column}:{array}" if array else column)
         self._check(ref.column)
@@ -130,10 +145,12 @@ class Dataset:
     def matrix(
         self, column: str, keys: Iterable[str] | None = None, split: str | None = None
     ) -> tuple[list[str], Array]:
-        """Keys, and their arrays stacked. Of several candidates, the first that survived.
+        """Return `(keys, matrix)`, where row `i` of the matrix is the array of `keys[i]`.
 
-        They are the kept samples in the order of `torch`, or `keys` in the order given, which may
-        be filtered ones. `split` takes those of them that are in it.
+        By default the rows are the kept samples, in the same order as in `torch`. Pass `keys` to
+        choose the samples and their order; these may include filtered samples. Pass `split` to take
+        only the samples of that split. A sample with several candidate captions gives the array of
+        the first one that passed the filters.
         """
         self._check((ref := ArrayRef.parse(column)).column)
         wanted = None if keys is None else _listed(keys)
@@ -161,14 +178,17 @@ class Dataset:
         column: str | None = None,
         all: bool = False,
     ) -> "pd.DataFrame":
-        """Return the `k` kept samples nearest to a query, best first: key, score, status, text.
+        """Return a DataFrame of the `k` kept samples nearest to a query, best first.
 
-        The query is a text, an `image` (a path, encoded bytes or a Pillow image), a sample's `key`
-        or a `vector`. For a list of queries, the column `query` gives each one's position. The
-        score is a cosine. A column of chunks gives the best `text`, `item`, `start` and `end`.
+        Give one query: a `text`, an `image` (a path, encoded bytes or a Pillow image), a sample's
+        `key`, or a `vector`. You can also give a list of queries of one kind.
 
-        `column` is needed where several fit. `all` also covers filtered samples, but never
-        excluded ones.
+        The result has `key`, `score`, `status` and `text`. The score is the cosine similarity. For
+        a list of queries, `query` holds each query's position. A search of chunks gives the best
+        chunk's `text`, `item`, `start` and `end`.
+
+        `column` names the stored column to search, and is required if several fit the query.
+        `all=True` also searches filtered samples, but never excluded ones.
         """
         import pandas as pd
 
@@ -189,11 +209,12 @@ class Dataset:
         return pd.DataFrame(found).drop(columns=[] if is_list else ["query"])
 
     def neighbors(self, column: str, k: int, against: str | None = None) -> "pd.DataFrame":
-        """Return the `k` nearest others of each kept sample: key, neighbor, rank, score.
+        """Return a DataFrame of the `k` nearest neighbors of every kept sample.
 
-        A sample's vector in `column` is compared with the others' in `against`, which is the same
-        column unless it is given. If that holds chunks, `item` names the best one. The search is
-        exact, and holds only a part of the vectors in memory.
+        The result has `key`, `neighbor`, `rank` and `score`. Each sample's vector in `column` is
+        compared with the other samples' vectors in `against`, which defaults to `column`. If
+        `against` holds chunks, `item` gives the number of the best chunk. The search is exact, and
+        holds only part of the vectors in memory.
         """
         import pandas as pd
 
@@ -217,16 +238,21 @@ class Dataset:
         transform: "Callable[[Image.Image], Any] | None" = None,
         frames: Mapping[str, Any] | None = None,
     ) -> Any:
-        """A `torch.utils.data.Dataset` of the kept samples, safe with DataLoader workers.
+        """Return the kept samples as a `torch.utils.data.Dataset`, safe with DataLoader workers.
 
-        Each element has `key`, and each of `columns`: a tensor for `encoder/field` or
-        `encoder/field:array`, a text field's text, a source column's value, or `split`. An image
-        field gives uint8 (3, height, width), or what `transform` makes of the Pillow image.
+        Each element is a dict with `key` and an entry for each name in `columns`. A stored column
+        (`encoder/field` or `encoder/field:array`) gives a tensor. A text field gives its text, a
+        source column its value, and `split` the sample's split.
 
-        A field of videos or clips gives the same for each of its `frames`, stacked. `frames` is as
-        in a pipeline file, and `{"count": 8}` by default. `captions` picks among the texts and the
-        clips that survived; a random one is drawn by torch at each access.
-        The dataset has a `collate` function, and `buckets` makes a batch sampler.
+        An image field gives a uint8 tensor of shape (3, height, width), or the result of calling
+        `transform` on the Pillow image. A field of videos or clips gives the same for each frame,
+        stacked. `frames` chooses the frames as in a pipeline file, and defaults to `{"count": 8}`.
+
+        `captions` picks among the texts and clips that passed the filters. With `"random"`, torch
+        draws one at each access.
+
+        The returned dataset has `collate`, for a DataLoader's `collate_fn`, and `buckets()`, which
+        makes a batch sampler.
         """
         from embedding_assets.api.torch_dataset import Pixels, TorchDataset
 
@@ -245,10 +271,11 @@ class Dataset:
             return TorchDataset(refs, request, parts, ragged, pixels, spec.fields)
 
     def batches(self, columns: Sequence[str], split: str | None = None) -> pa.RecordBatchReader:
-        """Stream the kept samples as Arrow record batches, in the order of `matrix`.
+        """Stream the kept samples as Arrow record batches, in the same order as `matrix`.
 
-        Each has `key`, and each of `columns`: pooled vectors as fixed-size lists, a text field's
-        first surviving text, a source column, or `split`. Only one shard is in memory at a time.
+        Each batch has `key` and each name in `columns`. A name may be a stored column of pooled
+        vectors (as fixed-size lists), a text field (its first surviving text), a source column, or
+        `split`. Only one shard is in memory at a time.
         """
         refs, request = self._request(columns, every_caption=False)
         other = [
@@ -287,6 +314,7 @@ class Dataset:
 
     @contextmanager
     def _naming_all_columns(self) -> Iterator[None]:
+        """Make the error for an unknown source column list stored columns and fields too."""
         try:
             yield
         except MissingColumnError as error:
@@ -310,9 +338,10 @@ def _is_ragged(encoder: Encoder, ref: ArrayRef) -> bool:
 def open_dataset(
     pipeline_file: str | os.PathLike[str], version: int | str | None = None
 ) -> Dataset:
-    """The results of the pipeline in `pipeline_file`. It warns if that has changed since a run.
+    """Open the results of the pipeline in `pipeline_file` for reading.
 
-    With `version`, a number or a tag, the results as they were then, whatever runs do meanwhile.
+    Warns if the file has changed since its last run. Pass `version`, a number or a tag, to read the
+    results as they were at that version. Later runs do not affect such a dataset.
     """
     data = Dataset(pipeline_file, version)
     history, ran, problems = data._history, LastScan.of(data._store).pipeline, list[str]()

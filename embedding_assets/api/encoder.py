@@ -1,4 +1,4 @@
-"""One of a pipeline's encoders, for inputs that are not in its dataset."""
+"""`load_encoder` and `Encoder`, which run a pipeline's encoder on inputs outside its dataset."""
 
 import io
 import os
@@ -24,7 +24,7 @@ Input = str | bytes | os.PathLike[str] | Image.Image
 
 
 class Encoder:
-    """A loaded encoder. Make one with `load_encoder`."""
+    """Encodes new texts, images or videos as a pipeline does. Create one with `load_encoder`."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Encoder:
         device: str | None,
         modality: str | None = None,
     ) -> None:
-        """`modality` chooses the tower of a `precomputed` encoder's model."""
+        """Load the model. For a `precomputed` encoder, `modality` chooses the model's tower."""
         if isinstance(pipeline, Pipeline):
             spec, base, store = pipeline.spec, pipeline.base, pipeline.store()
         elif os.fspath(pipeline) in recipes.names() and not os.path.isfile(pipeline):
@@ -66,11 +66,15 @@ class Encoder:
         prefix: str | None = None,
         tensors: Literal["numpy", "torch"] = "numpy",
     ) -> dict[str, Any]:
-        """The arrays that a run would store for `inputs`, each with a batch axis.
+        """Encode one input or a list of inputs, and return the arrays that a run would store.
 
-        Inputs are texts. For images and videos they are paths, encoded bytes or Pillow images.
-        `prefix` replaces the encoder's own. Token arrays of unequal length are padded on the right,
-        as `attention_mask` shows. Nothing is written.
+        The result maps each array's name, such as `embedding`, to an array with a leading batch
+        axis. `tensors="torch"` gives torch tensors in place of NumPy arrays. Nothing is written to
+        the store.
+
+        A text encoder takes strings. An image or video encoder takes paths, encoded bytes or Pillow
+        images. `prefix` replaces a text encoder's own prefix. Token arrays of unequal length are
+        padded on the right, and `attention_mask` marks the padding.
         """
         if tensors not in ("numpy", "torch"):
             raise ValueError(unknown("`tensors`", tensors, ("numpy", "torch")))
@@ -147,8 +151,10 @@ def load_encoder(
     model: str | None = None,
     device: str | None = None,
 ) -> Encoder:
-    """The encoder `name` of a pipeline file, at the commit that its store pins; or of a recipe.
+    """Load the encoder called `name`, to encode inputs that are not in the dataset.
 
-    `model` replaces the encoder's model with another hub name or a local folder.
+    `pipeline` is the path of a pipeline file or the name of a recipe. With a pipeline file, the
+    model is loaded at the commit that its store pins. `model` replaces the encoder's model with
+    another hub name or a local folder. `device` overrides the pipeline's `compute.device`.
     """
     return Encoder(pipeline, name, model, device)

@@ -1,4 +1,4 @@
-"""Single arrays by key, at the same cost however many shards there are."""
+"""Looks up single arrays by key, at a cost that does not grow with the number of shards."""
 
 from bisect import bisect_left
 from functools import cached_property
@@ -19,7 +19,7 @@ from embedding_assets.store.store import shard_name
 
 
 class Lookup:
-    """Keeps where a shard's items are, from the first time that one is asked for."""
+    """Reads one sample's array by key. Caches a shard's item locations on first use."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -27,7 +27,7 @@ class Lookup:
 
     @cached_property
     def _hashed_keys(self) -> tuple[Array, Array]:
-        """The hash of every key in ascending order, and each one's shard."""
+        """The sorted hashes of all keys, and the shard number of each key."""
         pages = [(hashes_of(strings(k)), s) for k, s in keys_in_order(self._shards.dataset.store)]
         hashes = joined((hashes for hashes, _ in pages), np.uint64)
         order = np.argsort(hashes)

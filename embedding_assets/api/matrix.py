@@ -1,4 +1,7 @@
-"""One array of many samples, stacked. Other threads copy arrays while this one reads tables."""
+"""Stacks one array of many samples into a matrix.
+
+The calling thread reads the tables while other threads copy the arrays.
+"""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -26,7 +29,7 @@ _ROW_COST_BYTES = 1 << 16
 
 
 class _Copy(NamedTuple):
-    """The items at `positions`, which are in `segment`, go to those positions of `out`."""
+    """A task: copy the items at `positions`, all in `segment`, to the same positions of `out`."""
 
     items: Items
     segment: Segment
@@ -37,7 +40,7 @@ class _Copy(NamedTuple):
 def read_matrix(
     samples: Samples, ref: ArrayRef, pooled: bool, threads: int
 ) -> tuple[list[str], Array]:
-    """In the order of `samples.keys`, if there are any."""
+    """Return the samples' keys and their stacked arrays, in the order of `samples.keys` if set."""
     for part in _with_arrays(samples, Request([ref.column])):
         arrays = part.items[ref.column].read(0)
         break
@@ -75,7 +78,7 @@ def read_matrix(
 
 
 def _with_arrays(samples: Samples, request: Request) -> Iterator[Part]:
-    """Leave out the samples that lack the column, as its field is optional."""
+    """Yield the parts without the samples that have no array because the field is optional."""
     for part in samples.parts(request):
         [(column, items)] = part.items.items()
         if (at := np.flatnonzero(items.are_stored)).size == len(part.keys):
@@ -108,13 +111,16 @@ def stacked(items: Items, example: Array) -> Array:
 
 
 class _Copier(threading.local):
-    """Each thread keeps its buffer, as a new one costs more in page faults than reading does."""
+    """Copies arrays from segments into a matrix.
+
+    Each thread reuses its buffer, because page faults on a new buffer cost more than the read.
+    """
 
     def __init__(self, name: str, whole_files: bool) -> None:
         self._name, self._whole_files, self._buffer = name, whole_files, np.empty(0, np.uint8)
 
     def __call__(self, copy: _Copy) -> bool:
-        """False if an array has another shape."""
+        """Run one copy task. Return False if an array's shape does not fit the matrix."""
         items, segment, positions, out = copy
         size = segment.facts.bytes
         if not self._whole_files and size > min(len(positions) * _ROW_COST_BYTES, _WHOLE_BYTES):

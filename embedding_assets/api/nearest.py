@@ -13,7 +13,7 @@ from embedding_assets.core.sample import Array
 _SCORES_AT_ONCE = 1 << 23
 _PAIRS_AT_ONCE = 1 << 13
 _ROUNDING = 1e-4
-"""More than a product of unit vectors in float32 can be off by."""
+"""An upper bound on the rounding error of a float32 dot product of unit vectors."""
 _HITS = pa.schema(
     {
         "query": pa.int64(),
@@ -65,7 +65,7 @@ def nearest(
 
 
 def ranks_of(hits: pa.Table) -> Array:
-    """Return each hit's place among those of its query, from 0."""
+    """Return each hit's rank among the hits of its query, counted from 0."""
     queries = hits["query"].to_numpy()
     return np.asarray(np.arange(len(queries)) - queries.searchsorted(queries))
 
@@ -78,8 +78,11 @@ def _first_of_each(hits: pa.Table, count: int) -> pa.Table:
 def _hits(
     shard: ShardVectors, queries: Array, first: int, floors: Array, selves: Array, count: int
 ) -> pa.Table:
-    """A matrix product finds the few rows that may count. Their scores are then summed one by one,
-    so that equal vectors tie wherever they are."""
+    """Return the best `count` samples of one shard for each query.
+
+    A matrix product finds the few candidate rows. Each candidate's score is then recomputed by
+    itself, so that equal vectors tie wherever they are stored.
+    """
     owners = np.repeat(np.arange(len(shard.keys)), np.diff(shard.starts, append=len(shard.vectors)))
     scores = queries @ shard.vectors.T
     has_several = len(owners) > len(shard.keys)

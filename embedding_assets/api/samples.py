@@ -1,4 +1,4 @@
-"""Choosing samples across shards, and gathering what is asked of them into a few large arrays."""
+"""Selects samples across shards, and gathers their requested data into a few large arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -27,37 +27,45 @@ _decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 
 @dataclass(frozen=True)
 class Request:
+    """The data to read for each sample: stored columns, fields, source columns and clusters."""
+
     columns: Sequence[ColumnName] = ()
     texts: Sequence[str] = ()
     media: Sequence[Field] = ()
     source_columns: Sequence[str] = ()
     clusters: Sequence[str] = ()
     splits: bool = False
-    """Whether to give each sample's."""
+    """Whether to read each sample's split."""
     every_caption: bool = False
-    """Otherwise only the first that survived."""
+    """Whether to read every surviving caption, rather than only the first."""
     checksums: bool = True
-    """Without them, items can be read only with their whole segment."""
+    """Whether to load the items' checksums. Without them, only whole segments can be read."""
 
 
 @dataclass
 class Part:
-    """Of one shard. Under a text field there is an entry for each caption, sample after sample."""
+    """The requested data of the selected samples in one shard.
+
+    A text field has one entry for each caption, ordered by sample.
+    """
 
     keys: pa.Array
     counts: dict[str, Array] = field(default_factory=dict)
-    """By field, the entries of each sample."""
+    """For each field, the number of entries that each sample has."""
     items: dict[ColumnName, Items] = field(default_factory=dict)
     values: dict[str, pa.Array] = field(default_factory=dict)
-    """By field, the texts or the files' locations."""
+    """For each field, the texts or the locations of the media files."""
     spans: dict[str, pa.Array] = field(default_factory=dict)
-    """By field of clips, the start and the end of each entry."""
+    """For each field of clips, the start and the end of each entry."""
     cells: dict[str, list[Any]] = field(default_factory=dict)
     splits: Sequence[str] = ()
 
 
 class Samples(NamedTuple):
-    """The kept samples, or those with these `keys`; and of either, those in a `split`."""
+    """A selection of samples: all kept samples, or the samples with the given `keys`.
+
+    `split` narrows either selection to one split.
+    """
 
     shards: Shards
     splits: Splits | None
@@ -65,7 +73,7 @@ class Samples(NamedTuple):
     keys: pa.Array | None = None
 
     def parts(self, request: Request) -> Iterator[Part]:
-        """Shard by shard, each in the order of its keys."""
+        """Yield the requested data shard by shard. Within a shard, samples are in key order."""
         if self.split is not None and (problem := split_problem(self.splits, self.split)):
             raise PipelineError(f"There is no split {self.split!r}: {problem}")
         seen_splits: set[str] = set()
@@ -146,6 +154,8 @@ class Samples(NamedTuple):
 
 
 class MissingColumnError(NotStoredError):
+    """Raised when a requested source column is in no row of the source."""
+
     def __init__(self, name: str, source_columns: list[str]) -> None:
         super().__init__(unknown("column", name, source_columns))
         self.name, self.source_columns = name, source_columns
@@ -181,5 +191,5 @@ def _positions(shard: ShardArrays, keys: pa.Array) -> Array:
 
 
 def strings(values: pa.Array) -> list[str]:
-    """In less time than `to_pylist`."""
+    """Convert an Arrow array of strings to a list, faster than `to_pylist`."""
     return values.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]

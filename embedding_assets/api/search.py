@@ -1,4 +1,4 @@
-"""`search` and `neighbors`: turns queries into vectors, and the nearest vectors into results."""
+"""Implements `search` and `neighbors`: encodes the queries, and describes the nearest samples."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -35,10 +35,10 @@ Asked = tuple[ColumnName, Array]
 
 
 class Search:
-    """Keeps the models that it loads, for the next query."""
+    """Runs similarity searches on one dataset. Loaded models are cached for the next query."""
 
     def __init__(self, pipeline: Pipeline, shards: Shards, exclusions: list[Exclusion]) -> None:
-        """It never returns what `exclusions` take, or what an `exclude` filter has dropped."""
+        """Results omit samples that match `exclusions` or that an `exclude` filter dropped."""
         self._exclusions, self._labels = exclusions, {e.label for e in pipeline.spec.exclusions}
         spec = self._spec = pipeline.spec
         self._pipeline, self._shards, self._dataset = pipeline, shards, shards.dataset
@@ -82,7 +82,7 @@ class Search:
         return column, np.stack([found[key] for key in keys])
 
     def column(self, wanted: str | None, query: str) -> ColumnName:
-        """Choose among all columns of pooled vectors."""
+        """Return the stored column of pooled vectors named `wanted`, or else the only one."""
         return self._choose(wanted, list(self._pooled), list(self._pooled), query)
 
     def _choose(
@@ -159,7 +159,7 @@ class Search:
             yield answered()
 
     def _of_each_sample(self, column: ColumnName, shard: ShardVectors) -> Array:
-        """A sample's vector is that of its first item. For chunks, it is the mean of them all."""
+        """Return one vector for each sample: its first item's, or the mean of its chunks'."""
         if column.field not in self._spec.span_fields:
             return np.asarray(shard.vectors[shard.starts])
         return unit_length(np.add.reduceat(shard.vectors, shard.starts)).astype(np.float32)
@@ -210,7 +210,7 @@ def _check_count(count: int) -> None:
 
 
 def _described(shard: ShardReader, field: str, key: str, number: int) -> dict[str, Any]:
-    """The text is the one that matched, or else the sample's first."""
+    """Return a hit's status, text and span. The text is the match, or else the sample's first."""
     sample, decision = shard.samples[key], shard.decisions.get(key)
     matched = sample.texts.get(field, [])[number:]
     _, start, end = (

@@ -1,4 +1,4 @@
-"""Every sample as a row of a pandas table."""
+"""Builds the pandas DataFrame that `Dataset.table` returns, with a row for each sample."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -69,7 +69,8 @@ def _as_text(values: list[Any]) -> list[str]:
 
 
 def _series(values: list[Any]) -> "pd.Series[Any]":
-    """Whole numbers stay whole beside blanks, and numbers among texts become text."""
+    """Convert cells to a Series. Integers stay exact beside blanks; numbers among texts become
+    text."""
     if any(isinstance(value, list | dict) for value in values):
         return pd.Series(values, dtype=object)
     kind = ColumnType(values).arrow

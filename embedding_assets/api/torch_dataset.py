@@ -1,6 +1,7 @@
-"""The kept samples as a torch Dataset, and their batches.
+"""The torch Dataset of the kept samples, and its collate function.
 
-It holds a few large arrays and no Python object for each sample, so a forked worker copies none.
+The dataset holds a few large arrays and no Python object for each sample, so a forked worker copies
+nothing.
 """
 
 import operator
@@ -60,6 +61,8 @@ class Pixels:
 
 
 class TorchDataset(torch.utils.data.Dataset[Element]):
+    """A map-style torch Dataset of the kept samples. Create one with `Dataset.torch`."""
+
     def __init__(
         self,
         arrays: Mapping[str, ArrayRef],
@@ -69,7 +72,7 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         pixels: Pixels,
         fields: Sequence[Field],
     ) -> None:
-        """`ragged` names those of `arrays` that have a row for each token of a text."""
+        """`ragged` names the `arrays` whose length varies, with a row for each token of a text."""
         self._cells = {
             name: _Cells()
             for name in (*request.source_columns, *request.clusters, *["split"] * request.splits)
@@ -88,12 +91,12 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         for cells in self._cells.values():
             cells.finish()
         self._starts: dict[str, Array] = {}
-        """Of each sample's entries, in a field where some have several."""
+        """The offset of each sample's first entry, for fields where some samples have several."""
         for field in parts[0].counts if parts else ():
             if (counts := np.concatenate([[0], *(p.counts[field] for p in parts)])).max() > 1:
                 self._starts[field] = counts.cumsum()
         self.collate = Collate({name: self._padding(arrays[name]) for name in ragged})
-        """A DataLoader's `collate_fn`."""
+        """The function to pass to a DataLoader as `collate_fn`."""
 
     def _without_cells(self, part: Part) -> Part:
         """Take the Python objects out of a shard's part before the next is read."""
@@ -155,9 +158,10 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
         rank: int = 0,
         world_size: int = 1,
     ) -> BucketSampler:
-        """A DataLoader's `batch_sampler`, whose batches have one shape in `column`.
+        """Return a DataLoader `batch_sampler` that batches samples with arrays of equal shape.
 
-        Unset, in every column that `collate` does not pad. The ranks get different batches.
+        Shapes are compared in `column`, or by default in every stored column that `collate` does
+        not pad. In distributed training, each `rank` gets different batches.
         """
         if column is not None and column not in self._arrays:
             raise PipelineError(f"To group by shape: {unknown('column', column, self._arrays)}")
@@ -178,7 +182,7 @@ class TorchDataset(torch.utils.data.Dataset[Element]):
 
 
 class _Cells:
-    """A source column. Numbers are of one type, and a list of them is a tensor."""
+    """The values of one source column. Numbers share one type, and a list of them is a tensor."""
 
     def __init__(self) -> None:
         self._type, self._parts, self._is_nested = ColumnType(), list[pa.Array](), False
@@ -205,13 +209,14 @@ class _Cells:
 
 @dataclass(frozen=True)
 class Collate:
-    """Pads token arrays on the right, and adds their `<column>:attention_mask`.
+    """A DataLoader `collate_fn` that pads and stacks the elements of a batch.
 
-    Other tensors of one shape, and numbers, are stacked. All else stays a list.
+    Token arrays are padded on the right, and `<column>:attention_mask` is added for them. Numbers
+    and other tensors of equal shape are stacked. Everything else stays a list.
     """
 
     padding: Mapping[str, int]
-    """By name, the value to pad with."""
+    """The padding value for each name that is padded."""
 
     def __call__(self, elements: Sequence[Element]) -> Element:
         batch: Element = {}

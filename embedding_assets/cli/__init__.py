@@ -1,4 +1,4 @@
-"""The command line: it parses, calls and prints."""
+"""The command line, which parses arguments, calls the library and prints the results."""
 
 import atexit
 import gc
@@ -11,7 +11,8 @@ from embedding_assets.core.memory import limit_arenas, rare_collections
 
 @rare_collections()
 def main() -> None:
-    """Exit status: 0 done, 1 the run failed, 2 the call or the pipeline file is wrong."""
+    """Run the command line. Exits with 0 if done, 1 on failure, 2 for a wrong call or pipeline
+    file."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("LANCE_LOG", "error")  # It warns of every table that it creates.
     limit_arenas()

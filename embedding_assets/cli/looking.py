@@ -1,4 +1,4 @@
-"""The commands that look at a pipeline's results."""
+"""The `report` and `search` commands, which inspect a pipeline's results."""
 
 import os
 import warnings

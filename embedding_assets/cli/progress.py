@@ -1,4 +1,4 @@
-"""Following a run: progress on standard error, and the totals for its closing summary."""
+"""Shows a run's progress on standard error, and collects the totals for its closing summary."""
 
 import time
 from bisect import bisect_left, bisect_right
@@ -25,7 +25,7 @@ _LINE_SECONDS = 30
 
 
 def _merge(spans: list[tuple[float, float]], start: float, end: float) -> float:
-    """Add to ordered spans that do not overlap. Returns the seconds that none had covered."""
+    """Merge a time span into sorted, disjoint `spans`. Return the seconds newly covered."""
     first = bisect_left(spans, start, key=lambda span: span[1])
     stop = bisect_right(spans, end, key=lambda span: span[0])
     if touched := spans[first:stop]:
@@ -35,18 +35,21 @@ def _merge(spans: list[tuple[float, float]], start: float, end: float) -> float:
 
 
 class RunProgress:
-    """Bars on a terminal; elsewhere, a line now and then."""
+    """Receives a run's events, shows its progress, and adds up the totals.
+
+    A terminal gets progress bars. Any other output gets an occasional line.
+    """
 
     def __init__(self) -> None:
         self.summary = Summary()
         self.model_time = ModelTime()
         self.computed: Counter[ColumnName] = Counter()
         self.written: Counter[str] = Counter()
-        """Per stage, its own count of work done."""
+        """For each stage, the work done in the stage's own unit, such as files or rows."""
         self.seconds: defaultdict[str, defaultdict[str, float]] = defaultdict(
             lambda: defaultdict(float)
         )
-        """Per stage, for how long it was at work (`total`), and its threads' time by activity."""
+        """For each stage, its elapsed seconds (`total`), and its threads' seconds by activity."""
         self._spans: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         console = Console(stderr=True)
         self._bars = Bars(

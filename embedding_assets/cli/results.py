@@ -1,4 +1,4 @@
-"""What `run` and `plan` report, as an object and as lines."""
+"""Formats the results of `run` and `plan`, as JSON objects and as lines of text."""
 
 import shlex
 from collections.abc import Sequence
@@ -156,7 +156,10 @@ def _times(run: RunProgress) -> list[str]:
 
 
 def plan_object(graph: Graph, plan: Plan) -> dict[str, Any]:
-    """Outcomes are known only while every shard's selection is up to date."""
+    """Return the object that `plan --json` prints.
+
+    The kept, filtered and failed counts are None unless every shard's selection is up to date.
+    """
     summary = summarise(graph, plan.shards, plan.freshness)
     return {
         "samples": plan.samples,

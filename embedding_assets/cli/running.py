@@ -1,4 +1,4 @@
-"""`run`: through Dagster, unless it is a job of an array or there is nothing to build or record."""
+"""Runs a pipeline for the `run` command."""
 
 import signal
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from embedding_assets.pipeline.pipeline import Pipeline
 
 @contextmanager
 def sigterm_as_ctrl_c() -> Iterator[None]:
-    """A cluster ends a job with SIGTERM. Like Ctrl-C, it then commits the finished rows first."""
+    """Treat SIGTERM as Ctrl-C, so that a job that a cluster ends commits its finished rows."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -28,6 +28,10 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
 def bring_up_to_date(
     pipeline: Pipeline, compute: Compute, share: Share, report: Report, retry_failed: bool = False
 ) -> None:
+    """Build the stale shards through Dagster.
+
+    Dagster is skipped for a job of an array, and when there is nothing to build or record.
+    """
     with Graph(pipeline, compute) as graph:
         scheduler = Scheduler(graph, report, share)
         graph.expect_new_models()

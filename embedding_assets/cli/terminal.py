@@ -1,4 +1,4 @@
-"""Printing. Keys, captions and reasons come from data, so nothing here reads markup or escapes."""
+"""Prints to the terminal. Keys, captions and reasons are data, so markup is never interpreted."""
 
 import json
 import os
@@ -12,7 +12,7 @@ _BREAKS = re.compile(r"[\t\n\u2028\u2029]")
 
 
 def escape_controls(text: str, encoding: str | None = None) -> str:
-    """`text` with control characters, and those that the stream cannot hold, spelt out."""
+    """Escape the control characters in `text`, and the characters that `encoding` lacks."""
     plain = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     return plain.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
@@ -22,7 +22,7 @@ def say(text: str = "") -> None:
 
 
 def remark(text: str = "") -> None:
-    """On standard error, which leaves standard output to the result."""
+    """Print to standard error, which leaves standard output for the result."""
     print(escape_controls(text, sys.stderr.encoding), file=sys.stderr)
 
 
@@ -35,6 +35,7 @@ def say_json(value: object) -> None:
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, such as `1.5 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if abs(count) < 1000:
             return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
@@ -47,7 +48,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
-    """Rows as lines, with their cells in columns."""
+    """Format rows as indented lines, with their cells aligned in columns."""
     rows = [
         [_BREAKS.sub(lambda found: ascii(found[0])[1:-1], cell) for cell in row] for row in rows
     ]
@@ -56,7 +57,8 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 
 def shown(path: object) -> str:
-    """Return a path from the working folder, if it is inside that. Text stays as it is."""
+    """Return a path for display, relative to the working folder if inside it. A str is
+    unchanged."""
     if isinstance(path, str) or "://" in str(path):
         return str(path)
     relative = os.path.relpath(str(path))

@@ -1,4 +1,4 @@
-"""The commands on a dataset's versions."""
+"""The commands `history`, `tag`, `diff`, `why` and `export`, which use versions, and `rename`."""
 
 import json as json_module
 from contextlib import closing
@@ -166,7 +166,7 @@ def why(
 
 
 def _quoted(text: str) -> str:
-    """A document is cut short. `--json` gives all of it."""
+    """Quote a text, and cut a long document short. `--json` gives the whole text."""
     rest = len(text) - _MOST_CHARACTERS
     return repr(text[:_MOST_CHARACTERS]) + f" and {rest:,} more characters" * (rest > 0)
 

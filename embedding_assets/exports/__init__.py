@@ -1,4 +1,4 @@
-"""The kinds of export: each says which files there should be, and how to write one."""
+"""The kinds of export. Each kind lists the files that should exist, and how to write them."""
 
 from embedding_assets.exports.base import Export
 from embedding_assets.exports.caption_files import CaptionFiles
@@ -36,7 +36,7 @@ def destination_type(export: Export) -> type[Destination]:
 
 
 def other_kinds_at(export: Export) -> list[Export]:
-    """An export of each other kind with the same path, complete enough to remove its files."""
+    """Return a stand-in export of each other kind at the same path, to remove its old files."""
     if export.folder is None:
         return []
     others, path = EXPORT_KINDS | {"plugin": ParquetExport}, str(export.identity[1])

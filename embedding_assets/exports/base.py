@@ -1,4 +1,7 @@
-"""What every export shares. Ledgers, clashes and crashes are dealt with in `destination`."""
+"""The base class of all exports, and the types that describe their inputs and files.
+
+`destination.py` handles ledgers, clashes with other files, and crashes.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +24,7 @@ from embedding_assets.store.reader import DatasetReader, KeptSample, ShardReader
 from embedding_assets.store.samples import SourceFacts
 
 _PLACEMENT = "existing", "path", "repack", "split"
-"""Options that decide which samples go into which file, and nothing of what a sample becomes."""
+"""The options that decide which file a sample goes into, but not what is written for it."""
 
 
 class Existing(NamedTuple):
@@ -32,19 +35,19 @@ class Existing(NamedTuple):
 
 
 class TableRows(NamedTuple):
-    """The rows that a table should hold, which is changed in place rather than written again."""
+    """The rows that a table should hold, for an export that updates its table in place."""
 
     schema: pa.Schema
     digests: Array
-    """One for each row. It stands for all that the row holds."""
+    """A digest of each row's whole content."""
     at: Callable[[Array], Iterator[pa.Table]]
     """Yields the rows at some sorted positions, in tables of bounded size."""
 
 
 class Output(NamedTuple):
-    """A file that should exist. It is written only if `content` differs from the ledger's.
+    """A file that an export should have. It is written only if `content` differs from the ledger.
 
-    One with no `content` is a file of ours that the ledger does not list, and is removed.
+    An empty `content` marks a file to remove: one that we wrote, but that the ledger does not list.
     """
 
     path: str
@@ -54,23 +57,24 @@ class Output(NamedTuple):
     basis: str = ""
     parts: Sequence[str] = ()
     rivals: Sequence[str] = ()
-    """Other files that a trainer could take for this one. They clash as if they had its name."""
+    """Other files that a trainer could mistake for this one. Each counts as a clash."""
     expect: Callable[[Path], None] = lambda scratch: None
-    """Called on all that will be written before any is, with a folder for temporary files."""
+    """Called with a scratch folder on every output that will be written, before any is written."""
     may_replace: Callable[[Location], bool] = lambda file: True
-    """Asked up to the last moment. If not, the file is the user's, and is left with a warning."""
+    """Whether the file may be replaced, checked again just before the rename. If not, the file is
+    the user's, and is left with a warning."""
     rows: TableRows | None = None
-    """In place of `write`, for a destination that is a table."""
+    """The table's rows, used instead of `write` if the destination is a table."""
 
 
 class Origin(NamedTuple):
-    """What the pipeline file and the scan say of how the dataset is made."""
+    """Describes how the dataset is made, from the pipeline file and the scan."""
 
     name: str
     has_images: bool
     models: Mapping[ColumnName, str]
     filters: Sequence[tuple[str, str, Mapping[str, Any]]]
-    """The name, the kind, and the options that may be published."""
+    """For each filter: its name, its kind, and the options that may be published."""
     splits: Splits | None
     source: SourceFacts
     chunks: Mapping[str, str]
@@ -98,7 +102,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Scope:
-    """What an export is asked to write: one shard, or with `spans_shards` the whole dataset."""
+    """The samples that an export is asked to write: one shard's, or all with `spans_shards`."""
 
     dataset: DatasetReader
     shard: str
@@ -107,23 +111,23 @@ class Scope:
     origin: Origin
     split: str | None
     memo: dict[str, Any] = field(default_factory=dict)
-    """For the export to keep what it would otherwise find out again for each shard."""
+    """A cache in which the export keeps what it would otherwise recompute for each shard."""
     check: Callable[[], None] = lambda: None
-    """Raises once the run is to stop."""
+    """Raises if the run has been asked to stop."""
     shard_inputs: Mapping[str, str] = field(default_factory=dict)
-    """For each shard, a digest of all that its samples in the export follow from, if known."""
+    """For each shard, a digest of everything that its exported samples depend on, if known."""
     per: str | None = None
-    """With a row for each item of this field, a sample that has none is left out."""
+    """The field whose items each get a row. A sample with no such item is left out."""
 
     def kept(self, shard: str | None = None) -> list[KeptSample]:
-        """A shard's samples that belong in the export."""
+        """Return a shard's kept samples that belong in the export. The default is this shard."""
         return self.kept_in(self.dataset.shard(shard or self.shard))
 
     def kept_in(self, shard: ShardReader) -> list[KeptSample]:
         return list(filter(self._belongs, shard.kept()))
 
     def all_kept(self) -> Iterator[KeptSample]:
-        """Those of every shard, a shard at a time."""
+        """Iterate over the kept samples that belong in the export, one shard at a time."""
         return filter(self._belongs, self.dataset.kept())
 
     def split_of(self, kept: KeptSample) -> str:
@@ -162,12 +166,12 @@ class Export(Options):
 
     @property
     def folder(self) -> str | None:
-        """Where the files go: its `path` option. With none, they go beside the images."""
+        """The folder of the files, from the `path` option. None means beside the images."""
         return getattr(self, "path", None)
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Names the ledgers, so that renaming an export or changing its options keeps them."""
+        """The values that name the export's ledgers. A rename or other new options keep them."""
         return self.kind, self.folder
 
     @property
@@ -176,11 +180,12 @@ class Export(Options):
 
     @property
     def spans_shards(self) -> bool:
+        """Whether the export is written once for the whole dataset, rather than shard by shard."""
         return False
 
     @property
     def is_packed(self) -> bool:
-        """Whether its ledger says which file a sample is in, which a version must then keep."""
+        """Whether the ledger records which file each sample is in. A version must keep that."""
         return False
 
     @property
@@ -193,12 +198,12 @@ class Export(Options):
 
     @property
     def path_columns(self) -> tuple[str, ...]:
-        """The source's columns that paths are made from."""
+        """The source columns that file paths are made from."""
         return ()
 
     @property
     def source_columns(self) -> tuple[str, ...]:
-        """Other columns that the source must have."""
+        """The source columns that the export needs, apart from `path_columns`."""
         return ()
 
     def written_columns(self, present: Sequence[str], source: SourceFacts) -> Sequence[str]:
@@ -206,22 +211,22 @@ class Export(Options):
         return self.source_columns
 
     def outside_inputs(self) -> list[object]:
-        """Return what shapes its files, and is neither an option nor stored."""
+        """Return the values that affect the files, other than options and stored data."""
         return []
 
     def completed(self, vectors: list[ColumnName], splits: Splits | None) -> Self:
-        """Return it with the defaults that follow from the pooled vectors and the splits."""
+        """Return this export with the defaults that depend on the pooled vectors and splits."""
         return self
 
     def references(self) -> list[Reference]:
-        """Return the stored arrays that it reads, which its `arrays` option usually names."""
+        """Return the stored arrays that the export reads, by default from its `arrays` option."""
         return array_references(getattr(self, "arrays", {}), self.needs)
 
     @abstractmethod
     def outputs(self, scope: Scope) -> Iterable[Output]: ...
 
     def content(self, *values: object) -> str:
-        """The digest of a file that these options make from `values`."""
+        """Return the digest that identifies a file made from `values` with these options."""
         return digest_of(self.code_version, self.settings(*_PLACEMENT), values)
 
     @property
@@ -229,22 +234,23 @@ class Export(Options):
         return type(self).claim is not Export.claim
 
     def claim(self, sample: Sample) -> str | None:
-        """For an export with files per sample: a name that no other sample may have.
+        """Return the file name that a sample reserves, if the export has files for each sample.
 
-        Asked during the scan. A `SampleError` fails the sample before it is encoded.
+        No other sample may have the same name. The scan calls this, so a `SampleError` fails the
+        sample before it is encoded.
         """
         return None
 
     def review(self, claims: Mapping[str, str]) -> list[str]:
-        """Warnings about the claims of the whole dataset, given with their keys."""
+        """Return warnings about all claimed names. `claims` maps each name to its sample's key."""
         return []
 
     def digest(self, path: Location, parts: Sequence[str]) -> str:
-        """The digest of what is ours in a file."""
+        """Return the digest of the parts of a file that we wrote. By default that is all of it."""
         return path.digest()
 
     def claimed(self, before: Sequence[str], now: Sequence[str]) -> list[str]:
-        """The parts that may be ours while a file is being replaced."""
+        """Return the parts of a file that may be ours while the file is being replaced."""
         return list(dict.fromkeys([*before, *now]))
 
     def clashes(self, existing: Existing, output: Output) -> bool:
@@ -252,13 +258,14 @@ class Export(Options):
         return existing.entry is None
 
     def is_shadowed(self, path: Location) -> bool:
-        """Whether a rival has appeared that the trainer would read in place of this file."""
+        """Whether another file has appeared that the trainer would read instead of this one."""
         return False
 
     def trainer_reads(self, folder: Location) -> list[str]:
-        """Return the files in its folder that a trainer would read, whoever wrote them.
+        """Return the files in the folder that a trainer would read, whoever wrote them.
 
-        An export that spans shards may name them. Any that it did not write is then in its way.
+        Only an export that spans shards may list files here. A listed file that the export did not
+        write counts as a clash.
         """
         return []
 
@@ -267,7 +274,7 @@ class Export(Options):
         return True
 
     def leftover(self, existing: Existing) -> Callable[[BinaryIO], None] | None:
-        """How to write what remains of a file without our part; None if nothing does."""
+        """Return a function that writes the file without our parts, or None if nothing remains."""
         return None
 
 

@@ -1,4 +1,4 @@
-"""A text file beside each image, as trainers expect. What the user wrote is never touched."""
+"""The `caption_files` export: a text file beside each image. The user's own are never touched."""
 
 import posixpath
 import re
@@ -123,7 +123,7 @@ def _is_generated(kept: KeptSample, name: str) -> bool:
 
 
 def _says(content: bytes, text: str) -> bool:
-    """Whether a file of the user's has the text, in any encoding that a source reads unasked."""
+    """Whether a user's file contains the text, in any encoding that a source reads by default."""
     words = " ".join(text.split())
     decoded = (content.decode(name, "replace") for name in ("utf-8", "utf-16", "cp1252"))
     return any(words in " ".join(held.split()) for held in decoded)

@@ -1,4 +1,4 @@
-"""What an export writes of one clip: a video file of its own, and its place in the video."""
+"""Gives an export each clip's own MP4 file, and the clip's position in its video."""
 
 from collections.abc import Callable
 from functools import partial

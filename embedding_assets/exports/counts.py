@@ -1,4 +1,4 @@
-"""An export's index, such as sizes.json: the number of samples in each of its files."""
+"""Maintains an export's index, such as sizes.json, with the number of samples in each file."""
 
 import json
 from collections import ChainMap
@@ -15,6 +15,8 @@ _STEPS = 20
 
 
 class Counts:
+    """Reads and updates an export's index file, which maps file names to sample counts."""
+
     def __init__(
         self,
         path: Location,
@@ -22,7 +24,7 @@ class Counts:
         temporary: Callable[[Location], Path],
         from_ledgers: Callable[[], dict[str, int]],
     ) -> None:
-        """`from_ledgers` gives all counts, for a file that is lost or damaged."""
+        """`from_ledgers` rebuilds all counts, in case the index file is lost or damaged."""
         self.path, self._store = path, store
         self._temporary, self._from_ledgers = temporary, from_ledgers
         self._last_read: tuple[str, dict[str, Any] | None] = "", None
@@ -45,8 +47,10 @@ class Counts:
         return all(counts.get(entry.path) == entry.samples for entry in entries)
 
     def add(self, entries: Iterable[Entry]) -> None:
-        """A large index is written for several shards at once, or its cost would grow with the
-        square of their number. Those wait for `flush`."""
+        """Queue these files' counts, and write the index once enough are queued or on `flush`.
+
+        Rewriting a large index for every shard would take time quadratic in the number of shards.
+        """
         self._waiting |= {entry.path: entry.samples for entry in entries}
         if _STEPS * len(self._waiting) >= len(self.read()):
             self.flush()

@@ -1,4 +1,4 @@
-"""The README of a Hugging Face dataset: where its splits are, and how it was made."""
+"""Writes the README of a Hugging Face dataset: where its splits are, and how it was made."""
 
 import json
 import re
@@ -15,10 +15,11 @@ from embedding_assets.exports.base import Origin
 from embedding_assets.store.reader import ShardReader
 
 _COMMIT_DIGITS = 40
-"""Of a model on the hub. The digest of a folder or a plugin is shorter."""
+"""The length of a commit on the hub. The digest of a folder or a plugin is shorter."""
 
 
 def facts_for_the_card(shard: ShardReader, origin: Origin) -> dict[str, Any]:
+    """Return one shard's model commits and outcome counts, which `Card` combines."""
     outcomes = Counter((d.status, reason_code(d.reason)) for d in shard.decisions.values())
     commits = {}
     for column in origin.models:
@@ -29,13 +30,16 @@ def facts_for_the_card(shard: ShardReader, origin: Origin) -> dict[str, Any]:
 
 
 class Card:
-    """It holds no value of the source or of a list, and no local path. It holds no time either, so
-    the same dataset has the same card."""
+    """The dataset card of a `huggingface` export: its splits, models, filters and counts.
+
+    The card holds no value from the source or from a list file, and no local path. It has no
+    timestamp, so the same dataset always has the same card.
+    """
 
     def __init__(
         self, origin: Origin, arrays: Mapping[str, ArrayRef], shards: Sequence[Mapping[str, Any]]
     ) -> None:
-        """`shards` holds what `facts_for_the_card` gave for each."""
+        """`shards` holds the result of `facts_for_the_card` for each shard."""
         self._origin, self._arrays = origin, arrays
         commits = ChainMap(*(facts["commits"] for facts in shards))
         self._commits = {column: commits.get(str(column), "") for column in origin.models}
@@ -44,7 +48,7 @@ class Card:
             self._outcomes[status, code] += count
 
     def text(self, splits: Mapping[str, int]) -> str:
-        """`splits` gives the samples that each has in the files."""
+        """Return the card as Markdown. `splits` gives each split's number of exported samples."""
         files = [{"split": name, "path": f"data/{name}-*.parquet"} for name in splits]
         front = {
             "pretty_name": self._origin.name,
@@ -98,6 +102,6 @@ def _section(title: str, header: list[str], rows: Iterable[Sequence[object]]) ->
 
 
 def _plain(text: str) -> str:
-    """As Markdown that shows this text, on one line. An underscore inside a word is no markup."""
+    """Escape text for Markdown, on one line. An underscore inside a word needs no escape."""
     markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(markup, r"\\\g<0>", " ".join(text.split()))

@@ -1,4 +1,4 @@
-"""Making an export's folder hold what it should, and touching nothing that we did not write.
+"""Brings an export's folder up to date, without touching files that we did not write.
 
 A path is claimed in the ledger before its file is written, so a crash never leaves a file of ours
 that looks like someone else's. Files are written under temporary names and renamed together.
@@ -24,11 +24,15 @@ from embedding_assets.store.tables import Header
 
 _LEDGER = re.compile(r"\w+\.parquet")
 _STAGED_BYTES = 4 << 30
-"""Past this, finished files are renamed, so that a long export can be resumed."""
+"""Finished files are renamed once they total this size, so that a long export can resume."""
 
 
 class Destination:
-    """One export's folder, and its ledgers: one for each shard, or one for all."""
+    """Writes, checks and removes the files in one export's folder.
+
+    Ledgers in the store record which files the export wrote. There is a ledger for each shard, or
+    one for the whole dataset.
+    """
 
     def __init__(
         self,
@@ -37,7 +41,7 @@ class Destination:
         store: Store,
         upgraded: Callable[[Export, Location, Entry], Entry] = lambda export, path, entry: entry,
     ) -> None:
-        """`upgraded` turns a ledger's entry from an earlier release into today's."""
+        """`upgraded` converts a ledger entry from an earlier release to the current form."""
         self._upgraded = upgraded
         self.export, self.folder, self._store = export, folder, store
         self._ledgers = store.ledgers / export.ledger_name
@@ -49,7 +53,10 @@ class Destination:
             self._index = Counts(folder / export.index, store, self._temporary, self._counts)
 
     def _temporary(self, path: Location) -> Path:
-        """Hidden, on the same file system, and the same each time so that a rerun clears it."""
+        """Return a file's hidden temporary path, on the same file system if that is local.
+
+        The path is the same each time, so that a rerun cleans it up.
+        """
         if not path.is_local:
             return self._store.scratch / f"{digest_of(path.text)}.tmp"
         return Path(path.parent, f".{digest_of(path.name)[:16]}.embedding-assets.tmp")
@@ -65,12 +72,12 @@ class Destination:
         )
 
     def has_ledgers(self) -> bool:
-        """Asked for each shard, so the folder is listed only until the answer is yes."""
+        """Whether any ledger exists. Every shard asks, so a positive answer is cached."""
         self._has_ledgers = self._has_ledgers or bool(self.partitions())
         return self._has_ledgers
 
     def version(self, partition: str, inputs: str) -> str | None:
-        """The ledger's version, if it was made from `inputs` and its files are as we left them."""
+        """Return the ledger's version, or None if `inputs` differ or its files have changed."""
         header = tables.read_header(self.ledger(partition), LedgerFacts)
         if header is None or header.inputs != inputs:
             return None
@@ -88,7 +95,7 @@ class Destination:
         return status is not None and status.stamp == entry.stamp
 
     def check(self, partition: str) -> dict[str, bool]:
-        """Read a partition's files. Those that are not what we wrote are marked for rewriting."""
+        """Return whether each file of a partition is intact, and mark the others for rewriting."""
         entries = read_ledger(self.ledger(partition))
         ours = (entry for entry in entries.values() if entry.digest and not self._is_theirs(entry))
         sound = {entry.path: self._holds(entry) for entry in ours}
@@ -115,7 +122,7 @@ class Destination:
         progress: Callable[[int, int], None] = lambda done, total: None,
         warn: Callable[[str], None] = lambda message: None,
     ) -> int:
-        """Write the outputs that changed and remove the files that have gone. Returns how many."""
+        """Write changed outputs and remove obsolete files. Return how many files that was."""
         entries = read_ledger(self.ledger(partition))
         for entry in entries.values():
             if not entry.stamp:
@@ -152,8 +159,11 @@ class Destination:
 
     @contextmanager
     def _other_ledgers(self) -> Iterator[None]:
-        """A file can pass from one shard to another. So shards that remove files, or find one in
-        their way, take turns, and each sees what the others have claimed until then."""
+        """Hold the lock on claims, with the other shards' ledgers freshly read.
+
+        A file can pass from one shard to another. So shards that remove files, or find one in their
+        way, take turns, and each sees what the others have claimed so far.
+        """
         with self._store.lock("claims"):
             for name, stamp in self._ledgers.stamps_below(_LEDGER).items():
                 if self._claims.get(other := name.removesuffix(".parquet"), ("",))[0] != stamp:
@@ -194,7 +204,10 @@ class Destination:
     def _leave(
         self, paths: list[str], entries: dict[str, Entry], warn: Callable[[str], None]
     ) -> None:
-        """The ledger notes only the stamps of the user's files, to see when one makes way."""
+        """Leave the user's own files alone, and warn about them.
+
+        The ledger records only their stamps, so that a run notices when one changes or is deleted.
+        """
         for path in paths:
             status = (self.folder / path).status()
             entries[path] = Entry(path, stamp=status.stamp if status else "")
@@ -275,7 +288,7 @@ class Destination:
                 index.path.unlink()
 
     def _recognise(self, partition: str, path: str, by_digest: dict[str, Entry]) -> Entry | None:
-        """Our entry for a file that another shard wrote, or that moved with its folder."""
+        """Return our ledger entry for a file that another shard wrote, or whose folder moved."""
         if elsewhere := self._claimed_elsewhere(partition, path):
             return elsewhere
         file = self.folder / path
@@ -286,7 +299,10 @@ class Destination:
         return next((claims[path] for claims in others if path in claims), None)
 
     def _would_be_the_same(self, path: Location, output: Output) -> bool:
-        """Nothing can be lost by taking such a file over, which fixes a lost ledger."""
+        """Whether an existing file already equals the output, found by writing a trial copy.
+
+        Taking over such a file loses nothing, and repairs a lost ledger.
+        """
         if self.export.existing == "replace" or not path.is_file():
             return False
         trial = self._store.temporary()
@@ -354,7 +370,7 @@ class Destination:
             path.prune(self.folder)
 
     def _save(self, partition: str, entries: dict[str, Entry], inputs: str = "") -> None:
-        """Without `inputs`, the ledger is stale until an update completes."""
+        """Write a partition's ledger. Without `inputs`, it is stale until an update completes."""
         ordered = [entries[path] for path in sorted(entries)]
         facts = LedgerFacts(len(ordered), sum(max(entry.size, 0) for entry in ordered))
         version = digest_of([(entry.path, entry.content) for entry in ordered])
@@ -366,7 +382,7 @@ class Destination:
         return {entry.path: entry.samples for ledger in ledgers for entry in ledger if entry.digest}
 
     def add_to_index(self, partition: str) -> None:
-        """After `update`. It may wait for `write_index`."""
+        """Add a partition's counts to the index after `update`. They may wait for `write_index`."""
         if self._index:
             self._index.add(read_ledger(self.ledger(partition)).values())
 
@@ -375,7 +391,10 @@ class Destination:
             self._index.flush()
 
     def damaged_index(self, remove: Callable[[Location], None]) -> bool:
-        """Remove an index that does not say what the ledgers do, so that a run writes it again."""
+        """Remove an index that disagrees with the ledgers, and return whether one did.
+
+        The next run writes the index again.
+        """
         if not self._index or not self.partitions() or self._index.read() == self._counts():
             return False
         remove(self._index.path)

@@ -1,4 +1,4 @@
-"""One HDF5 file for the whole dataset, with groups "0" to "N-1" in source order."""
+"""The `embeddings_h5` export: one HDF5 file, with groups "0" to "N-1" in source order."""
 
 import posixpath
 from collections.abc import Iterator

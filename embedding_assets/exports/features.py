@@ -1,4 +1,4 @@
-"""The types of source columns as the datasets library describes them, which it calls features."""
+"""Interprets the `datasets` library's features, which describe the types of source columns."""
 
 import re
 from typing import Any
@@ -17,13 +17,14 @@ def _inner(feature: Any) -> Any:
 
 
 def is_class_label(feature: Any) -> bool:
-    """Whether it is a class label, or a list of them."""
+    """Whether a feature is a class label, or a list of class labels."""
     inner = _inner(feature)
     return is_class_label(inner) if inner else feature.get("_type") == "ClassLabel"
 
 
 def arrow_type(feature: Any) -> pa.DataType | None:
-    """Return None for a feature whose values a source row does not keep, such as sound."""
+    """Return a feature's Arrow type, or None if source rows do not keep its values, as for
+    audio."""
     name = feature.get("_type") if isinstance(feature, dict) else None
     if inner := _inner(feature):
         if (kind := arrow_type(inner)) is None:
@@ -45,7 +46,7 @@ def arrow_type(feature: Any) -> pa.DataType | None:
 
 
 def as_feature(value: Any, feature: Any) -> Any:
-    """A row holds the name of its class folder, and a class label is that name's number."""
+    """Convert a class name, such as a class folder's, to its number. Other values are unchanged."""
     if (
         isinstance(value, str)
         and isinstance(feature, dict)

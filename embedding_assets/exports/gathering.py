@@ -1,7 +1,8 @@
-"""Reads the samples of an export's files in the order of their shards, whatever the files' own.
+"""Reads the samples of an export's files in shard order, even if the files are shuffled.
 
-A shuffled file draws on every shard. Read file by file, each sample would open its shard's tables
-again, and a source's row group. So one pass deals the samples out to a spool for each file.
+A shuffled file draws on every shard. Reading file by file would reopen a shard's tables and a
+source's row group for each sample. So one pass distributes the samples to a temporary spool for
+each file.
 """
 
 import io
@@ -26,7 +27,10 @@ _BUFFERED_BYTES = 32 << 20
 
 
 class Gatherer(Generic[R]):
-    """A sample is known by a row number, which rises with its shard and its key."""
+    """Builds the outputs of an export, and supplies each file's records in the file's order.
+
+    Samples are identified by row numbers, which increase with the shard and then the key.
+    """
 
     def __init__(
         self,
@@ -40,13 +44,13 @@ class Gatherer(Generic[R]):
         self._shuffled = shuffled
         self._expected: dict[str, Array] = {}
         self._ends: dict[str, array[int]] = {}
-        """Where each record ends, after a 0, in the spools that are ready."""
+        """For each finished spool, a 0 followed by the offset at which each record ends."""
         self._folder: TemporaryDirectory[str] | None = None
 
     def output(
         self, path: str, content: str, rows: Array, write: Callable[[Iterator[R], BinaryIO], None]
     ) -> Output:
-        """`write` gets the records of `rows`, in their order."""
+        """Return the `Output` for one file. `write` receives the records of `rows`, in order."""
 
         def expect(scratch: Path) -> None:
             if self._shuffled:
@@ -80,7 +84,11 @@ class Gatherer(Generic[R]):
             self._folder = self._folder.cleanup()  # type: ignore[func-returns-value]
 
     def _fill_spools(self, paths: list[str]) -> None:
-        """The spools take up to half of the free space. The last files wait for another pass."""
+        """Spool the records of these files in one pass over the shards.
+
+        The spools take at most half of the free disk space. Files that do not fit wait for another
+        pass.
+        """
         ends, buffers = [array("q", [0]) for _ in paths], [bytearray() for _ in paths]
         for path in paths:
             self._spool(path).write_bytes(b"")
@@ -119,7 +127,8 @@ def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Array:
 
 
 class _Pickler(pickle.Pickler):
-    """NumPy's own way of pickling takes longer than all else that is done with a small vector."""
+    """Pickles arrays as raw bytes. NumPy's own pickling would dominate the cost of small
+    vectors."""
 
     dispatch_table = {np.ndarray: lambda a: (_array, (a.tobytes(), a.dtype.str, a.shape))}
 

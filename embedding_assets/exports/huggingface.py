@@ -1,4 +1,4 @@
-"""A folder that `datasets.load_dataset` reads: Parquet files for each split, and a dataset card."""
+"""The `huggingface` export: Parquet files for each split and a card, for `load_dataset`."""
 
 import io
 import re
@@ -30,7 +30,7 @@ from embedding_assets.store.reader import KeptSample, ShardReader
 from embedding_assets.store.samples import SourceFacts
 
 _IMAGES_IN_A_GROUP = 100
-"""As `datasets` writes them. A reader holds a row group at a time."""
+"""The rows in a row group with images, as in `datasets`. A reader holds one group at a time."""
 _VIDEOS_IN_A_GROUP = 10
 
 
@@ -73,7 +73,7 @@ class HuggingFaceExport(VectorTable):
 
     @property
     def claims_paths(self) -> bool:
-        """A split's name is part of a path, unless the pipeline file gives the names."""
+        """Whether split names come from the data, and so must be checked as parts of paths."""
         return self._splits is None or self._splits.names is None
 
     def claim(self, sample: Sample) -> None:
@@ -149,7 +149,7 @@ class HuggingFaceExport(VectorTable):
 
 
 def _split_of(splits: Splits | None, sample: Sample, scores: Mapping[str, Any]) -> str:
-    """Without `splits` in the pipeline file, a sample keeps the split that its source gives."""
+    """Return a sample's split. Without `splits`, this is the value of its source column `split`."""
     if splits is not None:
         return splits.of_sample(sample, scores)
     split = sample.row.get("split") if '"split":' in sample.row_json else None
@@ -157,7 +157,7 @@ def _split_of(splits: Splits | None, sample: Sample, scores: Mapping[str, Any]) 
 
 
 def _named(splits: Mapping[str, int], scope: Scope) -> dict[str, str]:
-    """Return the splits under names that `datasets` takes, in the order of the pipeline file."""
+    """Return the splits by names that `datasets` accepts, in the order of the pipeline file."""
     options = scope.origin.splits
     order = [name for name in (options and options.names) or sorted(splits) if name in splits]
     names = {split: re.sub(r"\W", "_", split) or "unassigned" for split in order}
@@ -174,7 +174,7 @@ def _named(splits: Mapping[str, int], scope: Scope) -> dict[str, str]:
 
 
 def _image(kept: KeptSample, field: str) -> bytes:
-    """The original bytes; or a PNG of what Pillow would not open."""
+    """Return an image's original bytes, or a PNG if Pillow could not open that format."""
     data = kept.shard.read_image(kept.sample.images[field])
     if kept.shard.image_header(kept.key, field).extension not in ("npy", "heic"):
         return data

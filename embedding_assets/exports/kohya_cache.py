@@ -1,4 +1,5 @@
-"""The text and latent caches of kohya-ss/sd-scripts, beside each image."""
+"""The `kohya_cache` export: the text and latent caches of kohya-ss/sd-scripts, beside each
+image."""
 
 import posixpath
 import re
@@ -91,7 +92,10 @@ class KohyaCache(Export):
         return {flag: getattr(self, flag) for flag in flags}
 
     def settings(self, *without: str) -> dict[str, Any]:
-        """Earlier releases scaled these latents too, and what they wrote must go stale."""
+        """Return the options for a digest, with a marker if the latents are not scaled.
+
+        The marker makes the files of earlier releases stale, because those scaled all latents.
+        """
         return super().settings(*without) | ({} if self._scales_latents else {"scaled": False})
 
     @property
@@ -116,7 +120,7 @@ class KohyaCache(Export):
         return self.latents.field if self.latents else next(iter(sample.images))
 
     def claim(self, sample: Sample) -> str | None:
-        """The image's path without its extension, with which both caches' names begin."""
+        """Return the image's path without its extension, which starts both caches' names."""
         image = sample.images[self._image_field(sample)]
         if image.member:
             raise PipelineError(
@@ -146,7 +150,7 @@ class KohyaCache(Export):
 
     @property
     def _latent_file(self) -> re.Pattern[str]:
-        """Its group is the stem."""
+        """The pattern of a latent cache's file name. Group 1 is the image's stem."""
         return re.compile(rf"(.*)_[0-9]{{4,}}x[0-9]{{4,}}_{re.escape(self.suffix)}\.npz")
 
     def is_shadowed(self, path: Location) -> bool:
@@ -157,7 +161,10 @@ class KohyaCache(Export):
 
     def outputs(self, scope: Scope) -> Iterator[Output]:
         def latent_files(stem: str) -> list[str]:
-            """A folder is listed once a run, as only a stem's own shard writes its files."""
+            """Return a stem's existing latent files.
+
+            A folder is listed only once a run, because only a stem's own shard writes its files.
+            """
             if (folder := posixpath.dirname(stem)) not in scope.memo:
                 by_stem: dict[str, list[str]] = {}
                 for name in (scope.folder / folder).names():
@@ -252,13 +259,13 @@ def _other_resolutions(old: Existing, ending: str) -> Arrays:
 
 
 def _padding(kept: KeptSample, ref: ArrayRef) -> tuple[int, int]:
-    """The padded length, a multiple of 8, and the id to pad with."""
+    """Return the padded length, which is a multiple of 8, and the padding token's id."""
     info = kept.info(ref)
     return -(-info["max_length"] // 8) * 8, info["pad_token_id"]
 
 
 def _write_text(kept: KeptSample, ref: ArrayRef, file: BinaryIO, _: Existing | None) -> None:
-    """Rows past those stored are zeros; the trainer masks them."""
+    """Write a text cache in Lumina's format. Padding rows are zeros, which the trainer masks."""
     stored, (length, pad_id) = kept.arrays(ref), _padding(kept, ref)
     missing = length - len(stored["input_ids"])
     arrays = {

@@ -1,4 +1,4 @@
-"""What each trainer of kohya-ss/sd-scripts reads, by the suffix of its file names."""
+"""The cache formats of the trainers in kohya-ss/sd-scripts, by the suffix of their file names."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -8,12 +8,12 @@ import numpy as np
 from embedding_assets.core.sample import Array, Arrays
 
 SCALING_OF_A_BARE_VAE = 0.3611, 0.1159
-"""The scale and the shift. A single file has no config, and the trainers that want scaled latents
-use these constants whatever file they are given."""
+"""The scale and shift for a single-file VAE, which has no config. The trainers that want scaled
+latents use these constants for any such file."""
 
 
 class TextInput(NamedTuple):
-    """What a trainer needs of one text encoder."""
+    """The arrays and options that a trainer requires of one text encoder."""
 
     arrays: tuple[str, ...]
     settings: Mapping[str, object]
@@ -23,17 +23,19 @@ class TextInput(NamedTuple):
 
 
 class Format(NamedTuple):
+    """The names and contents of the cache files that one trainer reads."""
+
     texts: Mapping[str, TextInput]
-    """By the option of the export that names the column."""
+    """The requirements on each text encoder, by the export option that names its stored column."""
     text_arrays: Callable[[Mapping[str, Arrays]], Arrays]
     text_file: str
-    """After the stem."""
+    """The ending of the text cache's file name, after the image's stem."""
     scales_latents: bool
-    """Otherwise the trainer scales them as it loads them."""
+    """Whether the cache holds scaled latents. If not, the trainer scales them on loading."""
     names_resolution: bool = True
     """Whether the names of the latents' arrays end in their size."""
     older_file: str | None = None
-    """After the stem: a file that the trainer reads in place of the latents' file."""
+    """The ending, after the stem, of a file that the trainer would read instead of the latents."""
 
     @property
     def mask_flags(self) -> list[str]:
@@ -41,7 +43,8 @@ class Format(NamedTuple):
 
 
 def _states(layer: int, mask_flag: str | None = None, *, pooled: bool = False) -> TextInput:
-    """The trainers read the pad rows."""
+    """Return the requirements for a layer's hidden states. The trainers read the padding rows
+    too."""
     settings = {"output": "tokens", "layer": layer, "padding": "keep", "normalize": False}
     settings |= {"pooled": True, "projection": True} if pooled else {}
     return TextInput(("hidden_state", "attention_mask", *["pooled"] * pooled), settings, mask_flag)
@@ -104,4 +107,4 @@ FORMATS = {
         scales_latents=False,
     ),
 }
-"""Any other suffix has the format of Lumina's trainer, with one encoder under `text`."""
+"""The formats by suffix. Any other suffix gets Lumina's, with one encoder under `text`."""

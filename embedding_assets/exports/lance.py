@@ -1,4 +1,4 @@
-"""The `lance` export: which rows the table should hold. `lance_table.py` puts them there."""
+"""The `lance` export, which lists the rows that a table should hold for `lance_table.py`."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from embedding_assets.exports.table_rows import Row, Rows
 from embedding_assets.store.census import Census, Counted
 
 DIGEST = "row_digest"
-"""The table's column by which a run knows the rows that it already holds."""
+"""The table's column of row digests, from which a run knows the rows already written."""
 _ROWS_AT_ONCE, _FEW_ROWS = 32_768, 256
 
 

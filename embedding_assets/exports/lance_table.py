@@ -1,7 +1,7 @@
 """Keeps a Lance table equal to an export's rows, with one commit for each run that changes it.
 
-The table itself says which rows it holds, by their digests. So whether or not a killed run got as
-far as its commit, the next one finds what is left to do.
+The table stores a digest in each row. So the next run finds what is left to do, whether or not a
+killed run reached its commit.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -24,14 +24,17 @@ from embedding_assets.store import tables
 from embedding_assets.store.ledger import Entry, LedgerFacts, read_ledger
 
 _OWNER = b"embedding_assets"
-"""In the schema's metadata, the name of the pipeline that wrote the table."""
+"""The key in the schema's metadata that holds the name of the pipeline that wrote the table."""
 _COLUMNS = b"embedding_assets_columns"
 _FOLDERS = {"data", "_deletions", "_indices", "_refs", "_transactions", "_versions"}
 _DAMAGED = "damaged"
 
 
 class LanceTable(Destination):
-    """Its ledger has one entry, whose stamp stands for the table's list of versions."""
+    """The destination of a `lance` export, which adds and deletes rows in place.
+
+    The ledger has one entry, whose stamp is a digest of the table's list of versions.
+    """
 
     def _stamp(self) -> str:
         return digest_of(sorted((self.folder / "_versions").names()))
@@ -71,7 +74,7 @@ class LanceTable(Destination):
         progress: Callable[[int, int], None] = lambda done, total: None,
         warn: Callable[[str], None] = lambda message: None,
     ) -> int:
-        """Return how many rows were added and deleted."""
+        """Bring the table up to date, and return the number of rows added plus those deleted."""
         [output], before = outputs, read_ledger(self.ledger(partition)).get("")
         assert output.rows is not None
         if not self.folder.is_local:
@@ -86,6 +89,7 @@ class LanceTable(Destination):
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn Lance's errors into messages that tell the user what to do."""
         try:
             yield
         except (OSError, ValueError) as error:
@@ -100,7 +104,7 @@ class LanceTable(Destination):
     def _table_to_change(
         self, partition: str, rows: TableRows, before: Entry | None, warn: Callable[[str], None]
     ) -> Any:
-        """Return None if all of it is to be written anew."""
+        """Return the table to update in place, or None if it must be written from scratch."""
         table = self.open()
         is_free = not self.folder.is_file() and _FOLDERS.issuperset(self.folder.names())
         if not (is_free if table is None else self.is_ours(table, partition)):
@@ -139,7 +143,7 @@ class LanceTable(Destination):
         return len(gone) + len(new)
 
     def note_own_change(self, partition: str) -> None:
-        """After `gc` has changed the table's versions, but none of its rows."""
+        """Refresh the ledger's stamp after `gc` has changed the table's versions but no rows."""
         header = tables.read_header(self.ledger(partition), LedgerFacts)
         if header and (entry := read_ledger(self.ledger(partition)).get("")):
             self._save(partition, {"": replace(entry, stamp=self._stamp())}, header.inputs)
@@ -168,7 +172,10 @@ def _names_of(schema: pa.Schema) -> bytes:
 
 
 def _has_the_columns(present: pa.Schema, wanted: pa.Schema) -> bool:
-    """The table may have further columns that the user added, but none that we no longer write."""
+    """Whether the table has the wanted columns, and no column that we no longer write.
+
+    Columns that the user added are allowed.
+    """
     types = dict(zip(present.names, present.types, strict=True))
     is_as_written = present.metadata.get(_COLUMNS) == _names_of(wanted)
     return is_as_written and all(types.get(field.name) == field.type for field in wanted)

@@ -56,12 +56,12 @@ class MusubiCache(Export):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Caches for several architectures may share a folder."""
+        """Includes the suffix, so that caches for several architectures can share a folder."""
         return self.kind, self.path, self.suffix
 
     @property
     def spans_shards(self) -> bool:
-        """Only the whole dataset shows which of the folder's files do not belong there."""
+        """Always true, because only the whole dataset shows which files do not belong there."""
         return True
 
     def references(self) -> list[Reference]:

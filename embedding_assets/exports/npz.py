@@ -1,4 +1,4 @@
-"""Writing .npz files that depend on their arrays alone."""
+"""Writes reproducible .npz files, whose bytes depend only on their arrays."""
 
 import zipfile
 from typing import BinaryIO
@@ -9,7 +9,7 @@ from embedding_assets.core.sample import Arrays
 
 
 def save_npz(file: BinaryIO, arrays: Arrays) -> None:
-    """Uncompressed and with no time in it, so that equal arrays give equal bytes."""
+    """Write an uncompressed .npz with no timestamps, so that equal arrays give equal bytes."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:

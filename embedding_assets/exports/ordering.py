@@ -1,4 +1,4 @@
-"""The options of exports whose files hold many samples."""
+"""The base classes of the exports whose files hold many samples, and their options."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,7 +35,10 @@ class OrderedExport(Export):
         return self
 
     def in_order(self, keys: Iterable[str]) -> list[str]:
-        """The hash is not that of the splits, or a file would hold only one of them."""
+        """Return the keys in the order to write them: as given, or shuffled by a hash.
+
+        The hash differs from that of the splits, or else a file would hold only one split.
+        """
         if not self.shuffle:
             return list(keys)
         return sorted(keys, key=self.place_in_the_shuffle)
@@ -47,19 +50,22 @@ class OrderedExport(Export):
         return self.captions == "all" and ref.field in kept.sample.texts
 
     def checksum(self, kept: KeptSample, ref: ArrayRef) -> object:
-        """Stands for the arrays that are written."""
+        """Return the checksum, or the list of checksums, of the arrays written for `ref`."""
         checksums = kept.checksums(ref)
         is_list = len(checksums) > 1 and ref.field not in kept.sample.texts
         return checksums if self.captions == "all" or is_list or not checksums else checksums[0]
 
     def refuse_numbered(self, names: Iterable[str], pattern: str) -> None:
-        """`pattern` finds the number that `captions: all` puts into a name."""
+        """Refuse an array name that collides with a numbered name made by `captions: all`.
+
+        `pattern` matches the number in such a name.
+        """
         for name in (names := list(names)) if self.captions == "all" else ():
             if (bare := re.sub(pattern, "", name)) != name and bare in names:
                 raise invalid(f"a caption of {bare!r} gets this name. Rename it.", "arrays", name)
 
     def claimed(self, before: Sequence[str], now: Sequence[str]) -> list[str]:
-        """The ledger then holds the whole new packing, which a run after a crash follows."""
+        """Return only the new parts, so that a run after a crash follows the whole new packing."""
         return list(now)
 
 
@@ -82,7 +88,7 @@ class VectorTable(OrderedExport):
         return True
 
     def rows(self, scope: Scope, source_columns: Mapping[str, pa.DataType], **others: Any) -> Rows:
-        """Return what turns its samples into rows."""
+        """Return the `Rows` that converts this export's samples into table rows."""
         every_caption = self.captions == "all"
         return Rows(scope.origin, self.arrays, every_caption, self.per, source_columns, **others)
 

@@ -1,6 +1,7 @@
-"""Fills an export's files with samples from all shards. A sample keeps its file.
+"""Packs samples from all shards into an export's files. A sample keeps its file across runs.
 
-The samples are known by their rows in a census. A page of the store lists the keys of each file.
+Samples are identified by their row numbers in a census. A page in the store lists the keys of each
+file.
 """
 
 import re
@@ -25,27 +26,29 @@ from embedding_assets.store.ledger import Entry, page_in, page_parts
 from embedding_assets.store.reader import KeptSample, ShardReader
 
 _MARK = "\0"
-"""No key holds it. It starts the first line of a page in a named packing."""
+"""Starts the first line of a page that belongs to a named packing. No key contains it."""
 _KEYS_AT_ONCE = 1 << 18
 _ROWS_FOR_EACH_SHARD = 4096
 
 
 class Described(NamedTuple):
-    """What an export says of one shard's samples."""
+    """An export's description of one shard's samples, as `Packer` needs it."""
 
     digests: list[str]
-    """Each stands for all that the export writes of a sample."""
+    """For each sample, a digest of everything that the export writes for it."""
     groups: list[str]
-    """Samples share a file only within a group, such as a split."""
+    """Each sample's group, such as its split. Only samples of one group share a file."""
     facts: dict[str, Any]
 
 
 class PackedFile(NamedTuple):
+    """One file of a repacked export, and the samples that go into it."""
+
     number: int
     rows: Array
-    """In the order in which they are written."""
+    """The samples' census rows, in the order in which they are written."""
     digests: msgspec.Raw
-    """Of those samples, as a list in JSON."""
+    """The samples' digests, as a JSON list."""
     parts: list[str]
 
 
@@ -56,6 +59,8 @@ def packing_of(ledger: Mapping[str, Entry]) -> list[list[str]]:
 
 
 class Packer:
+    """Assigns the samples of a repacked export to files, keeping earlier assignments."""
+
     def __init__(
         self,
         export: OrderedExport,
@@ -81,7 +86,7 @@ class Packer:
         self.census = census
         self._keys = lru_cache(1)(lambda number: census.table(number, ["key"])["key"])
         self.groups: Counter[str] = Counter()
-        """The number of samples in each."""
+        """The number of samples in each group."""
         for facts in census.facts:
             self.groups.update(facts["groups"])
         names = ["hash", "high", "low", "group", *["place"] * export.shuffle]
@@ -107,10 +112,10 @@ class Packer:
         return rows if places is None else rows[np.argsort(places[rows], kind="stable")]
 
     def _pack(self, group: str, name: str, size: int) -> tuple[list[Array], dict[int, str]]:
-        """Return the rows of each file, and the pages that still hold for them.
+        """Return the census rows of each file, and the stored pages that are still valid.
 
-        Keys stay in their file. New ones fill the last file and then open new ones. An earlier
-        packing counts only under the same `name`, so a new name packs all samples anew.
+        Existing keys stay in their file. New keys fill the last file and then start new files. Only
+        an earlier packing with the same `name` is followed, so a new name repacks all samples.
         """
         hashes, is_waiting = self._columns["hash"], self._columns["group"] == hashes_of([group])[0]
         count = max((number for other, number in self._earlier if other == name), default=-1) + 1
@@ -159,7 +164,7 @@ class Packer:
         return msgspec.Raw(f'["{text}"]' if text else "[]")
 
     def facts_at(self, row: int) -> dict[str, Any]:
-        """Return what the export said of the shard that holds this row."""
+        """Return the export's `Described.facts` for the shard that holds this census row."""
         return self.census.facts[self.census.starts.searchsorted(row, "right") - 1]
 
     def samples_at(self, rows: Array) -> Iterator[KeptSample]:

@@ -1,4 +1,4 @@
-"""A Parquet file for each shard: key, texts, scores, source columns and vectors."""
+"""The `parquet` export: a file for each shard, with keys, texts, scores, columns and vectors."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -80,5 +80,6 @@ class ParquetExport(VectorTable):
 
 
 def plain_values(kept: KeptSample) -> tuple[object, ...]:
+    """Return a sample's key, surviving captions and best scores, for a digest."""
     captions = {field: kept.captions(field) for field in kept.sample.texts}
     return kept.key, captions, kept.decision.best_scores()

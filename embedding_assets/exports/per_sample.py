@@ -1,4 +1,4 @@
-"""What the exports with one file for each sample share: a path template, and a dtype."""
+"""The base class of the exports with one file for each sample, with its path and dtype options."""
 
 from collections.abc import Mapping
 from typing import Annotated, Self
@@ -42,11 +42,11 @@ class PerSampleExport(Export):
         return tuple(column for column in template(self.path).columns if column not in own)
 
     def _from_key(self, key: str) -> Mapping[str, str]:
-        """The template's values that are not source columns."""
+        """Return the path template's values that come from the key, not from source columns."""
         return {"key": key}
 
     def claim(self, sample: Sample) -> str:
-        """The file's path from the export's folder, which it cannot leave."""
+        """Return the file's path relative to the export's folder. A path outside it fails."""
         start = self.path.rfind("/", 0, self.path.index("{")) + 1
         try:
             values = {**sample.row, **self._from_key(sample.key)}

@@ -16,7 +16,7 @@ _TYPES = {
     "u8": "U64", "i8": "I64", "f8": "F64", "f4": "F32", "u4": "U32", "i4": "I32", "V2": "BF16",
     "f2": "F16", "u2": "U16", "i2": "I16", "i1": "I8", "u1": "U8", "b1": "BOOL",
 }  # fmt: skip
-"""By NumPy's name, in the order in which the library lays them out to keep each aligned."""
+"""The safetensors name of each NumPy dtype, in the library's order, which keeps arrays aligned."""
 
 
 def write_safetensors(
@@ -25,7 +25,11 @@ def write_safetensors(
     bfloat16: Container[str],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """The float32 arrays that are named in `bfloat16` must have been rounded to that type."""
+    """Write `arrays` to `file` in the safetensors format.
+
+    The float32 arrays named in `bfloat16` are stored as that type, and must already be rounded to
+    it.
+    """
     arrays = {
         name: packed(array) if name in bfloat16 and array.dtype == np.float32 else array
         for name, array in arrays.items()

@@ -1,4 +1,4 @@
-"""An .npz or a .safetensors file for each sample, with arrays under the user's own names."""
+"""The `sample_arrays` export: an .npz or .safetensors file of named arrays for each sample."""
 
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -43,7 +43,7 @@ class SampleArrays(PerSampleExport):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """`{key}_te.npz` and `{key}_latents.npz` are two exports, which may share a folder."""
+        """Includes the name's ending, so `{key}_te.npz` and `{key}_vae.npz` can share a folder."""
         ending = self.path.rpartition("}")[2].rpartition(".")[0]
         return self.kind, self.folder, *[ending] * bool(ending)
 

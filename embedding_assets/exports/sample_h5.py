@@ -1,6 +1,7 @@
-"""An HDF5 file for each sample, in which other tools may keep datasets and texts of their own.
+"""The `sample_h5` export: an HDF5 file for each sample, which other tools may also write to.
 
-Our parts of a file are datasets, and single slots of its dataset of texts, named `text/0`.
+The export owns only some parts of a file. A part is a dataset, or one slot of the dataset of texts,
+with a name such as `text/0`.
 """
 
 import shutil
@@ -104,7 +105,7 @@ class SampleH5(PerSampleExport):
             return "unreadable"
 
     def _contents(self, existing: Existing) -> set[str] | None:
-        """The file's parts, with its attributes as `@name`; None if it is unreadable."""
+        """Return the names of the file's parts, with attributes as `@name`; None if unreadable."""
         shared = {self.texts_dataset, *(part.split("/")[0] for part in self._ours(existing))}
         try:
             with opened(existing.path) as hdf5:
@@ -121,7 +122,7 @@ class SampleH5(PerSampleExport):
         return set(existing.entry.parts if existing.entry else ())
 
     def _others(self, existing: Existing) -> set[str] | None:
-        """None if the file is unreadable."""
+        """Return the file's parts that we did not write, or None if the file is unreadable."""
         ours, found = self._ours(existing), self._contents(existing)
         return None if found is None else {p for p in found if not ours & {p, p.split("/")[0]}}
 
@@ -139,7 +140,7 @@ class SampleH5(PerSampleExport):
 
     @contextmanager
     def _others_part(self, file: BinaryIO, existing: Existing | None) -> Iterator[h5py.File]:
-        """A copy of the existing file without our parts. The original is never opened to write."""
+        """Open a copy of the existing file without our parts. The original is only read."""
         if existing is None or not (others := self._others(existing)):
             with hdf5_writer(file) as hdf5:
                 yield hdf5
@@ -156,7 +157,10 @@ class SampleH5(PerSampleExport):
 
 
 def _text_fields(kept: KeptSample) -> list[str]:
-    """A sample's own texts come once, from their first fallback, which is the field encoded."""
+    """Return the text fields to write, without those that would repeat a sample's own texts.
+
+    Those texts are written once, from their first fallback, which is the field that is encoded.
+    """
     texts, repeats = kept.sample.texts, set[str]()
     for own, others in fallbacks(kept.shard.fields.values()).items():
         repeats.update([own, *others[1:]] if texts[own] else ())
@@ -170,7 +174,7 @@ def opened(path: Location) -> Iterator[h5py.File]:
 
 
 def slots_of(dataset: object) -> list[bytes] | None:
-    """None unless it is a row of texts."""
+    """Return the strings of a one-dimensional string dataset, or None for anything else."""
     if isinstance(dataset, h5py.Dataset) and dataset.ndim == 1:
         return list(dataset[()]) if h5py.check_string_dtype(dataset.dtype) else None
     return None
@@ -194,6 +198,6 @@ def digest_part(hdf5: h5py.File, part: str) -> object:
 
 
 def _raise_if_transient(error: Exception) -> None:
-    """A file that another tool has open is locked, not damaged."""
+    """Re-raise a system error. A file that another tool has open is locked, not damaged."""
     if isinstance(error, OSError) and error.errno:
         raise error

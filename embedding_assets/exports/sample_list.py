@@ -53,6 +53,7 @@ class SampleList(Export):
     """The pipeline's exports that have a file for each sample, each with its full folder."""
 
     def bind(self, base: Path, exports: Mapping[str, Export]) -> None:
+        """Record the pipeline's per-sample exports, so that `file_of` can give their paths."""
         self._others = {
             name: (
                 other,
@@ -106,7 +107,7 @@ class SampleList(Export):
         yield Output(posixpath.basename(self.path), content, partial(self._write, scope), count)
 
     def _cell(self, kept: KeptSample, value: ListedValue, *, exact: bool) -> object:
-        """Unless `exact`, an array's checksum stands for its length, so that it is not read."""
+        """Return one cell's value. Unless `exact`, checksums replace a length to avoid a read."""
         if value.length_of:
             return len(kept.array(value.length_of)) if exact else kept.checksums(value.length_of)
         if value.file_of:

@@ -1,4 +1,4 @@
-"""Samples as the rows of an Arrow table: one for each sample, or for each text or clip."""
+"""Turns samples into the rows of an Arrow table: one for each sample, or each text or clip."""
 
 import json
 from collections import defaultdict
@@ -28,6 +28,8 @@ _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
 class Row(NamedTuple):
+    """The values of one row of an exported table, before conversion to Arrow."""
+
     key: str
     captions: dict[str, list[str]]
     scores: dict[str, float]
@@ -36,12 +38,16 @@ class Row(NamedTuple):
     vectors: dict[str, list[Any]]
     images: dict[str, list[bytes]]
     item: tuple[int, float, float] | None = None
-    """With a row for each item: its number, and where it starts and ends."""
+    """The item's number, start and end, if the table has a row for each item."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Images, key, texts, scores, split, source columns and vectors, in this order."""
+    """Reads kept samples as rows, and builds Arrow tables or Parquet files from the rows.
+
+    The table's columns are in this order: images, key, texts, scores, split, source columns and
+    vectors.
+    """
 
     origin: Origin
     arrays: Mapping[str, ArrayRef]
@@ -52,12 +58,12 @@ class Rows:
     split_of: Callable[[KeptSample], str] | None = None
     read_image: Callable[[KeptSample, str], bytes] | None = None
     group: int = 4096
-    """The rows in a row group."""
+    """The number of rows in a Parquet row group."""
     features: Mapping[str, Any] = field(default_factory=dict)
-    """Of source columns, for the datasets library."""
+    """The source columns' features, as the `datasets` library describes types."""
     widths: Mapping[str, int] = field(default_factory=dict)
-    """Of the vectors that may be null. Without its width, such a column has lists of any length,
-    which is the only way that all Parquet readers take."""
+    """The width of each vector column that may hold nulls. A column with no width here is written
+    as variable-length lists, the only form that all Parquet readers accept."""
 
     def cells(self, kept: KeptSample) -> list[Any]:
         row = kept.sample.row if self.source_columns else {}
@@ -87,7 +93,7 @@ class Rows:
         return {*self.origin.source.lists, *self.origin.clips} - {self.per}
 
     def digests(self, kept: KeptSample) -> list[str]:
-        """Return a digest of each of the sample's rows, but for its images. It reads no array."""
+        """Return a digest of each of the sample's rows, without its images. Reads no array."""
 
         def checksum(key: str, ref: ArrayRef, number: int) -> str:
             return kept.shard.item(key, ref.column, number).checksum
@@ -221,7 +227,7 @@ def _fixed(vectors: list[Any]) -> pa.Array:
 
 def _typed(rows: list[Row], number: int, column: str, kind: pa.DataType) -> pa.Array:
     def converted(cells: list[Any]) -> pa.Array:
-        """A cast refuses to cut 1.5 to 1, which making an array of that type would not."""
+        """Convert cells with a cast, which refuses to cut 1.5 to 1 as `pa.array` would."""
         own = ColumnType(cells).arrow if pa.types.is_primitive(kind) else kind
         return pa.array([as_type(cell, own) for cell in cells], own).cast(kind)
 

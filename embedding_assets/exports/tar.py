@@ -1,4 +1,4 @@
-"""Writing tar members and .npy files with the bytes of `tarfile` and `numpy.save`, in less time.
+"""Writes tars and .npy files with the same bytes as `tarfile` and `numpy.save`, but faster.
 
 Both libraries format a header from scratch for every member, which costs more than copying it.
 """
@@ -29,7 +29,7 @@ def _header(name: str, size: int) -> bytes:
 
 
 def write_tar(file: BinaryIO, members: Iterable[tuple[str, bytes]]) -> None:
-    """Each member is a file with no owner and no time."""
+    """Write a tar of (name, bytes) members. Each is a regular file with no owner or timestamp."""
     written = 2 * tarfile.BLOCKSIZE
     for name, data in members:
         padding = bytes(-len(data) % tarfile.BLOCKSIZE)

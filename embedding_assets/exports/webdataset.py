@@ -1,4 +1,4 @@
-"""WebDataset tars: one for each shard, or repacked to a number of samples."""
+"""The `webdataset` export: a tar for each shard, or tars repacked to a number of samples."""
 
 import json
 import re
@@ -31,12 +31,15 @@ from embedding_assets.store.reader import KeptSample, ShardReader
 from embedding_assets.store.samples import SourceFacts
 
 _LONGEST_NAME = 220
-"""It leaves room for an extension within the 255 bytes that a file's name may have."""
+"""The longest escaped key. It leaves room for an extension within a file name's 255 bytes."""
 
 
 def escape_key(key: str) -> str:
-    """Return a key with no dot or slash. `urllib.parse.unquote` reverses this, unless the name was
-    too long to extract, and now ends in the key's digest."""
+    """Percent-encode a key, so that it has no dot or slash.
+
+    `urllib.parse.unquote` reverses this, except for a name that is too long to extract. Such a name
+    is cut short, and ends in the key's digest.
+    """
     name = quote(key, safe="").replace(".", "%2E")
     return name if len(name) <= _LONGEST_NAME else f"{name[:150]}~{digest_text(key)}"
 
@@ -171,7 +174,7 @@ class WebDatasetExport(OrderedExport):
     def _clip_members(
         self, kept: KeptSample, per: str, key: str, added: Mapping[str, Any]
     ) -> Iterator[tuple[str, bytes]]:
-        """Each clip has its own file, texts and arrays, and those of the whole video."""
+        """Yield each clip's tar members: its MP4 file, its texts and arrays, and the video's."""
         file_of, sample = clip_files(kept, per), kept.sample
         own = [per, *clip_captions(kept.shard.fields.values()).get(per, ())]
         for number in kept.decision.captions[per]:
@@ -183,7 +186,10 @@ class WebDatasetExport(OrderedExport):
                 yield f"{key}_{number:05d}.{extension}", data
 
     def _files(self, kept: KeptSample, usual: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
-        """The first image and text field get bare extensions, and later ones their field's name."""
+        """Yield the extension and the bytes of each of a sample's images or videos.
+
+        The first gets a bare extension. Later ones have their field's name before the extension.
+        """
         sample = kept.sample
         for position, (name, ref) in enumerate(sample.images.items()):
             if not ref.digest:
@@ -230,7 +236,10 @@ def _write(samples: Iterator[list[tuple[str, bytes]]], file: BinaryIO) -> None:
 
 
 def _captions(kept: KeptSample, field: str) -> list[str]:
-    """Trainers read `txt` whatever the fields are, so a sample with no text gets its fallback."""
+    """Return a field's surviving captions, or its fallback's if the sample has no text there.
+
+    The fallback is needed because trainers read `txt` whatever the fields are.
+    """
     if not kept.sample.texts[field]:
         field = fallbacks(kept.shard.fields.values()).get(field, [field])[0]
     return kept.captions(field)

@@ -1,4 +1,4 @@
-"""The kinds of filter. They read stored arrays, and never run an image model."""
+"""The kinds of filter. Filters read stored arrays, and never run an image model."""
 
 from embedding_assets.filters.base import Filter
 from embedding_assets.filters.caption_similarity import CaptionSimilarity

@@ -1,8 +1,8 @@
-"""A FAISS index in a process of its own.
+"""Runs a FAISS index in a child process.
 
-FAISS and torch each bring an OpenMP runtime, and on macOS the second to load ends the process. The
-child runs this file as a script: `multiprocessing` would import the user's script again, and
-refuses a daemonic parent. So this file imports nothing of ours.
+FAISS and torch each bring an OpenMP runtime, and on macOS loading the second one ends the process.
+The child runs this file as a script, because `multiprocessing` would import the user's script
+again, and refuses a daemonic parent. So this file imports nothing from this package.
 """
 
 import os
@@ -20,13 +20,17 @@ from numpy.typing import NDArray
 
 _PROBED_CELLS = 128
 _MOST_COMPARISONS = 8192
-"""For an index with up to two vectors in a cell. A fuller one needs more for the same recall."""
+"""The comparisons for each query, with up to two vectors in a cell. A fuller index needs more for
+the same recall."""
 _CANDIDATES = 4
 
 
 @contextmanager
 def index_process() -> Iterator[Callable[..., Any]]:
-    """`call(method, *arguments)` on an `_Index`. ChildProcessError says why its process ended."""
+    """Start the child process, and yield `call(method, *arguments)`, which calls its `_Index`.
+
+    If the child has ended, `call` raises ChildProcessError with the cause.
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
     with tempfile.TemporaryFile() as log:
@@ -72,7 +76,10 @@ class _Index:
         self._set_up(threshold, float(np.quantile(errors.sum(axis=1), 0.99)))
 
     def _set_up(self, threshold: float, error: float) -> None:
-        """`error` is the squared distance between a vector and its code, at its larger values."""
+        """Set the search's effort and its distance limit for a threshold.
+
+        `error` is the 99th percentile of the squared distance between a vector and its code.
+        """
         # The further apart two copies may be, the more cells can lie between them.
         effort = min(max((1 - threshold) / 0.05, 1), 4) ** 2
         self._index.nprobe = round(_PROBED_CELLS * effort)
@@ -114,7 +121,7 @@ class _Index:
 
 
 def _serve() -> None:
-    """Ends with its input, so it never outlives a killed parent."""
+    """Answer calls until standard input closes, so the child never outlives a killed parent."""
     index, answers = _Index(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What FAISS prints is no answer.
     with suppress(EOFError):

@@ -1,4 +1,4 @@
-"""The three kinds of filter. Gates run first, then sample filters, then dataset filters."""
+"""The base classes of filters. Gates run first, then sample filters, then dataset filters."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,10 @@ Decider: TypeAlias = Callable[[Decision], None]
 
 
 class Mention(NamedTuple):
-    """An option that names a field or an earlier filter. None asks that there be any."""
+    """A filter option that names a field or an earlier filter's score, for validation.
+
+    If `name` is None, the pipeline only needs to have some field of that kind.
+    """
 
     option: str
     what: Literal["text field", "image field", "video field", "image or video field", "score"]
@@ -31,23 +34,27 @@ class Mention(NamedTuple):
 
 
 class FilterContext(Protocol):
-    """What a filter may use besides stored arrays."""
+    """Gives a filter its inputs other than stored arrays: local files, hub files and text
+    vectors."""
 
     @property
     def base(self) -> Path:
         """The pipeline file's folder."""
 
     def hub_commit(self, model: str, revision: str | None, name: str) -> str:
-        """The commit that the store pins, of a repository that must have the file `name`."""
+        """Return the store's pinned commit of a repository, which must have the file `name`."""
 
     def hub_file(self, model: str, commit: str, name: str) -> Path:
-        """It is downloaded if need be."""
+        """Return the local path of a file from the hub, downloading it if needed."""
 
     def corrections(self, column: ColumnName, text: str) -> list[str]:
-        """The names of those that changed the text's vector in the space of `column`."""
+        """Return the names of the corrections that change this text's vector for `column`."""
 
     def text_vectors(self, column: ColumnName, texts: Sequence[str]) -> Array:
-        """(texts, width), in the space of `column`. A model loads only for a text not seen yet."""
+        """Encode texts into the vector space of `column`, with the shape (texts, width).
+
+        A model is loaded only for a text that has not been encoded before.
+        """
 
 
 class Filter(Options):
@@ -75,17 +82,17 @@ class Filter(Options):
 
     @property
     def keeps_above(self) -> bool:
-        """Which side of `cut` is kept."""
+        """Whether the scores above `cut` are the ones that are kept."""
         return True
 
     @property
     def cut_alone_decides(self) -> bool:
-        """False if a looser `cut` may still drop a sample whose score it admits."""
+        """Whether `cut` is the only limit. If not, a sample that passes it may still be dropped."""
         return True
 
     @property
     def rule(self) -> str:
-        """What it keeps, in a few words. Empty if it only scores."""
+        """A few words that say what the filter keeps. Empty if the filter only scores."""
         side = "above" if self.keeps_above else "up to"
         return "" if self.cut is None else f"scores {side} {self.cut:g}"
 
@@ -112,15 +119,15 @@ class Filter(Options):
         """Find the list files that the options name, from the pipeline file's folder."""
 
     def list_digests(self) -> list[str]:
-        """Return the digests of its list files as they are now."""
+        """Return the current digests of the filter's list files."""
         return []
 
     def source_columns(self) -> dict[str, str]:
-        """Return the source columns and clusters that it reads, by the option that names each."""
+        """Return the source columns and clusters that the filter reads, by option name."""
         return {}
 
     def outside_inputs(self, context: FilterContext) -> object:
-        """The digest of what shapes its decisions and is not an option or a stored array."""
+        """Return a digest of what affects the decisions, other than options and stored arrays."""
         return None
 
 
@@ -129,7 +136,10 @@ class Gate(Filter):
 
     @abstractmethod
     def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
-        """`headers` has the image fields whose size is known."""
+        """Check one sample, and record any scores and rejection in `decision`.
+
+        `headers` holds the image fields whose size is known.
+        """
 
 
 class SampleFilter(Filter):
@@ -143,13 +153,13 @@ class Verdicts(NamedTuple):
     """The samples that a dataset filter drops, each as its position in the census."""
 
     dropped: Array
-    """Sorted."""
+    """The positions of the dropped samples, sorted."""
     originals: Array
-    """The sample in whose favour each is dropped, or -1."""
+    """For each dropped sample, the position of the sample that is kept instead, or -1."""
     details: Array
-    """A number that the filter wants back when it gives the reason."""
+    """For each dropped sample, a number that is passed back to the filter's `drop`."""
     clusters: Array | None = None
-    """If the filter finds clusters, that of every sample. It is -1 for one that was dropped."""
+    """Every sample's cluster, if the filter finds clusters. A sample dropped earlier has -1."""
 
     @classmethod
     def dropping(cls, dropped: Array) -> "Verdicts":
@@ -158,19 +168,19 @@ class Verdicts(NamedTuple):
 
 
 class Population(NamedTuple):
-    """Every sample that `selection` kept, as one dataset filter sees them."""
+    """The input of one dataset filter: every sample that the `selection` stage kept."""
 
     census: Census
     label: str
     is_kept: Array
-    """Which of them the filters before this one have kept."""
+    """For each sample, whether the earlier dataset filters have kept it."""
     dataset: DatasetReader
     device: str
-    """As `compute.device` names it."""
+    """The value of `compute.device`."""
     check: Callable[[], None]
-    """Raises once the run is to stop."""
+    """Raises if the run has been asked to stop."""
     clusters: Mapping[str, Array]
-    """What the earlier `clusters` filters found, by their names."""
+    """Every sample's cluster under each earlier `clusters` filter, by the filter's name."""
 
     def groups(self, name: str) -> Array:
         """Return a number for each sample's group: its cluster, or else its `group_trait`."""
@@ -181,7 +191,7 @@ class Population(NamedTuple):
         return self.census.columns(**{f"{self.label}/{name}": dtype})[0]
 
     def take(self, positions: Array, *names: str) -> pa.Table:
-        """Return some samples' `key`, and these of the filter's `traits`."""
+        """Return the `key` and the named `traits` of the samples at `positions`."""
         table = self.census.take(positions, "key", *(f"{self.label}/{name}" for name in names))
         return table.rename_columns(["key", *names])
 
@@ -194,15 +204,15 @@ class DatasetFilter(Filter):
 
     @abstractmethod
     def traits(self, samples: Sequence[KeptSample]) -> dict[str, Array]:
-        """Return the numbers by which it judges these samples, which are those of one shard."""
+        """Return the numbers that `judge` needs, as named arrays, for the samples of one shard."""
 
     @abstractmethod
     def judge(self, population: Population) -> Verdicts:
-        """The order of the shards must not count."""
+        """Decide which samples to drop. The result must not depend on the order of the shards."""
 
     @abstractmethod
     def drop(self, decision: Decision, original: str, detail: float) -> None:
-        """Apply one of its verdicts. `original` is a key."""
+        """Record one verdict in a sample's decision. `original` is the key kept in its place."""
 
 
 def group_trait(samples: Sequence[KeptSample], column: str | None) -> dict[str, Array]:

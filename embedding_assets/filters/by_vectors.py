@@ -1,4 +1,4 @@
-"""What `clusters` and `diverse` share: every sample's vector, in an order that is its own."""
+"""The base class of `clusters` and `diverse`, which reads all vectors in an order set by key."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager

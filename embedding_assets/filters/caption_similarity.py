@@ -1,4 +1,4 @@
-"""Keeps the captions that match their image."""
+"""The `caption_similarity` filter, which keeps the captions that match their image."""
 
 from functools import partial
 from itertools import product

@@ -12,11 +12,11 @@ _YEAR_FIRST = re.compile(r"[0-9]{4}")
 _WITH_DOTS = re.compile(r"[0-9]{1,2}\. ?[0-9]{1,2}\.")
 _EXIF = re.compile(r"^([0-9]{4}):([0-9]{2}):")
 _FILLERS = datetime(1, 1, 1), datetime(9996, 12, 31)
-"""For the parts that a cell leaves out, so that `March 2024` has its first and its last day."""
+"""Defaults for the parts that a cell omits, so that `March 2024` gives its first and last day."""
 
 
 def date_in(value: object) -> date | None:
-    """Return the date, or the date and time, that an option spells as ISO 8601 does."""
+    """Parse an option's value as an ISO 8601 date or datetime. Return None if it is neither."""
     if isinstance(value, str) and (found := _ISO.fullmatch(value)):
         with suppress(ValueError):
             return (
@@ -57,5 +57,5 @@ def readings(cell: str, day_first: bool | None) -> frozenset[datetime]:
 
 
 def comparable(moment: datetime, other: date) -> date:
-    """Beside a date with no time, only the day counts."""
+    """Return `moment` in a form that compares with `other`: only its day, if that has no time."""
     return _without_zone(moment) if isinstance(other, datetime) else moment.date()

@@ -1,4 +1,4 @@
-"""Keeps one sample of each group of copies, across all shards."""
+"""The `duplicates` filter, which keeps one sample of each group of copies across all shards."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -21,7 +21,7 @@ from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample
 
 _EXACT = 2.0
-"""In a verdict, in place of a near copy's cosine."""
+"""The detail that marks an exact copy in a verdict, where a near copy has its cosine."""
 _BEST_FIRST = [("pixels", "descending"), ("bytes", "descending"), ("key", "ascending")]
 
 
@@ -66,11 +66,11 @@ class Duplicates(DatasetFilter):
         return [Reference(("column",), self.column, None, ("embedding",))] if self.column else []
 
     def original_of(self, decision: Decision) -> str:
-        """The kept key that the reason of a dropped sample names."""
+        """Return the key of the kept sample that a dropped sample is a copy of."""
         return decision.reason.partition("copy of ")[2]
 
     def content(self, kept: KeptSample) -> str:
-        """Equal for exact copies, which therefore have the same vector in `column`."""
+        """Return a digest that is equal for exact copies, which have equal vectors in `column`."""
         sample, field = kept.sample, self.column.field if self.column else ""
         if self.column and kept.info(self.column).get("is_precomputed"):
             parts: list[object] = [kept.checksums(self.column)[0]]

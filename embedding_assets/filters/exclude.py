@@ -1,4 +1,4 @@
-"""Drops listed samples and images, with their copies."""
+"""The `exclude` filter, which drops listed samples and images, with their copies."""
 
 from typing import Self
 

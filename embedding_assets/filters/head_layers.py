@@ -1,4 +1,4 @@
-"""The layers of a score head, as a safetensors file holds them."""
+"""Reads the layers of a `linear_head` filter from a safetensors file."""
 
 import re
 from typing import NamedTuple
@@ -11,29 +11,31 @@ from embedding_assets.core.sample import Array, Arrays
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _STATISTIC = re.compile(r"(?:.*\.)?(mean|variance|std)")
 _LEAST_STD = 1e-7
-"""As in Keras, from which the usual safety head comes."""
+"""The lower bound on a standard deviation, as in Keras, where the usual safety head is from."""
 
 
 class HeadError(Exception):
-    """Its message goes on from the name of the file."""
+    """Raised for an unusable head file. The message is written to follow the file's name."""
 
 
 class Layer(NamedTuple):
+    """One linear layer of a head."""
+
     name: str
     weight: Array
-    """(outputs, inputs)"""
+    """The weights, with the shape (outputs, inputs)."""
     bias: Array
 
 
 class Head(NamedTuple):
-    """All in float64."""
+    """A chain of linear layers, with an optional mean and std for its input, all in float64."""
 
     layers: list[Layer]
-    """In order. The last has one output."""
+    """The layers from input to output. The last has one output."""
     mean: Array | None
     std: Array | None
     contents: str
-    """The file's tensors, for messages."""
+    """The names and shapes of the file's tensors, for error messages."""
 
     @property
     def width(self) -> int:
@@ -41,6 +43,7 @@ class Head(NamedTuple):
 
 
 def read_head(data: bytes) -> Head:
+    """Parse the bytes of a safetensors file as a head. Raises HeadError if it is not one."""
     try:
         entries = deserialize(data)  # type: ignore[no-untyped-call]
         tensors = {name: _widen(**entry) for name, entry in entries}
@@ -64,7 +67,7 @@ def read_head(data: bytes) -> Head:
 
 
 def _one_layer(tensors: Arrays, contents: str) -> Head | None:
-    """Its weight may have any name, and one dimension."""
+    """Read the tensors as one layer, or return None. The weight may have any name, and be 1-D."""
     weights = [t for t in tensors.values() if t.size > 1 and t.shape[:-1] in ((), (1,))]
     biases = [t for name, t in tensors.items() if t.size == 1 and name.endswith("bias")]
     if len(weights) != 1 or len(biases) > 1 or len(tensors) != 1 + len(biases):
@@ -90,7 +93,11 @@ def _several_layers(tensors: Arrays, contents: str) -> Head | None:
 
 
 def _chained(layers: list[Layer]) -> list[Layer] | None:
-    """A file keeps no order. From the output back, shapes tell it, and then numbers in names."""
+    """Order the layers from input to output, or return None if they form no clear chain.
+
+    A file keeps no order. So the layers are matched by shape from the output backwards, and numbers
+    in their names break ties.
+    """
     left, chain, width = sorted(layers, key=lambda layer: _natural(layer.name)), list[Layer](), 1
     while left:
         fitting = [n for n, layer in enumerate(left) if len(layer.weight) == width]
@@ -104,12 +111,12 @@ def _chained(layers: list[Layer]) -> list[Layer] | None:
 
 
 def _natural(name: str) -> str:
-    """Sorts `layers.2` before `layers.10`."""
+    """Return a sort key that puts `layers.2` before `layers.10`."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), name)
 
 
 def _widen(dtype: str, shape: list[int], data: bytes) -> Array:
-    """As float64. The library's own numpy reader cannot take bfloat16."""
+    """Decode a tensor's bytes as float64. The library's own NumPy reader cannot read bfloat16."""
     values = np.frombuffer(data, _DTYPES[dtype])
     if dtype == "BF16":
         values = (values.astype("<u4") << 16).view("<f4")

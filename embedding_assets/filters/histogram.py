@@ -1,4 +1,4 @@
-"""A histogram of a filter's scores, as Dagster shows it for each shard."""
+"""Draws the histogram of a filter's scores that Dagster shows for each shard."""
 
 import numpy as np
 

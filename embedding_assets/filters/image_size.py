@@ -1,4 +1,4 @@
-"""A gate on the size and shape of images."""
+"""The `image_size` filter: a gate on the size and shape of images."""
 
 from collections.abc import Mapping
 from typing import Self

@@ -1,4 +1,4 @@
-"""Linear layers on a stored vector, as aesthetic and safety scorers are."""
+"""The `linear_head` filter, which scores a stored vector with a few linear layers."""
 
 import math
 from collections.abc import Callable
@@ -66,7 +66,7 @@ class LinearHead(VectorFilter):
         return self.path if self.model is None else f"{self.path} of {self.model}"
 
     def commit(self, context: FilterContext) -> str | None:
-        """The pinned one, if the head is on the hub."""
+        """Return the pinned commit if the head is on the hub, and otherwise None."""
         if self.model is None or locate(context.base, self.model).is_dir():
             return None
         return context.hub_commit(self.model, self.revision, self.path)

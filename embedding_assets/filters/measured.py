@@ -35,7 +35,7 @@ class MeasureFilter(ThresholdFilter):
         return self.keep == "above" if self.keep else self.measured != "border"
 
     def column_among(self, fields: Iterable[Field]) -> ColumnName | None:
-        """Return where its numbers are stored, or None if it can measure none of the fields."""
+        """Return the stored column of the measurements, or None if no field can be measured."""
         fitting = [
             f for f in fields if f.modality in self.encoders and self.field in (None, f.name)
         ]

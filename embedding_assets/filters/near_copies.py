@@ -1,4 +1,5 @@
-"""Which vectors are near copies of earlier ones, in about linear time and in bounded memory."""
+"""Finds the vectors that are near copies of earlier ones, in bounded memory and about linear
+time."""
 
 import math
 import tempfile
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
     from embedding_assets.compute.gpu_index import GpuIndex
 
 EXACT_UP_TO = 50_000
-"""With no more vectors than this, none is missed."""
+"""The search is exact for up to this many vectors, so it misses no copy."""
 KEPT, UNDECIDED = -1, -2
-"""In place of a row's original."""
+"""Markers that take the place of a row's original, if the row is kept or not yet decided."""
 _BLOCK = 1024
 _TRAINING_PER_CENTROID = 32
 
@@ -35,6 +36,8 @@ class Vectors(Protocol):
 
 
 class Index(Protocol):
+    """A growing set of vectors that proposes candidates for near copies."""
+
     def add(self, vectors: Array, rows: Array) -> None: ...
 
     def candidates(self, vectors: Array) -> tuple[Array, Array]:
@@ -44,11 +47,13 @@ class Index(Protocol):
 def find_originals(
     vectors: Vectors, threshold: float, *, exact: bool = False
 ) -> tuple[Array, Array]:
-    """Go through the vectors in order, keeping each that is not near a kept one.
+    """Go through the vectors in order, and keep each one that is not near a kept one.
 
-    Returns, for each row, the earlier kept row whose cosine with it is above `threshold` (-1 if the
-    row is kept), and that cosine. The index only proposes, so it can miss a copy but never invent
-    one. It holds only kept rows, so a crowd of copies costs no more than as many other rows.
+    Returns two arrays. For each row, they give the earlier kept row whose cosine with it is above
+    `threshold` (-1 if the row is kept), and that cosine.
+
+    The index only proposes candidates, so it can miss a copy but never invent one. The index holds
+    only kept rows, so many copies cost no more than as many distinct rows.
     """
     originals, cosines = np.full(len(vectors), UNDECIDED), np.zeros(len(vectors))
     with new_index(vectors, np.arange(len(vectors)), threshold, exact=exact) as index:
@@ -59,8 +64,11 @@ def find_originals(
 def find_across(
     vectors: Vectors, sizes: Sequence[int], threshold: float
 ) -> dict[int, tuple[int, float]]:
-    """Of vectors that lie in groups of these `sizes`, return the rows that are near a row of an
-    earlier group. Each has that row, and their cosine."""
+    """Find the rows that are near a row of an earlier group.
+
+    The vectors lie in consecutive groups of the given `sizes`. The result maps each such row to the
+    earlier row and their cosine.
+    """
     found: dict[int, tuple[int, float]] = {}
     with new_index(vectors, np.arange(len(vectors)), threshold, exact=False) as index:
         for start, stop in pairwise(accumulate(sizes, initial=0)):
@@ -133,7 +141,7 @@ def _decide_within(
 
 
 class ExactIndex:
-    """Compares a block with all vectors that were added, which it keeps in a file."""
+    """An index that compares each query with every added vector. The vectors are kept in a file."""
 
     def __init__(self, file: Any) -> None:
         self._file, self._rows = file, np.empty(0, int)
@@ -144,7 +152,7 @@ class ExactIndex:
         self._rows = np.concatenate([self._rows, rows])
 
     def candidates(self, vectors: Array) -> tuple[Array, Array]:
-        """Each gets its nearest row; of equally near rows, the first."""
+        """Pair each vector with its nearest added row. The first row wins a tie."""
         nearest, best = np.full(len(vectors), -1), np.full(len(vectors), -np.inf)
         self._file.seek(0)
         for rows in in_blocks(self._rows):
@@ -157,7 +165,7 @@ class ExactIndex:
 
 
 class ApproximateIndex:
-    """A FAISS index in another process. It knows rows by ids, which outlast a change of rows."""
+    """A FAISS index in another process. It stores ids, which stay valid when row numbers change."""
 
     def __init__(self, call: Callable[..., Any], ids: Array) -> None:
         self.call, self._ids, self._by_id = call, ids, np.argsort(ids)

@@ -1,4 +1,4 @@
-"""A search for near copies that goes on from its last result, which the store keeps."""
+"""An incremental search for near copies, which resumes from its last result in the store."""
 
 from contextlib import suppress
 
@@ -19,21 +19,25 @@ from embedding_assets.store.store import Store
 from embedding_assets.store.tables import Header
 
 _MOST_GROWTH = 4
-"""Past this, the index's cells are crowded, and it is built anew."""
+"""The index is rebuilt once the vectors grow by this factor, because its cells get crowded."""
 _MOST_NEW = 0.5
-"""With a larger share of new rows, such as after a change of model, its cells no longer fit."""
+"""The index is rebuilt if a larger share of rows is new, as after a change of model, because its
+cells no longer fit."""
 
 
 class _Facts(msgspec.Struct):
     index: str = ""
     """The digest of the file of the approximate index, if there is one."""
     trained_for: int = 0
-    """The number of vectors when that was built."""
+    """The number of vectors when the index was built."""
 
 
 class NearCopySearch:
-    """With an approximate index, only new vectors and the copies of gone ones are searched for.
-    An exact search starts anew whenever anything has changed, so it equals a clean build's."""
+    """Finds near copies, and stores the result so that the next run can reuse it.
+
+    With an approximate index, only new vectors and the copies of removed vectors are searched. An
+    exact search starts over whenever anything has changed, so its result equals a clean build's.
+    """
 
     def __init__(
         self, store: Store, name: str, threshold: float, *, exact: bool, device: str
@@ -43,7 +47,10 @@ class NearCopySearch:
         self._result = store.censuses / name / "copies.parquet"
 
     def update(self, ids: Array, vectors: StoredVectors) -> tuple[Array, Array]:
-        """Return what `find_originals` does. An id stands for a vector and its sample's rank."""
+        """Return each row's original and cosine, as `find_originals` does.
+
+        Each id identifies a vector together with its sample's rank.
+        """
         is_exact = self._exact or len(ids) <= near_copies.EXACT_UP_TO
         inputs, version = digest_of(self._threshold, is_exact), digest_bytes(ids.tobytes())
         originals, cosines = np.full(len(ids), UNDECIDED), np.zeros(len(ids))
@@ -89,7 +96,10 @@ class NearCopySearch:
         cosines: Array,
         header: Header[_Facts],
     ) -> tuple[Array, Array]:
-        """The index is stored before the result that names it, so a kill loses neither."""
+        """Decide the undecided rows, then store the index and the result.
+
+        The index is stored before the result that names it, so a kill loses neither.
+        """
         vectors.fetch(np.flatnonzero(originals == UNDECIDED))
         near_copies.decide(vectors, self._threshold, index, originals, cosines)
         if isinstance(index, ApproximateIndex):
@@ -116,7 +126,7 @@ def _fetch_candidates(index: ApproximateIndex, vectors: StoredVectors, rows: Arr
 
 
 def _carry_over(table: pa.Table, ids: Array, originals: Array, cosines: Array) -> Array:
-    """Fill in what the last result says of the rows that remain. Return the ids that have gone."""
+    """Copy the last result into `originals` and `cosines`. Return the ids that have gone."""
     before, theirs = table["id"].to_numpy(), table["original"].to_numpy()
     now = places_in(before, ids)
     found = np.where(theirs == KEPT, KEPT, UNDECIDED)

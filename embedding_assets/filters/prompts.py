@@ -1,4 +1,4 @@
-"""Keeps or drops by likeness to text prompts."""
+"""The `prompts` filter, which keeps or drops samples by their similarity to text prompts."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""What the filters share that give one stored vector a score."""
+"""The base classes of the filters that score a sample and compare the score with a threshold."""
 
 import math
 from abc import abstractmethod
@@ -15,7 +15,7 @@ from embedding_assets.store.decisions import Decision
 from embedding_assets.store.reader import KeptSample, ShardReader
 
 Scorer: TypeAlias = Callable[[Array], tuple[float, str]]
-"""A vector's score, and the detail of the reason if that drops it."""
+"""Maps a vector to its score, and to the detail for the reason if the sample is dropped."""
 
 
 class ThresholdFilter(SampleFilter):
@@ -33,7 +33,7 @@ class ThresholdFilter(SampleFilter):
         return self.threshold is None or (score > self.threshold) == self.keeps_above
 
     def fails_on(self, score: float, decision: Decision) -> bool:
-        """Fail the sample if its score is not a number that can be compared and exported."""
+        """Fail the sample if its score is NaN or infinite, and return whether it failed."""
         if not math.isfinite(score):
             decision.reject("failed", f"not_finite: {self.label} gave the score {score}")
         return not math.isfinite(score)

@@ -1,4 +1,8 @@
-"""Keeps exact copies from straddling hashed splits. A pipeline with such splits always has it."""
+"""Drops exact copies that fall into different hashed splits.
+
+The filter is added automatically to a pipeline with such splits, unless `duplicates` already drops
+exact copies.
+"""
 
 from collections.abc import Sequence
 

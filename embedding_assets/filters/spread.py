@@ -1,8 +1,8 @@
-"""Picks vectors that are spread over all of a set, in a way that hardly moves when the set changes.
+"""Picks vectors that are spread over a whole set. The picks change little when the set changes.
 
-Each sample has a lot: a random number that follows from its key. The next pick is always the sample
-with the highest ratio of its distance from the picks so far, to a power, and its lot. So a crowded
-region gets fewer picks than its share, and what is picked depends on the other picks alone. The one
+Each sample has a lot: a random number derived from its key. The next pick is the sample with the
+highest `distance ** _POWER / lot`, where the distance is to the nearest pick so far. So a crowded
+region gets fewer picks than its share, and each pick depends only on the other picks. The one
 exception is that an isolated sample, which has no near neighbours, comes last.
 """
 
@@ -27,7 +27,7 @@ _BLOCK_VALUES = 1 << 24
 
 
 def lots_of(keys: Iterable[str], seed: int) -> Array:
-    """Return an exponentially distributed number for each key. It is unrelated to its split."""
+    """Return each key's lot: an exponentially distributed number, independent of its split."""
     hashes = (xxhash.xxh3_64_intdigest(f"lot/{seed}/{key}".encode()) for key in keys)
     return np.asarray(-np.log((np.fromiter(hashes, np.uint64) + 1.0) / (2.0**64 + 4096)))
 
@@ -48,7 +48,10 @@ def shares(count: int, sizes: Array, weights: Array) -> Array:
 
 
 class Spread:
-    """Rows are positions among `vectors`, and are always given in the order of their lots."""
+    """Picks well-spread rows of `vectors`, and assigns every other row to a nearby pick.
+
+    Rows are positions in `vectors`, and must be given in the order of their lots.
+    """
 
     def __init__(self, vectors: Vectors, lots: Array, check: Callable[[], None]) -> None:
         self._vectors, self._lots, self._check = vectors, lots, check
@@ -56,7 +59,7 @@ class Spread:
         """For each row that `cover` has seen, the pick that stands for it. A pick has itself."""
 
     def cover(self, parts: list[Array], counts: Array) -> Array:
-        """Pick so many rows from each part, note each row's stand-in, and return the picks."""
+        """Pick `counts[i]` rows from `parts[i]`, fill in `stand_ins`, and return the picks."""
         picks = np.concatenate(
             [self._cover(p, n) for p, n in zip(parts, counts.tolist(), strict=True) if n]
         )
@@ -78,7 +81,7 @@ class Spread:
         return picks
 
     def _cells(self, rows: Array) -> list[Array]:
-        """Divide many rows into regions, so that the time grows with their number alone."""
+        """Divide many rows into regions, so that the time is linear in the number of rows."""
         count = min(_MOST_CELLS, 2 ** math.ceil(math.log2(len(rows) / _CELL)))
         regions = nearest(self._vectors, rows, self._vectors[self.pick(rows, count)])
         if np.bincount(regions).max() > 0.9 * len(rows):  # Nearly all are copies of one vector.

@@ -1,4 +1,4 @@
-"""The vectors of many samples, read from the store as a search asks for them."""
+"""Reads the vectors of many samples from the store on demand, for a search."""
 
 import os
 import tempfile
@@ -14,9 +14,10 @@ from embedding_assets.store.reader import DatasetReader
 
 
 class StoredVectors:
-    """Row `n` is item `items[n]` of the sample at `positions[n]` of a census, at unit length.
+    """An array-like view of stored vectors at unit length, which are read on demand.
 
-    Vectors are fetched a shard at a time, and then wait in a temporary file.
+    Row `n` is item `items[n]` of the sample at `positions[n]` of a census. Vectors are fetched a
+    shard at a time, and cached in a temporary file.
     """
 
     def __init__(

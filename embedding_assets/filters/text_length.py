@@ -1,4 +1,4 @@
-"""A gate on the length of texts."""
+"""The `text_length` filter: a gate on the length of texts."""
 
 import math
 from collections.abc import Mapping

@@ -98,7 +98,7 @@ class TopFraction(Quota):
             kept.decision.scores[f"{self.label}/"] = [score]
 
     def traits(self, samples: Sequence[KeptSample]) -> dict[str, Array]:
-        """The lowest rank is the best."""
+        """Return each sample's rank, where the lowest is the best, and its group."""
         scores = map(self._score_of, samples)
         ranks = [math.inf if s is None else -s if self.keeps_above else s for s in scores]
         return {"rank": np.array(ranks, np.float64), **group_trait(samples, self.per)}

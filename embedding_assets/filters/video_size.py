@@ -97,7 +97,7 @@ class VideoSize(Gate):
                 decision.reject("filtered", f"{self.label}: {fault}")
 
     def _fault(self, header: ImageHeader, seconds: float) -> str:
-        """Say which limit a video misses, or return nothing."""
+        """Return a message for the first limit that a video misses, or "" if it passes."""
         (short, long), size = sorted(header[:2]), f"{header.width}x{header.height}"
         rate = header.frames / header.seconds if header.seconds else 0
         for option, value, shown in (

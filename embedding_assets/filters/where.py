@@ -1,4 +1,4 @@
-"""A gate on one column of the source row."""
+"""The `where` filter: a gate on the value of one source column."""
 
 import json
 import operator
@@ -74,7 +74,7 @@ class _Choices:
         self._spelt = {number for text in self._texts if (number := number_in(text)) is not None}
 
     def hold(self, cell: object) -> bool | None:
-        """Whether the cell is one of them. None if it is of a type that none of them is."""
+        """Whether the cell equals one of the values. None if its type matches none of them."""
         if isinstance(cell, datetime):
             return any(comparable(cell, day) == day for day in self.dates)
         if self._truths:
@@ -132,7 +132,8 @@ class Where(Gate):
         return [self._file.digest()] if self._file else []
 
     def _is_listed(self, cell: object) -> bool:
-        """A number is listed as it is written, so `007` is not 7."""
+        """Whether the cell is in `in_file`, or that is unset. Texts are compared: `007` is not
+        7."""
         return self.in_file is None or (
             self._file is not None and group_name(cell) in self._file.lines
         )
@@ -182,13 +183,14 @@ class Where(Gate):
         return f"{self.column} {self._comparisons}" + ", or blank" * (self.blank == "keep")
 
     def _cell(self, row: Mapping[str, Any], key: str) -> Any:
-        """A dot reaches inside a nested value, unless a column has that very name."""
+        """Return the row's value. A dot reaches into a nested value, unless a column has the
+        name."""
         if (cell := _part(row, self.column)) is _ABSENT:
             cell = reduce(_part, self.column.split("."), row)
         return key if cell is _ABSENT and self.column == "key" else cell
 
     def public_options(self) -> dict[str, Any]:
-        """The values that a cell must equal come from the source, so only bounds are given."""
+        """Return only the column and numeric bounds, as the values to match are source data."""
         bounds = {b.words: b.value for b in self._bounds if not isinstance(b.value, str)}
         return {"column": self.column, **bounds}
 
@@ -204,7 +206,7 @@ class Where(Gate):
         return readings(str(cell).strip(), self.day_first) or ([] if self._bounds else [cell])
 
     def _holds(self, cell: Any) -> bool | None:
-        """Return None if the cell cannot be compared."""
+        """Return whether the cell passes every comparison, or None if it cannot be compared."""
         pairs = [(bound, _alike(cell, bound.value)) for bound in self._bounds]
         if isinstance(cell, list | dict) or not all(pair for _, pair in pairs):
             return None
@@ -228,9 +230,9 @@ class Where(Gate):
             decision.reject("failed", f"bad_value: {problem}{doubt * (len(answers) > 1)}")
 
     def check(self, samples: Iterable[Sample]) -> None:
-        """Refuse a column that no row has, or none of whose values can be compared.
+        """Refuse a source column that no row has, or none of whose values can be compared.
 
-        It stops at the first row that can be, so one odd cell stops nothing.
+        The check ends at the first comparable row, so one odd cell does not stop a run.
         """
         names: dict[str, None] = {}
         found, example = False, ""
@@ -270,7 +272,7 @@ def _part(value: Any, name: str) -> Any:
 
 
 def number_in(value: object) -> float | None:
-    """Whole numbers stay exact, as a long id must."""
+    """Return the number that a value is or spells, or None. Integers stay exact, for long ids."""
     if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
         return int(text) if text.lstrip("+-").isdecimal() else float(text)
     return value if isinstance(value, int | float) and not isinstance(value, bool) else None
@@ -283,7 +285,10 @@ def _truth(cell: object) -> bool | None:
 
 
 def _alike(cell: object, bound: Value) -> tuple[Any, Any] | None:
-    """The two as numbers if the bound is or spells one, and else as texts. None if they are not."""
+    """Convert a cell and a bound to one comparable type: dates, numbers, or else texts.
+
+    Returns None if they cannot be compared.
+    """
     if isinstance(cell, datetime) and (day := date_in(bound)):
         return comparable(cell, day), day
     if (limit := number_in(bound)) is not None and (number := number_in(cell)) is not None:

@@ -1,1 +1,1 @@
-"""The pipeline file: its options, loading it, and the recipes."""
+"""Defines, loads and validates the pipeline file, and holds the recipes."""

@@ -1,4 +1,4 @@
-"""What the sections of a pipeline file must agree on."""
+"""Validates the names and references that span several sections of a pipeline file."""
 
 from pathlib import Path
 from typing import Any, Self, get_args

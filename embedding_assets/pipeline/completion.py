@@ -12,7 +12,10 @@ from embedding_assets.pipeline.spec import Spec
 
 
 def complete(spec: Spec, base: Path) -> None:
-    """Change `spec` in place. `base` is the folder of the pipeline file."""
+    """Fill in the options that follow from other sections, changing `spec` in place.
+
+    `base` is the folder of the pipeline file.
+    """
     for name, field in spec.generated_fields.items():
         if field.origin.modality == "video":
             spec.generated_texts[name] = spec.generated_texts[name].for_videos()
@@ -36,7 +39,7 @@ def complete(spec: Spec, base: Path) -> None:
 
 
 def _clean_texts_as_sd_scripts_does(spec: Spec, export: KohyaCache) -> None:
-    """Its CLIP tokenizer passes each caption through `ftfy.fix_text`."""
+    """Default the CLIP encoders to `fix_text`, as sd-scripts runs `ftfy.fix_text` on captions."""
     for ref in filter(None, (export.clip_l, export.clip_g)):
         encoder = spec.text_embeddings.get(name := ref.column.encoder)
         if isinstance(encoder, TextEncoder) and "fix_text" not in encoder.model_fields_set:
@@ -44,10 +47,10 @@ def _clean_texts_as_sd_scripts_does(spec: Spec, export: KohyaCache) -> None:
 
 
 def with_the_buckets_of_musubi(data: Any) -> Any:
-    """Return a pipeline file's data, with that trainer's buckets for the VAE of its cache.
+    """Return a pipeline file's data, with `rule: musubi` on the VAE of each `musubi_cache`.
 
-    The trainer works out each file's bucket again, so no other rule would do. Data of the wrong
-    shape is left as it is, for validation to report.
+    musubi-tuner recomputes each file's bucket, so no other rule would work. Malformed data is left
+    unchanged, for validation to report.
     """
     with suppress(AttributeError, KeyError, TypeError):
         for export in data["exports"].values():

@@ -1,4 +1,4 @@
-"""From a pipeline file to a validated pipeline, with errors that say where in the file."""
+"""Loads and validates a pipeline file, with errors that give the line and the option."""
 
 import io
 import logging
@@ -33,7 +33,7 @@ _DAGSTERS_OWN = ("dagster.yaml", "workspace.yaml")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML in which nothing is silently lost or turned into something else."""
+    """A strict YAML loader, which never silently drops a key or changes a value's meaning."""
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
@@ -74,7 +74,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
-        """`0123` may be a commit or a folder. Where a number is wanted, the text is read as one."""
+        """Parse an integer, but keep `0123` as text, because it may be a commit or a folder.
+
+        An option that wants a number converts the text later.
+        """
         text = str(node.value)
         if len(text) > _LONGEST_NUMBER and not text.startswith("0"):
             problem = (
@@ -84,7 +87,7 @@ class _Loader(yaml.SafeLoader):
         return text if text.startswith("0") and text != "0" else super().construct_yaml_int(node)
 
     def construct_yaml_float(self, node: yaml.ScalarNode) -> float:
-        """Where text is wanted, the folder `2024.10` is not `2024.1`."""
+        """Parse a float and keep its spelling, so that the folder `2024.10` is not `2024.1`."""
         try:
             return WrittenFloat(str(node.value))
         except ValueError:
@@ -97,7 +100,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def pipeline_files(paths: str) -> list[Path]:
-    """The files that a list of files and folders names."""
+    """Return the pipeline files in a list of files and folders, separated as in `PATH`."""
     found: list[Path] = []
     for named in (Path(text).expanduser().absolute() for text in paths.split(os.pathsep) if text):
         inside = [
@@ -123,7 +126,10 @@ def load_pipeline(path: str | os.PathLike[str]) -> Pipeline:
 
 
 def store_named_in(file: Path) -> Location | None:
-    """Of another pipeline file, whose plugins must not be imported. None if it does not say."""
+    """Return the store that another pipeline file names, or None if that cannot be read.
+
+    The file is not validated, because its plugins must not be imported.
+    """
     with suppress(OSError, yaml.YAMLError, LookupError, TypeError, ValidationError):
         text = str(yaml.load(file.read_bytes(), _Loader)["store"])
         return Locator(file.parent)(TypeAdapter(LocationText).validate_python(text))
@@ -131,7 +137,11 @@ def store_named_in(file: Path) -> Location | None:
 
 
 def pipeline_from_bytes(data: bytes, file: Path, name: str, is_past: bool = False) -> Pipeline:
-    """With `is_past`, it is a version's file, whose results need none of its models' code."""
+    """Decode and validate the content of a pipeline file. `name` is used in messages.
+
+    `is_past` marks the file of a recorded version, whose results can be read without its models'
+    code.
+    """
     try:
         stream, guessed = open_text(io.BytesIO(data), None, newline=None)
         text = stream.read()
@@ -154,7 +164,10 @@ def pipeline_from_bytes(data: bytes, file: Path, name: str, is_past: bool = Fals
 
 
 def parse_spec(text: str, name: str, base: Path | None = None, is_past: bool = False) -> Spec:
-    """`base` is where a user's own kinds and their files are; unset, the working folder."""
+    """Parse and validate a pipeline file's text. Raises PipelineError with the problems found.
+
+    `base` is the folder of the user's plugins and their files. It defaults to the working folder.
+    """
     try:
         document = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
@@ -196,7 +209,7 @@ def _syntax_message(error: yaml.YAMLError, name: str, text: str) -> str:
 
 
 def _describe(details: ErrorDetails, root: yaml.Node) -> tuple[str, str]:
-    """Where an error is, as `, line 4, source.path`, and what it is."""
+    """Return an error's position, such as `, line 4, source.path`, and its message."""
     path = [*details["loc"], *details.get("ctx", {}).get("option_path", ())]
     found, line = _follow(root, path)
     problem = details["msg"].removeprefix("Value error, ")
@@ -212,7 +225,7 @@ def _describe(details: ErrorDetails, root: yaml.Node) -> tuple[str, str]:
 
 
 def _follow(node: yaml.Node, path: Sequence[str | int]) -> tuple[list[str], int]:
-    """As much of `path` as the file has, and the line of its last key."""
+    """Return the leading part of `path` that exists in the file, and the line of its last key."""
     found, line = [], 0
     for step in path:
         if isinstance(node, yaml.MappingNode):

@@ -1,4 +1,4 @@
-"""Seeing that the source has the columns and splits that the pipeline file names."""
+"""Checks that the source has the columns and splits that the pipeline file names."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,7 +8,10 @@ from embedding_assets.pipeline.spec import Spec
 
 
 def check_named_columns(spec: Spec, samples: Iterable[Sample], warn: Callable[[str], None]) -> None:
-    """It reads rows only until all have been seen, which is usually the first."""
+    """Raise if a named source column is missing, and warn if an export's split has no sample.
+
+    Reading stops once every column and split has been seen, usually at the first row.
+    """
     named, splits = spec.source_columns(), spec.splits
     by_column = splits if splits and splits.column is not None else None
     wanted = {e.split: name for name, e in spec.exports.items() if by_column and e.split}

@@ -1,4 +1,4 @@
-"""A validated pipeline file, and where its paths lead."""
+"""`Pipeline`, a validated pipeline file together with the locations that it names."""
 
 import os
 from collections.abc import Callable
@@ -16,17 +16,19 @@ from embedding_assets.store.store import Store
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A loaded pipeline file. Resolves its paths to the store, the source and export folders."""
+
     spec: Spec
     file: Path
     digest: str
-    """Of the file's content."""
+    """The digest of the file's content."""
     text: str
     parse_again: Callable[[], "Pipeline"]
     cache_share: float = 1
     """This process's share of `compute.cache_gb`."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        """It travels as its text: a worker needs no copy of the file, and imports its plugins."""
+        """Pickle the file's content, so that a worker imports the plugins and needs no file."""
         return self.parse_again, ()
 
     @property
@@ -35,7 +37,7 @@ class Pipeline:
 
     @property
     def place(self) -> str:
-        """The file, as its store records it: from the store, so that the two can move together."""
+        """The file's path as the store records it: relative to a local store, so both can move."""
         root = self.locate(self.spec.store)
         return os.path.relpath(self.file, root) if root.is_local else str(self.file)
 
@@ -57,7 +59,7 @@ class Pipeline:
         return self.locate(export.folder)
 
     def own_folders(self) -> frozenset[Location]:
-        """What we write, which a scan passes over if it lies inside the source."""
+        """Return the folders that the pipeline writes. A scan skips any inside the source."""
         exports = [self.folder_of(e) for e in self.spec.exports.values() if e.folder is not None]
         return frozenset([self.store().root, self.locate("dagster_home"), *exports])
 

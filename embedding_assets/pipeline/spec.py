@@ -1,4 +1,4 @@
-"""A whole pipeline file: its sections, and what follows from them."""
+"""`Spec`, the model of a whole pipeline file, and the fields and columns derived from it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -67,7 +67,10 @@ class Preprocess(Options):
 def _kind(
     kinds: Mapping[str, type[Options]], adapter: type[Adapter], default: str | None = None
 ) -> PlainValidator:
-    """A user's own kind is looked for in the context's `base`, or else in the working folder."""
+    """Return a validator that parses an entry as a built-in kind or as a user's plugin.
+
+    A plugin's module is looked for in the context's `base`, or else in the working folder.
+    """
 
     def parse(data: Any, info: ValidationInfo) -> Options:
         if isinstance(data, Mapping) and ":" in str(data.get("kind")):
@@ -138,7 +141,11 @@ class Spec(Options):
     @model_validator(mode="before")
     @classmethod
     def _complete_sections(cls, data: Any) -> Any:
-        """A section whose entries are all commented out reads as null, and is left out."""
+        """Normalise the raw sections: expand switches, and drop sections that are null or off.
+
+        A section whose entries are all commented out reads as null. A `documents` source also gets
+        its larger default for `max_text_bytes` here.
+        """
         if not isinstance(data, dict):
             return data
         switches: dict[str, Any] = {"sensor": {}} if data.get("sensor") is True else {}
@@ -156,12 +163,13 @@ class Spec(Options):
 
     @property
     def encoders(self) -> dict[str, Encoder]:
-        """Those that the pipeline file lists, and then those that measure for its filters."""
+        """All encoders by name: those in the pipeline file, followed by the `measurers`."""
         listed = {**self.text_embeddings, **self.image_embeddings, **self.video_embeddings}
         return listed | self.measurers
 
     @cached_property
     def measurers(self) -> dict[str, Encoder]:
+        """The implicit encoders that measure pixels for `image_quality` and `motion` filters."""
         fields: dict[str, dict[str, None]] = {}
         for entry in (entry for entry in self.filters if isinstance(entry, MeasureFilter)):
             if column := entry.column_among(self.media_fields):
@@ -175,7 +183,7 @@ class Spec(Options):
         return {**self.generated_texts, **self.encoders}
 
     def section_of(self, model: str) -> str:
-        """The key under which the pipeline file has a captioner or an encoder."""
+        """Return the section of the pipeline file that lists a captioner or an encoder."""
         is_captioner = model in self.generated_texts
         return "generated_texts" if is_captioner else f"{self.models[model].modality}_embeddings"
 
@@ -194,7 +202,7 @@ class Spec(Options):
 
     @property
     def dataset_filters(self) -> list[Exclude | DatasetFilter | Overrides]:
-        """Those that need every shard."""
+        """The filters that need every shard, in the order in which they apply."""
         own = [entry for entry in self.filters if isinstance(entry, DatasetFilter)]
         if self.splits and len(self.splits.shares) > 1 and not self._drops_exact_copies:
             own.append(CopiesAcrossSplits(kind="split_copy", splits=self.splits))
@@ -216,7 +224,7 @@ class Spec(Options):
 
     @property
     def filters_in_order(self) -> list[Filter]:
-        """As they give their reasons."""
+        """All filters, in the order that decides which one gives a dropped sample its reason."""
         last = (entry for entry in self.filters if isinstance(entry, DatasetFilter))
         lists = filter(None, [self.overrides])
         return [*self.exclusions, *self.gates, *self.sample_filters, *last, *lists]
@@ -231,6 +239,7 @@ class Spec(Options):
         return [*(digest for gate in self.gates for digest in gate.list_digests()), *kept]
 
     def passes_every_gate(self, key: str) -> bool:
+        """Return whether `overrides` keeps this key, which exempts the sample from the gates."""
         return self.overrides is not None and self.overrides.keeps(key)
 
     @property
@@ -299,14 +308,18 @@ class Spec(Options):
 
     @property
     def path_columns(self) -> tuple[str, ...]:
-        """The columns, beyond the source's own, that a scan must keep as they are written."""
+        """The extra source columns whose text a scan must keep exactly as it is written."""
         hashes = [self.download.hash_column] if self.download and self.download.hash_column else []
         paths = (column for export in self.exports.values() for column in export.path_columns)
         return *paths, *hashes
 
     @cached_property
     def columns(self) -> dict[ColumnName, Encoder]:
-        """The encoders'. A field that has a fallback, chunks or clips is not encoded unasked."""
+        """The encoders' stored columns, each with its encoder.
+
+        A field that has a fallback, chunks or clips is encoded only if the encoder's `fields` names
+        it.
+        """
         return {
             ColumnName(name, field): encoder
             for name, encoder in self.encoders.items()
@@ -322,7 +335,7 @@ class Spec(Options):
 
     @property
     def precomputed(self) -> dict[ColumnName, Precomputed]:
-        """The columns whose vectors were computed elsewhere."""
+        """The stored columns whose vectors were computed elsewhere."""
         return {name: e for name, e in self.columns.items() if isinstance(e, Precomputed)}
 
     @property
@@ -336,14 +349,17 @@ class Spec(Options):
 
     @cached_property
     def stored_columns(self) -> dict[ColumnName, Encoder]:
-        """The captioners' too."""
+        """The stored columns of both the captioners and the encoders."""
         backing = (field.column for field in self.generated_fields.values() if field.column)
         return {name: self.models[name.encoder] for name in backing} | self.columns
 
     @property
     def needed_texts(self) -> list[str]:
-        """The fields without which a sample is filtered as `no_text`. Beside generated texts, a
-        source's field is needed only if the pipeline file names it."""
+        """The text fields that a sample must have, or else be filtered as `no_text`.
+
+        If the pipeline generates texts, a field of the source is needed only if the pipeline file
+        names it.
+        """
         optional = self.source.text_columns if self.generated_texts else {}
         named = {reference.target.column for _, reference in self.references()}
         columns = ((name, e) for name, e in self.columns.items() if e.skips_empty_text)
@@ -352,18 +368,18 @@ class Spec(Options):
 
     @property
     def late_columns(self) -> list[ColumnName]:
-        """Those that are computed after the filters."""
+        """The stored columns that are computed after the filters, because of `only: kept`."""
         return [name for name, encoder in self.columns.items() if encoder.only == "kept"]
 
     def orders(self) -> list[list[str]]:
-        """Those of the fields and the scores, which exports follow."""
+        """Return the order of the fields and of the scores, which the exports follow."""
         scores = (entry.label for entry in self.filters_in_order)
         return orders_that_matter(
             self.field_names("text"), [f.name for f in self.media_fields], scores
         )
 
     def source_columns(self) -> dict[str, str]:
-        """The columns of the source that options name, each with one such option."""
+        """Return the source columns that options name, each with one option that names it."""
         named = {c: f"exports.{n}" for n, e in self.exports.items() for c in e.source_columns}
         named |= self.vector_columns
         for entry in self.filters:
@@ -377,7 +393,10 @@ class Spec(Options):
         return named
 
     def origin(self, commits: Mapping[str, Any], source: SourceFacts) -> Origin:
-        """`commits` holds those of filters from the hub, as `filters.<name>.commit`."""
+        """Return the description of how the dataset is made, for the exports.
+
+        `commits` holds the commits of filters from the hub, under `filters.<name>.commit`.
+        """
 
         def options(entry: Filter) -> dict[str, Any]:
             commit = commits.get(f"filters.{entry.label}.commit")
@@ -406,12 +425,12 @@ class Spec(Options):
         return Origin(self.name, bool(self.source.media_fields), *about)
 
     def read_by(self, readers: Iterable[Filter | Export]) -> list[ColumnName]:
-        """The columns that they name, in the order in which those are computed."""
+        """Return the stored columns that these filters or exports read, in order of computation."""
         named = {reference.target.column for entry in readers for reference in entry.references()}
         return sorted((c for c in self.columns if c in named), key=self.late_columns.__contains__)
 
     def references(self) -> Iterator[tuple[tuple[str | int, ...], Reference]]:
-        """Each with the place of its filter or export in the file."""
+        """Yield each reference to a stored array, after its filter's or export's option path."""
         for number, entry in enumerate(self.filters):
             yield from ((("filters", number), reference) for reference in entry.references())
         for name, export in self.exports.items():

@@ -1,6 +1,8 @@
-"""What to subclass for a kind of your own, named in a pipeline file as `kind: my_module:Class`.
+"""Base classes for writing your own source, encoder, captioner, filter or export.
 
-These classes are public; the modules beside this one are not. docs/plugins.md shows each in use.
+Subclass one, and name your class in a pipeline file as `kind: my_module:Class`. Declare its options
+as pydantic fields. These classes are public, and the other modules of this package are not.
+docs/plugins.md has an example of each class.
 """
 
 from abc import abstractmethod
@@ -26,10 +28,10 @@ __all__ = [
 
 
 class _Plugin(BaseModel):
-    """Its pydantic fields are its options.
+    """The base of all plugins. A plugin's pydantic fields are its options in the pipeline file.
 
-    An option of the type `Path` is relative to the pipeline file, and stands for the content of
-    that file or folder: when the content changes, what was made from it is stale.
+    An option of the type `Path` is relative to the pipeline file. The content of that file or
+    folder is tracked: when it changes, the plugin's results become stale.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
@@ -37,87 +39,128 @@ class _Plugin(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """What a source gives for one sample."""
+    """One sample, as `Source.rows` yields it: a key, texts, images and metadata."""
 
     key: str
     texts: Mapping[str, str | Sequence[str] | None] = field(default_factory=dict)
-    """Per text field, a text or its candidates."""
+    """For each text field, a text or a list of candidate texts."""
     images: Mapping[str, str | Path | bytes | None] = field(default_factory=dict)
-    """Per image field: a file, relative to the source's folder; encoded bytes, of which the store
-    keeps a copy; or with `download:`, a web address."""
+    """For each image field, a path relative to the source's folder, encoded bytes, or a web
+    address. The store keeps a copy of bytes. A web address needs `download:` in the pipeline
+    file."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values that travel with the sample."""
+    """JSON values that become the sample's source columns."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """A sample that is kept so far, as a filter or an export gets it."""
+    """One sample that is kept so far, as `Filter.score` and `Export.write` receive it."""
 
     key: str
     texts: Mapping[str, list[str]]
-    """Per text field, the candidates that survive."""
+    """For each text field, the candidate texts that have passed the filters so far."""
     metadata: Mapping[str, Any]
-    """The source row."""
+    """The sample's source row, by column name."""
     scores: Mapping[str, float]
-    """From the filters that have run."""
+    """The scores from the filters that have already run, by filter name."""
     arrays: Mapping[str, npt.NDArray[Any]]
-    """Those that `arrays:` names. Of a text column, that of the first surviving candidate."""
+    """The stored arrays that the plugin's `arrays:` option names. For a text field, this is the
+    array of the first surviving candidate."""
     read_image: Callable[[str], bytes]
-    """The original bytes of an image field."""
+    """A function that takes the name of an image field and returns the image's original bytes."""
 
 
 class Source(_Plugin):
+    """Base class for a source that reads samples from your own format.
+
+    Implement `rows`. Set `text_fields` and `image_fields` to the names of the fields that your rows
+    have.
+    """
+
     text_fields: ClassVar[tuple[str, ...]] = ("caption",)
     image_fields: ClassVar[tuple[str, ...]] = ("image",)
 
     @abstractmethod
     def rows(self, path: Path) -> Iterable[Row]:
-        """Every sample at `path:`. This is called at each scan, so it should be quick."""
+        """Yield a `Row` for every sample at `path`. Every scan calls this, so keep it quick."""
 
 
 class _Encoder(_Plugin):
+    """The base of `TextEncoder` and `ImageEncoder`."""
+
     array_names: ClassVar[tuple[str, ...]] = ("embedding",)
-    """To store other arrays than one vector, name them here, the main one first. `encode` then
-    returns a mapping from each name to an array with a row for each input, or to a list with an
-    array of any shape for each input."""
+    """The names of the arrays to store, the main one first. The default is one vector.
+
+    If you set other names, `encode` must return a mapping with those names. Each value is an array
+    with a row for each input, or a list with an array of any shape for each input.
+    """
 
     def load(self, device: str) -> Any:
-        """The model that `encode` gets. It is called only when there is something to compute."""
+        """Load and return the model for `encode`. Called only if there is something to compute."""
         return None
 
 
 class TextEncoder(_Encoder):
+    """Base class for your own text encoder. Implement `encode`, and `load` if it needs a model."""
+
     @abstractmethod
     def encode(self, model: Any, texts: list[str]) -> Any:
-        """A numpy array or torch tensor of shape (texts, width). A row depends only on its text."""
+        """Encode a batch of texts into a NumPy array or torch tensor of shape (texts, width).
+
+        `model` is the result of `load`. Each row must depend only on its own text.
+        """
 
 
 class ImageEncoder(_Encoder):
+    """Base class for your own image encoder. Implement `encode`, and `load` if it needs a model.
+
+    Under `video_embeddings`, the encoder receives the frames of each video as images.
+    """
+
     @abstractmethod
     def encode(self, model: Any, images: list[Image.Image]) -> Any:
-        """A numpy array or torch tensor of shape (images, width), from upright RGB images."""
+        """Encode a batch of images into a NumPy array or torch tensor of shape (images, width).
+
+        `model` is the result of `load`. The images are upright and in RGB.
+        """
 
 
 class Captioner(_Plugin):
+    """Base class for your own captioner, which generates a text for each image.
+
+    Implement `generate`, and `load` if it needs a model or an API client.
+    """
+
     def load(self, device: str) -> Any:
-        """The model or client that `generate` gets. It is called only when a text is needed."""
+        """Load and return the model or client for `generate`. Called only if a text is needed."""
         return None
 
     @abstractmethod
     def generate(self, model: Any, images: list[Image.Image], prompts: list[str]) -> Sequence[str]:
-        """A text for each upright RGB image. It depends only on that image and its prompt."""
+        """Return a list with one text for each image. The images are upright and in RGB.
+
+        `model` is the result of `load`. Each text must depend only on its own image and prompt.
+        """
 
 
 class Filter(_Plugin):
+    """Base class for your own filter, which gives each sample a score. Implement `score`."""
+
     @abstractmethod
     def score(self, sample: Sample) -> float:
-        """A number that depends only on the sample. `threshold:` and `keep:` decide from it."""
+        """Return the sample's score, which must depend only on that sample.
+
+        The options `threshold:` and `keep:` then decide whether the sample is kept.
+        """
 
 
 class Export(_Plugin):
+    """Base class for your own export, which writes one file for each shard. Implement `write`."""
+
     suffix: ClassVar[str] = ""
-    """Follows the shard's name in the name of its file, as `.jsonl` does."""
+    """The ending of each file's name, such as `.jsonl`. It follows the shard's name."""
 
     @abstractmethod
     def write(self, samples: Iterable[Sample], file: BinaryIO) -> None:
-        """Write the kept samples of one shard, which come once and in the order of their keys."""
+        """Write one shard's kept samples to `file`. `samples` can be iterated once, in key
+        order."""

@@ -1,4 +1,4 @@
-"""A user's classes, behind the interfaces that the stages use."""
+"""Adapters that give a user's plugin classes the internal interfaces that the stages call."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 
 
 class Adapter(Options):
+    """The base of the adapters, each of which makes a user's plugin act as a built-in kind."""
+
     parent: ClassVar[type[BaseModel]]
     """The public class that the user's must extend."""
     withheld: ClassVar[tuple[str, ...]] = ()
@@ -68,6 +70,10 @@ class Adapter(Options):
 
     @classmethod
     def around(cls, data: Mapping[str, Any], base: Path, is_past: bool = False) -> Self:
+        """Instantiate the plugin that the entry `data` names, and return an adapter for it.
+
+        With `is_past`, a plugin that cannot be loaded is tolerated if its results are stored.
+        """
         shared = [name for name in cls.model_fields if name not in cls.withheld]
         found: Instance[Any] | Exception
         try:
@@ -164,7 +170,7 @@ def _relative(file: Path, root: Path) -> str:
 
 
 class _Code(Checkpoint):
-    """Stands where a model's files do. Its identity is the plugin's digest."""
+    """A checkpoint for a plugin, which has no model files. Its identity is the plugin's digest."""
 
     def folder(self, *, weights: bool = True) -> Path:
         assert self.local is not None
@@ -172,6 +178,8 @@ class _Code(Checkpoint):
 
 
 class _PluginModel(Adapter, Encoder):
+    """The base of the adapters for a user's encoders and captioners."""
+
     slow_imports = ()
     stores_its_results = True
     withheld = "model", "revision", "subfolder", "precision", "trust_remote_code"
@@ -186,11 +194,13 @@ class _PluginModel(Adapter, Encoder):
         return _Code(self.kind, self._instance.digest(), (), base, store)
 
     def _load_checked(self, checkpoint: Checkpoint, device: "Device") -> "Model":
-        """An error in the user's code keeps its traceback."""
+        """Load the model without wrapping errors, so that the user's code keeps its traceback."""
         return self._load(checkpoint, device.choose(str(device.target), "float32"))
 
 
 class _PluginEncoder(_PluginModel):
+    """The base of the adapters for a user's text, image and video encoders."""
+
     @property
     def array_names(self) -> tuple[str, ...]:
         if isinstance(self._found, Exception):  # A version is read, and its code has gone.
@@ -209,6 +219,8 @@ class _PluginEncoder(_PluginModel):
 
 
 class PluginTextEncoder(_PluginEncoder):
+    """Runs a user's `plugins.TextEncoder` as a text encoder."""
+
     parent = plugins.TextEncoder
     modality = "text"
 
@@ -216,6 +228,8 @@ class PluginTextEncoder(_PluginEncoder):
 
 
 class PluginImageEncoder(_PluginEncoder, ImageEncoder):
+    """Runs a user's `plugins.ImageEncoder` on whole images."""
+
     parent = plugins.ImageEncoder
 
     def preparation(self, checkpoint: Checkpoint, *, may_import: bool = True) -> Preparation:
@@ -242,6 +256,8 @@ class PluginVideoEncoder(_PluginEncoder, VideoEncoder):
 
 
 class PluginCaptioner(_PluginModel, Captioner):
+    """Runs a user's `plugins.Captioner` as a captioner."""
+
     parent = plugins.Captioner
 
     # Pydantic would take these from the first base, as options.
@@ -267,6 +283,8 @@ def _public(kept: KeptSample, arrays: Mapping[str, ArrayRef]) -> plugins.Sample:
 
 
 class PluginFilter(Adapter, ThresholdFilter):
+    """Scores samples with a user's `plugins.Filter`, and applies the threshold."""
+
     parent = plugins.Filter
     stores_its_results = True
 
@@ -307,6 +325,8 @@ class PluginFilter(Adapter, ThresholdFilter):
 
 
 class PluginExport(Adapter, Export):
+    """Writes a file for each shard with a user's `plugins.Export`."""
+
     parent = plugins.Export
     summary = "A file for each shard, written by a class of your own."
     file_format = "python"
@@ -316,7 +336,8 @@ class PluginExport(Adapter, Export):
 
     @classmethod
     def _completed(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """The kind names the ledgers, which must outlast the renaming of a class."""
+        """Set the kind to `plugin`. The kind names the ledgers, which must survive a class
+        rename."""
         return options | {"kind": "plugin"}
 
     def settings(self, *without: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Importing a user's class, with the digest of the very code that will run."""
+"""Imports a user's plugin class, and computes a digest of the exact code that will run."""
 
 import ast
 import importlib
@@ -20,7 +20,7 @@ _imported: dict[str, tuple[Path, str]] = {}
 
 
 def import_class(kind: str, base: Path) -> tuple[object, str]:
-    """What `module:Class` names, and the digest of its code. `base` is searched first."""
+    """Import `module:Class`, and return it with its code's digest. `base` is searched first."""
     if not re.fullmatch(r"(?!\d)\w+(\.\w+)*:\w+", kind):
         raise invalid(f"{kind!r} is not of the form `my_package.module:Class`.", "kind")
     name, _, attribute = kind.partition(":")
@@ -81,7 +81,7 @@ def _import(name: str, base: Path) -> tuple[ModuleType, dict[str, str]]:
 
 
 def _is_ours(module: str, file: Path) -> bool:
-    """False if the name belongs to a library that was imported first, which must stay."""
+    """Return False if the module's name belongs to a library, which must stay imported."""
     if module not in sys.modules:
         return module.partition(".")[0] not in _NOT_THE_USERS
     return Path(getattr(sys.modules[module], "__file__", None) or "").resolve() == file.resolve()
@@ -101,7 +101,10 @@ def _file_of(module: str, root: Path) -> Path | None:
 
 
 def _sources(name: str, roots: list[Path], only: str) -> dict[str, tuple[Path, str]]:
-    """The module and all that it imports from `roots`; with `only`, from that package alone."""
+    """Return the file and digest of a module, and of all modules that it imports from `roots`.
+
+    `only` limits the search to one top-level package.
+    """
     found: dict[str, tuple[Path, str]] = {}
     waiting = [name]
     while waiting:
@@ -119,7 +122,7 @@ def _sources(name: str, roots: list[Path], only: str) -> dict[str, tuple[Path, s
 
 
 def _read(file: Path) -> tuple[ast.AST, str]:
-    """Comments and layout are not in the digest."""
+    """Return a module's syntax tree and its digest, which ignores comments and layout."""
     if file.suffix != ".py":
         return ast.parse(""), digest_file(file)
     tree = ast.parse(file.read_bytes(), file.name)
@@ -127,7 +130,7 @@ def _read(file: Path) -> tuple[ast.AST, str]:
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    """Every name that may be a module, also from imports inside functions."""
+    """Yield every imported name that may be a module, including imports inside functions."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -1,4 +1,4 @@
-"""A user's object, made from the pipeline file, and all that its results depend on."""
+"""Creates a user's plugin from its options, and digests everything that its results depend on."""
 
 import inspect
 import os
@@ -22,14 +22,16 @@ P = TypeVar("P", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Instance(Generic[P]):
+    """A user's plugin object, with its kind, its code's digest and the pipeline file's folder."""
+
     kind: str
     plugin: P
     code: str
-    """The digest of its source."""
+    """The digest of the plugin's source code."""
     base: Path
 
     def digest(self) -> str:
-        """Of its code, its options and the content of the files that they name."""
+        """Return a digest of the plugin's code, its options, and the files that they name."""
         return digest_of(self.code, self._content(self.plugin))
 
     def _content(self, value: Any) -> object:
@@ -66,7 +68,7 @@ class Instance(Generic[P]):
 
 
 def _options(model: BaseModel) -> dict[str, Any]:
-    """An option may have any method's name, and `dict(model)` would call one named `keys`."""
+    """Return a model's options. `dict(model)` would try to call an option named `keys`."""
     return dict(iter(model))
 
 
@@ -89,7 +91,10 @@ def instantiate(
     shared: Collection[str],
     base: Path,
 ) -> Instance[P]:
-    """The class that `data` names, with its options but for the `shared` ones, which are ours."""
+    """Import and validate the class that `data["kind"]` names, and create it from `data`.
+
+    The `shared` options belong to the adapter, and are not passed to the user's class.
+    """
     kind = data["kind"]
     found, code = import_class(kind, base)
     if not (isinstance(found, type) and issubclass(found, parent)):
@@ -116,7 +121,7 @@ def instantiate(
 
 
 def _located(value: Any, base: Path) -> Any:
-    """`value` with every `Path` in it made absolute."""
+    """Return `value` with every `Path` in it made absolute."""
     if isinstance(value, Path):
         return locate(base, value.as_posix())
     if isinstance(value, BaseModel):

@@ -1,4 +1,4 @@
-"""A user's model in the inference loop, which batches for it and checks its values."""
+"""Runs a user's model in the inference loop, which batches its inputs and checks its outputs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ _IMAGE_TOKENS = 160
 _PIXELS_PER_TOKEN = 10_000
 """Images arrive at full size, so large ones go in smaller batches."""
 _CAPTIONED_MEGAPIXELS = 100
-"""In a batch."""
+"""The most megapixels in one batch for a captioner."""
 
 
 class _UsersModel(Model):
@@ -43,6 +43,8 @@ class _UsersModel(Model):
 
 
 class PluginModel(_UsersModel):
+    """The inference loop's model for a user's encoder. Checks the arrays that `encode` returns."""
+
     def __init__(self, kind: str, plugin: Any, device: Device) -> None:
         super().__init__(kind, plugin, device)
         self._width: int | None = None
@@ -141,8 +143,13 @@ class PluginModel(_UsersModel):
 
 
 class PluginCaptionModel(_UsersModel, CaptionModel):
+    """The inference loop's model for a user's captioner. Checks the texts of `generate`."""
+
     def prepare(self, inputs: Sequence[tuple[Arrays, str]]) -> list[Prepared]:
-        """A server wants many requests at once, whatever our own device is."""
+        """Pair each image with its prompt, and size the batches by pixels alone.
+
+        The plugin may call a server, which wants many requests at once whatever our own device is.
+        """
         each = self.device.batch_tokens / _CAPTIONED_MEGAPIXELS / 1e6
         pairs = ((as_one_image(frames_in(arrays)), prompt) for arrays, prompt in inputs)
         return [Prepared(pair, math.ceil(math.prod(pair[0].size) * each)) for pair in pairs]

@@ -1,4 +1,4 @@
-"""One HTML file that shows what a pipeline kept and dropped, and works offline."""
+"""Writes the report: one offline HTML file that shows what a pipeline kept and dropped."""
 
 import math
 import uuid
@@ -28,7 +28,10 @@ from embedding_assets.versions.warnings import last_run_by_another, sharing_warn
 
 
 def write_report(pipeline: Pipeline, path: Path, *, thorough: bool = False) -> list[str]:
-    """Covers the shards that are up to date with the last scan. Returns the page's warnings."""
+    """Write the HTML report to `path`, and return the warnings that the page shows.
+
+    The report covers the shards that are up to date with the last scan.
+    """
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise PipelineError(f"{path} is not an HTML file. Give `-o` a name that ends in .html.")
     with Graph(pipeline) as graph:
@@ -80,7 +83,7 @@ def write_report(pipeline: Pipeline, path: Path, *, thorough: bool = False) -> l
 
 
 def _lists(overrides: Overrides | None) -> dict[str, Any]:
-    """The page starts from the user's lists, so that saving them loses no earlier mark."""
+    """Return the user's keep and drop lists. The page starts from them, so saving loses no key."""
     return {
         option: {
             "file": Path(path or f"{option}.txt").name,

@@ -1,4 +1,4 @@
-"""The samples that a report shows. Their number and size are capped, which caps the file's."""
+"""Builds the cards that show samples in the report. Caps on them limit the file's size."""
 
 import base64
 import io
@@ -15,17 +15,21 @@ from embedding_assets.report.findings import SampleRef, deciding_item
 from embedding_assets.store.reader import DatasetReader, ShardReader
 
 MOST_CARDS = 1200
-"""Each is under 16 kB: 12 of base64, and three texts of at most 6 bytes a character."""
+"""The most cards in a report. Each is under 16 kB: 12 kB of base64, and three texts of at most 6
+bytes a character."""
 
 _THUMBNAIL_BYTES = 9000
 _CHARACTERS = 200
 _LONGEST_KEY = 1024
 _ATTEMPTS = ((224, 75), (224, 55), (160, 55), (112, 50), (64, 40))
-"""The long side and the JPEG quality, until one fits."""
+"""The long sides and JPEG qualities to try in turn, until a thumbnail is small enough."""
 
 
 class Cards:
-    """Cards are asked for first and filled in afterwards, so that each shard is opened once."""
+    """Collects the report's cards, each with a sample's key, text, outcome and thumbnail.
+
+    `add` reserves cards and `fill` reads them all afterwards, so that each shard is opened once.
+    """
 
     def __init__(self, hidden: Collection[str] = ()) -> None:
         """A sample whose reason has a code in `hidden` shows only its key and that reason."""
@@ -36,7 +40,7 @@ class Cards:
         self._wanted: defaultdict[str, list[tuple[int, str, Filter | None]]] = defaultdict(list)
 
     def add(self, sample: SampleRef, entry: Filter | None = None) -> int:
-        """The card's number. It shows the text that `entry` scored."""
+        """Reserve a card and return its number. The card shows the text that `entry` scored."""
         self._wanted[sample.shard].append((len(self.cards), sample.key, entry))
         self.cards.append({})
         return len(self.cards) - 1

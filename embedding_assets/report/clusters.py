@@ -1,4 +1,4 @@
-"""The map and the contact sheets of each `clusters` filter, as the page's script reads them."""
+"""Builds the report's map and contact sheets for each `clusters` filter, for the page's script."""
 
 from collections import defaultdict
 from typing import Any
@@ -33,7 +33,10 @@ def cluster_sections(findings: Findings, dataset: DatasetReader, cards: Cards) -
 def _section(
     entry: Clusters, scores: Scores, dataset: DatasetReader, cards: Cards, room: int
 ) -> dict[str, Any]:
-    """The largest clusters get a sheet, which starts with kept samples that are typical of it."""
+    """Return one filter's map, and a contact sheet for each of its largest clusters.
+
+    A sheet starts with kept samples that are typical of its cluster.
+    """
     clusters = np.asarray(scores.values).astype(int)
     shuffled = np.random.default_rng(0).permutation(len(clusters))
     groups = sorted(split_by_group(shuffled, clusters), key=len, reverse=True)

@@ -1,4 +1,4 @@
-"""What one pass over the decisions leaves: counts, every score, and where examples are."""
+"""Collects the report's counts, scores and example samples in one pass over the decisions."""
 
 from array import array
 from bisect import bisect_right
@@ -21,12 +21,14 @@ _EXAMPLES = 5
 
 
 class SampleRef(NamedTuple):
+    """Identifies a sample by its shard and its key."""
+
     shard: str
     key: str
 
 
 class SampleList:
-    """Many samples, with their keys in Arrow arrays. They are added shard by shard."""
+    """A compact list of many samples, with keys in Arrow arrays. Append them shard by shard."""
 
     def __init__(self) -> None:
         self._shards: list[str] = []
@@ -68,18 +70,18 @@ class Loss(NamedTuple):
 
 @dataclass
 class Scores:
-    """The samples that one filter's slider sorts into kept and dropped."""
+    """One filter's scores and their samples, which its slider divides into kept and dropped."""
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
     samples: SampleList = field(default_factory=SampleList)
     dropped: int = 0
     others: list[SampleRef] = field(default_factory=list)
-    """Examples of the rest that it dropped: for another limit, or with no score. Of an
-    exclusion, examples of all."""
+    """Examples of the samples that the filter dropped for another limit, or with no score. For an
+    `exclude` filter, examples of all that it dropped."""
 
 
 def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] | None:
-    """The score, field and number of the item that would be the last to be dropped."""
+    """Return the score, field and number of the item that the filter would drop last."""
     found = [
         (score, name.partition("/")[2], number)
         for name, scores in decision.scores.items()
@@ -93,13 +95,15 @@ def deciding_item(entry: Filter, decision: Decision) -> tuple[float, str, int] |
 
 
 def _fails_another_limit(entry: Filter, score: float) -> bool:
-    """Of a sample that `entry` dropped."""
+    """Whether a gate dropped a sample with this score for a limit other than its `cut`."""
     return isinstance(entry, Gate) and (
         entry.cut is None or (score > entry.cut) == entry.keeps_above
     )
 
 
 class Findings:
+    """Accumulates the counts, scores and examples that the report shows, one decision at a time."""
+
     def __init__(self, filters: Sequence[Filter]) -> None:
         self.filters = filters
         self.samples = 0
@@ -111,7 +115,11 @@ class Findings:
         self._steps = {entry.label: step for step, entry in enumerate(filters)}
 
     def add(self, shard: str, decision: Decision, *, passed: bool) -> None:
-        """`passed` says that no filter dropped it, though an encoder may have failed it since."""
+        """Count one sample's decision.
+
+        `passed` means that no filter dropped the sample, though an encoder may have failed it
+        since.
+        """
         self.samples += 1
         sample, code = SampleRef(shard, decision.key), reason_code(decision.reason)
         items = [deciding_item(entry, decision) for entry in self.filters]

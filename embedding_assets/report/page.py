@@ -1,4 +1,4 @@
-"""The page: its template, style, script and data in one file."""
+"""Assembles the report's template, style, scripts and data into one HTML file."""
 
 import base64
 import hashlib
@@ -11,7 +11,10 @@ from embedding_assets.report.cards import Cards
 
 
 def render(data: dict[str, Any], cards: Cards) -> bytes:
-    """Data travels as JSON and is only ever set as text. The page may load nothing else."""
+    """Return the report as one HTML page, which is not allowed to load anything else.
+
+    The data is embedded as JSON, and the script only ever inserts it as text.
+    """
     names = "page.html", "page.css", "elements.js", "marks.js", "clusters.js", "page.js"
     template, style, *scripts = (files(__package__).joinpath(n).read_text("utf-8") for n in names)
     script = "\n".join(scripts)

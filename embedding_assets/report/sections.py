@@ -1,4 +1,4 @@
-"""The funnel, the filters and the failures, as the page's script reads them."""
+"""Builds the report's data on the funnel, the filters and the failures, for the page's script."""
 
 from collections.abc import Callable
 from typing import Any
@@ -78,7 +78,7 @@ def across_splits(copies: SplitCopies, cards: Cards) -> dict[str, Any]:
 def _groups(
     findings: Findings, step: int, cards: Cards, shards_of: ShardsOf
 ) -> list[dict[str, Any]]:
-    """The largest groups of copies, each with the kept sample first."""
+    """Return the largest groups of copies, each with its kept sample and some of the copies."""
     copies, originals = findings.copies[step][0], findings.copies[step][1].keys()
     if not len(originals):
         return []

@@ -1,4 +1,4 @@
-"""The values that a filter's option may take, each with its count and the samples beside it."""
+"""Computes a filter's slider in the report: the option's values, their counts, and examples."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ from embedding_assets.report.findings import Scores
 _MOST_STOPS = 200
 _FRACTIONS = (0.001, 0.002, 0.005, *(percent / 100 for percent in range(1, 101)))
 _SHOWN = 6
-"""On each side of a threshold."""
+"""The number of examples on each side of a threshold."""
 
 
 def slider(
@@ -35,9 +35,12 @@ def slider(
     cards: Cards,
     allowance: int,
 ) -> dict[str, Any] | None:
-    """The histogram is `stops`, with `above[i]` scores over `stops[i]`. Each of the `choices` is a
-    value of the option, which puts the `below` lowest ranks on one side and is marked `at` a stop.
-    Only the `examples` are a sample."""
+    """Return the data for a filter's slider, or None if the filter has no slider.
+
+    `stops` are the histogram's edges, and `above[i]` counts the scores over `stops[i]`. Each of the
+    `choices` is a value of the option. Its `below` counts the scores under its cut, and `at` is its
+    position among the stops. The counts cover all scores; only `examples` is a subset.
+    """
     if not scores.values or (isinstance(entry, Duplicates | Exclude) and entry.column is None):
         return None
     if isinstance(entry, Clusters) or (
@@ -120,8 +123,10 @@ def _allows(entry: Filter, option: str, value: float) -> bool:
 
 
 def _line(entry: Filter, option: str) -> tuple[str, str]:
-    """What stands before and after the value in the pipeline file. Of a plugin's entry we know
-    only our own options, so its line is the one option."""
+    """Return the text before and after the option's value, for a line of the pipeline file.
+
+    A plugin's own options are unknown here, so its line has only the one option.
+    """
     if entry.kind not in FILTER_KINDS:
         return f"{option}: ", ""
     rest = yaml.safe_dump(
@@ -135,7 +140,7 @@ def _line(entry: Filter, option: str) -> tuple[str, str]:
 
 
 def _order(entry: Filter, scores: Scores) -> Array:
-    """From the lowest score to the highest. Of equal ones, a fraction keeps the first keys."""
+    """Return the indices that sort the scores upwards. `top_fraction` breaks ties by key."""
     order = np.arange(len(scores.values))
     if isinstance(entry, TopFraction):
         order = pc.sort_indices(scores.samples.keys()).to_numpy()[:: -1 if entry.keeps_above else 1]
@@ -143,14 +148,14 @@ def _order(entry: Filter, scores: Scores) -> Array:
 
 
 def _between(values: Array, split: int) -> float:
-    """The roundest threshold that has the first `split` of the sorted scores at or below it."""
+    """Return the roundest threshold with the first `split` sorted scores at or below it."""
     low, high = values[[max(split - 1, 0), min(split, len(values) - 1)]].tolist()
     rounded = (round((low + high) / 2, digits) for digits in range(12))
     return float(next((value for value in rounded if low <= value < high), low))
 
 
 def _stops(values: Array, cut: float | None, *, whole: bool) -> list[float]:
-    """Evenly spaced through `cut`. The rarest extremes lie beyond the ends."""
+    """Return evenly spaced stops that include `cut`. The rarest extremes lie beyond the ends."""
     ends = values[[len(values) // 1000, -1 - len(values) // 1000]].tolist()
     origin = cut if cut is not None else -0.5 if whole else 0.0
     low, high = (pick(ends if cut is None else [*ends, cut]) for pick in (min, max))
@@ -162,7 +167,7 @@ def _stops(values: Array, cut: float | None, *, whole: bool) -> list[float]:
 
 
 def _ranks(below: Array, start: int, count: int, allowance: int) -> list[int]:
-    """At most `allowance` ranks among the scores: around `start`, then nearest each stop."""
+    """Choose at most `allowance` ranks to show: first around `start`, then near each stop."""
     if count <= allowance:
         return list(range(count))
     edge = int(below[start])

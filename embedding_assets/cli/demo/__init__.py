@@ -1,4 +1,4 @@
-"""A small real dataset: photos from scikit-image, with some wrong captions."""
+"""Writes the demo: a small dataset of photos from scikit-image, with some wrong captions."""
 
 import csv
 import importlib.util
@@ -13,9 +13,11 @@ from embedding_assets.core.errors import PipelineError, install_hint
 
 
 class Photo(NamedTuple):
+    """One photo of the demo, with its credit and captions."""
+
     key: str
     file: str
-    """In scikit-image's data folder."""
+    """The file's name in scikit-image's data folder."""
     credit: str
     caption: str
     second_caption: str
@@ -24,7 +26,8 @@ class Photo(NamedTuple):
 _HERE = files(__name__)
 _, *_ROWS = csv.reader((_HERE / "photos.csv").read_text("utf-8").splitlines())
 PHOTOS = [Photo(*row) for row in _ROWS]
-"""The captions of `gravel`, `grass` and `clock` are wrong on purpose, as is the cat's second."""
+"""The demo's photos. The captions of `gravel`, `grass` and `clock` are wrong on purpose, as is the
+cat's second."""
 
 
 def write_demo(folder: Path) -> Path:

@@ -1,1 +1,1 @@
-"""`init`: look at a source, and write a pipeline file that runs on it as it is."""
+"""Implements `init`, which inspects a source and writes a pipeline file that runs on it as is."""

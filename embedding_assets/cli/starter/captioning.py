@@ -1,4 +1,4 @@
-"""Turning a drafted pipeline file into one that generates the captions that are missing."""
+"""Adds a captioner to a drafted pipeline file, to generate the captions that are missing."""
 
 import re
 
@@ -22,7 +22,11 @@ _EXPORT = """\
 
 
 def with_captioner(text: str, model: str) -> str:
-    """Of a folder source. `model` is written as YAML. A trainer's recipe gets caption files."""
+    """Return a folder source's pipeline text with a captioner added.
+
+    `model` must already be formatted as YAML. A trainer's recipe also gets a `caption_files`
+    export.
+    """
     text = re.sub(r"(?m)^((?!  path:).*: [\w-]+)/caption\b", r"\1/auto", text)
     text = re.sub(r"(?m)^  caption_from_folder: true\n", "", text)
     section = _SECTION.format(model=model, what="video" if "\n  media: video" in text else "image")
@@ -33,7 +37,7 @@ def with_captioner(text: str, model: str) -> str:
 
 
 def captioner_hints(samples: list[Sample]) -> list[str]:
-    """For a folder's first samples."""
+    """Return a hint to use `--captioner` if some of a folder's first samples have no caption."""
     if not (blank := sum(not any(sample.texts.values()) for sample in samples)):
         return []
     return [

@@ -1,4 +1,4 @@
-"""Finding the key, image and caption columns of a table from its first rows."""
+"""Guesses the key, image and caption columns of a table from its first rows."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -28,6 +28,8 @@ _USUAL_FOLDERS = ("", "images", "img", "imgs", "photos", "data", "videos", "clip
 
 @dataclass(frozen=True)
 class ImageColumn:
+    """Where a table's images are: in its cells, in files under `root`, or on the web."""
+
     template: str
     root: Location
     column: str
@@ -36,6 +38,8 @@ class ImageColumn:
 
 
 class Columns:
+    """Guesses the role of each source column from a table's first rows."""
+
     def __init__(self, table: str, rows: Sequence[dict[str, Any]]) -> None:
         self._table, self._rows = table, rows
         self._roots: dict[Location, ImageFiles] = {}
@@ -50,7 +54,7 @@ class Columns:
         return [c for c in self._cells if any(map(BASE64_IMAGE.fullmatch, self._cells[c][:5]))]
 
     def named(self, name: str) -> str:
-        """The column that a flag names."""
+        """Return the source column that a flag names, allowing for differences such as case."""
         for column in sorted(self._cells, key=lambda column: column != name):
             if fold(column) == fold(name):
                 return column
@@ -69,7 +73,7 @@ class Columns:
         return len(set(self._filled(column))) < len(self._filled(column))
 
     def key(self) -> str | None:
-        """A column named like an id whose values are all there and all differ."""
+        """Return a source column named like an id whose values are all present and unique."""
         found = [
             column
             for column, cells in self._cells.items()
@@ -83,8 +87,10 @@ class Columns:
     def image(
         self, chosen: str | None, folder: Location, images: Location | None, held: Sequence[str]
     ) -> ImageColumn | None:
-        """The column that holds the images, leads to their files, or has their web addresses. None
-        for a table of texts alone. `held` are the columns of the first kind."""
+        """Find the source column of images, of their paths, or of their web addresses.
+
+        Returns None for a table with only texts. `held` lists the columns whose cells are images.
+        """
         roots = [images] if images else [folder / name for name in _USUAL_FOLDERS]
         if chosen and "{" in chosen:
             return ImageColumn(chosen, roots[0], "", self._gives_addresses(chosen))
@@ -122,7 +128,7 @@ class Columns:
         return columns[0]
 
     def _filled_in(self, text: str) -> list[str]:
-        """A template, for each of the first rows that has its columns."""
+        """Fill in a path template for each of the first rows that has the template's columns."""
         filled = []
         for row in self._rows[:40]:
             with suppress(ValueError):
@@ -133,7 +139,7 @@ class Columns:
         return _are_addresses(self._filled_in(text))
 
     def _links(self, columns: Sequence[str], *, insist: bool) -> list[str]:
-        """A table may also have the address of each image's page, or of its licence."""
+        """Return the columns of image addresses, rather than those of pages or licences."""
         found = [column for column in columns if _are_addresses(self._filled(column))]
         named = [c for c in found if insist or _LINK_NAME.fullmatch(fold(c))]
         of_images = [c for c in found if _are_image_names(self._filled(c))]
@@ -163,7 +169,7 @@ class Columns:
                     return
 
     def annotated(self, form: Annotations, roots: Sequence[Location]) -> ImageColumn:
-        """Where the images of a file of annotations are."""
+        """Find an annotation file's images under one of `roots`, or raise PipelineError."""
         for text in form.templates:
             paths = self._filled_in(text)
             for root in roots:
@@ -186,7 +192,7 @@ class Columns:
             )
 
     def texts(self, taken: Sequence[str | None], *, required: bool) -> list[str]:
-        """The caption's column: by its name, or else the only one that reads like sentences."""
+        """Find the caption's source column: by its name, or else the only one that holds prose."""
         labels = [f"{c}_name" for c in self._cells if "".join(self._cells[c]).lstrip("-").isdigit()]
         spoken_for = {*taken, *labels}
         free = [c for c in self._cells if c not in spoken_for and self._filled(c)]
@@ -208,13 +214,13 @@ class Columns:
 
 
 def _joined(texts: list[str]) -> str:
-    """Of a list of images, the first stands for all."""
+    """Join a cell's texts into one. For a list of images, return only the first."""
     is_image = texts and (_is_image_name(texts[0]) or WEB.match(texts[0]))
     return " ".join(texts[:1] if is_image else texts).strip()
 
 
 def _flattened(row: dict[str, Any]) -> dict[str, list[object]]:
-    """A column of objects becomes a column for each key: `caption.raw`."""
+    """Flatten nested objects into a column for each key, such as `caption.raw`."""
     flat: dict[str, list[object]] = {}
     for name, value in row.items():
         value = printed_list(value) or turns(parsed(value)) or parsed(value)
@@ -225,7 +231,7 @@ def _flattened(row: dict[str, Any]) -> dict[str, list[object]]:
 
 
 def _is_image_name(text: str) -> bool:
-    """Whether it names an image or a video."""
+    """Whether a path or an address has the extension of an image or a video."""
     extension = text.partition("?")[0].rpartition(".")[2].lower()
     return "." in text and (extension in EXTENSIONS or extension in VIDEO_EXTENSIONS)
 

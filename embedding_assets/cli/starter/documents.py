@@ -1,4 +1,4 @@
-"""What `init` finds out about a folder of documents."""
+"""Recognises a folder of documents for `init`, and counts its files by type."""
 
 import posixpath
 import re
@@ -19,12 +19,15 @@ _PICTURES_IN_A_DOCUMENT = 20
 
 
 def is_document(name: str) -> bool:
-    """For a file that is named alone. A `.txt` file is then taken for a table."""
+    """Whether a file is a document, judged by its name alone. A `.txt` file counts as a table."""
     return name.lower().endswith(formats.SUFFIXES) and not name.lower().endswith(".txt")
 
 
 def is_a_folder_of_documents(names: Sequence[str]) -> bool:
-    """A text file beside an image is its caption, and a README describes some other dataset."""
+    """Guess from a folder's file names whether its documents are the dataset.
+
+    A text file beside an image is a caption, and a README beside other data only describes it.
+    """
     parts = list(map(split_name, names))
     images = {
         stem for stem, extension in parts if extension in EXTENSIONS | VIDEO_EXTENSIONS - {"ts"}

@@ -1,4 +1,4 @@
-"""The text of a new pipeline file."""
+"""Drafts the text of a new pipeline file for `init`."""
 
 import importlib.util
 import os
@@ -47,10 +47,12 @@ _TRAINER_FLAGS = re.compile(r"(?m)^# Trainer (flags|command):(.*\n(?:#   .*\n)*)
 
 @dataclass(frozen=True)
 class Draft:
+    """A drafted pipeline file: its text, messages for the user, and any files that go with it."""
+
     text: str
     messages: list[str]
     other_files: dict[str, str]
-    """By name, the files that go beside the pipeline file."""
+    """The text of each file that goes beside the pipeline file, by file name."""
 
 
 def _found(place: str, locate: Locator, hub: HubDatasets) -> Location:
@@ -64,7 +66,7 @@ def _found(place: str, locate: Locator, hub: HubDatasets) -> Location:
 def draft(
     place: str, file: Path, recipe: str | None, flags: Flags, captioner: str | None = None
 ) -> Draft:
-    """A pipeline file for a source, tried on its first samples. Paths are absolute."""
+    """Draft a pipeline file for a source, and try it on the first samples. Pass absolute paths."""
     base, hub, config_name = file.parent, HubDatasets(), f"{file.stem}_dataset.toml"
     locate = Locator(base, hf=hub)
     named = _found(place, locate, hub)
@@ -161,7 +163,10 @@ def _missing_image_warnings(samples: list[Sample]) -> list[str]:
 
 
 def _written(value: Any, base: Path) -> str:
-    """A value as one line of YAML. A path near the pipeline file is relative, so both can move."""
+    """Format a value as one line of YAML. A path near the pipeline file is made relative.
+
+    The pipeline file and its data can then move together.
+    """
     if isinstance(value, Location):
         value = Path(value) if value.is_local else value.text
     if isinstance(value, Path):
@@ -235,7 +240,10 @@ def _located(text: str, source: Path, images: Path | None, base: Path) -> str:
 
 
 def _named_after(source: Path, usual_stem: str, text: str, base: Path) -> str:
-    """A trainer may find its input by the source's name, as `val_embeddings.h5` for `val.csv`."""
+    """Name a recipe's exports after the source file, as `val_embeddings.h5` for `val.csv`.
+
+    A trainer may find its input by that name.
+    """
     if not source.is_file():
         return text
     beside = str(source.with_suffix(""))
@@ -249,7 +257,8 @@ def _named_after(source: Path, usual_stem: str, text: str, base: Path) -> str:
 
 
 def _with_caption_flag(text: str, source: Path, ignored: frozenset[Location]) -> str:
-    """The trainer reads caption files of one extension: name the commoner."""
+    """Set `--caption_extension` to the commoner of .txt and .caption. The trainer reads only
+    one."""
     if "--caption_extension .txt" not in text:
         return text
     found = Counter(Path(n).suffix for _, ns in listing.walk(local(source), ignored) for n in ns)

@@ -1,4 +1,4 @@
-"""What kind of source a path is, what its fields are, and about how large it is."""
+"""Inspects a source for `init`: its kind, its fields and its approximate size."""
 
 import glob
 import re
@@ -37,7 +37,8 @@ _CONTAINERS = {"webdataset": webdataset.SUFFIXES, "hdf5": hdf5.SUFFIXES, "table"
 
 @dataclass(frozen=True)
 class Flags:
-    """What the user has chosen. `none` as `image` or among `texts` turns that field off."""
+    """The flags that the user gave to `init`. `none` as `image` or in `texts` turns that field
+    off."""
 
     key: str | None = None
     image: str | None = None
@@ -52,18 +53,20 @@ class Flags:
 
 @dataclass
 class Inspection:
+    """The result of inspecting a source: its options, its kinds of field, and messages."""
+
     options: dict[str, Any] = field(default_factory=dict)
-    """For `source:`, beyond its kind and path. Paths are absolute."""
+    """The options for `source:`, other than its kind and path. Paths are absolute."""
     has_images: bool = True
     has_texts: bool = True
     has_videos: bool = False
     downloads: bool = False
     hashes: list[str] = field(default_factory=list)
-    """The columns that may hold the images' hashes."""
+    """The source columns that may hold the images' hashes."""
     vectors: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The options of a `precomputed` encoder for each set of vectors that came with the source."""
     messages: list[str] = field(default_factory=list)
-    """What was chosen, for the user to check."""
+    """Lines that tell the user what was chosen, so that they can check it."""
 
 
 def _first_file(
@@ -92,7 +95,11 @@ def _kind_of_file(first: Location) -> str:
 def kind_of(
     source: Location, ignored: frozenset[Location], *, as_published: bool
 ) -> tuple[str, Location]:
-    """With the part of `source` that is to be read, which is all of it unless `as_published`."""
+    """Guess a source's kind, and return it with the location to read.
+
+    The location is `source` itself, unless `as_published` is set and `source` is a published
+    dataset of which only some files are read.
+    """
     if not source.is_dir():
         return _kind_of_file(_first_file(source, (), ignored)), source
     paths = (prefix + name for prefix, names in listing.walk(source, ignored) for name in names)
@@ -138,7 +145,7 @@ def _rows(
 
 
 def _first_rows(path: Location, result: Inspection, images: list[str]) -> list[Row]:
-    """Sets `header` among the options if the table has none."""
+    """Return a table's first rows. Sets `header: false` in the options if it has no header."""
     earlier = result.messages.copy()
     rows = _rows(path, result.options, result.messages, images)
     if not rows[0].untyped or "header" in result.options:
@@ -157,7 +164,10 @@ def _first_rows(path: Location, result: Inspection, images: list[str]) -> list[R
 
 
 def estimate_samples(source: Location, kind: str, ignored: frozenset[Location]) -> int:
-    """Good to a factor of a few, which is all that a shard size needs. 0 if it cannot be told."""
+    """Estimate the number of samples, or return 0 if that is not possible.
+
+    The estimate is within a factor of a few, which is enough to choose a shard size.
+    """
     if kind == "folder":
         names = (name for _, names in listing.walk(source, ignored) for name in names)
         return sum(split_name(name)[1] in EXTENSIONS | VIDEO_EXTENSIONS for name in names)
@@ -210,7 +220,7 @@ def inspect_source(
 
 
 def _is_a_video(name: str) -> bool:
-    """A .ts file is more often TypeScript."""
+    """Whether a file name is a video's. A .ts file is more often TypeScript, so it is not."""
     return has_a_video_extension(name) and not name.endswith(".ts")
 
 
@@ -269,7 +279,10 @@ def _further_images(
 
 
 def _first_table(source: Location, ignored: frozenset[Location], result: Inspection) -> Location:
-    """Beside the tables of several splits, leave out those of none, as `datasets` does."""
+    """Return the first table to inspect.
+
+    If there are tables of several splits, tables of no split are ignored, as in `datasets`.
+    """
     found = listing.find_files(source, tabular.SUFFIXES, ignored, leave_out=tabular.is_no_table)
     if not source.is_dir():
         return found[0]

@@ -1,4 +1,4 @@
-"""Recognising a dataset as it is published: Parquet with images, or a file of annotations."""
+"""Recognises the layouts of published datasets: Parquet with images, or annotation files."""
 
 import posixpath
 import re
@@ -27,15 +27,17 @@ from embedding_assets.store.locations import Location
 
 
 class Annotations(NamedTuple):
+    """A known format of annotation file, such as COCO's, and where its keys and texts are."""
+
     name: str
     key: str | None
     templates: tuple[str, ...]
-    """Where the image may be, likeliest first."""
+    """Templates for the image's path, the likeliest first."""
     texts: tuple[str, ...]
 
 
 def annotations_of(columns: Sequence[str]) -> Annotations | None:
-    """From the columns that its rows have."""
+    """Recognise an annotation format from a table's column names, or return None."""
     has = set(columns).issuperset
     if has(["id", "file_name", "captions"]) and (has(["folder"]) or has(["width", "height"])):
         templates = ("{folder}/{file_name}",) * has(["folder"]) + ("{file_name}",)
@@ -50,7 +52,10 @@ def annotations_of(columns: Sequence[str]) -> Annotations | None:
 
 
 def folders_near(folder: Location) -> list[Location]:
-    """Annotations lie beside the images' folder, or in a folder of their own beside it."""
+    """Return the folders that may hold the images of an annotation file in `folder`.
+
+    Annotations lie beside the images' folder, or in a folder of their own beside it.
+    """
     found = []
     for top in (folder, folder.parent):
         with suppress(PermissionError):
@@ -72,7 +77,7 @@ def image_columns(table: Location) -> list[str]:
 
 
 def _holds_images(cells: list[Any]) -> bool:
-    """Or only their paths. The datasets library keeps sound and video in the same way."""
+    """Whether the cells hold images, or only paths. `datasets` stores audio and video alike."""
     images = [image for cell in cells for image in images_in(cell)]
     held = [data for data, _ in images if data]
     return any(starts_like_an_image(data[:16]) for data in held) or (
@@ -92,7 +97,10 @@ def _metadata_tables(folder: Location, names: Sequence[str]) -> Location | None:
 
 
 def tables_in(folder: Location, names: Sequence[str]) -> Location | None:
-    """What to read of a folder that is a published dataset, whatever else it holds."""
+    """Return the tables to read if a folder is a published dataset, or else None.
+
+    The folder's other files do not matter.
+    """
     coco = [n for n in names if re.fullmatch(r"(annotations/)?captions_(train|val)[0-9]+\.json", n)]
     if coco:
         return _coco_files(folder, coco)
@@ -128,7 +136,10 @@ def _subset_of(name: str) -> str:
 
 
 def _coco_files(folder: Location, names: list[str]) -> Location:
-    """Those whose images are there, as people often download only some."""
+    """Return a path or pattern for the COCO caption files whose images are there, or else all.
+
+    People often download only some of the image folders.
+    """
     parts = {name: name.rpartition("captions_")[2].removesuffix(".json") for name in sorted(names)}
     near = {path.name for path in folders_near(folder)} | set((folder / "images").names())
     chosen = [part for part in parts.values() if part in near] or list(parts.values())

@@ -1,4 +1,4 @@
-"""The prefixes that text models were trained with, where their own files do not name them."""
+"""The default text models of `init`, and the prefixes that models' own files do not name."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The dataset config for sd-scripts or musubi-tuner that goes with a recipe's pipeline file."""
+"""Drafts the dataset config for sd-scripts or musubi-tuner that goes with a recipe."""
 
 import json
 import re
@@ -17,13 +17,15 @@ from embedding_assets.store.locations import Location, local
 
 
 class TrainerConfig(NamedTuple):
+    """A trainer's dataset config: its file name, its TOML text, and messages for the user."""
+
     name: str
     text: str
     messages: list[str]
 
 
 def _stops_the_trainer(file: Path) -> bool:
-    """The trainer refuses a caption file that has no bytes, or is not UTF-8."""
+    """Whether a caption file is empty or not UTF-8, either of which the trainer refuses."""
     try:
         return not file.read_bytes().decode()
     except UnicodeError:
@@ -35,7 +37,7 @@ def _stops_the_trainer(file: Path) -> bool:
 def trainer_config(
     pipeline_text: str, source: Path, ignored: frozenset[Location], name: str, is_captioned: bool
 ) -> TrainerConfig:
-    """Describe each folder of images as a subset, with the buckets that the pipeline file has."""
+    """Return the sd-scripts config: a subset for each image folder, and the pipeline's buckets."""
     encoder = parse_spec(pipeline_text, name).image_embeddings["vae"]
     assert isinstance(encoder, VaeEncoder)
     buckets, extension = encoder.buckets, re.findall(r"--caption_extension (\S+)", pipeline_text)[0]
@@ -68,9 +70,9 @@ def trainer_config(
 
 
 def musubi_config(spec: Spec, base: Path, name: str) -> TrainerConfig | None:
-    """Describe the cache folder to musubi-tuner, if the pipeline writes one.
+    """Return the musubi-tuner config, or None if the pipeline has no `musubi_cache`.
 
-    Training reads nothing but that folder, so it also stands in for the folder of the media.
+    Training reads only the cache folder, so the config also gives it as the media folder.
     """
     for export in (e for e in spec.exports.values() if isinstance(e, MusubiCache)):
         encoder, folder = spec.columns[export.latents.column], str(locate(base, export.path))

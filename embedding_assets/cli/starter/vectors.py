@@ -32,7 +32,10 @@ def beside_or_in(table: Location, rows: Sequence[Mapping[str, Any]]) -> dict[str
 
 
 def _holds_vectors(name: str, cells: Sequence[Any]) -> bool:
-    """Lists of whole numbers are token ids or labels, and short ones are boxes or points."""
+    """Guess whether a source column holds embeddings.
+
+    Lists of integers are taken for token ids or labels, and short lists for boxes or points.
+    """
     lists = [_numbers(cell) for cell in cells if cell not in (None, "", [])]
     width = len(lists[0]) if lists else 0
     is_wide = width >= (_NARROWEST if _VECTOR_NAME.fullmatch(name) else _WIDE)

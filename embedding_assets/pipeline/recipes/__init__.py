@@ -1,12 +1,11 @@
-"""Pipeline files for well-known jobs, made only of general options.
+"""Recipes: ready-made pipeline files for well-known jobs, which use only general options.
 
-A recipe's `source:` shows the job's usual layout. `<recipe>.<kind>.yaml` beside it, where there is
-one, holds the `source:` for another layout.
+A recipe's `source:` shows the job's usual layout. An optional `<recipe>.<kind>.yaml` beside the
+recipe holds the `source:` for another layout.
 
-`init` prints a recipe's `# Trainer flags:` or `# Trainer command:` comment.
- Where a line ends in `# Or "{column}"`, it
-takes that template if the table's column leads to images. An export named `<source's stem>_...`
-goes beside the source.
+`init` follows three conventions in a recipe. It prints the `# Trainer flags:` or `# Trainer
+command:` comment. Where a line ends in `# Or "{column}"`, it uses that template if the source
+column leads to images. It puts an export named `<source's stem>_...` beside the source.
 """
 
 import re
@@ -31,7 +30,7 @@ def names() -> list[str]:
 
 
 def text(name: str, source_kind: str | None = None) -> str:
-    """The recipe's file, with its `source:` for `source_kind` if it has one."""
+    """Return a recipe's YAML, with the `source:` section for `source_kind` if there is one."""
     if name not in names():
         raise PipelineError(unknown("recipe", name, names()))
     files = _files()
