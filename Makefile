@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := python -m pytest -n 2 --dist worksteal
 MAIN := -m 'not slow and not services'
-OUR_LOGIC := faults versions test_reruns.py test_random_edits.py test_random_pipeline_edits.py
+OUR_LOGIC := faults versions manual scale test_reruns.py test_random_edits.py test_random_pipeline_edits.py \
+	test_code_versions.py test_costs.py test_workers.py
 LOWEST := $(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable
 
 .PHONY: install demo ui test test-slow test-services services-s3 services-other test-lowest bench bench-large lint reference constraints
@@ -47,8 +48,8 @@ test-lowest: install
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(LOWEST) '.[test]'
 	.venv-lowest/bin/$(PYTEST) $(MAIN) $(OUR_LOGIC:%=--ignore tests/%)
-	$(LOWEST) '.[test,heic,latents]'
-	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or kohya or bucket or heic or released or heif'
+	$(LOWEST) '.[test,heic,latents,video]'
+	.venv-lowest/bin/$(PYTEST) $(MAIN) -k 'vae or lumina or kohya or bucket or heic or released or heif or test_decoding'
 
 # Daft and img2dataset need other versions of our dependencies.
 .venv-daft:

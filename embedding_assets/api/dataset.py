@@ -31,7 +31,7 @@ from embedding_assets.pipeline.loading import load_pipeline
 from embedding_assets.scan.signature import LastScan
 from embedding_assets.sources.parquet_reader import SharedUnpacking
 from embedding_assets.store.reader import DatasetReader, NotStoredError
-from embedding_assets.store.shard_arrays import Shards
+from embedding_assets.store.shard_arrays import BulkReadContext
 from embedding_assets.versions.history import History
 from embedding_assets.versions.images import VersionImages
 from embedding_assets.versions.replay import Replay
@@ -100,8 +100,8 @@ class Dataset:
             return self._recorded.ids(shard) if self._recorded else {}
         return {}
 
-    def _shards(self) -> Shards:
-        return Shards(self._new_reader(), self._together)
+    def _shards(self) -> BulkReadContext:
+        return BulkReadContext(self._new_reader(), self._together)
 
     @property
     def columns(self) -> list[str]:
@@ -263,7 +263,7 @@ class Dataset:
         ragged = [name for name, ref in refs.items() if _is_ragged(spec.columns[ref.column], ref)]
         parts = Samples(self._shards(), spec.splits, split).parts(request)
         try:
-            chosen = Frames.model_validate(frames) if frames else USUAL_FRAMES
+            chosen = USUAL_FRAMES if frames is None else Frames.model_validate(frames)
         except ValidationError as error:
             raise PipelineError(f"frames: {error.errors()[0]['msg']}") from None
         pixels = Pixels(SharedUnpacking(self._read_image), transform, chosen)

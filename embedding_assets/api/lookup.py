@@ -14,14 +14,14 @@ from embedding_assets.sources.base import printable
 from embedding_assets.store.items import Items
 from embedding_assets.store.order import keys_in_order, shards_of
 from embedding_assets.store.reader import NotStoredError, array_in
-from embedding_assets.store.shard_arrays import ShardArrays, Shards
+from embedding_assets.store.shard_arrays import BulkReadContext, ShardArrays
 from embedding_assets.store.store import shard_name
 
 
 class Lookup:
     """Reads one sample's array by key. Caches a shard's item locations on first use."""
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: BulkReadContext) -> None:
         self._shards = shards
         self._known: dict[tuple[str, ColumnName], tuple[pa.Array, Array, Items]] = {}
 

@@ -20,7 +20,7 @@ from embedding_assets.store.fields import Field
 from embedding_assets.store.items import Items
 from embedding_assets.store.order import shards_of
 from embedding_assets.store.reader import NotStoredError
-from embedding_assets.store.shard_arrays import ShardArrays, Shards
+from embedding_assets.store.shard_arrays import BulkReadContext, ShardArrays
 
 _decode_row = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -67,7 +67,7 @@ class Samples(NamedTuple):
     `split` narrows either selection to one split.
     """
 
-    shards: Shards
+    shards: BulkReadContext
     splits: Splits | None
     split: str | None = None
     keys: pa.Array | None = None

@@ -24,7 +24,7 @@ from embedding_assets.stages.queries import Queries
 from embedding_assets.store.fields import clip_captions
 from embedding_assets.store.order import shards_of
 from embedding_assets.store.reader import NotStoredError, ShardReader
-from embedding_assets.store.shard_arrays import ShardArrays, Shards
+from embedding_assets.store.shard_arrays import BulkReadContext, ShardArrays
 from embedding_assets.store.store import shard_name
 from embedding_assets.versions.snapshot import Snapshot
 
@@ -37,7 +37,9 @@ Asked = tuple[ColumnName, Array]
 class Search:
     """Runs similarity searches on one dataset. Loaded models are cached for the next query."""
 
-    def __init__(self, pipeline: Pipeline, shards: Shards, exclusions: list[Exclusion]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, shards: BulkReadContext, exclusions: list[Exclusion]
+    ) -> None:
         """Results omit samples that match `exclusions` or that an `exclude` filter dropped."""
         self._exclusions, self._labels = exclusions, {e.label for e in pipeline.spec.exclusions}
         spec = self._spec = pipeline.spec

@@ -112,8 +112,8 @@ def _remarks(pipeline: Pipeline, summary: Summary) -> list[str]:
         if count
     ]
     lines += [
-        f"{name}: {counted(count, 'item')} did not fit the device, and were encoded in tiles. "
-        "Their latents differ a little from those of the whole picture."
+        f"{name}: {counted(count, 'item')} had to be encoded in tiles to fit the device. "
+        "Such latents differ a little from those of the whole picture."
         for name, count in summary.tiled.items()
         if count
     ]

@@ -244,7 +244,7 @@ def rename(file: File = USUAL_FILE) -> None:
     with closing(Store(new.root, owner_of(new.root) or new.pipeline)) as store:
         require_store(store)
         with store.alone():
-            store.take_over(new.pipeline)
+            store.write_marker(new.pipeline)
     if store.pipeline == new.pipeline:
         say(f"The store already belongs to {new.pipeline}. Change `name:` in {file} first.")
     else:

@@ -25,7 +25,7 @@ _GRACE_SECONDS = 10
 _FEWEST_SLOTS = 4
 
 
-class Share(NamedTuple):
+class ActorResources(NamedTuple):
     """The number of Ray workers, and the CPUs and GPUs that each one gets."""
 
     workers: int
@@ -39,7 +39,7 @@ class Share(NamedTuple):
         return max(_FEWEST_SLOTS, int(self.cpus))
 
 
-def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
+def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> ActorResources:
     """Return how many workers to start, and what each gets of the nodes' CPUs and GPUs."""
     gpus, cuda = compute.gpus_per_worker, compute.device.startswith("cuda")
     if gpus is None:
@@ -56,7 +56,7 @@ def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
     }
     if not any(slots.values()):
         if compute.address:  # A worker that waits for room is what makes the autoscaler add a node.
-            return Share(compute.workers or 1, compute.cpus_per_worker or 1, gpus)
+            return ActorResources(compute.workers or 1, compute.cpus_per_worker or 1, gpus)
         raise PipelineError(
             f"No Ray node has {'a GPU' if gpus else 'a CPU'} to give. Set `compute.address` to a "
             "cluster that has one, or set `compute.device: auto` and `compute.gpus_per_worker: 0`."
@@ -65,7 +65,9 @@ def share_out(compute: Compute, nodes: Sequence[dict[str, float]]) -> Share:
     # Workers beyond the GPUs do not crowd these nodes, but wait for new ones.
     crowding = min(workers / sum(slots.values()), 1 if gpus else math.inf)
     fair = min(nodes[n]["CPU"] / math.ceil(room * crowding) for n, room in slots.items() if room)
-    return Share(workers, compute.cpus_per_worker or (fair if fair < 1 else int(fair)), gpus)
+    return ActorResources(
+        workers, compute.cpus_per_worker or (fair if fair < 1 else int(fair)), gpus
+    )
 
 
 class RayPool:

@@ -13,7 +13,7 @@ from embedding_assets.execution.plan import Plan
 from embedding_assets.scan.stored_scan import StoredScan
 from embedding_assets.store import tables
 from embedding_assets.store.locations import Location
-from embedding_assets.store.samples import ShardFacts
+from embedding_assets.store.samples import ListingFacts
 
 _CANDIDATES = 8
 """A generous guess at the number of candidate texts in a field."""
@@ -24,7 +24,7 @@ def _generous_needs(graph: Graph, shards: list[str]) -> list[tuple[Location, int
 
     It assumes that every sample is new and every text is long.
     """
-    headers = (tables.read_header(graph.store.listing(shard), ShardFacts) for shard in shards)
+    headers = (tables.read_header(graph.store.listing(shard), ListingFacts) for shard in shards)
     facts = [header.facts for header in headers if header]
     layout = graph.preprocess.layout(may_import=False).values()
     each = sum(made.nbytes or 0 for columns in layout for made in columns.pixels.values())

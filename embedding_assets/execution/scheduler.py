@@ -147,7 +147,7 @@ class Scheduler:
             if (
                 not number
                 and graph.downloads
-                and (again := graph.downloads.with_placeholders(shards))
+                and (again := graph.downloads.shards_to_rebuild(shards))
             ):
                 yield Step(number, stages, again)
                 self.freshness = self.freshness.without(again)

@@ -13,7 +13,7 @@ from embedding_assets.exports.parquet import ParquetExport
 from embedding_assets.exports.per_sample import PerSampleExport
 from embedding_assets.exports.sample_arrays import SampleArrays
 from embedding_assets.exports.sample_h5 import SampleH5
-from embedding_assets.exports.sample_list import SampleList
+from embedding_assets.exports.sample_list import CsvExport
 from embedding_assets.exports.webdataset import WebDatasetExport
 
 EXPORT_KINDS: dict[str, type[Export]] = {
@@ -27,7 +27,7 @@ EXPORT_KINDS: dict[str, type[Export]] = {
     "kohya_cache": KohyaCache,
     "musubi_cache": MusubiCache,
     "caption_files": CaptionFiles,
-    "csv": SampleList,
+    "csv": CsvExport,
 }
 
 

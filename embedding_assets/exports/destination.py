@@ -390,7 +390,7 @@ class Destination:
         if self._index:
             self._index.flush()
 
-    def damaged_index(self, remove: Callable[[Location], None]) -> bool:
+    def remove_damaged_index(self, remove: Callable[[Location], None]) -> bool:
         """Remove an index that disagrees with the ledgers, and return whether one did.
 
         The next run writes the index again.

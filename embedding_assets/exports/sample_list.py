@@ -38,7 +38,7 @@ class ListedValue(Options):
         return self
 
 
-class SampleList(Export):
+class CsvExport(Export):
     """Writes one CSV file with a row for each kept sample."""
 
     summary = "One CSV file with a row for each kept sample."

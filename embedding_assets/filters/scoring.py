@@ -32,7 +32,7 @@ class ThresholdFilter(SampleFilter):
     def passes(self, score: float) -> bool:
         return self.threshold is None or (score > self.threshold) == self.keeps_above
 
-    def fails_on(self, score: float, decision: Decision) -> bool:
+    def fail_if_not_finite(self, score: float, decision: Decision) -> bool:
         """Fail the sample if its score is NaN or infinite, and return whether it failed."""
         if not math.isfinite(score):
             decision.reject("failed", f"not_finite: {self.label} gave the score {score}")
@@ -49,7 +49,7 @@ class ThresholdFilter(SampleFilter):
             return
         numbers = decision.captions.get(ref.field) or [0]
         found = {n: scorer(shard.array(decision.key, ref, n)) for n in numbers}
-        if any(self.fails_on(score, decision) for score, _ in found.values()):
+        if any(self.fail_if_not_finite(score, decision) for score, _ in found.values()):
             return
         count = sample.count(ref.field) if decision.captions.get(ref.field) else 1
         scores = [found[n][0] if n in found else None for n in range(count)]

@@ -29,7 +29,7 @@ from embedding_assets.versions.snapshot import LostVersionError, Snapshot
 
 
 @dataclass
-class Collection:
+class GcResult:
     """The result of `gc`: what it removed, compacted and erased, or would in a dry run."""
 
     removed: list[Location] = field(default_factory=list)
@@ -50,9 +50,9 @@ def require_store(store: Store) -> None:
         )
 
 
-def collect(graph: Graph, *, dry_run: bool) -> Collection:
+def collect(graph: Graph, *, dry_run: bool) -> GcResult:
     """Run `gc`: remove unused files, erase excluded samples and compact segments."""
-    store, result = graph.store, Collection()
+    store, result = graph.store, GcResult()
     require_store(store)
     with nullcontext() if dry_run else store.alone():
         history = History(graph.pipeline, store)
@@ -101,7 +101,7 @@ def collect(graph: Graph, *, dry_run: bool) -> Collection:
     return result
 
 
-def _remove(store: Store, paths: list[Location], result: Collection, dry_run: bool) -> None:
+def _remove(store: Store, paths: list[Location], result: GcResult, dry_run: bool) -> None:
     """Delete files, once what has replaced them would outlast a power cut."""
     if paths and not dry_run and store.root.is_local:
         sync_folders(store.root / top for top, _, _ in os.walk(store.root))
@@ -179,7 +179,7 @@ def _tidy(
     shard: str,
     reader: ColumnReader,
     held: set[Location],
-    result: Collection,
+    result: GcResult,
     dry_run: bool,
 ) -> dict[str, SegmentFacts]:
     """Compact one shard of a column if that would gain anything. Returns the segments it needs."""

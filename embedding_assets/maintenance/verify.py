@@ -75,7 +75,7 @@ def verify(graph: Graph) -> Verification:
             result.record(path, sound)
         for stage in graph.exports:
             destination = stage.destination
-            if destination.damaged_index(remove):
+            if destination.remove_damaged_index(remove):
                 result.record(destination.folder / str(stage.export.index), False)
             for partition in destination.partitions():
                 for name, sound in destination.check(partition).items():

@@ -18,7 +18,7 @@ from embedding_assets.orchestration import internals, names, recovery
 from embedding_assets.orchestration.build import refresh_job
 from embedding_assets.orchestration.home import prepare_home
 from embedding_assets.orchestration.refresh import refresh_asset
-from embedding_assets.orchestration.resources import COMPUTE, WORKER, ComputeResource, Worker
+from embedding_assets.orchestration.resources import COMPUTE, WORKER, ComputeResource, RunResources
 from embedding_assets.orchestration.wiring import Wiring
 from embedding_assets.store import locks
 
@@ -54,7 +54,7 @@ def refresh(graph: Graph, shards: str | None, report: Report, scanned: bool) -> 
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
     with (
         _instance(prepare_home(pipeline), report) as instance,
-        closing(Worker(report, scanned, graph)) as worker,
+        closing(RunResources(report, scanned, graph)) as worker,
     ):
         chosen = ComputeResource(**compute.model_dump(include=set(ComputeResource.model_fields)))
         asset, job = refresh_asset(Wiring(pipeline)), refresh_job(pipeline)

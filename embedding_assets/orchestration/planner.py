@@ -32,7 +32,7 @@ _ACTIVE = [
 _RUNS_REMEMBERED = 2000
 
 
-class Selection(NamedTuple):
+class LaunchChoice(NamedTuple):
     """The stale shards, divided into the ranges to launch and the shards to leave alone."""
 
     ranges: list[list[str]]
@@ -109,7 +109,7 @@ class Planner:
         listings = [tables.version_of(self._graph.store.listing(shard)) for shard in shards]
         return digest_of(self._pipeline.digest, listings)[:16]
 
-    def select(self, stale: list[str], attempts: int) -> Selection:
+    def select(self, stale: list[str], attempts: int) -> LaunchChoice:
         """Choose which of the stale shards a tick may launch without a person asking."""
         busy, failures = self._busy(), self._failures()
         given_up = {partition for partition in stale if failures[partition] >= attempts}
@@ -118,7 +118,7 @@ class Planner:
         free = [
             partition for partition in stale if partition not in busy and partition not in given_up
         ]
-        return Selection(
+        return LaunchChoice(
             self.ranges(free, alone), [u for u in stale if u in busy], sorted(given_up)
         )
 

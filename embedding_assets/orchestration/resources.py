@@ -34,7 +34,7 @@ class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     gpus_per_worker: float | None = Field(None, description="On Ray: 1, a fraction, or 0.")
 
 
-class Worker:
+class RunResources:
     """The resource that keeps a run's graphs and engines, and so its models, from op to op."""
 
     def __init__(
@@ -108,9 +108,9 @@ class Worker:
 
 
 @dg.resource(description="Holds loaded models from one step to the next. It has no settings.")
-def _worker(context: dg.InitResourceContext) -> Iterator[Worker]:
+def _worker(context: dg.InitResourceContext) -> Iterator[RunResources]:
     limit_arenas()
-    with rare_collections(), closing(Worker()) as worker:
+    with rare_collections(), closing(RunResources()) as worker:
         # The first step may be one that waits for the pool.
         if context.instance is not None and context.run is not None and context.log is not None:
             worker.keep_watch(context.instance, context.run, None, context.log.info)

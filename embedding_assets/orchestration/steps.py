@@ -14,7 +14,7 @@ from embedding_assets.execution.events import (
 )
 from embedding_assets.execution.graph import Graph
 from embedding_assets.orchestration import internals, names
-from embedding_assets.orchestration.resources import WORKER, ComputeResource, Worker
+from embedding_assets.orchestration.resources import WORKER, ComputeResource, RunResources
 from embedding_assets.pipeline.pipeline import Pipeline
 
 _RETRIES = 3
@@ -22,8 +22,8 @@ _LOG_SECONDS = 15.0
 _POLL_SECONDS = 1.0
 
 
-def worker_of(context: dg.OpExecutionContext) -> Worker:
-    worker: Worker = getattr(context.resources, WORKER)
+def worker_of(context: dg.OpExecutionContext) -> RunResources:
+    worker: RunResources = getattr(context.resources, WORKER)
     return worker
 
 

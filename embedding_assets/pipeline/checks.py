@@ -16,7 +16,7 @@ from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.encoders.vae import FRAMES_IN_3D, VideoVae
 from embedding_assets.exports.caption_files import CaptionFiles
 from embedding_assets.exports.ordering import VectorTable
-from embedding_assets.exports.sample_list import SampleList
+from embedding_assets.exports.sample_list import CsvExport
 from embedding_assets.exports.table_rows import ITEM_COLUMNS
 from embedding_assets.exports.webdataset import WebDatasetExport
 from embedding_assets.filters.base import DatasetFilter
@@ -42,7 +42,7 @@ _TABLE_COLUMNS = ("key", "shard", "status", "reason")
 
 
 class CheckedSpec(Spec):
-    """Every name is free, and every reference is sound."""
+    """A pipeline file in which no two names clash, and every reference names something real."""
 
     @model_validator(mode="before")
     @classmethod
@@ -83,7 +83,7 @@ class CheckedSpec(Spec):
             texts = self.field_names("text")
             if isinstance(export, VectorTable | WebDatasetExport) and export.per is not None:
                 self._check_per(name, export)
-            if isinstance(export, SampleList):
+            if isinstance(export, CsvExport):
                 export.check(name, texts)
             if isinstance(export, CaptionFiles) and export.text not in texts:
                 raise invalid(unknown("text field", export.text, texts), "exports", name, "text")

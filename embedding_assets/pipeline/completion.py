@@ -6,7 +6,7 @@ from typing import Any
 
 from embedding_assets.encoders.text import TextEncoder
 from embedding_assets.exports.kohya_cache import KohyaCache
-from embedding_assets.exports.sample_list import SampleList
+from embedding_assets.exports.sample_list import CsvExport
 from embedding_assets.filters.top_fraction import TopFraction
 from embedding_assets.pipeline.spec import Spec
 
@@ -32,7 +32,7 @@ def complete(spec: Spec, base: Path) -> None:
     for export in spec.exports.values():
         if isinstance(export, KohyaCache):
             _clean_texts_as_sd_scripts_does(spec, export)
-        elif isinstance(export, SampleList):
+        elif isinstance(export, CsvExport):
             export.bind(base, spec.exports)
     for cached in ("columns", "stored_columns"):
         vars(spec).pop(cached, None)

@@ -174,9 +174,7 @@ class Spec(Options):
         for entry in (entry for entry in self.filters if isinstance(entry, MeasureFilter)):
             if column := entry.column_among(self.media_fields):
                 fields.setdefault(column.encoder, {})[column.field] = None
-        return {
-            name: MEASURERS[name](kind="measure", fields=(*own,)) for name, own in fields.items()
-        }
+        return {name: MEASURERS[name](kind=name, fields=(*own,)) for name, own in fields.items()}
 
     @property
     def models(self) -> dict[str, Encoder]:
@@ -238,7 +236,7 @@ class Spec(Options):
         kept = self.overrides.list_digests("keep") if self.overrides and self.gates else []
         return [*(digest for gate in self.gates for digest in gate.list_digests()), *kept]
 
-    def passes_every_gate(self, key: str) -> bool:
+    def is_exempt_from_gates(self, key: str) -> bool:
         """Return whether `overrides` keeps this key, which exempts the sample from the gates."""
         return self.overrides is not None and self.overrides.keeps(key)
 

@@ -97,7 +97,7 @@ class Adapter(Options):
 
 
 class PluginSource(Adapter, Source):
-    """Its code is in no fingerprint: it runs at every scan, and what it gives is digested."""
+    """Runs a user's source at every scan. Its rows are hashed, so its code need not be."""
 
     parent = plugins.Source
     names_addresses = True
@@ -316,7 +316,7 @@ class PluginFilter(Adapter, ThresholdFilter):
                 raise PipelineError(
                     f"{self.kind} scored {sample.key!r} as {given!r:.200}. Return one number."
                 ) from None
-            if not self.fails_on(score, decision):
+            if not self.fail_if_not_finite(score, decision):
                 decision.scores[f"{self.label}/"] = [score]
                 if not self.passes(score):
                     decision.reject("filtered", self.label)

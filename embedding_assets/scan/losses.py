@@ -10,7 +10,7 @@ from embedding_assets.core.errors import EmbeddingAssetsError, reason_code
 from embedding_assets.core.options import Limits
 from embedding_assets.core.sample import Sample
 from embedding_assets.store import tables
-from embedding_assets.store.samples import ShardFacts, samples_if_any
+from embedding_assets.store.samples import ListingFacts, samples_if_any
 from embedding_assets.store.store import Store, shard_name
 
 _FEWEST_LOST = 20
@@ -57,7 +57,7 @@ def refuse_large_loss(
     `unusable` and `blank_texts` are counts from the new scan. The listings are compared only if
     those counts are high enough for such a loss.
     """
-    headers = (tables.read_header(store.listing(shard), ShardFacts) for shard in store.shards())
+    headers = (tables.read_header(store.listing(shard), ListingFacts) for shard in store.shards())
     earlier = [header.facts for header in headers if header]
     good, newly_blank = sum(f.good for f in earlier), blank_texts - sum(f.blank for f in earlier)
     allowed = max(_FEWEST_LOST - 1, good * limits.max_lost_share)

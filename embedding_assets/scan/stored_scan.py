@@ -10,7 +10,7 @@ from embedding_assets.scan import signature
 from embedding_assets.scan.losses import describe_failures
 from embedding_assets.scan.scan import Scan, look_at_source
 from embedding_assets.store import tables
-from embedding_assets.store.samples import ScanFacts, ShardFacts, SourceFacts, samples_of
+from embedding_assets.store.samples import ListingFacts, ScanFacts, SourceFacts, samples_of
 from embedding_assets.store.store import Store
 
 
@@ -25,7 +25,7 @@ class StoredScan:
         return self._order.facts.samples
 
     def failure_lines(self) -> list[str]:
-        facts = {s: tables.facts_of(self._store.listing(s), ShardFacts) for s in self.shards}
+        facts = {s: tables.facts_of(self._store.listing(s), ListingFacts) for s in self.shards}
         troubled = (self.table(s) for s in self.shards if facts[s].good < facts[s].samples)
         return describe_failures(sample for table in troubled for sample in samples_of(table))
 
@@ -33,7 +33,7 @@ class StoredScan:
         return tables.version_of(self._store.listing(shard))
 
     def table(self, shard: str) -> pa.Table:
-        return tables.read_table(self._store.listing(shard), ShardFacts)[0]
+        return tables.read_table(self._store.listing(shard), ListingFacts)[0]
 
     def source_facts(self) -> SourceFacts:
         return self._order.facts.source

@@ -33,12 +33,12 @@ class FileSetSource(Source, Ignoring):
         names = {path.relative_to(root): path for path in found}
         files = {name: (path, listed.get(name) or path.stat()) for name, path in names.items()}
         for name, (path, status) in files.items():
-            other = self.read_with(name)
+            other = self.companion_file(name)
             if other and (extra := listed.get(other) if listed else (root / other).status()):
                 files[name] = path, status._replace(stamp=f"{status.stamp}+{extra.stamp}")
         return files
 
-    def read_with(self, name: str) -> str | None:
+    def companion_file(self, name: str) -> str | None:
         """Return the name of a companion file that a scan reads with `name`, if it exists. A change
         to the companion counts as a change to `name`."""
         return None

@@ -206,7 +206,7 @@ class _Walk:
         self._written = WrittenCaptions(scan.store)
         self._described: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         """Metadata rows, each with its origin, for images that the walk has yet to reach."""
-        self._missing_image_warnings: defaultdict[str, list[str]] = defaultdict(list)
+        self._skipped_files: defaultdict[str, list[str]] = defaultdict(list)
         """The files to report under each kind of warning in `_WARNINGS`."""
         self._splits: dict[str, dict[str, Any]] = {}
         self._has_classes = False
@@ -228,7 +228,7 @@ class _Walk:
         for warning in self._sidecars.warnings():
             self._scan.warn(warning)
         for kind, warning in _WARNINGS.items():
-            if paths := self._missing_image_warnings[kind]:
+            if paths := self._skipped_files[kind]:
                 self._scan.warn(warning.format(len(paths), paths[0]))
 
     def _read_layout(self, paths: list[str]) -> None:
@@ -261,10 +261,10 @@ class _Walk:
         for name in images:
             is_asked_for = self._source.masks == "keep" or prefix + name in self._described
             if (mask := _MASK.fullmatch(parts[name][0])) and mask[1] in stems and not is_asked_for:
-                self._missing_image_warnings["masks"].append(prefix + name)
+                self._skipped_files["masks"].append(prefix + name)
             else:
                 yield from self._image(prefix + name, beside.caption(name), beside.json(name))
-        self._missing_image_warnings["orphans"] += beside.orphans()
+        self._skipped_files["orphans"] += beside.orphans()
 
     def _is_exported(self, path: str, image: str | None) -> bool:
         """Return whether one of our exports wrote this caption file, and nobody has edited it."""
@@ -301,9 +301,9 @@ class _Walk:
             is_rarer_extension(extension) if extension else self._holds_an_image(prefix + name)
         ):
             return True
-        self._missing_image_warnings[
-            "videos" if extension in VIDEO_EXTENSIONS else "unread"
-        ].append(prefix + name)
+        self._skipped_files["videos" if extension in VIDEO_EXTENSIONS else "unread"].append(
+            prefix + name
+        )
         return False
 
     def _holds_an_image(self, path: str) -> bool:
@@ -391,6 +391,9 @@ class _Walk:
             data = (self._root / path).read_bytes(last=self._sidecars.largest + 1)
             return None if len(data) > self._sidecars.largest else data
         except OSError as error:
-            if not isinstance(error, FileNotFoundError) and error.errno not in listing.LASTING:
+            if (
+                not isinstance(error, FileNotFoundError)
+                and error.errno not in listing.PERMANENT_ERRNOS
+            ):
                 raise
             raise SampleError("text_unreadable", f"{path}: {error.strerror}") from None

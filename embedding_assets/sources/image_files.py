@@ -78,7 +78,7 @@ class ImageFiles:
         try:
             return Names([*(self._root / folder).names(), ".."])
         except OSError as error:
-            if error.errno not in listing.LASTING:
+            if error.errno not in listing.PERMANENT_ERRNOS:
                 raise
             return Names(())
 
@@ -163,7 +163,7 @@ class ImageFiles:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return ImageRef(path, problem=f"image_missing: {path}")
         except OSError as error:
-            if error.errno not in listing.LASTING:
+            if error.errno not in listing.PERMANENT_ERRNOS:
                 raise
             return ImageRef(path, problem=f"image_unreadable: {error.strerror}")
         if status.kind != "file":

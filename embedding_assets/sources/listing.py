@@ -15,7 +15,7 @@ from embedding_assets.sources.archives import refuse_archive
 from embedding_assets.store.locations import Location
 from embedding_assets.store.marker import MARKER
 
-LASTING = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
+PERMANENT_ERRNOS = frozenset({errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG})
 """The error numbers that are permanent for one file, so that a retry would not help."""
 
 _PATTERN = re.compile(r"[*?\[{]")
@@ -58,7 +58,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
     except OSError as error:
-        if error.errno not in LASTING:
+        if error.errno not in PERMANENT_ERRNOS:
             raise
         return False  # A link that cannot be followed fails alone, when it is read.
 

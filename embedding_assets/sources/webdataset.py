@@ -88,7 +88,7 @@ class WebDatasetSource(FileSetSource, Encoded):
     def reader(self, locate: Locator) -> ImageReader:
         return TarReader(self.root(locate))
 
-    def read_with(self, name: str) -> str | None:
+    def companion_file(self, name: str) -> str | None:
         table = f"{name.removesuffix('.tar')}.parquet"
         return table if name.endswith(".tar") and not self.ignores(table) else None
 
@@ -329,7 +329,7 @@ def _read_tar(source: WebDatasetSource, path: Location, name: str, limits: Limit
             tar.unread += [f"{group.key}.{extension}" for extension in others]
     samples = [_sample(source, group, tar.sidecars, limits) for group in tar.groups]
     warnings = [f"{name}: {warning}" for warning in tar.sidecars.warnings()]
-    table = source.read_with(name)
+    table = source.companion_file(name)
     if table and (file := path.parent / posixpath.basename(table)).exists():
         for row in img2dataset.failed_rows(file, warnings.append):
             if (key := str(row["key"])) not in first:

@@ -36,7 +36,7 @@ from embedding_assets.store.downloads import (
 from embedding_assets.store.erasure import Erased
 from embedding_assets.store.packs import PackReader
 from embedding_assets.store.reader import DatasetReader
-from embedding_assets.store.samples import ShardFacts, read_samples, samples_if_any
+from embedding_assets.store.samples import ListingFacts, read_samples, samples_if_any
 
 _SHARDS_ASKED, _ADDRESSES_ASKED = 8, 4
 """How many shards, and addresses of each, are tried before the network is taken to be down."""
@@ -135,7 +135,7 @@ class DownloadStage(Stage):
 
         def is_admitted(sample: Sample) -> bool:
             decision = Decision.of(sample)
-            for gate in () if self._spec.passes_every_gate(sample.key) else self._gates:
+            for gate in () if self._spec.is_exempt_from_gates(sample.key) else self._gates:
                 if decision.status == "kept":
                     gate.admit(sample, {}, decision)
             return decision.status == "kept" and all(sample.texts[f] for f in self._needed_texts)
@@ -176,7 +176,7 @@ class DownloadStage(Stage):
 
     def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
         partition = shard.name
-        needed = self._needed(read_samples(self.store.listing(partition), ShardFacts)[0])
+        needed = self._needed(read_samples(self.store.listing(partition), ListingFacts)[0])
         update = DownloadUpdate(self.store, partition, self._known(partition))
         round, has_videos = Round.of(self.store, partition), bool(self._spec.source.video_fields)
         due = [request for request in needed if self._is_due(update.items.get(request), round)]
@@ -213,7 +213,7 @@ class DownloadStage(Stage):
             update.commit(inputs, needed, round.number, self._options.runs)
         stats.done = work.requested
 
-    def with_placeholders(self, shards: Sequence[str]) -> list[str]:
+    def shards_to_rebuild(self, shards: Sequence[str]) -> list[str]:
         """Return the shards to build again, because another shard has revealed a placeholder
         image."""
         return [] if self._options.keep_placeholders else Placeholders(self.store).spread(shards)

@@ -155,7 +155,7 @@ class EmbedStage(Stage):
         if not self._gates:
             return None
         decisions = {key: Decision.of(sample) for key, sample in shard.samples.items()}
-        passes = self._models.spec.passes_every_gate
+        passes = self._models.spec.is_exempt_from_gates
         apply_gates(self._gates, shard, {k: d for k, d in decisions.items() if not passes(k)})
         return decisions
 

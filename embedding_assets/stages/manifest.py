@@ -11,7 +11,7 @@ from embedding_assets.core.digests import digest_bytes, digest_of, unsorted_orde
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.core.threads import in_chunks
 from embedding_assets.sources.base import Source
-from embedding_assets.sources.listing import LASTING
+from embedding_assets.sources.listing import PERMANENT_ERRNOS
 from embedding_assets.sources.source_images import SourceImages, is_a_large_file
 from embedding_assets.stages.base import BuildStats, Stage, Table
 from embedding_assets.stages.chunking import Chunker
@@ -23,8 +23,8 @@ from embedding_assets.store import tables
 from embedding_assets.store.erasure import erased_mark
 from embedding_assets.store.reader import DatasetReader
 from embedding_assets.store.samples import (
+    ListingFacts,
     ManifestFacts,
-    ShardFacts,
     read_samples,
     samples_if_any,
     samples_table,
@@ -76,7 +76,7 @@ class ManifestStage(Stage):
 
     def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
         partition = shard.name
-        samples, listing = read_samples(self.store.listing(partition), ShardFacts)
+        samples, listing = read_samples(self.store.listing(partition), ListingFacts)
         with stats.clock.timing("read"):
             if self._downloads:
                 self._downloads.fill(partition, samples)
@@ -150,7 +150,7 @@ class ManifestStage(Stage):
         except FileNotFoundError:
             return msgspec.structs.replace(ref, problem=f"image_missing: {ref.path}")
         except OSError as error:
-            if error.errno not in LASTING:
+            if error.errno not in PERMANENT_ERRNOS:
                 raise
             return msgspec.structs.replace(ref, problem=f"image_unreadable: {error.strerror}")
 

@@ -156,7 +156,7 @@ class SelectStage(Stage):
         """Mark a row that `where` drops as filtered, whatever is wrong with its image or texts."""
         gates = [gate for gate in self._spec.gates if isinstance(gate, Where)]
         for key, decision in decisions.items() if gates else ():
-            is_gated = decision.status != "kept" and not self._spec.passes_every_gate(key)
+            is_gated = decision.status != "kept" and not self._spec.is_exempt_from_gates(key)
             if is_gated and (sample := shard.samples[key]).status == "kept":
                 alone = Decision.of(sample)
                 for gate in gates:

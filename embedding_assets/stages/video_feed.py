@@ -15,7 +15,7 @@ from embedding_assets.stages.encoding import LATER_PART, Inputs, Sink
 from embedding_assets.stages.spool import Spool
 from embedding_assets.store.fields import ItemRequest
 from embedding_assets.video.base import Video
-from embedding_assets.video.sampling import Part, Sampling, Wanted, model_inputs
+from embedding_assets.video.sampling import ModelInput, Sampling, Wanted, model_inputs
 
 
 class VideoItem(NamedTuple):
@@ -76,7 +76,7 @@ class VideoFeed:
 
     def _parts(
         self, items: list[VideoItem]
-    ) -> Generator[tuple[ItemRequest, Part | SampleError], None, None]:
+    ) -> Generator[tuple[ItemRequest, ModelInput | SampleError], None, None]:
         """Yield the parts of the items of one video, from the spool or by decoding."""
         lacking = []
         for item in items:
@@ -96,7 +96,7 @@ class VideoFeed:
             with closing(model_inputs(video, wanted)) as made:
                 for position, part in iter(lambda: self._timed(made), None):
                     if position >= len(lacking):
-                        if isinstance(part, Part):
+                        if isinstance(part, ModelInput):
                             key = everything[position].spool_key(part.number)
                             self._spool.put(key, pickle.dumps(part, 5))
                         continue
@@ -110,7 +110,7 @@ class VideoFeed:
         with self._clock.timing("decode"):
             return next(parts, None)
 
-    def _spooled(self, item: VideoItem) -> Iterator[Part] | None:
+    def _spooled(self, item: VideoItem) -> Iterator[ModelInput] | None:
         if (first := self._spool.get(item.spool_key(0))) is None:
             return None
         keys = list(map(item.spool_key, range(pickle.loads(first).total)))

@@ -16,7 +16,7 @@ _IMAGE = pa.struct(tables.schema_of(ImageRef))
 _SPANS = pa.list_(pa.list_(pa.int64()))
 
 
-class ShardFacts(msgspec.Struct):
+class ListingFacts(msgspec.Struct):
     """The summary in the header of a shard's listing."""
 
     samples: int

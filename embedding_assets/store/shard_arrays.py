@@ -22,7 +22,7 @@ from embedding_assets.store.tables import F, Header, LazyTable, NoFacts
 _KEPT = pa.scalar("kept")
 
 
-class Shards:
+class BulkReadContext:
     """The state that the `ShardArrays` of one read share: the dataset and its stored columns."""
 
     def __init__(
@@ -48,7 +48,7 @@ class ShardArrays(ShardTables):
     receipt, are left to `ShardReader`, so both classes give the same answers and errors.
     """
 
-    def __init__(self, shards: Shards, name: str) -> None:
+    def __init__(self, shards: BulkReadContext, name: str) -> None:
         super().__init__(shards.dataset.store, name)
         if not self._store.has(self._store.manifest(name)):
             raise NotStoredError(f"Shard {name} has not been built. Run the pipeline.")

@@ -205,16 +205,16 @@ class Store:
                 locks.sweep_jobs(Path(jobs))
                 self._job = locks.Job(Path(jobs))
             if not self.check():
-                self.take_over()
+                self.write_marker()
 
-    def take_over(self, pipeline: str | None = None) -> None:
+    def write_marker(self, pipeline: str | None = None) -> None:
         """Write the marker file, which names the store's pipeline and the current format."""
         self.write(self.root / MARKER, encode_marker(pipeline or self.pipeline))
 
     def upgrade(self) -> None:
         """Mark the store as being of today's format, before writing what format 1 lacks."""
         if (self.root / MARKER).read_bytes() != encode_marker(self.pipeline):
-            self.take_over()
+            self.write_marker()
 
     def close(self) -> None:
         if self._lease is not None:

@@ -1,6 +1,7 @@
 """Gathers everything that a version knows about one sample, for the `why` command."""
 
 import difflib
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -49,7 +50,7 @@ def explain(history: History, key: str, name: str | None = None) -> dict[str, An
 def _found(replay: Replay, name: str, key: str, gone_since: int | None) -> dict[str, Any]:
     pipeline = replay.pipeline
     spec, images = pipeline.spec, pipeline.images()
-    with replay.reader(images.read, key.__eq__, [name]) as dataset:
+    with closing(images), replay.reader(images.read, key.__eq__, [name]) as dataset:
         shard = dataset.shard(name)
         sample, decision = shard.samples[key], shard.decisions[key]
         downloads = downloads_if_any(replay.store, name).values() if spec.download else ()

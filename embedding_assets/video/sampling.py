@@ -20,7 +20,7 @@ from embedding_assets.video.frames import Frames
 _INPUTS_AT_ONCE = 16
 
 
-class Part(NamedTuple):
+class ModelInput(NamedTuple):
     """One input for a model. An item has one for each distinct frame, or one for all frames."""
 
     number: int
@@ -97,20 +97,20 @@ class _Item:
         self._stack: Array | None = None
         self.has_failed = False
 
-    def take(self, picture: Picture) -> Part | None:
+    def take(self, picture: Picture) -> ModelInput | None:
         """Add a frame. Return the next model input, or None if that input needs more frames."""
         sampling, number = self._sampling, self._taken
         arrays = sampling.prepare(self._fitted(sampling.frames.cropped(picture)), self._digest)
         self._taken += 1
         if not sampling.is_stacked:
-            return Part(number, len(self.distinct), arrays, {} if number else self._chosen)
+            return ModelInput(number, len(self.distinct), arrays, {} if number else self._chosen)
         if self._stack is None:
             self._stack = np.empty((len(self._places), *arrays["pixels"].shape), np.uint8)
         self._stack[self._places == number] = arrays["pixels"]
         if self._taken < len(self.distinct):
             return None
         stack, self._stack = self._stack, None
-        return Part(0, 1, arrays | {"pixels": stack}, self._chosen)
+        return ModelInput(0, 1, arrays | {"pixels": stack}, self._chosen)
 
     def _fitted(self, picture: Picture) -> Picture:
         """Fit a frame to the size of the item's first frame, if needed. A video may change size
@@ -124,7 +124,7 @@ class _Item:
 
 def model_inputs(
     video: Video, wanted: Sequence[Wanted]
-) -> Generator[tuple[int, Part | SampleError], None, None]:
+) -> Generator[tuple[int, ModelInput | SampleError], None, None]:
     """Decode the video once, and yield each part with the position of its item in `wanted`.
 
     An item that cannot use the frames gets an error. A damaged video raises one.
@@ -137,7 +137,7 @@ def model_inputs(
         for number, picture in zip(numbers.tolist(), frames, strict=True):
             for position in (p for p in users[number] if not items[p].has_failed):
                 try:
-                    part: Part | SampleError | None = items[position].take(picture)
+                    part: ModelInput | SampleError | None = items[position].take(picture)
                 except SampleError as error:
                     part, items[position].has_failed = error, True
                 if part is not None:

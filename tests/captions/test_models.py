@@ -109,7 +109,7 @@ def test_a_model_that_writes_no_text_is_refused(album, models, name):
 def test_init_offers_a_captioner_and_drafts_a_file_with_one(album):
     for recipe in ([], ["--recipe", "lumina"]):
         out = album.cli("init", "images", *recipe, "--force").out
-        assert "5 of the first 5 images have no caption" in out
+        assert "5 of the first 5 samples have no caption" in out
         assert album.cli("init", "images", *recipe, "--force", "--captioner", "a/b").status == 0
         spec = yaml.safe_load(album.file.read_text())
         assert spec["generated_texts"]["auto"]["model"] == "a/b"

@@ -77,7 +77,7 @@ VARIANTS = {
 CASES = [
     pytest.param(({"kind": kind, **options}, read), id=f"{kind}-{number}")
     for kind in EXPORT_KINDS
-    if kind not in ("caption_files", "lance")  # These have suites of their own.
+    if kind not in ("caption_files", "lance", "musubi_cache", "csv")  # These have their own tests.
     for number, (options, read) in enumerate(VARIANTS[kind])
 ]
 

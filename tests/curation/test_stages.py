@@ -120,7 +120,7 @@ def test_a_filter_cannot_read_an_only_kept_encoder_or_an_unknown_score(photos):
     photos.spec["image_embeddings"]["clip_image"]["only"] = "kept"
     with pytest.raises(PipelineError, match="clip_image/image has `only: kept`"):
         photos.configure().run()
-    with pytest.raises(PipelineError, match=r"filters\.0\.score: unknown score 'beauty'"):
+    with pytest.raises(PipelineError, match="score: unknown source column 'beauty'"):
         photos.configure(
             filters=[{"kind": "top_fraction", "score": "beauty", "fraction": 0.5}]
         ).run()

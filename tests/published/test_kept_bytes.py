@@ -62,7 +62,7 @@ def test_gc_keeps_the_bytes_of_current_gated_and_tagged_samples_and_no_others(li
     before = links.packed()
     assert "Would clear" in command(links, "gc", "--dry-run")
     assert links.packed() == before
-    assert "from 1 pack" in command(links, "gc")
+    assert "from 1 file" in command(links, "gc")
     assert [jpeg(n) in links.packed() for n in range(7)] == [False, *[True] * 5, False]
     (pack,) = (links / "store/images").iterdir()
     with tarfile.open(pack, ignore_zeros=True) as tar:

@@ -212,7 +212,7 @@ def test_a_vae_loads_from_one_file_with_no_network(trainer, prefix, monkeypatch)
     [
         ("vae", "encoder.", "holds no AutoencoderKL"),
         ("vae", "encoder.mid.block_2", "lacks 8 of its model's weights"),
-        ("t5", "nothing", "only `kind: vae` reads one"),
+        ("t5", "nothing", "takes the file under `weights:`"),
     ],
 )
 def test_a_file_that_is_not_a_whole_vae_is_refused(trainer, entry, left_out, message):

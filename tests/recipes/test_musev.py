@@ -21,7 +21,7 @@ diffusers = pytest.importorskip("diffusers")
 PREFIX = "CompVis_stable-diffusion-v1-4"
 
 
-def stable_diffusion(folder):
+def musev_models(folder):
     import transformers
 
     shape = {
@@ -54,7 +54,7 @@ def cropped(frame, width, height):
 def test_the_recipe_writes_every_dataset_and_the_csv_file(project, models, monkeypatch):
     import transformers
 
-    folder = models.made_by(stable_diffusion)
+    folder = models.made_by(musev_models)
     videos = {"1": written(panning(1, 9, (100, 40))), "2": written(panning(2, 4, (40, 70)))}
     for name, data in videos.items():
         project.write(f"clips/{name}.mp4", data)

@@ -166,9 +166,9 @@ def test_a_mixed_folder_reaches_a_wan_cache_and_changes_touch_only_their_own_fil
     (project / "data/still.png").unlink()
     project.configure().run()
     assert sorted(stamps(project)) == [
-        "own_00000-009_0064x0032_wan.safetensors",
+        "own_00000-009_0048x0048_wan.safetensors",
         "own_wan_te.safetensors",
-        "sub__bare_00000-013_0064x0032_wan.safetensors",
+        "sub__bare_00000-013_0048x0048_wan.safetensors",
         "sub__bare_wan_te.safetensors",
     ]
 

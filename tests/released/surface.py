@@ -49,7 +49,9 @@ def _options(model, prefix):
         if name in getattr(model, "withheld", ()):
             continue
         default = field.default.settings() if isinstance(field.default, Options) else field.default
-        yield f"option {prefix}{name}" + ("" if field.is_required() else f" = {default!r}")
+        yield f"option {prefix}{name}"  # One that was required may gain a default.
+        if not field.is_required():
+            yield f"option {prefix}{name} = {default!r}"
         if model is Spec and name in _KINDS:
             for kind, options in _KINDS[name].items():
                 yield from _options(options, f"{name}[{kind}].")

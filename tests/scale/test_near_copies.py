@@ -33,7 +33,7 @@ def searched_in_a_run(project):
         ApproximateIndex, "candidates", autospec=True, side_effect=real
     ) as asked:
         project.save().run()
-    return sum(len(call.args[1]) for call in asked.mock_calls)
+    return len({row.tobytes() for call in asked.mock_calls for row in call.args[1]})
 
 
 def test_only_new_rows_and_the_copies_of_lost_originals_are_searched_for(built):

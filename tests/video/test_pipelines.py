@@ -577,6 +577,14 @@ def test_raising_a_code_version_makes_its_dependants_stale(
     assert {name for name, count in computed(project.run()).items() if count} == columns
 
 
+def test_quality_and_motion_are_measured_apart(project):
+    frames = [np.full((48, 64, 3), 20 * n, np.uint8) for n in range(8)]
+    filters = [{"kind": "motion"}, {"kind": "image_quality", "measure": "brightness"}]
+    with_videos(project, {"a.mp4": written(frames, rate=4)}, filters=filters).run()
+    [row] = project.data().table().itertuples()
+    assert (row.motion, row.image_quality) == pytest.approx((20 / 255, 70 / 255), abs=0.01)
+
+
 def test_videos_are_checked_again_after_a_library_has_changed(project, models, monkeypatch):
     from embedding_assets.stages import agreement
 

@@ -301,7 +301,7 @@ def _table(
     first = _first_table(source, ignored, result)
     held = [] if flags.image == "none" else published.image_columns(first)
     rows = _first_rows(first, result, held)
-    result.vectors = vectors.beside_or_in(first, [row.values for row in rows])
+    result.vectors = vectors.find_precomputed_vectors(first, [row.values for row in rows])
     in_cells = {options.get("column") for options in result.vectors.values()}
     cells = [{n: v for n, v in row.values.items() if n not in in_cells} for row in rows]
     if any("files" in options for options in result.vectors.values()):

@@ -20,7 +20,9 @@ def clip_retrieval_tables(folder: Location, names: Sequence[str]) -> Location | 
     return folder / "metadata" if has_arrays and has_tables else None
 
 
-def beside_or_in(table: Location, rows: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+def find_precomputed_vectors(
+    table: Location, rows: Sequence[Mapping[str, Any]]
+) -> dict[str, dict[str, Any]]:
     """Return the options of a `precomputed` encoder, by a name for it, for each set of vectors."""
     if table.parent.name == "metadata" and CLIP_KEY in rows[0] and table.is_local:
         folders = (table.parent.parent / name for name in ("img_emb", "text_emb"))

@@ -79,7 +79,7 @@ class DocumentSource(FileSetSource, Encoded):
             except SampleError as error:
                 problem = str(error)
             except OSError as error:
-                if error.errno not in listing.LASTING:
+                if error.errno not in listing.PERMANENT_ERRNOS:
                     raise
                 problem = f"text_unreadable: {error.strerror}"
             folder, _, own = name.rpartition("/")

@@ -53,6 +53,8 @@ def count_rows(path: Location) -> int:
         try:
             if magic == b"PAR1":
                 return int(pq.read_metadata(raw).num_rows)
+            if path.name.endswith(".arrow"):
+                return sum(ColumnarFile(raw).group_sizes())
             start = (gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw).read(
                 4 << 20
             )
