@@ -48,7 +48,7 @@ def nearest(
     for shard in shards:
         if shard.vectors.shape[1] != queries.shape[1]:
             raise PipelineError(
-                f"The column has {shard.vectors.shape[1]} dimensions and the query has "
+                f"The stored vectors have {shard.vectors.shape[1]} dimensions and the query has "
                 f"{queries.shape[1]}. Both must come from one model, such as SigLIP or CLIP."
             )
         selves = np.full(len(queries), -1)

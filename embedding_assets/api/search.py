@@ -93,12 +93,12 @@ class Search:
         by_name = {str(name): name for name in fitting}
         if not fitting:
             raise PipelineError(
-                f"No column can be searched by {query}. Add an encoder with `output: pooled`; to "
+                f"No output can be searched by {query}. Add an encoder with `output: pooled`; to "
                 "find images by text, one of a model such as SigLIP or CLIP."
             )
         if wanted is None and len(best) > 1:
             raise PipelineError(
-                f"Several columns can be searched by {query}. Choose one with `--column` (in "
+                f"Several outputs can be searched by {query}. Choose one with `--column` (in "
                 f"Python, `column=`): {', '.join(by_name)}."
             )
         if wanted is not None and wanted not in by_name:

@@ -2,8 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -78,10 +79,14 @@ def search(
     if json:
         say_json({"results": hits})
     elif hits:
-        rows = [
-            [f"{hit['score']:6.3f}", hit["key"], hit["status"], " ".join(hit["text"].split())[:80]]
-            for hit in hits
-        ]
+        rows = [[f"{hit['score']:6.3f}", hit["key"], hit["status"], _match(hit)] for hit in hits]
         say("\n".join(aligned(rows)))
     else:
         remark("No kept sample has a vector in that output. `--all` covers filtered ones too.")
+
+
+def _match(hit: Mapping[Any, Any]) -> str:
+    """Return the start of a hit's text. A clip, whose span is in seconds, also gets its times."""
+    is_clip = isinstance(hit.get("start"), float)
+    times = f"{hit['start']:.1f} s to {hit['end']:.1f} s  " if is_clip else ""
+    return times + " ".join(hit["text"].split())[:80]

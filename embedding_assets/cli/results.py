@@ -148,7 +148,7 @@ def _times(run: RunProgress) -> list[str]:
             ),
         ]
         for stage, spent in run.seconds.items()
-        if spent["total"] >= 0.5
+        if spent["total"] >= 0.5 or "model" in spent
     ]
     title = "Time (stages overlap, and activities are summed over threads):"
     lines = [title, *aligned(rows)] if rows else []

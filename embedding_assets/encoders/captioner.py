@@ -71,7 +71,7 @@ class Captioner(ImageEncoder):
             template(prompt)
         except ValueError:
             raise invalid(
-                "it has a stray brace. Write {column} to quote a column, and {{ or }} for a brace."
+                "it has a stray brace. Write {column} for a value, and {{ or }} for a brace."
             ) from None
         return prompt
 

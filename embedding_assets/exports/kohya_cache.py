@@ -73,7 +73,7 @@ class KohyaCache(Export):
         if (named := self._text_columns()) and (absent := [o for o in wanted if o not in named]):
             raise invalid(f"`{absent[0]}` is required, as the text cache is made from {listed}.")
         if not named and self.latents is None:
-            raise invalid(f"name a column under {listed}, `latents` or both.")
+            raise invalid(f"name an encoder's output under {listed}, `latents` or both.")
         return self
 
     @property

@@ -40,7 +40,7 @@ class Prompts(VectorFilter):
             if len(vector) != prompts.shape[1]:
                 raise PipelineError(
                     f"{self.label}: {column} has {len(vector)} dimensions and its prompts have "
-                    f"{prompts.shape[1]}. Use a column of a model such as SigLIP or CLIP."
+                    f"{prompts.shape[1]}. Use the output of a model such as SigLIP or CLIP."
                 )
             cosines = prompts @ unit_length(vector)
             nearest = f"like {self.prompts[cosines.argmax()]!r}"

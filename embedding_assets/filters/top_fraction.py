@@ -110,7 +110,7 @@ class TopFraction(Quota):
         if self._reads_the_source and np.isinf(ranks).all():
             raise PipelineError(
                 f"{self.label}: no sample has a number in the source column {self.score!r}. Set "
-                "`score` to a column of numbers, or to the name of an earlier filter."
+                "`score` to a source column of numbers, or to the name of an earlier filter."
             )
         worse, ties = [], []
         for group in split_by_group(rows, population.groups(self.per)) if self.per else [rows]:

@@ -155,7 +155,7 @@ class CheckedSpec(Spec):
         ):
             raise invalid(
                 f"it needs {column} of every sample. Remove that field from `source.optional`, or "
-                "name another column.",
+                "name another output.",
                 section,
                 entry,
             )
@@ -172,7 +172,7 @@ class CheckedSpec(Spec):
             problem = (
                 f"it must encode the listed images, so it cannot use the precomputed {column}."
             )
-            raise invalid(f"{problem} Name another column, or none.", section, entry)
+            raise invalid(f"{problem} Name another output, or none.", section, entry)
 
     def _check_captioners(self) -> None:
         texts, images = self.source.text_columns, [field.name for field in self.media_fields]
@@ -262,7 +262,7 @@ class CheckedSpec(Spec):
         if option_path[0] == "filters" and valid[ref.column].only == "kept":
             raise invalid(
                 f"{ref.column} has `only: kept`, so it is computed after the filters. Remove that "
-                "option, or filter on another column.",
+                "option, or filter on another output.",
                 *option_path,
             )
         self._check_use(ref.column, *option_path[:2])
@@ -273,7 +273,7 @@ class CheckedSpec(Spec):
             raise invalid(unknown("array", ref.array, arrays), *option_path)
         if not set(reference.needs) <= set(arrays):
             raise invalid(
-                f"needs a column with {' and '.join(reference.needs)}, and {ref.column} has "
+                f"needs an output with {' and '.join(reference.needs)}, and {ref.column} has "
                 f"{', '.join(arrays)}. Change that encoder's `output` or `kind`.",
                 *option_path,
             )

@@ -94,7 +94,7 @@ class Queries:
         if (name := self.text_model(column)) is None:
             raise PipelineError(
                 f"{column} cannot be compared with text, because its model has no text tower. Use "
-                "a column of a model such as SigLIP or CLIP."
+                "the output of a model such as SigLIP or CLIP."
             )
         models = self._models
         encoder, checkpoint = models.text_encoder(name), models.checkpoint(name)

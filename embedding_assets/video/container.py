@@ -37,6 +37,7 @@ class Container(Video):
     def __init__(self, content: Content, limits: Limits, timeline: Timeline | None) -> None:
         super().__init__(limits)
         self._content, self._index = content, None
+        self._has_full_header = self._first_bytes()[4:8] == b"ftyp"
         with self._opened() as (file, stream):
             self._format = file.format.name.partition(",")[0]
             self._check_size(stream.codec_context.width, stream.codec_context.height)
@@ -55,15 +56,21 @@ class Container(Video):
         return as_stream(self._content).read(200) or b""
 
     @contextmanager
-    def _opened(self, *, strict: bool = True) -> Iterator[tuple[Any, Any]]:
+    def _opened(self, *, strict: bool = True, probe: bool = False) -> Iterator[tuple[Any, Any]]:
         """Open the file and its first video stream, and turn FFmpeg's errors into reasons.
 
         FFmpeg hides most damage unless it is told to stop at any fault. But some cameras write
         H.264 with harmless faults, so without `strict` that decoder only marks the damaged frames.
+
+        FFmpeg also decodes a few frames to learn about a stream. An MP4 file's header says enough,
+        so that is skipped unless `probe` is set.
         """
         try:
             file: Any = av.open(
-                as_stream(self._content), container_options=_OPTIONS, metadata_errors="replace"
+                as_stream(self._content),
+                options={"skip_frame": "all"} if self._has_full_header and not probe else {},
+                container_options=_OPTIONS,
+                metadata_errors="replace",
             )
         except (av.FFmpegError, ValueError) as error:
             raise self._why_it_does_not_open(error) from None
@@ -77,12 +84,10 @@ class Container(Video):
                     )
                 if (codec := stream.codec_context) is None:
                     raise DecodeError("video_unsupported", "FFmpeg has no decoder for its codec")
-                codec.thread_count = (
-                    1  # FFmpeg's threads hide errors, and other videos use the cores.
-                )
-                most = str(
-                    min(2 * self._limits.max_video_pixels + 65536, 1 << 30)
-                )  # Its buffers are padded.
+                # FFmpeg's threads hide errors, and other videos use the cores.
+                codec.thread_count = 1
+                # The limit leaves room for the padding of FFmpeg's buffers.
+                most = str(min(2 * self._limits.max_video_pixels + 65536, 1 << 30))
                 stops = {"err_detect": "explode"} if strict or codec.name != "h264" else {}
                 codec.options = {"max_pixels": most, **stops}
                 yield file, stream
@@ -139,7 +144,9 @@ class Container(Video):
         if end + longest_step + _SLACK_SECONDS < declared:
             raise DecodeError("video_truncated", f"it ends after {end:.1f} s of {declared:.1f} s")
         # Some files stamp reordered frames in the order in which they are stored.
-        has_stamps &= not (stream.codec_context.has_b_frames and (np.diff(times) > 0).all())
+        if has_stamps and (np.diff(times) > 0).all():
+            with self._opened(probe=True) as (_, probed):
+                has_stamps = not probed.codec_context.has_b_frames
         index = PacketIndex.of(times, flags & 1, flags >= 2) if has_stamps else None
         return index, last_lasts
 
@@ -185,7 +192,7 @@ class Container(Video):
         self, numbers: Array, longest_side: int | None, from_the_start: bool
     ) -> Generator[Picture, None, None]:
         with self._opened(strict=not from_the_start) as (file, stream):
-            convert = FrameConverter(float(stream.sample_aspect_ratio or 1), longest_side)
+            convert = None
             frames: Iterator[tuple[int, Any]]
             if (index := self._index) is None:
                 wanted, frames = numbers, enumerate(self._every_frame(file, stream))
@@ -198,6 +205,11 @@ class Container(Video):
                 if (frame := next((f for own, f in frames if own == name), None)) is None:
                     raise DecodeError("video_corrupt", f"its frame {number} cannot be decoded")
                 _refuse_if_damaged(frame)
+                if (
+                    convert is None
+                ):  # The codec knows the pixels' shape once it has decoded a frame.
+                    shape = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio
+                    convert = FrameConverter(float(shape or 1), longest_side)
                 self._check_size(*convert.square_size(frame))
                 yield Picture.of_pixels(convert(frame))
 

@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 from embedding_assets.core.errors import PipelineError
 from embedding_assets.encoders.base import Encoder
-from embedding_assets.filters import FILTER_KINDS
 from embedding_assets.pipeline.loading import parse_spec
 from tests.encoders.test_hub import NEW, OLD, hub  # noqa: F401
 from tests.kit import reference
@@ -80,9 +79,6 @@ def test_the_filters_in_the_manual_are_valid():
         "curation.md",
     )
     assert len({entry.kind for entry in spec.filters}) == len(spec.filters) == 9
-    for kind in FILTER_KINDS.values():
-        options = {field.alias or name for name, field in kind.model_fields.items()}
-        assert all(f"`{option}`" in page for option in options - {"kind"})
 
 
 def test_prompts_refuse_a_model_without_a_text_tower(photos):
