@@ -1,4 +1,8 @@
-"""Runs a pipeline for the `run` command."""
+"""Runs a pipeline for the `run` command.
+
+The work goes from here through Dagster's `refresh` asset, the scheduler, the engine and a worker,
+to `execution.build_shard`. A job of an array, and a run with nothing to do, skip Dagster.
+"""
 
 import signal
 from collections.abc import Iterator
@@ -38,14 +42,14 @@ def bring_up_to_date(
         if retry_failed:
             scheduler.retry_failed()
         # Starting Dagster takes longer than seeing that 100,000 samples are as they were.
-        scanned = share.is_array_job or (share == EVERYTHING and home.has_marker(pipeline))
-        if scanned:
+        scans_here = share.is_array_job or (share == EVERYTHING and home.has_marker(pipeline))
+        if scans_here:
             scheduler.scan()
             if share.is_array_job or home.is_recorded(graph, scheduler.freshness):
                 scheduler.run()
                 return
         from embedding_assets.orchestration.launch import refresh
 
-        refresh(graph, share.shards, report, scanned)
+        refresh(graph, share.shards, report, scans_here)
         if share == EVERYTHING:
             home.mark_as_recorded(graph)

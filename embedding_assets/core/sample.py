@@ -91,7 +91,7 @@ class Sample(msgspec.Struct, gc=False):
     """The images and videos, by `item_name`. Every field's first file precedes all further ones."""
     row_json: str = "{}"
     status: Status = "kept"
-    """The status after the scan alone: `failed` for a bad row, `filtered` if a gate dropped it."""
+    """The status after the scan: `failed` for a bad row, `filtered` if `require` dropped it."""
     reason: str = ""
 
     @property

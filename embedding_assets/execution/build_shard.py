@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
     partition: str
     stages: tuple[str, ...]
-    settled: tuple[str | None, ...] = ()
+    dataset_selection_versions: tuple[str | None, ...] = ()
     """The version of `dataset_selection`, if the stages follow it. It is passed along because each
     shard would have to look at all the others to find it."""
     is_alone: bool = False
@@ -40,7 +40,8 @@ class Task(NamedTuple):
 
     def freshness(self, graph: Graph) -> Freshness:
         return Freshness(
-            graph.store, dict(zip([(graph.last_filter, WHOLE)], self.settled, strict=False))
+            graph.store,
+            dict(zip([(graph.last_filter, WHOLE)], self.dataset_selection_versions, strict=False)),
         )
 
 

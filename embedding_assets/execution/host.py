@@ -15,7 +15,7 @@ from embedding_assets.execution.build_shard import Task
 from embedding_assets.execution.events import Event, Outcome, Report, Started
 from embedding_assets.execution.graph import Graph
 from embedding_assets.execution.model_time import IdleWatch
-from embedding_assets.execution.worker import Stopped, Worker, WorkerShare
+from embedding_assets.execution.worker import Allotment, Stopped, Worker
 from embedding_assets.stages.embed import EmbedStage
 
 _IMAGES_WORTH_PROCESSES = 500
@@ -78,7 +78,7 @@ class Host:
     def build(self, task: Task, neighbours: int, report: Report) -> None:
         """Build a task, and return when it is done. `neighbours` is how many will run at once."""
         graph = self._graph
-        allotment = WorkerShare(graph.store.scratch, graph.preprocess.dataset_size, neighbours)
+        allotment = Allotment(graph.store.scratch, graph.preprocess.dataset_size, neighbours)
         follow = partial(self._follow, task.partition, report)
         try:
             if self._downloads:
@@ -92,7 +92,7 @@ class Host:
         finally:
             self._at_work.pop(task.partition, None)
 
-    def _build_in_child_process(self, task: Task, allotment: WorkerShare, report: Report) -> None:
+    def _build_in_child_process(self, task: Task, allotment: Allotment, report: Report) -> None:
         assert self._shared is not None
         if self._is_stopped:
             raise Stopped

@@ -39,7 +39,7 @@ from embedding_assets.versions.history import History
 from embedding_assets.versions.warnings import last_run_by_another, sharing_warning
 
 
-class Step(NamedTuple):
+class PhaseWork(NamedTuple):
     """The stale partitions of one phase."""
 
     phase: int
@@ -76,7 +76,7 @@ class Scheduler:
         stop: threading.Event | None = None,
         *,
         retry: bool = True,
-        build: Callable[[Step], None] | None = None,
+        build: Callable[[PhaseWork], None] | None = None,
     ) -> ScanFacts:
         """Scan the source, store its listings, and return the scan's facts.
 
@@ -108,12 +108,14 @@ class Scheduler:
         self._report(Scanned(time.perf_counter() - start))
         return facts
 
-    def _build_early(self, build: Callable[[Step], None], shards: list[str], samples: int) -> None:
+    def _build_early(
+        self, build: Callable[[PhaseWork], None], shards: list[str], samples: int
+    ) -> None:
         """Build shards during the scan. Nothing is selected or exported until its guards pass."""
         graph = self._graph
         graph.preprocess.dataset_size = samples
         graph.fetch_new_models()
-        build(Step(0, graph.stages[: graph.stages.index(graph.selection)], shards))
+        build(PhaseWork(0, graph.stages[: graph.stages.index(graph.selection)], shards))
 
     def retry_failed(self) -> None:
         """Make every failed download and every `encoder_error` due again. Call it before the
@@ -126,7 +128,7 @@ class Scheduler:
             for stage, shard in product(graph.encoders.values(), shards):
                 stage.forget_errors(shard)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[PhaseWork]:
         """Yield the stale partitions of each phase. Build each step before asking for the next."""
         graph = self._graph
         shards = self._share.pick(graph.store.shards())
@@ -142,14 +144,14 @@ class Scheduler:
             if waits:
                 return  # For the other shards.
             if stale:
-                yield Step(number, stages, stale)
+                yield PhaseWork(number, stages, stale)
                 self.freshness = self.freshness.without(stale)
             if (
                 not number
                 and graph.downloads
                 and (again := graph.downloads.shards_to_rebuild(shards))
             ):
-                yield Step(number, stages, again)
+                yield PhaseWork(number, stages, again)
                 self.freshness = self.freshness.without(again)
 
     def _stale(self, stages: list[Stage], partitions: list[str]) -> list[str]:
@@ -167,7 +169,7 @@ class Scheduler:
         others = in_order(is_stale, rest, self._graph.store.root.readers)
         return list(compress(partitions, [*first, *others]))
 
-    def run(self, build: Callable[[Step], None] | None = None) -> Summary:
+    def run(self, build: Callable[[PhaseWork], None] | None = None) -> Summary:
         """After the scan, have every step built: by `build`, or else by the pipeline's engine."""
         graph = self._graph
         shards = self._share.pick(graph.store.shards())
@@ -203,7 +205,7 @@ class Scheduler:
             (own if summary.pending else summary).refuse_if_nothing_succeeded()
         return summary
 
-    def _build_steps(self, build: Callable[[Step], None] | None) -> None:
+    def _build_steps(self, build: Callable[[PhaseWork], None] | None) -> None:
         graph = self._graph
         with closing(engine_for(graph)) as engine:
             build = build or partial(self._build, engine)
@@ -219,5 +221,5 @@ class Scheduler:
                         build(step._replace(stages=others))
                     build(step)
 
-    def _build(self, engine: Engine, step: Step) -> None:
+    def _build(self, engine: Engine, step: PhaseWork) -> None:
         deque(engine.update(step.stages, step.partitions, self._report), maxlen=0)

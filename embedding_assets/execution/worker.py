@@ -20,7 +20,7 @@ class Stopped(BaseException):
     """Raised in a worker when its run is to stop. Like Ctrl-C, it is not an error."""
 
 
-class WorkerShare(NamedTuple):
+class Allotment(NamedTuple):
     """The scratch folder and the sizes that the host sends to a worker with each task."""
 
     scratch: Path
@@ -47,7 +47,7 @@ class Worker:
         """Make a worker in a process of its own. `servers` and `index` are the driver's."""
         return cls(Graph(replace(pipeline, cache_share=1 / workers), compute, servers, index))
 
-    def build(self, task: Task, allotment: WorkerShare, report: Report) -> None:
+    def build(self, task: Task, allotment: Allotment, report: Report) -> None:
         graph, neighbours = self._graph, allotment.neighbours
         graph.store.join(allotment.scratch)
         graph.preprocess.dataset_size = allotment.dataset_size

@@ -1,4 +1,8 @@
-"""The kinds of filter. Filters read stored arrays, and never run an image model."""
+"""The kinds of filter. Filters read stored arrays, and never run an image model.
+
+To add a kind, subclass a class of `base.py` or `scoring.py` and list it below. Then run
+`make reference`, and give it a case in tests/test_code_versions.py.
+"""
 
 from embedding_assets.filters.base import Filter
 from embedding_assets.filters.caption_similarity import CaptionSimilarity

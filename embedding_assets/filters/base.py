@@ -23,7 +23,7 @@ Decider: TypeAlias = Callable[[Decision], None]
 
 
 class Mention(NamedTuple):
-    """A filter option that names a field or an earlier filter's score, for validation.
+    """A filter option that names a field or an earlier filter's score.
 
     If `name` is None, the pipeline only needs to have some field of that kind.
     """
@@ -97,6 +97,7 @@ class Filter(Options):
         return "" if self.cut is None else f"scores {side} {self.cut:g}"
 
     def fingerprint(self) -> object:
+        """Return everything in the options and the code that shapes its decisions."""
         return self.settings() | bumped_versions(code_version=self.code_version)
 
     def public_options(self) -> dict[str, Any]:
@@ -110,9 +111,15 @@ class Filter(Options):
         }
 
     def references(self) -> list[Reference]:
+        """Return the encoder outputs that it reads."""
         return []
 
     def mentions(self) -> list[Mention]:
+        """Return the fields and scores that it reads.
+
+        They are checked when the pipeline file loads. A gate that mentions a generated text also
+        runs after its captioner.
+        """
         return []
 
     def locate_files(self, base: Path) -> None:
@@ -132,13 +139,21 @@ class Filter(Options):
 
 
 class Gate(Filter):
-    """Decides from sizes or the source row, before any encoder runs."""
+    """A filter that decides before any model runs, from texts, media headers or the source row.
+
+    A gate that gives no score sets `scores_kept_samples` to False.
+    """
+
+    reads_the_row: ClassVar[bool] = False
+    """Set it if `admit` reads `sample.row`, so that an edited row makes the encoders stale."""
 
     @abstractmethod
     def admit(self, sample: Sample, headers: Mapping[str, ImageHeader], decision: Decision) -> None:
         """Check one sample, and record any scores and rejection in `decision`.
 
-        `headers` holds the image fields whose size is known.
+        To drop single texts, narrow `decision.captions[field]`, and reject the sample if none is
+        left. Several stages call this, so it must change nothing but `decision`. `headers` holds
+        the image fields whose size is known, and is empty before a download.
         """
 
 

@@ -91,6 +91,7 @@ class Where(Gate):
 
     code_version = 2
     scores_kept_samples = False
+    reads_the_row = True
 
     column: str
     """The source column, in any letter case. A name such as `meta.width` reaches inside a nested

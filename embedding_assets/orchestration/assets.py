@@ -69,7 +69,7 @@ def _stages_of_the_step(context: dg.OpExecutionContext, graph: Graph, stage: Sta
     return list(together.values()) if stage is leader else []
 
 
-def built(
+def build_partitions(
     context: dg.OpExecutionContext,
     graph: Graph,
     stages: list[Stage],
@@ -148,7 +148,7 @@ def stage_asset(wiring: Wiring, described_graph: Graph, described: Stage) -> dg.
             if stages := _stages_of_the_step(step, graph, stage):
                 partitions = [WHOLE] if stage.spans_shards else context.partition_keys
                 recorder = provenance.Recorder(step.instance, pipeline, step.run.tags)
-                outcomes = built(step, graph, stages, partitions, recorder)
+                outcomes = build_partitions(step, graph, stages, partitions, recorder)
                 yield from starmap(recorder.materialization, outcomes)
                 yield from _events_if_complete(step, wiring, graph)
         yield internals.unrecorded_result(key)

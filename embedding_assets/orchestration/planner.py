@@ -14,7 +14,7 @@ from embedding_assets.execution.events import (
     ignore_event,
 )
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.scheduler import Scheduler, Step
+from embedding_assets.execution.scheduler import PhaseWork, Scheduler
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import names, provenance
 from embedding_assets.stages.base import WHOLE
@@ -63,7 +63,7 @@ class Planner:
         *,
         again: bool = True,
         retry: bool = True,
-        build: Callable[[Step], None] | None = None,
+        build: Callable[[PhaseWork], None] | None = None,
     ) -> ScanFacts:
         """Scan, and register the new shards."""
         store = self._graph.store

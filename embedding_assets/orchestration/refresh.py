@@ -10,10 +10,10 @@ from pydantic import Field
 
 from embedding_assets.compute.child_process import ChildProcess
 from embedding_assets.execution.graph import Graph
-from embedding_assets.execution.scheduler import Step
+from embedding_assets.execution.scheduler import PhaseWork
 from embedding_assets.execution.share import EVERYTHING, Share
 from embedding_assets.orchestration import internals, names
-from embedding_assets.orchestration.assets import built
+from embedding_assets.orchestration.assets import build_partitions
 from embedding_assets.orchestration.checks import evaluations
 from embedding_assets.orchestration.dataset import CompleteDataset
 from embedding_assets.orchestration.metadata import model_metadata, total_metadata
@@ -43,7 +43,9 @@ class RefreshConfig(dg.Config):
 
 
 def _scan(
-    context: dg.OpExecutionContext, planner: Planner, build: Callable[[Step], None] | None = None
+    context: dg.OpExecutionContext,
+    planner: Planner,
+    build: Callable[[PhaseWork], None] | None = None,
 ) -> dict[str, Any]:
     """Scan the source, and return the metadata of `source_scan`.
 
@@ -132,19 +134,19 @@ class _Refresh:
             totals = whole.totals | (summary.changes() or {})
         return totals | model_metadata(self._worker.model_time)
 
-    def _build_early(self, step: Step) -> None:
+    def _build_early(self, step: PhaseWork) -> None:
         """Build a step during the scan. The models stay loaded for the shards that follow."""
         self._planner.register_shards()
         self._build_and_record(step)
         self._began_early = True
 
-    def _build(self, step: Step) -> None:
+    def _build(self, step: PhaseWork) -> None:
         self._build_and_record(step)
         if self._graph.compute.engine != "ray":  # Its actors go on to the next phase.
             self._gpu.close()
             self._holds_gpu = False
 
-    def _build_and_record(self, step: Step) -> None:
+    def _build_and_record(self, step: PhaseWork) -> None:
         context, graph, self._has_built = self._context, self._graph, True
         if not self._holds_gpu and any(stage.uses_model for stage in step.stages):
             self._gpu.enter_context(holding_the_gpu(context, graph))
@@ -157,5 +159,7 @@ class _Refresh:
                 apart = ChildProcess(partial(Recorder, instance.get_ref(), *about), "The recorder")
                 reporter = stack.enter_context(closing(apart)).remote
             work = step.stages, step.partitions
-            for outcome in built(context, graph, *work, recorder, may_repeat=self._began_early):
+            for outcome in build_partitions(
+                context, graph, *work, recorder, may_repeat=self._began_early
+            ):
                 reporter.report(*outcome, *own_step)

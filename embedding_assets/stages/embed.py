@@ -12,7 +12,6 @@ from embedding_assets.core.references import ColumnName
 from embedding_assets.core.sample import ImageRef, item_name
 from embedding_assets.core.threads import POLL_SECONDS
 from embedding_assets.filters.base import Gate
-from embedding_assets.filters.where import Where
 from embedding_assets.images.preparation import Preparation
 from embedding_assets.images.transform import resize_info
 from embedding_assets.legacy.encoders import corrections_of
@@ -79,7 +78,7 @@ class EmbedStage(Stage):
         self.agreement = ValueCheck(models, encoder)
         self.is_late = self.options.only == "kept"
         fields = [name.field for name in self.columns]
-        reads_rows = role.reads_rows or any(isinstance(gate, Where) for gate in spec.gates)
+        reads_rows = role.reads_rows or any(gate.reads_the_row for gate in spec.gates)
         reads_rows |= bool(spec.span_fields)  # Only the manifest holds them.
         super().__init__(
             role.asset,

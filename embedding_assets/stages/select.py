@@ -91,29 +91,29 @@ class SelectStage(Stage):
     def tally(self, shard: str) -> Tally:
         return tables.facts_of(self.store.selection(shard), Tally)
 
-    def build(self, built: Shard, inputs: str, stats: BuildStats) -> None:
-        partition = built.name
+    def build(self, shard: Shard, inputs: str, stats: BuildStats) -> None:
+        partition = shard.name
         self.check()
-        with built.open(self.dataset) as shard, stats.clock.timing("read"):
+        with shard.open(self.dataset) as reader, stats.clock.timing("read"):
             texts = {
-                str(field.column): shard.column(field.column).header.version
-                for field in shard.fields.values()
+                str(field.column): reader.column(field.column).header.version
+                for field in reader.fields.values()
                 if field.column
             }
-            decisions, erased = self._usable(shard), self._erased.among(shard.samples.values())
+            decisions, erased = self._usable(reader), self._erased.among(reader.samples.values())
             usable = sum(decision.status == "kept" for decision in decisions.values())
             for key in erased:  # `dataset_selection` gives the reason.
                 decisions[key].reject("filtered", "erased: it is excluded")
-            self._prefer_where_reasons(shard, decisions)
-            usable -= self._apply_gates(shard, decisions)
-            shared = linked_fields(shard.fields.values())
+            self._prefer_where_reasons(reader, decisions)
+            usable -= self._apply_gates(reader, decisions)
+            shared = linked_fields(reader.fields.values())
             for entry in self._spec.sample_filters:
-                decide = entry.decider(shard, self.context)
+                decide = entry.decider(reader, self.context)
                 for key, decision in decisions.items():
                     if decision.status == "kept":
                         decide(decision)
-                        decision.share_survivors(shared, shard.samples[key])
-            self._restore_listed(shard, decisions)
+                        decision.share_survivors(shared, reader.samples[key])
+            self._restore_listed(reader, decisions)
         rows, stats.done = list(decisions.values()), len(decisions)
         manifest = tables.version_of(self.store.manifest(partition))
         facts = SelectionFacts.of(rows, usable=usable, manifest=manifest, **self._later_steps())

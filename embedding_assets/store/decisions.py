@@ -36,7 +36,10 @@ class Decision(msgspec.Struct, gc=False):
         return cls(sample.key, captions, sample.status, sample.reason)
 
     def reject(self, status: Status, reason: str) -> None:
-        """Mark the sample as filtered or failed. The first reason given is kept."""
+        """Mark the sample as filtered or failed. The first reason given is kept.
+
+        `reason` is `code: detail`, and samples are counted by its code. A filter's is its `label`.
+        """
         if self.status == "kept":
             self.status, self.reason = status, reason
 
