@@ -24,6 +24,12 @@ _NO_BREAK = re.compile(
 _AS_SPACES = {ord("\n"): "\u2000", ord("\r"): "\u2001"}
 _AS_BREAKS = {ord(space): chr(code) for code, space in _AS_SPACES.items()}
 _FEWEST_TOKENS = 4
+_CODE_BLOCK = re.compile(r"(?ms)^(`{3,}+|~{3,}+)[^\n`]*+\n.*?(^\1|\Z)")
+
+
+def _without_false_headings(text: str) -> str:
+    """Return a text of the same length, in which no comment in code looks like a heading."""
+    return _CODE_BLOCK.sub(lambda block: re.sub(r"(?m)^(#+) ", "\\1\t", block[0]), text)
 
 
 class Splitter:
@@ -65,12 +71,15 @@ class Splitter:
 
     def spans(self, text: str) -> list[Span]:
         """Return the chunks' spans in order. Only white space between chunks is left out."""
+        copy = _without_false_headings(text)
         found = [
             (start + left, start + right)
-            for start, end in pieces(text, _REACH_FOR_A_TOKEN * self._options.max_tokens)
-            for left, right in self._by_sections(text[start:end])
-            if not text[start + left : start + right].isspace()
+            for start, end in pieces(copy, _REACH_FOR_A_TOKEN * self._options.max_tokens)
+            for left, right in self._by_sections(copy[start:end])
         ]
+        if copy != text:  # The copy may have had fewer tokens.
+            found = [part for span in found for part in self._fitting(text, *span)]
+        found = [span for span in found if not text[slice(*span)].isspace()]
         if not self._options.overlap:
             return found
         return [*found[:1], *(self._with_overlap(text, *pair) for pair in pairwise(found))]

@@ -14,6 +14,8 @@ _STARVED_SECONDS = 30
 _WORDS = {
     "load": "loading",
     "decode": "reading and decoding",
+    "preprocessed_hdf5": "preprocessing",
+    "raw_manifest": "hashing files",
     "scan": "the scan",
     "other": "start-up and bookkeeping",
 }

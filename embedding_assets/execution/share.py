@@ -40,7 +40,7 @@ class Share:
             first, last = int(found[1]), int(found[2] or found[1])
             if not first <= last < len(shards):
                 raise PipelineError(
-                    f"There are no shards {self.shards}. Choose a range within "
+                    f"--shards {self.shards} is out of range. Choose a range within "
                     f"{shards[0]}...{shards[-1]}."
                 )
             shards = shards[first : last + 1]

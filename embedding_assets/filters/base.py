@@ -101,9 +101,10 @@ class Filter(Options):
         return self.settings() | bumped_versions(code_version=self.code_version)
 
     def public_options(self) -> dict[str, Any]:
-        """Return the options that may be published: numbers, switches and the names of columns."""
+        """Return the options that may be published: numbers, fixed choices, names of columns."""
         names = {reference.option_path[0] for reference in self.references()}
         names |= {mention.option for mention in self.mentions()} - {"images"}
+        names |= {*self.source_columns(), "measure", "keep", "action", "best", "unit"}
         return {
             option: value
             for option, value in self.settings("kind", "name").items()

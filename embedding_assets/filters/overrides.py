@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,6 +43,9 @@ class Overrides(Filter):
     @property
     def rule(self) -> str:
         return f"what is not in {self.drop}" if self.drop else ""
+
+    def public_options(self) -> dict[str, Any]:
+        return {}
 
     def listed(self, option: str) -> frozenset[str]:
         return self._files[option].lines if option in self._files else frozenset()

@@ -105,7 +105,9 @@ class CheckedSpec(Spec):
             if name in (*others, *_TABLE_COLUMNS, "split"):
                 raise invalid(f"the name {name!r} is taken. Choose another.", "clips", name)
             if (field := self.cut_from(name)) not in videos:
-                raise invalid(unknown("video field", field, videos), "clips", name, "field")
+                remedy = " Give the source `media: video`, or `videos`." * (not videos)
+                problem = unknown("video field", field, videos) + remedy
+                raise invalid(problem, "clips", name, "field")
 
     def _check_windows(self) -> None:
         """Refuse an autoencoder that would take other frames than a window was cut for."""
@@ -257,8 +259,10 @@ class CheckedSpec(Spec):
             if encoder.modality in (reference.modality or encoder.modality).split(" or ")
         }
         if ref.column not in valid:
-            what = f"{reference.modality or 'stored'} column"
-            raise invalid(unknown(what, str(ref.column), map(str, valid)), *option_path)
+            problem = unknown("encoder output", str(ref.column), map(str, valid))
+            if not valid:
+                problem += f" The pipeline has no {reference.modality or 'such'} encoder."
+            raise invalid(problem, *option_path)
         if option_path[0] == "filters" and valid[ref.column].only == "kept":
             raise invalid(
                 f"{ref.column} has `only: kept`, so it is computed after the filters. Remove that "

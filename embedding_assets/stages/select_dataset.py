@@ -190,7 +190,7 @@ class DatasetSelectStage(Stage):
         known = {key.strip() for keys in listed.values() for key in keys}
         if strays := sorted((overrides.listed("keep") | overrides.listed("drop")) - known):
             stats.warn(
-                f"overrides: no sample has {len(strays)} of the keys, such as {strays[0]!r}."
+                f"overrides: {len(strays):,} listed key(s) name no sample, such as {strays[0]!r}."
             )
         return listed
 

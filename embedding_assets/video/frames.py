@@ -32,6 +32,13 @@ class Frames(Options):
     """Crop each frame at its centre to the shape of this [width, height], and resize it to that
     size, as MuseV does. The encoder's own transform follows."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_bare_number(cls, data: object) -> object:
+        if isinstance(data, int | float):
+            raise invalid(f"write `{{count: {data}}}` or `{{fps: {data}}}`.")
+        return data
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if sum(rule is not None for rule in (self.count, self.fps, self.every)) != 1:

@@ -281,8 +281,13 @@ def test_the_everyday_job_is_one_file_and_a_new_count_or_list_computes_nothing(p
         image_embeddings={"dino": {"model": models.dino}},
         filters=[quality("sharpness", threshold=100), pick | {"count": 4}],
         overrides={"keep": "keep.txt"},
+        exports={"hub": {"kind": "huggingface", "path": "hub"}},
     )
     assert Counter(key[:4] for key in kept(project)) == {"cats": 3, "dogs": 2}
+    card = (project / "hub/README.md").read_text()
+    assert '"measure": "sharpness"' in card
+    assert '"balance": "label"' in card
+    assert "keep.txt" not in card
     project.write("keep.txt", "dogs/15.png\n")
     project.configure(filters=[quality("sharpness", threshold=100), pick | {"count": 6}])
     assert not any(computed(project.run()).values())

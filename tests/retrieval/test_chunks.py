@@ -67,6 +67,15 @@ def test_chunks_end_at_sentences_also_in_wrapped_text_and_never_after_a_heading(
     assert sum(chunk.startswith("# Part") for chunk in chunks) == 20
 
 
+def test_a_comment_in_a_code_block_is_no_heading(splitter):
+    block = "```sh\nls\n# then\npwd\n```"
+    text = "".join(
+        f"# Part {n}\n\nSome words that come before code {n}.\n\n{block}\n\n" for n in "abcdef"
+    )
+    chunks = [text[start:end] for start, end in splitter(max_tokens=52).spans(text)]
+    assert sum(block in chunk for chunk in chunks) == 6
+
+
 @pytest.mark.parametrize("between", [" ", "\n\n"])
 def test_an_insertion_changes_only_the_chunks_near_it(splitter, between):
     """Sentences of one length are the worst case: plain filling would shift every later chunk."""

@@ -115,6 +115,7 @@ def draft(
         messages += captioner_hints(trial)
     if flags.trigger_word:
         line = f"source:\n  trigger_word: {_written(flags.trigger_word, base)}\n"
+        text = re.sub(r"(?m)^  # trigger_word: .*\n", "", text)
         text = re.sub(r"(?m)^source:\n", lambda _: line, text, count=1)
     spec = parse_spec(text, file.name)
     size = shard_size_for(spec, estimate_samples(source, kind, ignored))

@@ -84,7 +84,10 @@ def musubi_config(spec: Spec, base: Path, name: str) -> TrainerConfig | None:
         }
         if encoder.modality == "video":
             dataset |= {"frame_extraction": "full", "target_frames": [1]}
-        text = _as_toml([("[general]", general), ("[[datasets]]", dataset)])
+        text = (
+            "# Keep `resolution` equal to `buckets.resolution` in the pipeline file.\n"
+            "# Training reads only the cache, so the media folder and frames are not used.\n"
+        ) + _as_toml([("[general]", general), ("[[datasets]]", dataset)])
         return TrainerConfig(name, text, [f"trainer's dataset: {name}"])
     return None
 
