@@ -44,6 +44,7 @@ class RunProgress:
         self.summary = Summary()
         self.model_time = ModelTime()
         self.computed: Counter[ColumnName] = Counter()
+        self.computed_items: Counter[ColumnName] = Counter()
         self.written: Counter[str] = Counter()
         """For each stage, the work done in the stage's own unit, such as files or rows."""
         self.seconds: defaultdict[str, defaultdict[str, float]] = defaultdict(
@@ -107,6 +108,7 @@ class RunProgress:
         self._show(stage, self._finished[stage], "")
         if (stats := outcome.stats) is not None:
             self.computed.update({column: rows.computed for column, rows in stats.rows.items()})
+            self.computed_items.update({column: rows.items for column, rows in stats.rows.items()})
             self.written[stage] += stats.done
             added = _merge(self._spans[stage], outcome.ended - outcome.seconds, outcome.ended)
             for activity, seconds in {"total": added, **stats.clock.seconds}.items():

@@ -74,10 +74,13 @@ def run_lines(pipeline: Pipeline, run: RunProgress, *, timings: bool = False) ->
     if spec.download:
         requested = counted(run.written["downloaded_images"], "URL")
         rows.append(["downloaded_images", f"{requested} requested"])
-    rows += [
-        [name, f"{rows['computed']:,} computed, {rows['reused']:,} reused"]
-        for name, rows in run_object(pipeline, run)["columns"].items()
-    ]
+    for column in spec.stored_columns:
+        computed = run.computed[column]
+        work = f"{computed:,} computed, {summary.stored[column] - computed:,} reused"
+        if column.field in spec.span_fields and run.computed_items[column]:
+            part = "new chunk" if column.field in spec.chunks else "new clip"
+            work += f" ({counted(run.computed_items[column], part)})"
+        rows.append([str(column), work])
     if summary.pending and len(summary.pending) == summary.shards:
         where, outcomes = counted(summary.shards, "shard"), "not yet filtered or exported"
     lines = [f"{spec.name}: {where}: {outcomes}.", *aligned(rows)]

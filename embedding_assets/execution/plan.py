@@ -185,7 +185,7 @@ class Plan:
 
     def _add_precomputed(self, stage: PrecomputedStage, shard: _PlannedShard) -> None:
         plan, intake = self.columns[stage.columns[0]], stage.intake(shard)
-        computed, reused = intake.rows
+        computed, reused, _ = intake.rows
         plan.computed += computed
         plan.reused += reused
         plan.bytes += sum(vector.nbytes for vector in intake.new)
@@ -323,7 +323,7 @@ class Plan:
             repeated = ~self._claim_unplanned(name, prefixes(update.missing))
             for digest in list(compress(update.missing, repeated)):
                 del update.missing[digest]
-        computed, reused = update.rows()
+        computed, reused, _ = update.rows()
         plan.computed += computed
         plan.reused += reused
         replaces_another = Column.current(column.home) not in (None, column)

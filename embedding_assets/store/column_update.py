@@ -28,6 +28,8 @@ class Rows(NamedTuple):
 
     computed: int = 0
     reused: int = 0
+    items: int = 0
+    """The number of items that the computed samples send through the model."""
 
 
 class _Unpublished(NamedTuple):
@@ -145,8 +147,9 @@ class ColumnUpdate(ExitStack):
     def rows(self) -> Rows:
         """Count the computed and the reused samples. Before the work, this is an estimate."""
         live = [r for r in self.requests if not (r.skip or self.has_failed(r.digest))]
-        computed = {request.key for request in live if self.missing.get(request.digest) == request}
-        return Rows(len(computed), len({request.key for request in live} - computed))
+        new = [request for request in live if self.missing.get(request.digest) == request]
+        computed = {request.key for request in new}
+        return Rows(len(computed), len({request.key for request in live} - computed), len(new))
 
     def add(self, digest: str, arrays: Arrays, remark: str = "") -> None:
         self.extend([digest], [arrays], [remark], self.info)

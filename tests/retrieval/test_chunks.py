@@ -175,3 +175,10 @@ def test_chunks_that_cannot_work_are_refused(tmp_path, models, change, message):
     call = docs.configure().cli("plan")
     assert call.status == 2
     assert message in call.err
+
+
+def test_the_summary_counts_the_chunks_that_were_encoded(project, models):
+    docs = Documents(project.root, models, count=1)
+    out = docs.cli("run").out
+    passages = {row["passage"] for row in parquet_rows(docs / "out")}
+    assert f"1 computed, 0 reused ({len(passages)} new chunks)" in out

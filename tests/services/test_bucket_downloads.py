@@ -37,7 +37,7 @@ def test_packs_in_a_bucket_are_read_retried_and_collected(bucket):
         publish(cells)
         assert photos.rerun() == [1]
         assert web.taken() == {"/0": 1, "/1": 2, "/2": 1}
-    assert "from 1 pack" in photos.cli("gc", "pipeline.yaml").out
+    assert "from 1 file" in photos.cli("gc", "pipeline.yaml").out
     assert all(jpeg(2) not in photos.s3.cat(pack) for pack in photos.below("store/images"))
     assert photos.cli("verify", "pipeline.yaml").status == 0
     photos.spec["exports"]["filtered_shards"]["scores"] = True
