@@ -68,6 +68,10 @@ class RunProgress:
         self._spoke = time.monotonic()
         self._warned: set[str] = set()
 
+    def reused(self, column: ColumnName) -> int:
+        """Return how many of a stored column's samples this run did not have to compute."""
+        return self.summary.stored[column] - self.computed[column]
+
     def __enter__(self) -> Self:
         self._bars.start()
         return self

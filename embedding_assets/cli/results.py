@@ -33,10 +33,7 @@ def run_object(pipeline: Pipeline, run: RunProgress) -> dict[str, Any]:
         "version": summary.version and summary.version.number,
         **(summary.changes() or dict.fromkeys(KINDS)),
         "columns": {
-            str(name): {
-                "computed": run.computed[name],
-                "reused": summary.stored[name] - run.computed[name],
-            }
+            str(name): {"computed": run.computed[name], "reused": run.reused(name)}
             for name in pipeline.spec.stored_columns
         },
         **({"downloads": downloads} if pipeline.spec.download else {}),
@@ -75,8 +72,7 @@ def run_lines(pipeline: Pipeline, run: RunProgress, *, timings: bool = False) ->
         requested = counted(run.written["downloaded_images"], "URL")
         rows.append(["downloaded_images", f"{requested} requested"])
     for column in spec.stored_columns:
-        computed = run.computed[column]
-        work = f"{computed:,} computed, {summary.stored[column] - computed:,} reused"
+        work = f"{run.computed[column]:,} computed, {run.reused(column):,} reused"
         if column.field in spec.span_fields and run.computed_items[column]:
             part = "new chunk" if column.field in spec.chunks else "new clip"
             work += f" ({counted(run.computed_items[column], part)})"

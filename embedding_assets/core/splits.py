@@ -83,24 +83,26 @@ class Splits(Options):
         """Treat `by` as the name of a `clusters` filter, not of a source column."""
         vars(self)["is_by_cluster"] = True
 
-    def of(self, key: str, row: Mapping[str, Any], column: str | None = None) -> str:
+    def of(self, key: str, row: Mapping[str, Any]) -> str:
         """Return the name of a sample's split.
 
         A sample with a blank `column` value is in no split. One with a blank `by` value is a group
         of its own.
         """
-        column = column or self.source_column
+        column = self.source_column
         value = "" if column is None else group_name(row.get(column))
-        if self.column is not None:
-            return value
-        point = xxhash.xxh3_64_intdigest((value or key).encode(), self.seed) / (1 << 64)
+        return self._of_group(value or key) if self.column is None else value
+
+    def _of_group(self, group: str) -> str:
+        """Return the split that a group's name hashes to."""
+        point = xxhash.xxh3_64_intdigest(group.encode(), self.seed) / (1 << 64)
         for name, share in self.shares:
             if (point := point - share) < 0:
                 return name
         return self.shares[-1][0]
 
     def of_cluster(self, key: str, cluster: float | None) -> str:
-        return self.of(key, {str(self.by): cluster}, self.by)
+        return self._of_group(group_name(cluster) or key)
 
     def of_sample(self, sample: Sample, scores: Mapping[str, Sequence[float | None]]) -> str:
         """Return a sample's split. `scores` come from its decision, and hold its clusters."""

@@ -11,7 +11,6 @@ from pydantic import PrivateAttr
 from embedding_assets.core.errors import PipelineError, reason_code
 from embedding_assets.core.list_files import ListFile
 from embedding_assets.core.options import PathText, locate
-from embedding_assets.core.sample import Sample
 from embedding_assets.filters.base import Filter
 from embedding_assets.store.decisions import Decision
 from embedding_assets.store.order import keys_in_order
@@ -76,11 +75,12 @@ class Overrides(Filter):
                 found.setdefault(shard_name(number), {})[key] = self.keeps(key)
         return found
 
-    def restore(self, sample: Sample, decision: Decision, filters: Container[str]) -> None:
-        """Keep a sample that one of these filters dropped, with all of its texts and clips."""
-        if decision.status == "filtered" and (code := reason_code(decision.reason)) in filters:
-            decision.status, decision.reason = "kept", f"overrides: kept in spite of {code}"
-            decision.captions = Decision.of(sample).captions
+    def restore(self, decision: Decision, filters: Container[str]) -> bool:
+        """Keep a sample if one of these filters dropped it, and return whether one did."""
+        if decision.status != "filtered" or (code := reason_code(decision.reason)) not in filters:
+            return False
+        decision.status, decision.reason = "kept", f"overrides: kept in spite of {code}"
+        return True
 
     def remove(self, decision: Decision) -> None:
         decision.reject("filtered", f"{self.label}: it is listed under `drop`")

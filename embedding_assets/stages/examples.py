@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from embedding_assets.core.digests import digest_bytes
-from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
+from embedding_assets.core.errors import PipelineError
 from embedding_assets.core.sample import Array
 from embedding_assets.filters.resembles import Resembles
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import BuildStats
-from embedding_assets.stages.exclusion_lists import Listed, read_lists
+from embedding_assets.stages.exclusion_lists import Listed, read_listed_image, read_lists
 from embedding_assets.stages.reference_vectors import ReferenceVectors
 from embedding_assets.store.order import shards_of
 from embedding_assets.store.reader import DatasetReader, NotStoredError
@@ -43,10 +42,7 @@ class Examples:
         listed, column = self._lists[entry.label], entry.column.column
 
         def read(digest: str) -> bytes:
-            data = self._pipeline.locate(path := listed.images[digest]).read_bytes()
-            if digest_bytes(data) != digest:
-                raise EmbeddingAssetsError(f"{path} changed in mid-run. Run again.")
-            return data
+            return read_listed_image(self._pipeline, listed.images[digest], digest)
 
         found: dict[str, Array] = {}
         if listed.images:

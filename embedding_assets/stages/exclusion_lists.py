@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from embedding_assets.core.digests import digest_of
-from embedding_assets.core.errors import PipelineError
+from embedding_assets.core.digests import digest_bytes, digest_of
+from embedding_assets.core.errors import EmbeddingAssetsError, PipelineError
 from embedding_assets.core.list_files import lines_of
 from embedding_assets.filters.exclude import Exclude
 from embedding_assets.filters.resembles import Resembles
@@ -39,6 +39,14 @@ def read_lists(entry: Exclude | Resembles, pipeline: Pipeline, store: Store) -> 
         found = _digests(entry, pipeline.locate(entry.images), pipeline, store)
         images = {digest: f"{entry.images}/{name}" for name, digest in reversed(found.items())}
     return Listed(keys, images)
+
+
+def read_listed_image(pipeline: Pipeline, path: str, digest: str) -> bytes:
+    """Return the bytes of an image in `Listed.images`, which must not have changed since."""
+    data = pipeline.locate(path).read_bytes()
+    if digest_bytes(data) != digest:
+        raise EmbeddingAssetsError(f"{path} changed in mid-run. Run again.")
+    return data
 
 
 def _keys(entry: Exclude | Resembles, file: Location) -> frozenset[str]:

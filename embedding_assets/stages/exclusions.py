@@ -14,12 +14,12 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_assets.core.digests import digest_bytes, digest_of
+from embedding_assets.core.digests import digest_of
 from embedding_assets.core.errors import DamagedFileError, EmbeddingAssetsError
 from embedding_assets.core.sample import ImageRef, Sample
 from embedding_assets.pipeline.pipeline import Pipeline
 from embedding_assets.stages.base import BuildStats
-from embedding_assets.stages.exclusion_lists import Listed, read_lists
+from embedding_assets.stages.exclusion_lists import Listed, read_listed_image, read_lists
 from embedding_assets.stages.exclusion_match import Exclusion, exclusion_warnings
 from embedding_assets.stages.reference_vectors import NearCopy, References, ReferenceVectors
 from embedding_assets.store import tables
@@ -163,10 +163,7 @@ class Exclusions:
 
         def read(digest: str) -> bytes | None:
             if digest in files:
-                data = self._pipeline.locate(files[digest]).read_bytes()
-                if digest_bytes(data) != digest:
-                    raise EmbeddingAssetsError(f"{files[digest]} changed in mid-run. Run again.")
-                return data
+                return read_listed_image(self._pipeline, files[digest], digest)
             with suppress(EmbeddingAssetsError, KeyError):  # Its row or its bytes have gone.
                 return self._dataset.read_image(refs[digest])
             return None

@@ -130,7 +130,8 @@ class SelectStage(Stage):
             for key in filter(overrides.keeps, decisions):
                 sample = shard.samples[key]
                 if all(sample.texts[field] for field in needed):
-                    overrides.restore(sample, decisions[key], labels)
+                    if overrides.restore(decisions[key], labels):
+                        decisions[key].captions = Decision.of(sample).captions
                     decisions[key].share_survivors(clip_captions(shard.fields.values()), sample)
 
     def _apply_gates(self, shard: ShardReader, decisions: dict[str, Decision]) -> int:

@@ -276,9 +276,7 @@ class DatasetSelectStage(Stage):
             if not is_wanted:
                 self._overrides.remove(decision)
                 continue
-            survivors = decision.captions
-            self._overrides.restore(shard.samples[key], decision, [e.label for e in self._judges])
-            decision.captions = survivors  # These filters drop no single text or clip.
+            self._overrides.restore(decision, [entry.label for entry in self._judges])
             if decision.status != "kept":
                 stats.warn(f"overrides: {key!r} cannot be kept ({decision.reason}).")
 
